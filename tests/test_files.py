@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from netwright._files import is_temporary, read_head, replacing
+from netwright._io.files import is_temporary, read_head, replacing
 from netwright.errors import FileError
 
 WRITER = """
 import os, resource, signal, sys
-from netwright._files import replacing
+from netwright._io.files import replacing
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 with replacing(sys.argv[1]) as temporary:

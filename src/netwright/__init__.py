@@ -23,6 +23,7 @@ __all__ = [
     "embedding",
     "errors",
     "export",
+    "integrations",
     "load",
     "register_class",
     "register_leaf",
@@ -43,7 +44,7 @@ _PACKAGE_OF_NAME = {
 }
 
 if TYPE_CHECKING:
-    from netwright import caffe2, data, embedding, errors
+    from netwright import caffe2, data, embedding, errors, integrations
     from netwright.archive import load, register_class, register_leaf, save
     from netwright.checkpoint import Checkpointer
     from netwright.data import DataLoader

@@ -1,6 +1,7 @@
-"""Imports go one way, and cost nothing until a name is used."""
+"""Imports go one way, enter a package by its door, and cost nothing until a name is used."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,38 +11,70 @@ import pytest
 import netwright
 
 SOURCE = Path(netwright.__file__).parent
-MAY_IMPORT = {
-    "archive": set(),
+DIRECTLY_BELOW = {
+    "_io": set(),
+    "_onnx": {"_io"},
+    "archive": {"_io"},
     "data": set(),
-    "checkpoint": {"archive"},
     "embedding": set(),
-    "graph": set(),
+    "checkpoint": {"archive"},
+    "graph": {"_onnx"},
     "caffe2": {"graph"},
     "exporter": {"graph", "caffe2"},
-    "integrations": {"archive", "data", "checkpoint"},
+    "integrations": {"checkpoint", "data", "exporter"},
+    "cli": {"integrations", "embedding"},
+}
+OPEN_TO_ALL = {"errors", "_extras", "_wording"}
+MODULES = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in SOURCE.rglob("*.py")
+    if path.parent != SOURCE or path.stem not in ("__init__", "__main__")
 }
 
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def below(package):
+    return {package}.union(*map(below, DIRECTLY_BELOW[package]))
+
+
+def imports(module):
+    """Yield our modules that one imports anywhere: also in a function, or for types alone."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            assert not getattr(node, "level", 0), f"{module} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
-                top, package, *_ = [*(prefix + alias.name).split("."), "the top level"]
-                if top == "netwright":
-                    yield package
+                top, _, name = (prefix + alias.name).partition(".")
+                if top == "netwright" and name != "__version__":
+                    yield name if name in MODULES else name.rpartition(".")[0] or "the top level"
 
 
 def test_every_package_has_a_place_in_the_order():
-    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == {*MAY_IMPORT, "cli"}
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(DIRECTLY_BELOW)
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_go_one_way(package):
-    allowed = MAY_IMPORT[package] | {package, "errors", "_files", "_extras", "_wording"}
-    found = {name for path in (SOURCE / package).rglob("*.py") for name in imported_packages(path)}
-    assert found <= allowed
+@pytest.mark.parametrize("package", DIRECTLY_BELOW)
+def test_imports_go_one_way_and_through_doors(package):
+    allowed = set(OPEN_TO_ALL)
+    for other in below(package):
+        is_open = other in (package, "_io", "_onnx")
+        allowed |= {name for name in MODULES if is_open and name.partition(".")[0] == other}
+        allowed |= {other, f"{other}._internal"}
+        if other == "integrations":  # each framework has a public module of its own
+            allowed |= {"integrations.lightning", "integrations.transformers"}
+    inside = [module for module in MODULES if module.partition(".")[0] == package]
+    assert [(m, name) for m in inside for name in imports(m) if name not in allowed] == []
+
+
+def test_no_imports_form_a_circle():
+    graph = {module: set(imports(module)) for module in MODULES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+@pytest.mark.parametrize("door", [name for name in MODULES if name.endswith("._internal")])
+def test_a_door_defines_nothing(door):
+    tree = ast.parse(MODULES[door].read_text(encoding="utf-8"))
+    defined = [n.name for n in tree.body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
+    assert defined == []
 
 
 def python(code):

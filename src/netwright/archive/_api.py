@@ -2,12 +2,12 @@
 
 from typing import Any, Literal
 
-from netwright._files import StrPath
+from netwright._io.files import StrPath
+from netwright._io.storage import is_folder, locate
 from netwright.archive._decode import Decoder
 from netwright.archive._encode import Snapshot, collector_paused
 from netwright.archive._reader import Reader
 from netwright.archive._sharded import INDEX, TAG, Shards
-from netwright.archive._storage import is_folder, locate
 from netwright.errors import ArgumentError
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
+from netwright._io.storage import LocalFile, RemoteFile, is_url
 from netwright.archive._dtypes import BITS_OF_CODE
-from netwright.archive._storage import LocalFile, RemoteFile, is_url
 from netwright.errors import ArchiveError
 
 VERSION = 1

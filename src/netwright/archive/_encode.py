@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from netwright._io.storage import writing
 from netwright.archive import _numpy_types, _python_types  # noqa: F401
 from netwright.archive._container import Block, Layout
 from netwright.archive._memory import Planner, View
 from netwright.archive._registry import BY_CLASS, Branch, Leaf, Unsavable, for_class
-from netwright.archive._storage import writing
 from netwright.archive._table import Node, spell, step
 from netwright.errors import ArchiveError
 

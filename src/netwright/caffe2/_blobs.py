@@ -5,9 +5,9 @@ from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
+from netwright._onnx.walk import name_of, reads
 from netwright.caffe2._origins import blob_of, header_of, is_state, step_of
 from netwright.caffe2._schedule import Item
-from netwright.graph._walk import name_of, reads
 
 
 def writes(item: Item) -> Sequence[ir.Value]:

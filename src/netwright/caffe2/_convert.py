@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from netwright._onnx.walk import ancestors, is_used, name_of, prune, reads
 from netwright._wording import count_text, plain
 from netwright.caffe2 import _inputs
 from netwright.caffe2._lowering import OPERATORS
@@ -16,8 +17,8 @@ from netwright.caffe2._lowering.registry import Call, Quantised
 from netwright.caffe2._origins import blob_of, is_state, step_of
 from netwright.caffe2._storage import require_caffe2
 from netwright.errors import ArgumentError, ConversionError, GraphError
-from netwright.graph import Net, _survey
-from netwright.graph._walk import ancestors, is_used, name_of, prune, reads
+from netwright.graph import Net
+from netwright.graph import _internal as graph_internal
 
 _OPSETS, _DEFAULT_OPSET = range(13, onnx.defs.onnx_opset_version() + 1), 17
 
@@ -53,7 +54,7 @@ def convert(model: ir.Model, inputs: _inputs.Declared, opset: int | None) -> Net
     version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     prune(result := ir.Model(graph, ir_version=version, producer_name="netwright"))
     try:
-        _survey.verify(result)
+        graph_internal.verify(result)
     except GraphError as error:
         raise ConversionError(
             f"the net does not convert with these inputs or this opset. {error} Check the "

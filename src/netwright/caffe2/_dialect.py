@@ -11,7 +11,7 @@ from netwright.caffe2._lowering import OPERATORS
 from netwright.caffe2._origins import DOMAIN
 from netwright.caffe2._schema import Proto
 from netwright.errors import ConversionError, GraphError
-from netwright.graph._dialect import Dialect
+from netwright.graph._internal import Dialect
 
 # The operators that convert are all functions of their inputs, but for Dropout in training.
 _PURE = frozenset(OPERATORS) - {"Dropout", "SpatialBN"}

@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from netwright._onnx.walk import name_of, reads
 from netwright.caffe2 import _arguments, _fills
 from netwright.caffe2._blobs import Blobs, in_place, writes
 from netwright.caffe2._lift import free_reads, is_side_output
@@ -12,7 +13,6 @@ from netwright.caffe2._origins import SIDE_OUTPUTS, Header, header_of, step_of
 from netwright.caffe2._schedule import Item, place_of, schedule
 from netwright.caffe2._schema import NetDef, OperatorDef, Proto, copied
 from netwright.errors import ConversionError
-from netwright.graph._walk import name_of, reads
 
 
 def emit(

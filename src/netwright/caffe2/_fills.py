@@ -5,9 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx.arguments import tensor as from_array
 from netwright.caffe2._schema import Argument, OperatorDef, Proto, copied
 from netwright.errors import ConversionError
-from netwright.graph._arguments import tensor as from_array
 
 _Type = ir.DataType
 DTYPES = {1: _Type.FLOAT, 2: _Type.INT32, 4: _Type.STRING, 5: _Type.BOOL, 6: _Type.UINT8}

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx import arguments
+from netwright._onnx.walk import name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ConversionError
-from netwright.graph import _arguments
-from netwright.graph._walk import name_of
 
 Dims = list[int | str]
 Declared = dict[str, tuple[ir.DataType, Dims | None]]
@@ -65,7 +65,7 @@ def _dtype(name: str, array: np.ndarray, value: ir.Value) -> ir.DataType:
             f"the sample's {name!r} is float64, but the net reads float32 there. "
             "Convert it with astype('float32')."
         )
-    return _arguments.data_type(array.dtype)
+    return arguments.data_type(array.dtype)
 
 
 def _dims(value: ir.Value, shapes: Sequence[Sequence[int]]) -> Dims:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from netwright._onnx.walk import name_of
 from netwright.caffe2 import _arguments, _fills
 from netwright.caffe2._origins import (
     DOMAIN,
@@ -18,7 +19,6 @@ from netwright.caffe2._origins import (
 )
 from netwright.caffe2._schema import Proto, copied
 from netwright.errors import ConversionError
-from netwright.graph._walk import name_of
 
 # All their inputs but the first are trained, so an init net that lacks one is not the right one.
 _LAYERS = {"Conv", "ConvTranspose", "FC", "SpatialBN", "InstanceNorm", "PRelu"}

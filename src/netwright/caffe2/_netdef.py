@@ -4,7 +4,7 @@ from pathlib import Path
 
 from google.protobuf import message, text_format
 
-from netwright._files import read_head
+from netwright._io.files import read_head
 from netwright.caffe2._schema import NetDef, Proto, copied
 from netwright.errors import ConversionError
 

@@ -5,8 +5,8 @@ from collections import deque
 
 import onnx_ir as ir
 
+from netwright._onnx.walk import reads
 from netwright.caffe2._origins import header_of, is_state, step_of
-from netwright.graph._walk import reads
 
 Item = ir.Node | ir.Value  # a value is a weight, or an input that has a placeholder
 

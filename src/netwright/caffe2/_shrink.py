@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx.index import Index
+from netwright._onnx.walk import copy_model, detach, drop_weight, is_used
 from netwright.caffe2._origins import DOMAIN, Blob, Step, blob_of, remember, step_of
-from netwright.graph._index import Index
-from netwright.graph._walk import copy_model, detach, drop_weight, is_used
 
 _MIDDLE = 128
 

@@ -3,7 +3,8 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from netwright._files import StrPath, making_folder, replacing
+from netwright._io.files import StrPath, making_folder, replacing
+from netwright._onnx.index import Index
 from netwright.caffe2 import _complete, _netdef
 from netwright.caffe2._dialect import CAFFE2
 from netwright.caffe2._emit import emit
@@ -12,8 +13,7 @@ from netwright.caffe2._origins import header_of
 from netwright.caffe2._schema import Proto
 from netwright.errors import ArgumentError, ConversionError, MissingFileError
 from netwright.graph import Net
-from netwright.graph._dialect import dialect_of
-from netwright.graph._index import Index
+from netwright.graph._internal import dialect_of
 
 SUFFIXES = (".pb", *_netdef.TEXT_SUFFIXES)
 

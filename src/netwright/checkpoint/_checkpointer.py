@@ -16,10 +16,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from netwright._files import EmptyFileError, StrPath
-from netwright.archive._container import DamageError
-from netwright.archive._sharded import INDEX, shard_name
-from netwright.archive._storage import locate
+from netwright._io.files import EmptyFileError, StrPath
+from netwright._io.storage import locate
+from netwright.archive._internal import INDEX, DamageError, shard_name
 from netwright.checkpoint import _contents, _entries
 from netwright.checkpoint._directory import Directory, file_name
 from netwright.checkpoint._group import Group

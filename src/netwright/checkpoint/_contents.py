@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
+from netwright._io.storage import is_folder
 from netwright.archive import load
-from netwright.archive._encode import Snapshot
-from netwright.archive._sharded import INDEX, shard_name
-from netwright.archive._storage import is_folder
+from netwright.archive._internal import INDEX, Snapshot, shard_name
 from netwright.checkpoint import _entries, _generators
 from netwright.checkpoint._entries import RESERVED
 from netwright.checkpoint._group import Group

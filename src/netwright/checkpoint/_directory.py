@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from netwright._files import check_writable, is_temporary, sync_folder, temporary_name
-from netwright.archive._sharded import INDEX
-from netwright.archive._storage import is_url, remote
+from netwright._io.files import check_writable, is_temporary, sync_folder, temporary_name
+from netwright._io.storage import is_url, remote
+from netwright.archive._internal import INDEX
 from netwright.errors import ArgumentError, CheckpointError, FileError, NetwrightError
 
 _SUFFIX = ".safetensors"

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.futures import Future
 
-from netwright.archive._sharded import Piece, Sharded, Shards
+from netwright.archive._internal import Piece, Sharded, Shards
 from netwright.checkpoint._entries import parameters_of
 from netwright.checkpoint._group import Group
 from netwright.errors import CheckpointError

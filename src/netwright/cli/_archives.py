@@ -10,9 +10,9 @@ import safetensors
 
 import netwright
 from netwright._extras import needs_extra
-from netwright._files import check_writable, replacing
+from netwright._io.files import check_writable, replacing
 from netwright._wording import count_text, plain, size_text
-from netwright.archive._survey import Survey, differences
+from netwright.archive._internal import Survey, differences
 from netwright.cli._terminal import show, show_json, show_table
 from netwright.errors import ArchiveError
 

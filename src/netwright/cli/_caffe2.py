@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from netwright import caffe2
+from netwright._onnx import feeds
 from netwright._wording import plain
-from netwright.caffe2 import _convert, _inputs
+from netwright.caffe2 import _internal as caffe2_internal
 from netwright.cli._samples import read_batch, read_shapes
 from netwright.cli._terminal import show
 from netwright.errors import ArgumentError
-from netwright.graph import _feeds
 
 
 def convert(
@@ -20,9 +20,11 @@ def convert(
             f"a Caffe2 net converts to ONNX, so name the output .onnx, not {output}."
         )
     model, batches = caffe2.load(source).ir, [] if samples is None else [read_batch(samples)]
-    net = _convert.convert(model, _inputs.declared(model, batches, read_shapes(shapes)), opset)
+    net = caffe2_internal.convert(
+        model, caffe2_internal.declared(model, batches, read_shapes(shapes)), opset
+    )
     for batch in batches:
-        net.run(_feeds.checked(net.ir, batch, str(samples)))
+        net.run(feeds.checked(net.ir, batch, str(samples)))
     net.save(output)
-    takes = ", ".join(f"{v.name!r} {_feeds.type_text(v)}" for v in net.ir.graph.inputs)
+    takes = ", ".join(f"{v.name!r} {feeds.type_text(v)}" for v in net.ir.graph.inputs)
     show(plain(f"wrote {output}, which computes {net.outputs} from {takes or 'no input'}"))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import netwright
-from netwright._files import making_folder
+from netwright._io.files import making_folder
 from netwright._wording import count_text, plain
 from netwright.cli._paths import check_distinct, kind_of, load_net, save_net
 from netwright.cli._terminal import show

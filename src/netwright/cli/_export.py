@@ -61,7 +61,7 @@ def export(
     check_distinct(output, model, *files)
     if plot is not None:
         with needs_extra("--plot"):
-            from netwright.exporter._plot import check_target
+            from netwright.exporter._internal import check_target
         check_target(plot)
         if not files:
             raise ArgumentError("--plot draws a measured error. Give --samples too.")

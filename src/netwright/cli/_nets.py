@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import netwright
+from netwright._onnx import feeds
 from netwright._wording import count_text, plain, size_text
 from netwright.cli._paths import load_net
 from netwright.cli._samples import read_batch
 from netwright.cli._terminal import show, show_json, show_table
 from netwright.errors import GraphError
-from netwright.graph import _compare, _feeds, _survey
-from netwright.graph._dialect import dialect_of
+from netwright.graph import _internal as graph_internal
+from netwright.graph._internal import dialect_of
 
 _DIFFERENCES_SHOWN = 40
 
 
 def inspect(file: Path, *, as_json: bool) -> None:
     model = load_net(file).ir
-    found = _survey.survey(model)
+    found = graph_internal.survey(model)
     if as_json:
         show_json(found)
         return
@@ -67,7 +68,7 @@ def verify(file: Path) -> None:
         show(f"{plain(file)} is whole: {count_text(len(model.graph), 'Caffe2 operator')}")
         return
     try:
-        _survey.verify(model)
+        graph_internal.verify(model)
     except GraphError as error:
         raise GraphError(f"{file}: {error}") from None
     show(f"{plain(file)} is valid ONNX, and ONNX Runtime loads it")
@@ -75,17 +76,17 @@ def verify(file: Path) -> None:
 
 def diff(a: Path, b: Path, *, samples: Sequence[Path], as_json: bool) -> bool:
     nets = [load_net(a), load_net(b)]
-    found = list(_compare.differences(nets[0].ir, nets[1].ir))
+    found = list(graph_internal.differences(nets[0].ir, nets[1].ir))
     divergence = None
     if batches := [read_batch(path) for path in samples]:
         if not dialect_of(nets[0].ir).is_onnx:
             nets = [netwright.caffe2.to_onnx(net, sample=batches[0]) for net in nets]
         for net in nets:
             batches = [
-                _feeds.checked(net.ir, batch, str(path))
+                feeds.checked(net.ir, batch, str(path))
                 for batch, path in zip(batches, samples, strict=True)
             ]
-        divergence = _compare.first_divergence(nets[0].ir, nets[1].ir, batches)
+        divergence = graph_internal.first_divergence(nets[0].ir, nets[1].ir, batches)
     if as_json:
         show_json({"differences": found} | ({"divergence": divergence} if samples else {}))
         return bool(found or divergence)

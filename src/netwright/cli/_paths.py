@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import netwright
-from netwright._files import read_head
+from netwright._io.files import read_head
 from netwright.errors import ArgumentError, FileError
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def require_net(path: Path) -> Kind:
 
 
 def save_net(net: "Net", path: Path) -> None:
-    from netwright.graph._dialect import dialect_of
+    from netwright.graph._internal import dialect_of
 
     if dialect_of(net.ir).is_onnx:
         net.save(path)

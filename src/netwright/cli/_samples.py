@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from netwright._files import read_head
+from netwright._io.files import read_head
 from netwright.errors import FileError
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
+from netwright._onnx.runtime import Session
+from netwright._onnx.walk import copy_model, name_of, prune
 from netwright.exporter._rounding import Feedback
 from netwright.exporter._weights import Product, Weight
-from netwright.graph._runtime import Session
-from netwright.graph._walk import copy_model, name_of, prune
 
 _MOST_COLUMNS = 8192  # the moments take this many squared floats
 _MOST_VECTORS = 1 << 16

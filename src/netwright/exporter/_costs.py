@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from netwright.graph._runtime import Session
+from netwright._onnx.runtime import Session
 
 # Only a new process shows a peak of its own. The pickle is the batch that we send it.
 _MEMORY_PROBE = """

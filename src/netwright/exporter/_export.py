@@ -9,7 +9,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from netwright._files import StrPath
+from netwright._io.files import StrPath
+from netwright._onnx import storage
+from netwright._onnx.runtime import Session
+from netwright._onnx.tensors import constants, dtype_name
+from netwright._onnx.walk import all_graphs, copy_model, name_of, seed_random
 from netwright.errors import ArgumentError, ExportError, GraphError, NetwrightError
 from netwright.exporter import _calibration, _lossless, _source, _weights
 from netwright.exporter._costs import costs
@@ -19,10 +23,6 @@ from netwright.exporter._rounding import HALF, Rounded, round_matrix
 from netwright.exporter._search import Progress, Search
 from netwright.exporter._target import Target
 from netwright.exporter._weights import Weight
-from netwright.graph import _storage
-from netwright.graph._runtime import Session
-from netwright.graph._survey import constants, dtype_name
-from netwright.graph._walk import all_graphs, copy_model, name_of, seed_random
 
 
 def export(
@@ -187,7 +187,7 @@ class _Job:
         self.size = self.target.stage(self.model if chosen else self.exact, chosen)
         loaded: ir.Model | Path = file
         if self.judge is not None and self.judge.is_random:
-            seed_random(loaded := _storage.read(file))
+            seed_random(loaded := storage.read(file))
         try:
             if self.judge is None:
                 Session(loaded)
@@ -209,7 +209,7 @@ class _Job:
                 self.notes.append("an output changed its shape or became NaN; try max_error")
             else:
                 if (original := self.source.file) is None:
-                    _storage.write(self.source.model, original := self.target.folder / "old.onnx")
+                    storage.write(self.source.model, original := self.target.folder / "old.onnx")
                 first = self.source.batches[0] if self.source.batches else judge.batches[0]
                 measured |= costs(self.target.staged, original, first)
         return Report(

@@ -9,22 +9,24 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright import caffe2
-from netwright._files import check_writable
-from netwright.caffe2 import _convert, _inputs, _shrink
+from netwright._io.files import check_writable
+from netwright._onnx.walk import name_of, opset_of
+from netwright.caffe2 import _internal as caffe2_internal
 from netwright.errors import ArgumentError
 from netwright.exporter._rounding import Format, Rounded
 from netwright.exporter._source import Shapes, Source
 from netwright.exporter._target import Target
 from netwright.exporter._weights import Weight
 from netwright.graph import Net
-from netwright.graph._survey import operator_counts
-from netwright.graph._walk import name_of, opset_of
+from netwright.graph._internal import operator_counts
 
 
 def caffe2_source(
     net: Net, batches: list[dict[str, Any]], shapes: Shapes, opset: int | None
 ) -> Source:
-    converted = _convert.convert(net.ir, _inputs.declared(net.ir, batches, shapes), opset)
+    converted = caffe2_internal.convert(
+        net.ir, caffe2_internal.declared(net.ir, batches, shapes), opset
+    )
     with tempfile.TemporaryDirectory(prefix="netwright-") as folder:
         return Source(converted.ir, batches, _write(net, Path(folder)), caffe2=net)
 
@@ -48,7 +50,7 @@ class Caffe2Target(Target):
 
     def usable(self, weights: list[Weight]) -> list[Weight]:
         assert self.source.caffe2 is not None
-        names = _shrink.roundable(self.source.caffe2.ir)
+        names = caffe2_internal.roundable(self.source.caffe2.ir)
         return [weight for weight in weights if weight.name in names]
 
     def formats(self, weight: Weight) -> Sequence[Format]:
@@ -65,24 +67,26 @@ class Caffe2Target(Target):
     def stage(self, model: ir.Model, chosen: Mapping[Weight, Rounded]) -> int:
         assert self.source.caffe2 is not None
         rounded = {
-            weight.name: _shrink.Rounded(
+            weight.name: caffe2_internal.Rounded(
                 weight.array(found.codes).astype(np.int8),
                 found.scales.astype(np.float32).ravel(),
                 weight.is_transposed,
             )
             for weight, found in chosen.items()
         }
-        size = _write(Net(_shrink.shrunk(self.source.caffe2.ir, rounded)), self.folder)
+        size = _write(Net(caffe2_internal.shrunk(self.source.caffe2.ir, rounded)), self.folder)
         self._written = caffe2.load(self.folder)
         self.operators = operator_counts(self._written.ir)
-        inputs: _inputs.Declared = {
+        inputs: caffe2_internal.Declared = {
             name_of(value): (
                 value.dtype or ir.DataType.FLOAT,
                 [dim if isinstance(dim, int) else str(dim) for dim in value.shape or ()],
             )
             for value in self.source.model.graph.inputs
         }
-        _convert.convert(self._written.ir, inputs, opset_of(self.source.model)).save(self.staged)
+        caffe2_internal.convert(self._written.ir, inputs, opset_of(self.source.model)).save(
+            self.staged
+        )
         return size
 
     def commit(self) -> None:

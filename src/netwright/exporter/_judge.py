@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx.distance import is_float, squared_distance
+from netwright._onnx.feeds import real_inputs
+from netwright._onnx.runtime import Session
+from netwright._onnx.walk import copy_model, seed_random
 from netwright.errors import ExportError, GraphError
-from netwright.graph._compare import is_float, squared_distance
-from netwright.graph._feeds import real_inputs
-from netwright.graph._runtime import Session
-from netwright.graph._walk import copy_model, seed_random
 
 Batch = Mapping[str, Any]
 Metric = Callable[[list[Any], list[Any]], float]

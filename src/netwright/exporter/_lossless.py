@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from netwright.graph._index import Index
-from netwright.graph._serde import SparseTensor
-from netwright.graph._storage import stored_size
-from netwright.graph._survey import constants, digest, duplicates
-from netwright.graph._walk import (
+from netwright._onnx.index import Index
+from netwright._onnx.serde import SparseTensor
+from netwright._onnx.storage import stored_size
+from netwright._onnx.tensors import constants, digest, duplicates
+from netwright._onnx.walk import (
     constant_of,
     detach,
     drop_weight,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from netwright._files import StrPath, check_writable, replacing
+from netwright._io.files import StrPath, check_writable, replacing
 from netwright.errors import ArgumentError
 
 if TYPE_CHECKING:

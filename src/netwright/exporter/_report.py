@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from netwright._extras import needs_extra
-from netwright._files import StrPath
+from netwright._io.files import StrPath
 from netwright._wording import plain, size_text
 
 

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx.types import to_ir
+from netwright._onnx.walk import copy_model, name_of, nested_graphs, prune
 from netwright.exporter._rounding import Rounded
 from netwright.exporter._weights import Weight
 from netwright.graph import Net
-from netwright.graph._types import to_ir
-from netwright.graph._walk import copy_model, name_of, nested_graphs, prune
 
 
 def restored(model: ir.Model, chosen: Mapping[Weight, Rounded]) -> ir.Model:

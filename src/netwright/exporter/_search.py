@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx.distance import is_float
+from netwright._onnx.runtime import Session
+from netwright._onnx.walk import copy_model, seed_random
 from netwright.exporter._judge import Batch, Judge, Run, Trial
 from netwright.exporter._rounding import HALF, Format, Rounded, losses, round_matrix
 from netwright.exporter._weights import Weight
-from netwright.graph._compare import is_float
-from netwright.graph._runtime import Session
-from netwright.graph._walk import copy_model, seed_random
 
 Plan = dict[Weight, Format]
 Progress = Callable[[str, int, int], None]

@@ -12,12 +12,13 @@ import onnx
 import onnx_ir as ir
 
 from netwright._extras import needs_extra
+from netwright._onnx import feeds, serde, storage
+from netwright._onnx.external import StoredTensor
+from netwright._onnx.walk import constant_of, name_of, opset_of, tensor_slots
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ExportError
-from netwright.graph import Net, _feeds, _serde, _storage
-from netwright.graph._dialect import dialect_of
-from netwright.graph._external import StoredTensor
-from netwright.graph._walk import constant_of, name_of, opset_of, tensor_slots
+from netwright.graph import Net
+from netwright.graph._internal import dialect_of
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -65,7 +66,7 @@ def open_source(
         from netwright.exporter._for_caffe2 import caffe2_source
 
         found = caffe2_source(net, batches, shapes, opset)
-    found.batches = [_feeds.checked(found.model, b, f"samples[{n}]") for n, b in enumerate(batches)]
+    found.batches = [feeds.checked(found.model, b, f"samples[{n}]") for n, b in enumerate(batches)]
     return found
 
 
@@ -106,9 +107,9 @@ def _size(model: ir.Model, file: Path | None = None) -> int:
     if file is not None:
         data = {t.file.path: t.file.size for t in tensors if isinstance(t, StoredTensor)}
         return file.stat().st_size + sum(data.values())
-    if _storage.fits_one_file(model):
-        return _storage.inlined(model).ByteSize()
-    return _storage.weight_bytes(model)
+    if storage.fits_one_file(model):
+        return storage.inlined(model).ByteSize()
+    return storage.weight_bytes(model)
 
 
 def _converted(net: Net, opset: int) -> ir.Model:
@@ -122,14 +123,14 @@ def _converted(net: Net, opset: int) -> ir.Model:
         ) from None
     needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(proto.ir_version, needed)
-    return _serde.from_proto(proto)
+    return serde.from_proto(proto)
 
 
 def generated_batches(model: ir.Model, shapes: Shapes) -> list[dict[str, Any]]:
     """Make up inputs. Integers that look up a table's rows are spread over those rows."""
     rng = np.random.default_rng(0)
-    batches = [_feeds.generated(model, rng, shapes) for _ in range(4)]
-    for value in _feeds.real_inputs(model):
+    batches = [feeds.generated(model, rng, shapes) for _ in range(4)]
+    for value in feeds.real_inputs(model):
         tables = [
             constant_of(node.inputs[0])
             for node, position in value.uses()

@@ -7,7 +7,10 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from netwright._files import check_writable, replacing
+from netwright._io.files import check_writable, replacing
+from netwright._onnx import storage
+from netwright._onnx.index import keep_given_names, original_names
+from netwright._onnx.walk import copy_model, nested_graphs
 from netwright._wording import size_text
 from netwright.errors import ExportError
 from netwright.exporter import _lossless, _search
@@ -15,10 +18,7 @@ from netwright.exporter._restore import restored
 from netwright.exporter._rounding import HALF, Format, Rounded
 from netwright.exporter._source import Source
 from netwright.exporter._weights import Weight
-from netwright.graph import _storage
-from netwright.graph._index import keep_given_names, original_names
-from netwright.graph._survey import operator_counts
-from netwright.graph._walk import copy_model, nested_graphs
+from netwright.graph._internal import operator_counts
 
 
 class Target:
@@ -55,16 +55,16 @@ class Target:
         if chosen:
             _lossless.shrink(result)
         self._unname_nodes(result)
-        if not _storage.fits_one_file(result):
+        if not storage.fits_one_file(result):
             raise ExportError(
-                f"the weights would take {size_text(_storage.weight_bytes(result))}, and an export "
+                f"the weights would take {size_text(storage.weight_bytes(result))}, and an export "
                 "is one file below 2 GiB. Pass fewer bits or a larger max_error, or use Net.save."
             )
         self.operators = operator_counts(result)
         # Raw bytes are longer than varints for small int64 values, which can tip a tiny model.
         for only_if_smaller in False, True:
             _lossless.repack(packed := copy_model(result), only_if_smaller=only_if_smaller)
-            data = _storage.inlined(packed).SerializeToString(deterministic=True)
+            data = storage.inlined(packed).SerializeToString(deterministic=True)
             if len(data) <= self.source.size:
                 break
         else:
@@ -74,7 +74,7 @@ class Target:
 
     def _as_it_came(self) -> onnx.ModelProto:
         self.operators = operator_counts(self.source.model)
-        return _storage.inlined(self.source.model)
+        return storage.inlined(self.source.model)
 
     def _unname_nodes(self, model: ir.Model) -> None:
         """Leave names only on the nodes that came with one."""

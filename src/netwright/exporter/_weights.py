@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx.serde import SparseTensor
+from netwright._onnx.tensors import constants
+from netwright._onnx.walk import ancestors, computed_from_inputs, name_of, nested_graphs, reads
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError
 from netwright.exporter._lossless import hoist
 from netwright.exporter._rounding import HALF, Feedback, Format, has_half_scales
-from netwright.graph._serde import SparseTensor
-from netwright.graph._survey import constants
-from netwright.graph._walk import ancestors, computed_from_inputs, name_of, nested_graphs, reads
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _FEWEST_ELEMENTS = 128

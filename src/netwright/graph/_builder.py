@@ -9,13 +9,13 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from netwright._onnx import arguments, inference
+from netwright._onnx.index import Index
+from netwright._onnx.types import Types, text
+from netwright._onnx.walk import name_of, opset_of
 from netwright._wording import suggestion
 from netwright.errors import GraphError
-from netwright.graph import _arguments, _inference
 from netwright.graph._dialect import dialect_of
-from netwright.graph._index import Index
-from netwright.graph._types import Types, text
-from netwright.graph._walk import name_of, opset_of
 
 _FIRST_OPSET = 18  # for a net that has no standard operator yet
 
@@ -44,7 +44,7 @@ class Builder:
         stem = f"{self._stem}_{op_type}"
         if self._dialect.is_onnx:
             schema = _schema(op_type, self._opset)
-            inputs, attributes = _arguments.split(schema, inputs, keywords)
+            inputs, attributes = arguments.split(schema, inputs, keywords)
         else:
             schema, attributes = None, self._dialect.attributes(op_type, len(inputs), keywords)
         values = self._inputs(schema, inputs, stem)
@@ -70,7 +70,7 @@ class Builder:
 
     def _constant(self, array: np.ndarray, stem: str) -> ir.Value:
         value = self._value(stem)
-        value.const_value = tensor = _arguments.tensor(array)
+        value.const_value = tensor = arguments.tensor(array)
         value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(array.shape)
         return value
 
@@ -86,7 +86,7 @@ class Builder:
         if numbers := [p for p, item in enumerate(inputs) if p not in values and item is not None]:
             dtypes = {position: self._dtype(value) for position, value in values.items()}
             for position in numbers:
-                array = _arguments.numbers(schema, position, inputs[position], dtypes)
+                array = arguments.numbers(schema, position, inputs[position], dtypes)
                 values[position] = self._constant(array, f"{stem}_{position}")
         return [values.get(position) for position in range(len(inputs))]
 
@@ -98,7 +98,7 @@ class Builder:
     def _check(self, schema: OpSchema, node: ir.Node) -> None:
         given = [value for value in node.inputs if value is not None]
         types = {name_of(value): self._types.of(value) for value in given}
-        data = {name_of(v): found for v in given if (found := _inference.shape_data(v)) is not None}
+        data = {name_of(v): found for v in given if (found := inference.shape_data(v)) is not None}
         proto = ir.serde.serialize_node(node)
         inferred: Mapping[str, onnx.TypeProto] = {}
         try:
@@ -109,11 +109,11 @@ class Builder:
                 context.ir_version = self._index.model.ir_version
                 context.opset_imports = {"": self._opset}
                 onnx.checker.check_node(proto, context)
-        except _inference.InferenceErrors as error:
+        except inference.InferenceErrors as error:
             operands = ", ".join(text(types[name_of(value)]) for value in given)
             raise GraphError(
-                f"{node.op_type}({operands}) is not valid: {_inference.reason(error)}. "
-                f"It takes {_arguments.signature(schema)}."
+                f"{node.op_type}({operands}) is not valid: {inference.reason(error)}. "
+                f"It takes {arguments.signature(schema)}."
             ) from None
         for value in node.outputs:
             self._types.note(value, inferred.get(name_of(value), onnx.TypeProto()))

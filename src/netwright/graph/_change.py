@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from netwright._onnx.index import Index, keep_given_names
+from netwright._onnx.types import Types
+from netwright._onnx.walk import detach, drop_weight, name_of, opset_of
 from netwright.errors import GraphError
 from netwright.graph._builder import Builder
 from netwright.graph._dialect import dialect_of
-from netwright.graph._index import Index, keep_given_names
-from netwright.graph._types import Types
-from netwright.graph._walk import detach, drop_weight, name_of, opset_of
 
 Build = Callable[..., Any]
 Use = tuple[ir.Node, int]

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx import arguments, inference, types
+from netwright._onnx.feeds import real_inputs
+from netwright._onnx.index import Index
+from netwright._onnx.walk import constant_of, detach, drop_weight, is_used, name_of, reads
 from netwright.errors import GraphError
-from netwright.graph import _arguments, _inference, _types
 from netwright.graph._change import Build, Change, Use, is_harmless
-from netwright.graph._feeds import real_inputs
-from netwright.graph._index import Index
-from netwright.graph._walk import constant_of, detach, drop_weight, is_used, name_of, reads
 
 
 def reroute(
@@ -96,14 +96,14 @@ def replace_input(
     if shape is not None and not all(_is_dimension(dim) for dim in shape):
         raise GraphError(f"the shape is {shape!r}. Give sizes and names, as in ['N', 224, 224, 3].")
     fresh = change.op._value(name)
-    fresh.type = old.type if dtype is None else ir.TensorType(_arguments.data_type(dtype))
+    fresh.type = old.type if dtype is None else ir.TensorType(arguments.data_type(dtype))
     fresh.shape = old.shape if shape is None else ir.Shape(shape)
     new = change.own(change.build(build, fresh))
     if change.is_onnx:
         before, after = change.types.of(old), change.types.of(new)
-        if _types.contradict(_types.to_ir(before), _types.to_ir(after)):
+        if types.contradict(types.to_ir(before), types.to_ir(after)):
             raise GraphError(
-                f"the function gives {_types.text(after)}, but the net reads {_types.text(before)}"
+                f"the function gives {types.text(after)}, but the net reads {types.text(before)}"
                 " there. Cast, transpose or resize the new input to that."
             )
         change.types.infer_once()
@@ -196,13 +196,13 @@ def weight(index: Index, name: str | ir.Value) -> tuple[ir.Value, ir.TensorProto
 
 def set_weight(change: Change, name: str | ir.Value, array: Any) -> None:
     value, old = weight(change.index, name)
-    new = _arguments.tensor(np.array(array))
+    new = arguments.tensor(np.array(array))
     if new.dtype != old.dtype:
         raise GraphError(
             f"it is {old.dtype.numpy()}, and the array is {new.dtype.numpy()}. "
             f"Convert the array with astype({old.dtype.numpy().name!r})."
         )
-    before, after = _inference.tensor_type(old), _inference.tensor_type(new)
+    before, after = inference.tensor_type(old), inference.tensor_type(new)
     harmless = not change.is_onnx or is_harmless(before, after, value.consumers())
     if not harmless:
         change.types.infer_once()

@@ -10,15 +10,17 @@ import numpy as np
 import onnx
 import onnx_ir
 
-from netwright._files import StrPath
+from netwright._io.files import StrPath
+from netwright._onnx import external, serde, storage
+from netwright._onnx import feeds as _feeds
+from netwright._onnx.index import Index
+from netwright._onnx.runtime import Session
+from netwright._onnx.types import Types
+from netwright._onnx.walk import all_graphs, name_of, opset_of
 from netwright.errors import ArgumentError, GraphError
-from netwright.graph import _edits, _external, _feeds, _parts, _serde, _storage
+from netwright.graph import _edits, _parts
 from netwright.graph._change import Build, Change
 from netwright.graph._dialect import dialect_of
-from netwright.graph._index import Index
-from netwright.graph._runtime import Session
-from netwright.graph._types import Types
-from netwright.graph._walk import all_graphs, name_of, opset_of
 
 Tensor = str | onnx_ir.Value
 Node = str | onnx_ir.Node
@@ -38,13 +40,13 @@ class Net:
 
     def __init__(self, model: onnx.ModelProto | onnx_ir.Model) -> None:
         if isinstance(model, onnx.ModelProto):
-            model = _serde.from_proto(copy.deepcopy(model))
+            model = serde.from_proto(copy.deepcopy(model))
         elif not isinstance(model, onnx_ir.Model):
             raise ArgumentError(
                 f"Net takes an onnx.ModelProto or an onnx_ir.Model, not {type(model).__name__}. "
                 "Open a file with Net.load(path)."
             )
-        _external.attach(model, None)
+        external.attach(model, None)
         self._model = model
         self._session: tuple[list[object], Session] | None = None
         self._state: tuple[Index, Types] | None = None
@@ -54,7 +56,7 @@ class Net:
     def load(cls, path: StrPath) -> Net:
         """Open an ONNX file. External data is read when needed, and only from the same folder."""
         try:
-            return cls(_storage.read(path))
+            return cls(storage.read(path))
         except GraphError as error:
             raise GraphError(f"{path}: {error}") from None
 
@@ -205,12 +207,12 @@ class Net:
         """
         self._require_onnx("save", "nw.caffe2.save")
         Index(self._model)  # refuses a cycle made through `ir`
-        _storage.write(self._model, path)
+        storage.write(self._model, path)
 
     def to_proto(self) -> onnx.ModelProto:
         """Return a new ModelProto that holds all its weights itself."""
         self._require_onnx("to_proto", "nw.caffe2.to_onnx(net).to_proto")
-        return _storage.inlined(self._index.model)
+        return storage.inlined(self._index.model)
 
     @property
     def _index(self) -> Index:

@@ -4,13 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from netwright.errors import GraphError
-from netwright.graph import _types
-from netwright.graph._dialect import dialect_of
-from netwright.graph._feeds import real_inputs, type_text
-from netwright.graph._index import Index, keep_given_names
-from netwright.graph._serde import TRAINING_INFO
-from netwright.graph._walk import (
+from netwright._onnx import types as _types
+from netwright._onnx.feeds import real_inputs, type_text
+from netwright._onnx.index import Index, keep_given_names
+from netwright._onnx.serde import TRAINING_INFO
+from netwright._onnx.walk import (
     bodies,
     copy_model,
     detach,
@@ -21,6 +19,8 @@ from netwright.graph._walk import (
     prune,
     reads,
 )
+from netwright.errors import GraphError
+from netwright.graph._dialect import dialect_of
 
 # Marks a predict net's input that the init net must provide. It is saved with the input.
 _FROM_INIT = "netwright.from_init"

@@ -2,59 +2,21 @@
 
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
-import xxhash
 
+from netwright._onnx import inference, storage
+from netwright._onnx.feeds import real_inputs, type_text
+from netwright._onnx.runtime import Session
+from netwright._onnx.tensors import constants, dtype_name, duplicates
+from netwright._onnx.walk import all_graphs, copy_model, name_of, prune
 from netwright.errors import GraphError
-from netwright.graph import _external, _inference, _storage
 from netwright.graph._dialect import dialect_of
-from netwright.graph._feeds import real_inputs, type_text
-from netwright.graph._runtime import Session
-from netwright.graph._walk import all_graphs, constant_of, copy_model, name_of, prune
 
 _LARGEST = 10
-
-
-def constants(graphs: Iterable[ir.Graph]) -> dict[ir.Value, ir.TensorProtocol]:
-    """Return the initializers and the Constant nodes' values."""
-    return {
-        value: tensor
-        for graph in graphs
-        for value in (*graph.initializers.values(), *(v for node in graph for v in node.outputs))
-        if (tensor := constant_of(value)) is not None
-    }
-
-
-def dtype_name(tensor: ir.TensorProtocol) -> str:
-    return "string" if tensor.dtype == ir.DataType.STRING else tensor.dtype.numpy().name
-
-
-def digest(tensor: ir.TensorProtocol) -> bytes:
-    if tensor.dtype == ir.DataType.STRING:
-        return xxhash.xxh3_128_digest(repr(tensor.numpy().tolist()).encode())
-    hasher = xxhash.xxh3_128()
-    for chunk in _external.chunks(tensor):
-        hasher.update(chunk)
-    return hasher.digest()
-
-
-def duplicates(tensors: dict[ir.Value, ir.TensorProtocol]) -> dict[ir.Value, ir.Value]:
-    """Map each value to the first one with the same bytes, where that is another."""
-    alike = defaultdict(list)
-    for value, tensor in tensors.items():
-        alike[tensor.dtype, tensor.shape.numpy()].append(value)
-    found = {}
-    for values in alike.values():
-        first: dict[bytes, ir.Value] = {}
-        for value in values if len(values) > 1 else ():
-            if (original := first.setdefault(digest(tensors[value]), value)) is not value:
-                found[value] = original
-    return found
 
 
 def operator_counts(model: ir.Model) -> dict[str, int]:
@@ -69,7 +31,7 @@ def operator_counts(model: ir.Model) -> dict[str, int]:
 
 def survey(model: ir.Model) -> dict[str, Any]:
     tensors = constants(all_graphs(model))
-    sizes = {value: _storage.stored_size(tensor) for value, tensor in tensors.items()}
+    sizes = {value: storage.stored_size(tensor) for value, tensor in tensors.items()}
     dtypes: dict[str, Counter[str]] = defaultdict(Counter)
     for value, tensor in tensors.items():
         dtypes[dtype_name(tensor)].update(tensors=1, parameters=tensor.size, bytes=sizes[value])
@@ -82,7 +44,7 @@ def survey(model: ir.Model) -> dict[str, Any]:
         "varint": {
             value: sizes[value] - tensor.nbytes
             for value, tensor in living.items()
-            if _storage.is_varint(tensor) and sizes[value] > tensor.nbytes
+            if storage.is_varint(tensor) and sizes[value] > tensor.nbytes
         },
     }
     return {
@@ -113,15 +75,15 @@ def survey(model: ir.Model) -> dict[str, Any]:
 def verify(model: ir.Model) -> None:
     """Pass a model through ONNX's checker, and load it in ONNX Runtime."""
     try:
-        if _storage.fits_one_file(model):
-            onnx.checker.check_model(_storage.inlined(model), full_check=True)
+        if storage.fits_one_file(model):
+            onnx.checker.check_model(storage.inlined(model), full_check=True)
         else:
             with tempfile.TemporaryDirectory(prefix="netwright-") as folder:
-                _storage.write(model, path := Path(folder, "model.onnx"))
+                storage.write(model, path := Path(folder, "model.onnx"))
                 onnx.checker.check_model(path, full_check=True)
-    except _inference.InferenceErrors as error:
+    except inference.InferenceErrors as error:
         raise GraphError(
-            f"it is not valid ONNX: {_inference.reason(error)}. Export the model again."
+            f"it is not valid ONNX: {inference.reason(error)}. Export the model again."
         ) from None
     if model.graph.outputs:
         Session(model)

@@ -7,9 +7,9 @@ import torch
 from lightning.fabric.plugins import CheckpointIO
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
-from netwright._files import StrPath
+from netwright._io.files import StrPath
+from netwright._io.storage import is_url, locate
 from netwright.archive import load, save
-from netwright.archive._storage import is_url, locate
 from netwright.errors import ArgumentError
 
 

@@ -13,11 +13,9 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from netwright.checkpoint import _generators
-from netwright.checkpoint._group import Group
+from netwright.checkpoint._internal import Group, capture, reseed, restore
 from netwright.data import DataLoader
-from netwright.data._cursor import Progress
-from netwright.data._samplers import Sampler
+from netwright.data._internal import Progress, Sampler
 from netwright.errors import CheckpointError
 
 _KEY, _VERSION = "netwright", 1
@@ -96,7 +94,7 @@ class ExactResume(pl.Callback):
             return
         loop = trainer.fit_loop
         own = {
-            "generators": _generators.capture(),
+            "generators": capture(),
             "loaders": {
                 n: x._state_at(self._handed[n]) if n in self._handed else x.state_dict()
                 for n, x in enumerate(self._loaders)
@@ -147,9 +145,9 @@ class ExactResume(pl.Callback):
         if (saved := self._saved) is not None:
             trainer, ranks = self._trainer, saved["ranks"]
             own = ranks[trainer.global_rank % len(ranks)]
-            _generators.restore(own["generators"])
+            restore(own["generators"])
             if trainer.global_rank >= len(ranks):
-                _generators.reseed(own["generators"], trainer.global_rank)
+                reseed(own["generators"], trainer.global_rank)
             trainer.callback_metrics.update(own["metrics"])
             trainer.fit_loop._last_train_dl_reload_epoch = saved["reloaded"]
             if saved["in_epoch_end"]:
@@ -184,10 +182,10 @@ class ExactResume(pl.Callback):
         if saved is not None:
             if saved["in_epoch"]:
                 self._load_loaders(saved)
-            generators = _generators.capture()
+            generators = capture()
             iter(fetcher)
             if saved["in_epoch"]:  # another loader drew its seed when the epoch began
-                _generators.restore(generators)
+                restore(generators)
         elif self._places() and fetcher.length is None and not trainer.current_epoch:
             iter(fetcher)  # it prefetched before the epoch was selected
         original(fetcher)

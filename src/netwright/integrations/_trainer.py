@@ -11,8 +11,7 @@ import transformers
 from transformers.trainer_utils import rotate_checkpoints
 
 from netwright.archive import load, save
-from netwright.checkpoint import _generators
-from netwright.checkpoint._group import Group
+from netwright.checkpoint._internal import Group, capture, reseed, restore
 from netwright.data import DataLoader
 from netwright.errors import ArgumentError, CheckpointError
 from netwright.integrations import _trainer_folders as folders
@@ -29,7 +28,7 @@ class _Epochs(transformers.TrainerCallback):
 
     def restore(self) -> None:
         if self.generators is not None:
-            _generators.restore(self.generators)
+            restore(self.generators)
         self.generators = None
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -158,8 +157,8 @@ class Trainer(transformers.Trainer):
         self._loader.load_state_dict(own["loader"])
         self._epochs.generators = own["generators"]
         if rank >= len(ranks):
-            _generators.reseed(own["generators"], rank)
-            self._epochs.generators = _generators.capture()
+            reseed(own["generators"], rank)
+            self._epochs.generators = capture()
 
     def _run_epoch(self, *, epoch: int, epochs_trained: int, **rest: Any) -> Any:  # type: ignore[override]
         self._epochs.restore()
@@ -202,7 +201,7 @@ class Trainer(transformers.Trainer):
         args, run = self.args, self._get_output_dir(trial=trial)
         folder, limit = Path(run, f"checkpoint-{self.state.global_step}"), args.save_total_limit
         loader = self._loader.state_dict()
-        ranks = self._group.gather({"generators": _generators.capture(), "loader": loader})
+        ranks = self._group.gather({"generators": capture(), "loader": loader})
         with folders.rewriting(folder) if ranks else contextlib.nullcontext():
             args.save_total_limit = None  # no old checkpoint goes before this one is whole
             try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from netwright._files import sync_file, sync_folder
+from netwright._io.files import sync_file, sync_folder
 
 ARCHIVE = "resume.safetensors"
 _FOLDER = re.compile(r"(replaced-)?checkpoint-(\d+)")

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright.graph import _arguments, _inference, _types
-from netwright.graph._feeds import type_text
-from netwright.graph._walk import name_of
+from netwright._onnx import arguments, inference, types
+from netwright._onnx.feeds import type_text
+from netwright._onnx.walk import name_of
 
 
 class UnsupportedError(Exception):
@@ -62,7 +62,7 @@ class Emitter:
         return ir.Value(name=name)
 
     def constant(self, data: Any, name: str | None = None) -> ir.Value:
-        tensor = _arguments.tensor(data) if isinstance(data, np.ndarray) else data
+        tensor = arguments.tensor(data) if isinstance(data, np.ndarray) else data
         value = ir.Value(name=name) if name else self._value()
         value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
         value.shape = ir.Shape(tensor.shape.numpy())
@@ -83,16 +83,14 @@ class Emitter:
             inferred = onnx.shape_inference.infer_node_outputs(
                 onnx.defs.get_schema(op_type, self.opset),
                 ir.serde.serialize_node(node),
-                {name_of(value): _inference.declared_type(value) for value in given},
-                {name_of(v): data for v in given if (data := _inference.shape_data(v)) is not None},
+                {name_of(value): inference.declared_type(value) for value in given},
+                {name_of(v): data for v in given if (data := inference.shape_data(v)) is not None},
             )
-        except (*_inference.InferenceErrors, ValueError) as error:
+        except (*inference.InferenceErrors, ValueError) as error:
             operands = ", ".join(map(type_text, given))
-            raise UnsupportedError(
-                f"as {op_type}({operands}): {_inference.reason(error)}"
-            ) from None
+            raise UnsupportedError(f"as {op_type}({operands}): {inference.reason(error)}") from None
         for value in results:
-            value.type, value.shape = _types.to_ir(inferred[name_of(value)])
+            value.type, value.shape = types.to_ir(inferred[name_of(value)])
         self.graph.append(node)
         return results if outputs else results[0]
 

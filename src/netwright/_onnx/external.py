@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright._files import EmptyFileError, read_head
+from netwright._io.files import EmptyFileError, read_head
+from netwright._onnx.walk import tensor_slots
 from netwright.errors import GraphError, MissingFileError
-from netwright.graph._walk import tensor_slots
 
 _CHUNK = 1 << 24
 

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from netwright._onnx.index import original_names
+from netwright._onnx.walk import tensor_slots
 from netwright.errors import GraphError
-from netwright.graph._index import original_names
-from netwright.graph._walk import tensor_slots
 
 TRAINING_INFO = "netwright.training_info"
 _DECLARED_WEIGHTS = "netwright.declared_weights"

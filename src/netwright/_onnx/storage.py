@@ -14,12 +14,12 @@ import onnx_ir as ir
 import xxhash
 from google.protobuf.message import DecodeError
 
-from netwright._files import StrPath, check_writable, read_head, replacing, temporary_name
+from netwright._io.files import StrPath, check_writable, read_head, replacing, temporary_name
+from netwright._onnx import external, serde
+from netwright._onnx.external import StoredTensor
+from netwright._onnx.walk import tensor_slots
 from netwright._wording import size_text
 from netwright.errors import GraphError
-from netwright.graph import _external, _serde
-from netwright.graph._external import StoredTensor
-from netwright.graph._walk import tensor_slots
 
 FILE_LIMIT = 2**31 - 1  # protobuf's
 _INLINE_LIMIT = FILE_LIMIT - 2**26  # leaves room for the graph itself
@@ -43,8 +43,8 @@ def read(path: StrPath) -> ir.Model:
         raise GraphError(
             "it is not an ONNX model, or it is truncated. Check the path, or copy it again."
         ) from None
-    model = _serde.from_proto(proto)
-    _external.attach(model, path)
+    model = serde.from_proto(proto)
+    external.attach(model, path)
     return model
 
 
@@ -54,7 +54,7 @@ def weight_bytes(model: ir.Model) -> int:
 
 def stored_size(tensor: ir.TensorProtocol) -> int:
     """Return the bytes that a tensor's values take as they are coded now."""
-    if isinstance(tensor, _serde.SparseTensor):
+    if isinstance(tensor, serde.SparseTensor):
         return len(tensor.raw.raw_data)
     if isinstance(tensor, ir.serde.TensorProtoTensor) and is_varint(tensor):
         raw = tensor.raw
@@ -81,7 +81,7 @@ def inlined(model: ir.Model) -> onnx.ModelProto:
             f"the weights take {size_text(weight_bytes(model))}, and one ModelProto holds 2 GiB. "
             "Use net.save, which writes external data, or net.ir."
         )
-    return _serde.to_proto(model, in_memory)
+    return serde.to_proto(model, in_memory)
 
 
 def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -104,9 +104,9 @@ def write(model: ir.Model, path: StrPath) -> None:
     if any(isinstance(t, StoredTensor) for t in tensors) or not fits_one_file(model):
         records = _write_data([t for t in tensors if _goes_outside(t)], path)
         data_name = next((record.location for record in records.values()), None)
-        proto = _serde.to_proto(model, lambda t: records.get(id(t)) or in_memory(t))
+        proto = serde.to_proto(model, lambda t: records.get(id(t)) or in_memory(t))
     else:
-        proto = _serde.to_proto(model)
+        proto = serde.to_proto(model)
     with replacing(path) as temporary:
         temporary.write_bytes(proto.SerializeToString(deterministic=True))
     ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{16}\.data")
@@ -117,7 +117,7 @@ def write(model: ir.Model, path: StrPath) -> None:
 
 
 def _goes_outside(tensor: ir.TensorProtocol) -> bool:
-    is_plain = tensor.dtype != ir.DataType.STRING and not isinstance(tensor, _serde.SparseTensor)
+    is_plain = tensor.dtype != ir.DataType.STRING and not isinstance(tensor, serde.SparseTensor)
     return is_plain and tensor.nbytes >= _SMALLEST_EXTERNAL
 
 
@@ -132,7 +132,7 @@ def _write_data(tensors: list[ir.TensorProtocol], path: Path) -> dict[int, ir.Ex
             file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes >= 2**16 else 64)))
             offsets.append(file.tell())
             digest.update(b"%d" % file.tell())
-            for chunk in _external.chunks(tensor):
+            for chunk in external.chunks(tensor):
                 digest.update(chunk)
                 file.write(chunk)
     name = f"{path.name}.{digest.hexdigest()}.data"

@@ -13,10 +13,10 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from netwright._onnx import serde, storage
+from netwright._onnx.external import StoredTensor
+from netwright._onnx.walk import tensor_slots
 from netwright.errors import GraphError
-from netwright.graph import _serde, _storage
-from netwright.graph._external import StoredTensor
-from netwright.graph._walk import tensor_slots
 
 _FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
 # The types that ONNX Runtime does not convert to and from NumPy itself.
@@ -47,15 +47,15 @@ class Session:
     def _source(self, model: ir.Model, options: Any) -> bytes | str:
         tensors = [tensor for tensor, _ in tensor_slots(model)]
         stored = [tensor for tensor in tensors if isinstance(tensor, StoredTensor)]
-        if _storage.fits_one_file(model):
-            return _storage.inlined(model).SerializeToString()
+        if storage.fits_one_file(model):
+            return storage.inlined(model).SerializeToString()
         folders = {Path(tensor.base_dir) for tensor in stored}
-        inside = _storage.weight_bytes(model) - sum(tensor.nbytes for tensor in stored)
+        inside = storage.weight_bytes(model) - sum(tensor.nbytes for tensor in stored)
         if len(folders) == 1 and inside < 2**30 and all(t.file.is_usable() for t in stored):
             options.add_session_config_entry(_FOLDER_OPTION, os.fspath(folders.pop()))
-            return _serde.to_proto(model).SerializeToString()
+            return serde.to_proto(model).SerializeToString()
         self._folder = tempfile.TemporaryDirectory(prefix="netwright-", ignore_cleanup_errors=True)
-        _storage.write(model, path := Path(self._folder.name, "model.onnx"))
+        storage.write(model, path := Path(self._folder.name, "model.onnx"))
         return os.fspath(path)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from netwright._extras import needs_extra
-from netwright._files import StrPath, read_head, replacing, temporary_name
+from netwright._io.files import StrPath, read_head, replacing, temporary_name
 from netwright.errors import FileError, MissingFileError, NetwrightError
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://")

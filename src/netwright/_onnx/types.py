@@ -11,11 +11,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from netwright._onnx import feeds as _feeds
+from netwright._onnx import inference
+from netwright._onnx.index import Index
+from netwright._onnx.runtime import Session
+from netwright._onnx.walk import bodies, constant_of, copy_model, name_of, nested_graphs, prune
 from netwright.errors import GraphError
-from netwright.graph import _feeds, _inference
-from netwright.graph._index import Index
-from netwright.graph._runtime import Session
-from netwright.graph._walk import bodies, constant_of, copy_model, name_of, nested_graphs, prune
 
 _UNKNOWN = "unk__"  # how inference names a size that it does not know
 
@@ -31,11 +32,11 @@ class Types:
     def of(self, value: ir.Value) -> onnx.TypeProto:
         """Return a value's type, empty if unknown. Each unknown size gets a name of its own."""
         if (tensor := constant_of(value)) is not None:
-            return _inference.tensor_type(tensor)
+            return inference.tensor_type(tensor)
         if value not in self._known and (value.type is None or value.shape is None):
             self.infer_once()
         if value not in self._known:
-            self._known[value] = _inference.declared_type(value)
+            self._known[value] = inference.declared_type(value)
         found = self._known[value]
         for dim in found.tensor_type.shape.dim:
             if not dim.WhichOneof("value"):
@@ -49,8 +50,8 @@ class Types:
         if self._is_strict is not None:
             return
         for self._is_strict in (True, False):
-            with contextlib.suppress(*_inference.InferenceErrors):
-                inferred = _inference.infer(self._index.model, strict=self._is_strict)
+            with contextlib.suppress(*inference.InferenceErrors):
+                inferred = inference.infer(self._index.model, strict=self._is_strict)
                 values = self._index.values
                 self._known |= {values[n]: found for n, found in inferred.items() if n in values}
                 return
@@ -72,11 +73,11 @@ class Types:
         same_dtype = old_kind is not None and old_kind == new_kind
         same_rank = old_shape is None or new_shape is None or len(old_shape) == len(new_shape)
         try:
-            by_name = _inference.infer(
+            by_name = inference.infer(
                 model, strict=bool(self._is_strict), stale=stale, keep_dtypes=same_dtype
             )
-        except _inference.InferenceErrors as error:
-            raise GraphError(_misfit(old, new, _inference.reason(error))) from None
+        except inference.InferenceErrors as error:
+            raise GraphError(_misfit(old, new, inference.reason(error))) from None
         values = self._index.values
         inferred = {values[name]: found for name, found in by_name.items() if name in values}
         if problem := _channel_mismatch(stale, inferred):

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
+from netwright._onnx.walk import bodies, name_of
 from netwright._wording import suggestion
 from netwright.errors import GraphError
-from netwright.graph._walk import bodies, name_of
 
 # Places sort as nodes run. A node put in after another extends that one's place.
 Place = tuple[int, ...]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from netwright._onnx.walk import name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError
-from netwright.graph._walk import name_of
 
 
 def real_inputs(model: ir.Model) -> list[ir.Value]:

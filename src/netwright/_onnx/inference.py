@@ -8,8 +8,8 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
-from netwright.graph._serde import SparseTensor
-from netwright.graph._walk import constant_of, name_of, opset_of
+from netwright._onnx.serde import SparseTensor
+from netwright._onnx.walk import constant_of, name_of, opset_of
 
 InferenceErrors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 _LARGEST_SHAPE_DATA = 256

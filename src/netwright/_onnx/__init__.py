@@ -1,0 +1,1 @@
+"""Plumbing on onnx-ir that knows nothing of `Net`."""

@@ -1,0 +1,7 @@
+"""The private names that other packages may use."""
+
+from netwright.caffe2._convert import convert
+from netwright.caffe2._inputs import Declared, declared
+from netwright.caffe2._shrink import Rounded, roundable, shrunk
+
+__all__ = ["Declared", "Rounded", "convert", "declared", "roundable", "shrunk"]
