@@ -46,7 +46,7 @@ def open_source(
         raise ArgumentError("samples is empty. Give at least one batch, or leave it out.")
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
         with needs_extra("exporting a PyTorch module"):
-            from netwright.exporter._from_torch import capture
+            from netwright.exporter._capture._torch import capture
         net, batches = capture(source, given, opset=opset, **for_torch)
         return Source(net.ir, batches, _size(net.ir))
     if named := [name for name, value in for_torch.items() if value is not None]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from netwright.errors import ArgumentError, ExportError
-from netwright.exporter._from_torch_bags import LooplessBags
+from netwright.exporter._capture._torch._bags import LooplessBags
 
 
 class FlatCall(nn.Module):

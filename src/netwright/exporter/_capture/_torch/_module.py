@@ -17,8 +17,8 @@ from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from netwright.errors import ArgumentError, ExportError, GraphError, NetwrightError
-from netwright.exporter import _from_torch_axes as _axes
-from netwright.exporter._from_torch_call import FlatCall, choose_names
+from netwright.exporter._capture._torch import _axes
+from netwright.exporter._capture._torch._call import FlatCall, choose_names
 from netwright.graph import Net
 
 _OLDEST_OPSET = 18  # torch writes no older one, and converts down only by luck
