@@ -1,20 +1,23 @@
 """How far apart two results are."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 
-def distance(expected: Any, actual: Any) -> float:
+def distance(expected: object, actual: object) -> float:
     """Return the relative L2 distance of floats, or else the share of elements that differ."""
-    difference, reference = squared_distance(expected, actual)
+    return from_sums(*squared_distance(expected, actual), of_floats=is_float(expected))
+
+
+def from_sums(difference: float, reference: float, *, of_floats: bool) -> float:
+    """Return `distance` from the results of `squared_distance`, summed over any batches."""
     if not difference or not reference:
         return np.inf if difference else 0.0
-    return (difference / reference) ** (0.5 if is_float(expected) else 1)
+    return float((difference / reference) ** (0.5 if of_floats else 1))
 
 
-def is_float(result: Any) -> bool:
+def is_float(result: object) -> bool:
     return any(_is_float_array(array) for array in _leaves(result))
 
 
@@ -22,7 +25,7 @@ def _is_float_array(array: np.ndarray) -> bool:
     return "float" in array.dtype.name or array.dtype.kind == "c"
 
 
-def _leaves(result: Any) -> list[np.ndarray]:
+def _leaves(result: object) -> list[np.ndarray]:
     """Flatten what an output can be: a tensor, a sequence, a map or nothing."""
     if isinstance(result, Mapping):
         return [np.asarray(list(result.values()))]
@@ -31,7 +34,7 @@ def _leaves(result: Any) -> list[np.ndarray]:
     return [] if result is None else [np.asarray(result)]
 
 
-def squared_distance(expected: Any, actual: Any) -> tuple[float, float]:
+def squared_distance(expected: object, actual: object) -> tuple[float, float]:
     """Return the numerator and the denominator of `distance`, which add up over batches.
 
     Another shape, or a NaN or an infinity in a new place, is infinitely far.

@@ -47,6 +47,14 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
         yield from nested_graphs(graph)
 
 
+def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yield each value that a graph or a graph inside it defines, once."""
+    for inner in nested_graphs(graph):
+        yield from inner.inputs
+        yield from (value for value in inner.initializers.values() if not value.is_graph_input())
+        yield from (value for node in inner for value in node.outputs)
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """Return a node's inputs, and the values that its bodies capture."""
     found = [value for value in node.inputs if value is not None]
@@ -78,6 +86,13 @@ def detach(node: ir.Node) -> None:
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
+
+
+def add_weight(model: ir.Model, value: ir.Value) -> None:
+    """Make a value an initializer of the main graph, and an input where the IR version asks it."""
+    model.graph.register_initializer(value)
+    if model.ir_version < 4:
+        model.graph.inputs.append(value)
 
 
 def drop_weight(value: ir.Value) -> None:

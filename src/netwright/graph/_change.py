@@ -12,7 +12,7 @@ from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.types import Types
 from netwright._onnx.walk import detach, drop_weight, name_of, opset_of
 from netwright.errors import GraphError
-from netwright.graph._builder import Builder
+from netwright.graph._builder import NetBuilder
 from netwright.graph._dialect import dialect_of
 
 Build = Callable[..., Any]
@@ -25,7 +25,7 @@ _SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
 class Change:
     def __init__(self, index: Index, types: Types, what: str, stem: str) -> None:
         self.index, self.types, self.what = index, types, what
-        self.op = Builder(index, types, stem)
+        self.op = NetBuilder(index, types, stem)
         self.undo = ExitStack()
         self.is_onnx = dialect_of(index.model).is_onnx
 
@@ -38,7 +38,7 @@ class Change:
             keep_given_names(self.index.model)
             return
         self.undo.close()
-        for node in self.op._nodes.values():
+        for node in self.op.nodes.values():
             detach(node)
         if isinstance(error, GraphError):
             error.args = (f"cannot {self.what}: {error}",)
@@ -47,28 +47,27 @@ class Change:
         """Call the user's function, and keep the nodes that its result needs."""
         result = build(self.op, *operands)
         if isinstance(result, np.ndarray | np.generic):
-            result = self.op._constant(np.array(result), f"{self.op._stem}_constant")
+            result = self.op.constant(np.array(result), f"{self.op.stem}_constant")
         if not isinstance(result, str | ir.Value):
             raise GraphError(
                 f"the function returned {type(result).__name__}. Return one tensor, as in "
                 "`lambda op, x: op.Relu(x)`."
             )
-        value = self.op._existing(result)
-        for name, node in reversed(list(self.op._nodes.items())):
+        value = self.op.existing(result)
+        for name, node in reversed(list(self.op.nodes.items())):
             if not any(output is value or output.uses() for output in node.outputs):
-                detach(self.op._nodes.pop(name))
+                detach(self.op.nodes.pop(name))
         return value
 
     def own(self, value: ir.Value) -> ir.Value:
         """Return `value` if a new node makes it, or else a copy that is free to take any name."""
-        if value.producer() in self.op._nodes.values():
+        if value.producer() in self.op.nodes.values():
             return value
-        copy: ir.Value = self.op._build("Identity" if self.is_onnx else "Copy", value)
-        return copy
+        return self.op.node("Identity" if self.is_onnx else "Copy", value).outputs[0]
 
     def place(self, graph: ir.Graph, result: ir.Value, readers: Sequence[ir.Node] = ()) -> bool:
         """Add the new nodes to `graph`. Say whether they come before all of `readers`."""
-        index, nodes = self.index, list(self.op._nodes.values())
+        index, nodes = self.index, list(self.op.nodes.values())
         producers = set()
         for value in dict.fromkeys([*(v for node in nodes for v in node.inputs if v), result]):
             if value.graph is None:
@@ -82,7 +81,7 @@ class Change:
             elif (producer := value.producer()) is not None:
                 producers.add(producer)
         if nodes and self.is_onnx and not opset_of(index.model):
-            index.model.opset_imports[""] = self.op._opset
+            index.model.opset_imports[""] = self.op.opset
             self.undo.callback(index.model.opset_imports.pop, "")
         if nodes:
             local = [producer for producer in producers if producer.graph is graph]

@@ -95,7 +95,7 @@ def replace_input(
         raise GraphError("it is an output too, which keeps the name. Give the new input another.")
     if shape is not None and not all(_is_dimension(dim) for dim in shape):
         raise GraphError(f"the shape is {shape!r}. Give sizes and names, as in ['N', 224, 224, 3].")
-    fresh = change.op._value(name)
+    fresh = change.op.value(name)
     fresh.type = old.type if dtype is None else ir.TensorType(arguments.data_type(dtype))
     fresh.shape = old.shape if shape is None else ir.Shape(shape)
     new = change.own(change.build(build, fresh))

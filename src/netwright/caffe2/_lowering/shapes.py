@@ -95,13 +95,13 @@ def concat(g: Emitter, call: Call, *inputs: Value) -> Any:
 def _split(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Any:
     (axis, is_own), count = _axis(call, rank(x)), len(call.wanted)
     if given is not None or call["split"]:
-        parts = g.Split(x, _integers(g, call, "split", given), axis=axis, outputs=count)
+        sizes = _integers(g, call, "split", given)
+        parts = g.node("Split", x, sizes, axis=axis, _outputs=count).outputs
     else:
         if (dims(x)[axis] or 0) % count:
             raise UnsupportedError(f"{count} equal parts of {dims(x)[axis]}")
-        parts = g.Split(
-            x, axis=axis, outputs=count, **{"num_outputs": count} if g.opset >= 18 else {}
-        )
+        equal = {"num_outputs": count} if g.opset >= 18 else {}
+        parts = g.node("Split", x, axis=axis, _outputs=count, **equal).outputs
     for part in parts:
         if part.shape is None:
             part.shape = ir.Shape(
