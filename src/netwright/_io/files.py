@@ -1,12 +1,18 @@
-"""Read files with clear errors, and write them so that a crash never leaves half of one."""
+"""Read files with clear errors, and write them so that a crash never leaves half of one.
 
+Mounts that lack chmod or cannot sync a folder, as many FUSE and network ones do, still work.
+"""
+
+import errno
 import os
 import re
 import secrets
 import shutil
 import stat
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from netwright.errors import FileError, MissingFileError, NetwrightError
@@ -15,6 +21,9 @@ StrPath = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.nw-tmp", re.DOTALL)
+_STALE_SECONDS = 24 * 3600  # no live save, on any machine, leaves its file untouched for so long
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
+_next_sweep = 0.0
 
 
 class EmptyFileError(FileError):
@@ -72,14 +81,16 @@ def replacing(path: StrPath) -> Iterator[Path]:
     """Yield an empty temporary file that durably takes the name `path` if the block succeeds.
 
     Until then any old file stays whole. A new file gets the umask's permissions, a replaced
-    one keeps its own, and a symbolic link is written through.
+    one keeps its own, and a symbolic link is written through. Temporary files that killed
+    writes left in the folder a day ago or more are removed.
     """
     check_writable(path)
     target = Path(os.path.realpath(path))
     temporary = target.with_name(temporary_name(target.name))
+    _remove_stale_temporaries(target.parent)
     try:
         temporary.touch(exist_ok=False)
-        if target.exists():
+        with suppress(OSError):  # there is no old file, or the mount has no modes
             shutil.copymode(target, temporary)
         yield temporary
         sync_file(temporary)
@@ -129,19 +140,49 @@ def is_temporary(name: str) -> bool:
     return _TEMPORARY.fullmatch(name) is not None
 
 
+def _remove_stale_temporaries(folder: Path) -> None:
+    global _next_sweep
+    if (now := time.monotonic()) < _next_sweep:
+        return
+    began = time.thread_time()
+    with suppress(OSError):
+        for name in filter(is_temporary, os.listdir(folder)):
+            with suppress(OSError):
+                if time.time() - (folder / name).lstat().st_mtime > _STALE_SECONDS:
+                    (folder / name).unlink()
+    # Filling a folder with many files would otherwise take quadratic time.
+    spent = time.thread_time() - began
+    _next_sweep = now + 50 * spent if spent > 0.001 else 0.0
+
+
 def sync_file(path: StrPath) -> None:
+    """Return once a file's bytes would survive a power loss."""
     _sync(path, os.O_RDWR)
 
 
 def sync_folder(folder: StrPath) -> None:
-    """Make the names in a folder durable. Windows cannot open a folder, and journals renames."""
-    if os.name == "posix":
+    """Make the names in a folder durable, where the system has a way to."""
+    if os.name != "posix":  # Windows cannot open a folder, and journals renames
+        return
+    try:
         _sync(folder, os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED | {errno.EBADF, errno.EACCES, errno.EPERM}:
+            raise
 
 
 def _sync(path: StrPath, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:
+        if sys.platform == "darwin":  # where fsync stops at the drive's cache
+            import fcntl
+
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
         os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
+from netwright._io.files import read_head
 from netwright._io.storage import LocalFile, RemoteFile, is_url
 from netwright.archive._dtypes import BITS_OF_CODE
 from netwright.errors import ArchiveError
@@ -216,6 +217,8 @@ class Container:
 
     def _read_header(self) -> tuple[dict[str, Any], int]:
         size = self.file.size
+        if size < 200 and not is_url(self.path):
+            read_head(self.path)  # which explains an empty file, or a Git LFS pointer
         head = bytearray(min(size, 9))
         self.file.read_into(0, memoryview(head))
         length = int.from_bytes(head[:8], "little")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from netwright.cli._paths import DESCRIPTIONS, Kind, check_distinct, kind_of
+from netwright._io.kinds import DESCRIPTIONS, Kind
+from netwright.cli._paths import check_distinct, kind_of
 from netwright.errors import ArgumentError, FileError
 
 app = typer.Typer()

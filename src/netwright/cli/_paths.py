@@ -2,53 +2,22 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import netwright
-from netwright._io.files import read_head
+from netwright._io import kinds
+from netwright._io.kinds import DESCRIPTIONS, Kind
 from netwright.errors import ArgumentError, FileError
 
 if TYPE_CHECKING:
     from netwright.graph import Net
 
-Kind = Literal["archive", "pickle", "onnx", "caffe2"]
-
-DESCRIPTIONS: dict[Kind, str] = {
-    "archive": "an archive",
-    "pickle": "a PyTorch pickle",
-    "onnx": "an ONNX model",
-    "caffe2": "a Caffe2 net",
-}
-_KIND_OF_SUFFIX: dict[str, Kind] = {
-    ".safetensors": "archive",
-    ".onnx": "onnx",
-    ".pb": "caffe2",
-    ".pbtxt": "caffe2",
-}
-
 
 def kind_of(path: Path) -> Kind:
-    """Tell a file's kind by its first bytes, or by its suffix where those are damaged."""
-    if path.is_dir():
-        if any(path.glob("predict_net.pb*")):
-            return "caffe2"
-        if path.suffix == ".safetensors":  # a sharded checkpoint
-            return "archive"
-        raise FileError(
-            f"{path} is a folder with no Caffe2 predict_net.pb in it. Give the path of a file."
-        )
-    head = read_head(path)
-    if head[4:9] == b"\0\0\0\0{":
-        return "archive"
-    if head.startswith((b"PK\x03\x04", b"\x80\x02")) and path.suffix != ".npz":
-        return "pickle"
-    if head[0] == 0x08 and path.suffix != ".safetensors":  # ONNX opens with its IR version
-        return "onnx"
-    if path.suffix in _KIND_OF_SUFFIX:
-        return _KIND_OF_SUFFIX[path.suffix]
-    raise FileError(
-        f"{path} is not an archive, a PyTorch file, an ONNX model or a Caffe2 net. Check the path."
-    )
+    """Tell what a path holds, and refuse what no command reads."""
+    if (kind := kinds.kind_of(path)) in ("folder", "unknown", "npz"):
+        raise FileError(f"{path} is {DESCRIPTIONS[kind]}. Check the path.")
+    return kind
 
 
 def load_net(path: Path) -> "Net":
