@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import netwright as nw
 from netwright.errors import ArgumentError, ExportError
@@ -101,6 +102,140 @@ def test_a_transformers_model_keeps_one_tied_weight_and_axes_that_vary(path):
         torch.testing.assert_close(run(path, *unseen.values()), {"logits": logits})
 
 
+def test_a_collator_s_batches_go_through_a_bfloat16_model_under_peft(path):
+    import peft
+    from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 40}
+    config = Qwen2Config(**sizes, num_attention_heads=2, num_key_value_heads=1)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
+    model = peft.get_peft_model(Qwen2ForCausalLM(config), lora).bfloat16()
+
+    def batch(*pads):
+        ids = torch.randint(40, (len(pads), max(pads) + 3))
+        mask = (torch.arange(ids.shape[1]) >= torch.tensor(pads)[:, None]).long()
+        return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask == 1, -100)}
+
+    with pytest.warns(UserWarning, match=r"needs \['labels'\].*take them out"):
+        nw.export(model, path, samples=[batch(0, 2), batch(3, 0)])
+
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+    unseen = batch(5, 0, 1)
+    expected = model.float().eval()(**unseen)
+    torch.testing.assert_close(run(path, *unseen.values())["logits"], expected.logits)
+
+
+def test_a_padded_causal_encoder_is_right_at_every_position(path):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+            self.both_ways, self.causal = nn.TransformerEncoder(layer, 1), layer
+
+        def forward(self, x, padding):
+            future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+            right = self.both_ways(x, src_key_padding_mask=padding.flip(1))
+            return right, self.causal(x, future, padding)
+
+    def batch(*pads):
+        length = max(pads) + 2
+        return torch.randn(len(pads), length, 8), torch.arange(length) < torch.tensor(pads)[:, None]
+
+    model = Encoder().eval()
+    nw.export(model, path, samples=[batch(0, 2), batch(3, 0)])
+    assert torch.backends.mha.get_fastpath_enabled()
+    unseen = batch(1, 0, 4)
+    torch.testing.assert_close(tuple(run(path, *unseen).values()), model(*unseen))
+
+
+def test_packed_sequences_ignore_their_padding(path):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True)
+            self.gru, self.rnn = nn.GRU(8, 4), nn.RNN(4, 2, nonlinearity="relu", bias=False)
+
+        def forward(self, x, lengths):
+            packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+            packed, (hidden, cell) = self.lstm(packed)
+            whole, _ = pad_packed_sequence(packed, True, -1.0, total_length=x.shape[1])
+            packed, last = self.rnn(self.gru(packed, cell[:1])[0])
+            return whole, hidden, last, *pad_packed_sequence(packed)
+
+    def batch(length, *lengths):
+        return torch.randn(len(lengths), length, 3), torch.tensor(lengths)
+
+    model = Tagger()
+    nw.export(model, path, samples=[batch(5, 2, 5, 3), batch(4, 4, 1)])
+    for unseen in batch(9, 1, 7, 3, 7), batch(1, 1):
+        torch.testing.assert_close(tuple(run(path, *unseen).values()), model(*unseen))
+
+
+def test_another_path_at_size_one_is_in_the_file_with_the_same_weights(path):
+    class Streaming(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y.relu() if x.shape[1] == 1 else y.cumsum(1)
+
+    model = Streaming(64, 64)
+    report = nw.export(model, path, samples=[torch.randn(2, 5, 64), torch.randn(3, 4, 64)])
+    assert report.size < 1.2 * model.weight.nbytes
+    for x in torch.randn(4, 1, 64), torch.randn(1, 6, 64), torch.randn(1, 1, 64):
+        torch.testing.assert_close(run(path, x)["output"], model(x))
+    assert nw.export(path, path.with_stem("8"), samples=[x], bits=8).size < report.size / 2
+
+
+def test_another_rank_at_size_one_is_a_warning(path):
+    with pytest.warns(UserWarning, match=r"size 1.*has shape \[1, 4\], not \[4\]"):
+        nw.export(
+            Function(lambda x: -x[0] if x.shape[0] == 1 else -x), path, samples=[torch.ones(3, 4)]
+        )
+
+
+def test_every_sample_is_compared(path):
+    model = Function(lambda x: x * 2 if x.shape[0] == 19 else x)
+    with pytest.raises(ExportError, match=r"wrong on x \[19, 4\]"):
+        nw.export(model, path, samples=[torch.ones(size, 4) for size in (3, 3, 4, 4, 19)])
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Sequential(nn.Linear(4, 3), nn.Dropout())
+
+    def forward(self, x, scale: float = 2.0):
+        y = self.layer(x)
+        return y * scale if x.sum() > 0 else -y
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_keeps_its_branches(path):
+    model = torch.jit.script(Gate())
+    nw.export(model, path, samples=[{"x": torch.ones(2, 4)}])
+    assert model.training
+    for x in torch.rand(5, 4), -torch.rand(1, 4):
+        torch.testing.assert_close(run(path, x)["output"], model.eval()(x))
+
+
+def test_the_module_is_compared_without_reduced_precision(path):
+    seen = []
+
+    def spy(x):
+        if not torch.compiler.is_exporting():
+            seen.append((torch.backends.cuda.matmul.fp32_precision, conv.fp32_precision))
+        return x @ x.new_ones(4, 2) / 3
+
+    conv = torch.backends.cudnn.conv
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.autocast("cpu"):
+            nw.export(Function(spy), path, samples=[torch.randn(3, 4)])
+        assert (torch.get_float32_matmul_precision(), conv.fp32_precision) == ("high", "tf32")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert set(seen) == {("ieee", "ieee")}
+
+
 class Bags(nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -131,7 +266,9 @@ def test_bags_need_no_loop(path, owner):
 
     assert torch.equal(model.closed.weight, table)
     assert "Loop" not in {node.op_type for node in onnx.load(path).graph.node}
-    for unseen in batch([0, 5, 0, 0, 1, 9, 0]), batch([1]):
+    extreme = batch([3, 4, 2])
+    extreme[3][0] = 1e30  # the weight of one id, which later bags must not feel
+    for unseen in batch([0, 5, 0, 0, 1, 9, 0]), batch([1]), batch([7, 8, 33, 16, 1]), extreme:
         torch.testing.assert_close(list(run(path, *unseen).values()), model(*unseen))
 
 
@@ -168,7 +305,10 @@ def test_a_fixed_batch_size_is_refused_until_it_is_asked_for(path):
     [
         (lambda x: x * 2 if x.shape[0] > 100 else x * 3, r"wrong on x \[101, 4\]"),
         (lambda x: x * 2 if x.shape[0] % 2 else x * 3, r"wrong on x \[2, 4\]"),
-        (lambda x: x * 2 if x.sum() > 0 else x, "cannot trace Function"),
+        (
+            lambda x: x * 2 if x.sum() > 0 else x,
+            r"(?s)cannot trace Function.*x\.sum\(\) > 0.*values",
+        ),
         (lambda x: {"label": "cat"}, "returns label as a str"),
         (lambda x: x @ x, r"fails on samples\[0\]: RuntimeError"),
     ],
@@ -188,6 +328,7 @@ def test_what_a_graph_cannot_follow_is_refused(path, function, message):
         ({"samples": [torch.ones(2, 4), {"x": torch.ones(2, 4)}]}, r"samples\[1\] does not fit"),
         ({"input_names": ["a", "b"]}, r"has 1: \['input'\]"),
         ({"dynamic_shapes": {"x": {0: "n"}}}, r"the inputs are \['input'\]"),
+        ({"samples": [(pack_padded_sequence(torch.ones(2, 2, 4), [2, 1]),)]}, "inside forward"),
         ({"opset": 11}, "opsets 18 to"),
     ],
 )

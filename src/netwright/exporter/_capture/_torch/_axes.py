@@ -1,8 +1,9 @@
 """Which axes of a module's inputs may change size, and batches that put that to the test."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -23,8 +24,15 @@ class Axis(NamedTuple):
     required: bool
 
 
+class Bounds(NamedTuple):
+    """The least and the greatest size that tracing assumed for an axis."""
+
+    lower: float = 0
+    upper: float = math.inf
+
+
 def dynamic_axes(
-    names: Sequence[str], batches: Sequence[Sequence[Tensor]], dynamic_shapes: Any
+    names: Sequence[str], batches: Sequence[Sequence[Tensor]], dynamic_shapes: object
 ) -> list[Axis]:
     """Return the axes that the user lists, or else the first and all that vary in the samples."""
     if dynamic_shapes is not None:
@@ -45,7 +53,7 @@ def dynamic_axes(
     return axes
 
 
-def _listed_axes(names: Sequence[str], batch: Sequence[Tensor], shapes: Any) -> Iterator[Axis]:
+def _listed_axes(names: Sequence[str], batch: Sequence[Tensor], shapes: object) -> Iterator[Axis]:
     remedy = f"Write it like {{{names[0]!r}: {{0: 'batch'}}}}; the inputs are {list(names)}."
     if isinstance(shapes, tuple | list) and len(shapes) == len(names):
         shapes = dict(zip(names, shapes, strict=True))
@@ -111,23 +119,24 @@ def label_symbols(model: ir.Model, symbol_of: Mapping[Axis, str]) -> None:
 
 
 def probes(
-    batch: Sequence[Tensor], symbol_of: Mapping[Axis, str], ranges: Mapping[str, Any]
-) -> Iterator[tuple[list[Axis], list[list[Tensor]]]]:
-    """Yield axes, with the batch at nearby sizes and just outside those that tracing assumed.
+    batch: Sequence[Tensor], bounds: Mapping[Axis, Bounds]
+) -> Iterator[tuple[list[Axis], dict[int, list[Tensor]]]]:
+    """Yield axes, with the batch at size 1, at nearby sizes and just outside the bounds.
 
     Axes of one size change together, since most belong together.
     """
     alike: dict[tuple[int, int], list[Axis]] = {}
-    for axis in symbol_of:
+    for axis in bounds:
         alike.setdefault((axis.number, _size(batch, axis)), []).append(axis)
     elements = sum(tensor.numel() for tensor in batch)
     for (_, size), axes in alike.items():
-        sizes = {size - 1, size + 1, 2 * size}
-        for bounds in (ranges[symbol_of[axis]] for axis in axes if symbol_of[axis] in ranges):
-            sizes.add(int(bounds.lower) - 1)
-            if bounds.upper < _LARGEST_PROBE * size // max(elements, 1):
-                sizes.add(int(bounds.upper) + 1)
-        yield axes, [_resized(batch, axes, other) for other in sorted(sizes) if other > 1]
+        sizes = {1, size - 1, size + 1, 2 * size}
+        for lower, upper in (bounds[axis] for axis in axes):
+            sizes.add(int(max(lower, 1)) - 1)
+            if upper < _LARGEST_PROBE * size // max(elements, 1):
+                sizes.add(int(upper) + 1)
+        others = sorted(other for other in sizes - {size} if other > 0)
+        yield axes, {other: _resized(batch, axes, other) for other in others}
 
 
 def _size(batch: Sequence[Tensor], axis: Axis) -> int:

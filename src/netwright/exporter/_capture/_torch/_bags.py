@@ -1,12 +1,13 @@
 """Trace `embedding_bag` as a Gather and a reduction, where torch would write a Loop over bags."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+_CHUNK = 8
 
 
 class LooplessBags(TorchFunctionMode):
@@ -14,12 +15,14 @@ class LooplessBags(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        return (_embedding_bag if func is F.embedding_bag else func)(*args, **(kwargs or {}))
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if func is F.embedding_bag:
+            func = _embedding_bag
+        return func(*args, **(kwargs or {}))
 
 
 def _embedding_bag(
@@ -61,18 +64,24 @@ def _embedding_bag(
 def _reduce_ragged(
     rows: Tensor, counted: Tensor, offsets: Tensor, mode: str, neutral: float
 ) -> tuple[Tensor, Tensor]:
-    """Reduce [tokens, dim] to [bags, dim], and count each bag's tokens."""
-    ends = torch.cat([offsets[1:], offsets.new_full((1,), rows.shape[0])])
+    """Reduce [tokens, dim] to [bags, dim], and count each bag's tokens.
 
-    def sums(items: Tensor) -> Tensor:
-        totals = torch.cat([items.new_zeros((1, *items.shape[1:])), items]).cumsum(0)
-        return totals.index_select(0, ends) - totals.index_select(0, offsets)
-
-    if mode != "max":
-        # ONNX Runtime's ScatterElements takes ten times as long as running totals in float64.
-        return sums(rows.double()).to(rows.dtype), sums(counted)
-    starts = offsets.new_zeros(rows.shape[0] + 1).scatter_add(0, offsets, torch.ones_like(offsets))
-    bag_of_token = starts.cumsum(0)[:-1] - 1
-    bags = rows.new_full((offsets.shape[0], rows.shape[1]), neutral)
-    places = bag_of_token.unsqueeze(-1).expand_as(rows)
-    return bags.scatter_reduce(0, places, rows, "amax"), sums(counted)
+    ONNX Runtime scatters slowly, so each bag is first reduced in chunks of its own. Differences of
+    running totals would be as fast, but one huge or infinite row would spoil every later bag.
+    """
+    tokens, bags = rows.shape[0], offsets.shape[0]
+    ends = torch.cat([offsets[1:], offsets.new_full((1,), tokens)])
+    chunks = torch.arange(tokens // _CHUNK + bags, device=rows.device)
+    first_chunk = offsets // _CHUNK + torch.arange(bags, device=rows.device)
+    starts = torch.zeros_like(chunks).scatter_add(0, first_chunk, torch.ones_like(offsets))
+    bag = starts.cumsum(0) - 1
+    first_token = (offsets - first_chunk * _CHUNK).index_select(0, bag) + chunks * _CHUNK
+    token = first_token.unsqueeze(1) + torch.arange(_CHUNK, device=rows.device)
+    token = torch.where(token < ends.index_select(0, bag).unsqueeze(1), token, tokens)
+    padded = F.embedding(token, torch.cat([rows, rows.new_full((1, rows.shape[1]), neutral)]))
+    parts = padded.amax(1) if mode == "max" else padded.sum(1)
+    reduced = rows.new_full((bags, rows.shape[1]), neutral).scatter_reduce(
+        0, bag.unsqueeze(1).expand_as(parts), parts, "amax" if mode == "max" else "sum"
+    )
+    totals = torch.cat([counted.new_zeros(1), counted]).cumsum(0)
+    return reduced, totals.index_select(0, ends) - totals.index_select(0, offsets)

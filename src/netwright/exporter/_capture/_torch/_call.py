@@ -2,16 +2,24 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._torch._bags import LooplessBags
+from netwright.exporter._capture._torch._evaluation import full_precision, widen
+from netwright.exporter._capture._torch._recurrent import padded_packing
+
+_PACKED = (
+    "a PackedSequence, whose layout a graph cannot hold. Take and return the padded batch and its "
+    "lengths, and call pack_padded_sequence and pad_packed_sequence inside forward."
+)
 
 
 class FlatCall(nn.Module):
@@ -20,10 +28,17 @@ class FlatCall(nn.Module):
     Whatever in the batch is not a tensor, such as a flag, is fixed at its value there.
     """
 
-    def __init__(self, module: nn.Module, batch: object, input_names: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        signature: inspect.Signature,
+        batch: object,
+        input_names: Sequence[str] | None,
+    ) -> None:
         super().__init__()
         self.module = module
-        self._signature = inspect.signature(module.forward)
+        self.notes: list[str] = []
+        self._signature = signature
         self._given_names = list(input_names or ())
         self._device = next(module.parameters(), torch.empty(0)).device
         self._leaves, self._structure, names = self._flatten(batch, "samples[0]")
@@ -40,30 +55,48 @@ class FlatCall(nn.Module):
                 f"samples[0] has {self.input_names} and {_constants(self._leaves)}. "
                 "Give every batch the same arguments, and whatever varies as a tensor."
             )
-        return [leaf.detach().to(self._device) for leaf in leaves if isinstance(leaf, Tensor)]
+        return [
+            widen(leaf.detach()).to(self._device) for leaf in leaves if isinstance(leaf, Tensor)
+        ]
 
-    def outputs(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    def feeds(self, tensors: Sequence[Tensor]) -> dict[str, np.ndarray]:
+        return {n: t.numpy(force=True) for n, t in zip(self.input_names, tensors, strict=True)}
+
+    def arrays(self, tensors: Sequence[Tensor]) -> dict[str, np.ndarray]:
+        """Return the outputs that a graph has to match."""
+        with full_precision():
+            outputs = self._outputs([tensor.clone() for tensor in tensors])
+        return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
+
+    def traceable(self, opset: int) -> nn.Module:
+        """Return this call with what torch traces badly, or not at all, computed another way."""
+        return _Traceable(self, opset)
+
+    def _outputs(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         """Call the module, and name the tensors that it returns."""
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
         call = self._signature.bind_partial()
         call.arguments.update(pytree.tree_unflatten(leaves, self._structure))
-        return dict(_named_tensors(self.module(*call.args, **call.kwargs), ""))
+        return dict(self._named_tensors(self.module(*call.args, **call.kwargs), ""))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with LooplessBags():
-            outputs = self.outputs(tensors).values()
+        outputs = self._outputs(tensors).values()
         # An input that is returned as it is would lose its name to the output.
         return tuple(t.clone() if any(t is given for given in tensors) else t for t in outputs)
 
-    def _flatten(self, batch: object, where: str) -> tuple[list[Any], pytree.TreeSpec, list[str]]:
+    def _flatten(
+        self, batch: object, where: str
+    ) -> tuple[list[object], pytree.TreeSpec, list[str]]:
         arguments = pytree.tree_map_only(np.ndarray, torch.tensor, self._bind(batch, where))
         placed, structure = pytree.tree_flatten_with_path(arguments)
         names = [self._name(path) for path, leaf in placed if isinstance(leaf, Tensor)]
         return [leaf for _, leaf in placed], structure, names
 
-    def _bind(self, batch: object, where: str) -> dict[str, Any]:
+    def _bind(self, batch: object, where: str) -> dict[str, object]:
         parameters = self._signature.parameters
+        if any(map(_is_packed, pytree.tree_leaves(batch, _is_packed))):
+            raise ArgumentError(f"{where} holds {_PACKED}")
         args, kwargs = [], {}
         if not isinstance(batch, Mapping):
             args = list(batch) if isinstance(batch, tuple | list) else [batch]
@@ -83,10 +116,53 @@ class FlatCall(nn.Module):
             call.arguments.setdefault("use_cache", False)
         return {name: _plain(call.arguments[name]) for name in parameters if name in call.arguments}
 
-    def _name(self, path: Sequence[Any]) -> str:
+    def _name(self, path: pytree.KeyPath) -> str:
         parts = [str(dataclasses.astuple(key)[0]) for key in path]
         packed = self._signature.parameters[parts[0]].kind is inspect.Parameter.VAR_KEYWORD
         return "_".join(parts[1:] if packed else parts)
+
+    def _named_tensors(self, value: object, name: str) -> Iterator[tuple[str, Tensor]]:
+        if value is None:
+            return
+        if isinstance(value, Tensor):
+            yield name or "output", widen(value)
+            return
+        if "transformers" in sys.modules and isinstance(value, sys.modules["transformers"].Cache):
+            self.notes = [
+                "the file has no key-value cache; nw.integrations.transformers.export writes one"
+            ]
+            return
+        for key, field in _fields(value, name).items():
+            is_unnamed = not name and isinstance(key, int) and not isinstance(value, Mapping)
+            prefix = "output" if is_unnamed else name
+            yield from self._named_tensors(field, f"{prefix}_{key}" if prefix else str(key))
+
+
+class _Traceable(nn.Module):
+    def __init__(self, call: FlatCall, opset: int) -> None:
+        super().__init__()
+        self.module = call.module
+        self._forward, self._opset = call.forward, opset
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with LooplessBags(), padded_packing(self.module, self._opset):
+            return self._forward(*tensors)
+
+
+def _fields(value: object, name: str) -> Mapping[object, object]:
+    if _is_packed(value):
+        raise ExportError(f"the module returns {_PACKED}")
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple | list):
+        keys = value._asdict() if hasattr(value, "_asdict") else range(len(value))
+        return dict(zip(keys, value, strict=True))
+    raise ExportError(
+        f"the module returns {name or 'its output'} as a {type(value).__name__}, which a graph "
+        "cannot. Return tensors, alone or in tuples, lists, dicts or dataclasses."
+    )
 
 
 def choose_names(given: Sequence[str] | None, found: list[str], argument: str) -> list[str]:
@@ -101,34 +177,16 @@ def choose_names(given: Sequence[str] | None, found: list[str], argument: str) -
     return list(given)
 
 
-def _plain(argument: Any) -> Any:
+def _is_packed(value: object) -> bool:
+    return isinstance(value, PackedSequence)
+
+
+def _plain(argument: object) -> object:
     """Open a mapping that torch cannot look into, such as a tokenizer's result."""
-    opaque = isinstance(argument, Mapping) and not isinstance(argument, dict)
-    return dict(argument) if opaque else argument
+    if isinstance(argument, Mapping) and not isinstance(argument, dict):
+        return dict(argument)
+    return argument
 
 
-def _constants(leaves: Sequence[Any]) -> dict[int, Any]:
+def _constants(leaves: Sequence[object]) -> dict[int, object]:
     return {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
-
-
-def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    if value is None:
-        return
-    if isinstance(value, Tensor):
-        yield name or "output", value
-        return
-    if isinstance(value, Mapping):
-        fields = dict(value)
-    elif dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif hasattr(value, "_asdict"):
-        fields = value._asdict()
-    elif isinstance(value, tuple | list):
-        fields, name = dict(enumerate(value)), name or "output"
-    else:
-        raise ExportError(
-            f"the module returns {name or 'its output'} as a {type(value).__name__}, which a graph "
-            "cannot. Return tensors, alone or in tuples, lists, dicts or dataclasses."
-        )
-    for key, field in fields.items():
-        yield from _named_tensors(field, f"{name}_{key}" if name else str(key))

@@ -1,40 +1,39 @@
 """Capture a PyTorch module as a net that gives the module's outputs, or refuse.
 
-Tracing follows one path through Python code, so the net is compared with the module on other
-batches and at other sizes. The module, and torch's generators, are left as they were.
+Tracing follows one path through Python code, so the net is compared with the module on every
+sample and at other sizes, 1 among them. The module, and torch's RNG state, are left as they were.
 """
 
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
-from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
-from netwright.errors import ArgumentError, ExportError, GraphError, NetwrightError
-from netwright.exporter._capture._torch import _axes
+from netwright._onnx.walk import ancestors
+from netwright.errors import ArgumentError, ExportError, NetwrightError
+from netwright.exporter._capture._torch import _axes, _script, _trace
 from netwright.exporter._capture._torch._call import FlatCall, choose_names
+from netwright.exporter._capture._torch._captured import Captured
+from netwright.exporter._capture._torch._compare import Comparison, Mismatch, difference
+from netwright.exporter._capture._torch._evaluation import evaluating, fast_attention
+from netwright.exporter._capture._torch._size_one import branched
 from netwright.graph import Net
 
 _OLDEST_OPSET = 18  # torch writes no older one, and converts down only by luck
-_SAMPLES_COMPARED = 3
+
+Batch = Sequence[Tensor]
 
 
 def capture(
     module: nn.Module,
     samples: Sequence[object],
-    *,
-    dynamic_shapes: Any = None,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
-    opset: int | None = None,
-) -> tuple[Net, list[dict[str, np.ndarray]]]:
-    """Return the module in eval mode as a net, and the samples as that net's feeds."""
+    dynamic_shapes: object,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    opset: int | None,
+) -> Captured:
     if not samples:
         raise ArgumentError(
             "a PyTorch module is exported by running it. Pass samples=[batch], where a batch is "
@@ -45,72 +44,37 @@ def capture(
             f"opset is {opset}, but PyTorch writes opsets {_OLDEST_OPSET} to "
             f"{torch.onnx._constants.ONNX_MAX_OPSET}. Choose one of those."
         )
-    module = _unwrapped(module)
-    if any(parameter.dtype == torch.bfloat16 for parameter in module.parameters()):
-        raise ExportError(
-            "the module has bfloat16 weights, which ONNX Runtime's CPU kernels do not take. "
-            "Export module.float(); bits= or max_error= then makes the file small."
-        )
-    call = FlatCall(module, samples[0], input_names)
+    module = unwrapped(module)
+    call = FlatCall(module, _script.signature(module), samples[0], input_names)
     batches = [call.tensors(batch, f"samples[{index}]") for index, batch in enumerate(samples)]
     axes = _axes.dynamic_axes(call.input_names, batches, dynamic_shapes)
-
-    with _evaluating(call):
+    notes = []
+    if any(weight.dtype == torch.bfloat16 for weight in module.parameters()):
+        notes.append("the file computes the bfloat16 weights in float32, as module.float() does")
+    with evaluating(call):
         names = choose_names(output_names, _output_names(call, batches[0]), "output_names")
         if both := set(names) & set(call.input_names):
             raise ArgumentError(f"{sorted(both)} name an input and an output. Pass output_names.")
-        example = _axes.traceable(batches, axes)
-        program = _trace(call, example, axes, names, opset or _OLDEST_OPSET)
-        symbol_of = _axes.symbols(program.model, axes)
-        ranges = {str(s): r for s, r in program.exported_program.range_constraints.items()}
-        _axes.label_symbols(program.model, symbol_of)
-        net = Net(_tidied(program))
-        for batch in batches[:_SAMPLES_COMPARED]:
-            _compare(net, call, batch)
-        for group, probes in _axes.probes(example, symbol_of, ranges):
-            compared = [_compare(net, call, batch) for batch in probes]
-            axis = group[0]
-            sizes = {batch[axis.input].shape[axis.number] for batch in (*batches, example)}
-            if axis.required and len(sizes) == 1 and not any(compared):
-                raise _axes.fixed_size(call.input_names[axis.input], axis, sizes.pop())
-    return net, [_feeds(call, batch) for batch in batches]
+        tracer = _Tracer(call, names, opset or _OLDEST_OPSET)
+        model = tracer.checked(batches, axes)
+        notes += [*call.notes, *_fast_path_notes(call, batches)]
+    cautions = [*tracer.cautions, *_label_notes(model)]
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
+    return Captured(Net(model), [call.feeds(batch) for batch in batches], notes + cautions)
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     if isinstance(module, torch._dynamo.OptimizedModule):
-        return _unwrapped(module._orig_mod)
+        return unwrapped(module._orig_mod)
     return module
 
 
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """Run in eval mode on stand-ins for whatever a forward pass writes to."""
-    with ExitStack() as undo:
-
-        def substitute(layer: nn.Module, name: str, value: object) -> None:
-            undo.callback(setattr, layer, name, getattr(layer, name))
-            setattr(layer, name, value)
-
-        undo.enter_context(torch.no_grad())
-        devices = {parameter.device for parameter in module.parameters() if parameter.is_cuda}
-        undo.enter_context(torch.random.fork_rng(list(devices), device_type="cuda"))
-        for layer in module.modules():
-            undo.callback(setattr, layer, "training", layer.training)
-            for name, buffer in list(layer.named_buffers(recurse=False)):
-                substitute(layer, name, buffer.clone())
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-                table = layer.weight.renorm(layer.norm_type, 0, layer.max_norm)
-                substitute(layer, "weight", nn.Parameter(table))
-                substitute(layer, "max_norm", None)
-        module.eval()
-        yield
-
-
-def _output_names(call: FlatCall, batch: Sequence[Tensor]) -> list[str]:
+def _output_names(call: FlatCall, batch: Batch) -> list[str]:
     try:
-        names = list(call.outputs([tensor.clone() for tensor in batch]))
+        names = list(call.arrays(batch))
     except NetwrightError:
         raise
     except Exception as error:
@@ -123,138 +87,105 @@ def _output_names(call: FlatCall, batch: Sequence[Tensor]) -> list[str]:
     return names
 
 
-def _trace(
-    call: FlatCall,
-    example: Sequence[Tensor],
-    axes: Sequence[_axes.Axis],
-    output_names: Sequence[str],
-    opset: int,
-) -> Any:
-    shapes: list[dict[int, Any]] = [{} for _ in example]
-    for axis in axes:
-        shapes[axis.input][axis.number] = torch.export.Dim.AUTO
-    try:
-        with _quiet():
-            return torch.onnx.export(
-                call,
-                tuple(example),
-                dynamic_shapes=(tuple(shapes),),
-                input_names=call.input_names,
-                output_names=output_names,
-                opset_version=opset,
-                optimize=False,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = error.__cause__ or error
-        reason = str(cause).strip().partition("\n")[0]
+class _Tracer:
+    def __init__(self, call: FlatCall, output_names: Sequence[str], opset: int) -> None:
+        self._call, self._output_names, self._opset = call, output_names, opset
+        self.cautions: list[str] = []
+
+    def checked(self, batches: Sequence[Batch], axes: Sequence[_axes.Axis]) -> ir.Model:
+        """Return a graph that agrees with the module on the batches and around them."""
+        example = _axes.traceable(batches, axes)
+        model, bounds = self._trace(example, axes)
+        comparison = Comparison(model, self._call)
+        self._require(comparison, example)
+        for group, probes in _axes.probes(example, bounds):
+            single = probes.pop(1, None)
+            taken = [self._require(comparison, batch) for batch in probes.values()]
+            axis = group[0]
+            sizes = {batch[axis.input].shape[axis.number] for batch in (*batches, example)}
+            if axis.required and len(sizes) == 1 and not any(taken):
+                raise _axes.fixed_size(self._call.input_names[axis.input], axis, sizes.pop())
+            if single is None or (expected := comparison.expected(single)) is None:
+                continue
+            if (mismatch := comparison.mismatch(single, expected)) is None:
+                continue
+            others = [axis for axis in axes if axis not in group]
+            if mismatch.only_rank or (special := self._at_size_one(single, others)) is None:
+                self._caution(mismatch)
+            else:
+                model = branched(model, special, group)
+                comparison = Comparison(model, self._call)
+        for batch in batches:
+            self._require(comparison, batch)
+        return model
+
+    def _at_size_one(self, batch: Batch, axes: Sequence[_axes.Axis]) -> ir.Model | None:
+        try:
+            return self.checked([batch], [axis._replace(required=False) for axis in axes])
+        except ExportError:
+            return None
+
+    def _trace(self, example: Batch, axes: Sequence[_axes.Axis]) -> _trace.Traced:
+        module, named = self._call.module, dict(zip(self._call.input_names, example, strict=True))
+        if not isinstance(module, torch.jit.ScriptModule):
+            try:
+                traceable = self._call.traceable(self._opset)
+                return _trace.trace(traceable, named, axes, self._output_names, self._opset)
+            except ExportError:
+                if not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+                    raise
+        return _script.trace(self._call, named, axes, self._output_names, self._opset)
+
+    def _require(self, comparison: Comparison, batch: Batch) -> bool:
+        """Refuse a graph that differs from the module. Say whether the module takes the batch."""
+        if (expected := comparison.expected(batch)) is None:
+            return False
+        mismatch = comparison.mismatch(batch, expected)
+        if mismatch is None:
+            return True
+        if mismatch.only_rank:
+            self._caution(mismatch)
+            return True
         raise ExportError(
-            f"PyTorch cannot trace {type(call.module).__name__}: {reason}\n"
-            "Make torch.export.export accept the module; the error above this one has the line. "
-            "A branch on a tensor's values needs torch.cond or torch.where."
-        ) from error
+            f"the traced module {mismatch.text}. Its forward may branch on a size or change state "
+            "between calls. Remove that, or pass dynamic_shapes={} to export it for one shape."
+        )
+
+    def _caution(self, mismatch: Mismatch) -> None:
+        caution = f"the module treats an axis of size 1 differently, and the file {mismatch.text}"
+        if caution not in self.cautions:
+            self.cautions.append(caution)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide torch's remarks on its own internals; comparing with the module is the real check."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
-
-
-def _tidied(program: Any) -> ir.Model:
-    """Optimise, with weights under their state dict's names and no trace of the source files."""
-    model: ir.Model = program.model
-    passes.CommonSubexpressionEliminationPass()(model)
-    for weight in list(model.graph.initializers.values()):
-        _fold_transpose(weight)
-    program.optimize()
-    taken = set(ir.convenience.create_value_mapping(model.graph))
-    for name, weight in list(model.graph.initializers.items()):
-        if (short := name.removeprefix("module.")) not in taken:
-            weight.name = short
-    passes.ClearMetadataAndDocStringPass()(model)
-    for value in ir.convenience.create_value_mapping(model.graph).values():
-        value.metadata_props.clear()
-    return model
-
-
-def _fold_transpose(weight: ir.Value) -> None:
-    """Store a Linear's weight as MatMul reads it. The optimiser would, under a made-up name."""
-    if [node.op_type for node in weight.consumers()] != ["Transpose"]:
+def _fast_path_notes(call: FlatCall, batches: Sequence[Batch]) -> Iterator[str]:
+    if not any(isinstance(layer, nn.TransformerEncoder) for layer in call.modules()):
         return
-    node = weight.consumers()[0]
-    if node.outputs[0].is_graph_output() or weight.is_graph_output():
-        return
-    assert weight.const_value is not None
-    assert node.graph is not None
-    array = weight.const_value.numpy().transpose(node.attributes.get_ints("perm"))
-    weight.const_value = ir.tensor(np.ascontiguousarray(array), name=weight.name)
-    weight.shape = ir.Shape(array.shape)
-    node.outputs[0].replace_all_uses_with(weight)
-    node.graph.remove(node, safe=True)
-
-
-def _feeds(call: FlatCall, batch: Sequence[Tensor]) -> dict[str, np.ndarray]:
-    return {n: t.numpy(force=True) for n, t in zip(call.input_names, batch, strict=True)}
-
-
-def _compare(net: Net, call: FlatCall, batch: Sequence[Tensor]) -> bool:
-    """Refuse a net that differs from the module. Say whether the module takes the batch."""
-
-    def run_module() -> list[np.ndarray]:
-        outputs = call.outputs([tensor.clone() for tensor in batch])
-        return [tensor.numpy(force=True) for tensor in outputs.values()]
-
-    try:
-        expected = run_module()
-    except Exception:
-        return False
-    feeds = _feeds(call, batch)
-    where = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
-    remedy = (
-        "Its forward may branch on a size or change state between calls. Remove that, or pass "
-        "dynamic_shapes={} to export it for one shape."
-    )
-    try:
-        actual = net.run(feeds)
-    except (GraphError, ArgumentError) as error:
-        raise ExportError(f"the traced module fails on {where}: {error}\n{remedy}") from error
-    for index, (name, array) in enumerate(actual.items()):
-        if (difference := _difference(expected[index], array)) is None:
-            continue
-        is_random = _difference(expected[index], run_module()[index]) is not None
-        if array.shape != expected[index].shape or not (is_random and _has_random_node(net)):
-            raise ExportError(
-                f"the traced module is wrong on {where}: output {name!r} {difference}. {remedy}"
+    for batch in batches:
+        plain = call.arrays(batch).values()
+        with fast_attention(enabled=True), _trace.quiet():
+            fast = call.arrays(batch).values()
+        if any(map(difference, plain, fast)):
+            yield (
+                "at padded positions, the file gives what nn.TransformerEncoder gives with "
+                "gradients on; under no_grad it writes zeros there"
             )
-    return True
+            return
 
 
-def _has_random_node(net: Net) -> bool:
-    draws = ("Random", "Bernoulli", "Multinomial", "Dropout")
-    return any(node.op_type.startswith(draws) for node in net.ir.graph.all_nodes())
-
-
-def _difference(expected: np.ndarray, actual: np.ndarray) -> str | None:
-    """Say how two outputs differ by more than two runtimes' rounding, if they do."""
-    if expected.shape != actual.shape:
-        return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
-    if expected.dtype.kind != "f":
-        share = np.mean(expected != actual) if expected.size else 0.0
-        return f"differs in {share:.0%} of its elements" if share > 0.01 else None
-    tolerance = 2e-2 if expected.dtype == np.float16 else 1e-3
-    finite = np.isfinite(expected)
-    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
-        return "has its infinities or NaNs elsewhere"
-    expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
-    distance, norm = np.linalg.norm(expected - actual), np.linalg.norm(expected)
-    if distance <= tolerance * norm + 1e-6:
-        return None
-    return f"is off by {distance:.3g}, where its norm is {norm:.3g}"
+def _label_notes(model: ir.Model) -> Iterator[str]:
+    """Name the inputs that are there for a loss: a collator's batches hold them."""
+    outputs = model.graph.outputs
+    losses = [v for v in outputs if "loss" in str(v.name) or (v.shape is not None and not v.shape)]
+    if not losses or len(losses) == len(outputs):
+        return
+    for_loss, needed = ancestors(losses), ancestors(v for v in outputs if v not in losses)
+    labels = [
+        value.name
+        for value in model.graph.inputs
+        if value in for_loss and (value not in needed or "label" in str(value.name))
+    ]
+    if labels:
+        yield (
+            f"the samples hold labels, so the file needs {labels} as input and computes "
+            f"{[value.name for value in losses]}; take them out of the batches to ship it without"
+        )

@@ -1,0 +1,83 @@
+"""Compare a traced graph with the module that it came from, one batch at a time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+from netwright._onnx.runtime import Session
+from netwright._onnx.walk import is_random
+from netwright.errors import ExportError, GraphError
+from netwright.exporter._capture._torch._call import FlatCall
+
+
+class Mismatch(NamedTuple):
+    """How the graph fails on a batch. With `only_rank`, its values are right."""
+
+    text: str
+    only_rank: bool = False
+
+
+class Comparison:
+    def __init__(self, model: ir.Model, call: FlatCall) -> None:
+        self._call = call
+        self._is_random = any(is_random(model, node) for node in model.graph)
+        try:
+            self._session = Session(model)
+        except GraphError as error:
+            raise ExportError(
+                f"{type(call.module).__name__} was traced, but {error}\nIf its code asks for a "
+                "dtype that the operator lacks, such as bfloat16 or float64, use float32 there."
+            ) from None
+
+    def expected(self, batch: Sequence[Tensor]) -> list[np.ndarray] | None:
+        """Return the module's outputs, or None if it does not take the batch."""
+        try:
+            return list(self._call.arrays(batch).values())
+        except Exception:
+            return None
+
+    def mismatch(self, batch: Sequence[Tensor], expected: Sequence[np.ndarray]) -> Mismatch | None:
+        feeds = self._call.feeds(batch)
+        where = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+        try:
+            actual = self._session.run(feeds)
+        except GraphError as error:
+            return Mismatch(f"fails on {where}: {error}")
+        if len(actual) != len(expected):
+            return Mismatch(
+                f"is wrong on {where}: it has {len(actual)} outputs, not {len(expected)}"
+            )
+        found = None
+        for index, (name, array) in enumerate(actual.items()):
+            if (problem := difference(expected[index], array)) is None:
+                continue
+            if self._is_random and array.shape == expected[index].shape:
+                again = list(self._call.arrays(batch).values())[index]
+                if difference(expected[index], again) is not None:
+                    continue
+            only_rank = difference(expected[index].squeeze(), array.squeeze()) is None
+            found = Mismatch(f"is wrong on {where}: output {name!r} {problem}", only_rank)
+            if not only_rank:
+                break
+        return found
+
+
+def difference(expected: np.ndarray, actual: np.ndarray) -> str | None:
+    """Say how two outputs differ by more than two runtimes' rounding, if they do."""
+    if expected.shape != actual.shape:
+        return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
+    if expected.dtype.kind != "f":
+        share = np.mean(expected != actual) if expected.size else 0.0
+        return f"differs in {share:.0%} of its elements" if share > 0.01 else None
+    tolerance = 2e-2 if expected.dtype == np.float16 else 1e-3
+    finite = np.isfinite(expected)
+    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+        return "has its infinities or NaNs elsewhere"
+    expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    distance, norm = np.linalg.norm(expected - actual), np.linalg.norm(expected)
+    if distance <= tolerance * norm + 1e-6:
+        return None
+    return f"is off by {distance:.3g}, where its norm is {norm:.3g}"

@@ -1,0 +1,143 @@
+"""Trace packed sequences as ONNX has them: a padded batch, and the length of each sequence.
+
+`torch.export` cannot follow packing, whose sizes depend on values. While `PaddedPacking` is active,
+a `PackedSequence` holds the padded batch as its data, and only recurrent layers and
+`pad_packed_sequence` may read it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
+
+from netwright.errors import ExportError
+
+State = Tensor | tuple[Tensor, ...]
+
+# ONNX's operator, its attributes for one direction, and where it has each of PyTorch's gates.
+_CELLS: dict[str, tuple[str, list[str], list[int]]] = {
+    "LSTM": ("LSTM", ["Sigmoid", "Tanh", "Tanh"], [0, 3, 1, 2]),
+    "GRU": ("GRU", ["Sigmoid", "Tanh"], [1, 0, 2]),
+    "RNN_TANH": ("RNN", ["Tanh"], [0]),
+    "RNN_RELU": ("RNN", ["Relu"], [0]),
+}
+
+
+@contextmanager
+def padded_packing(module: nn.Module, opset: int) -> Iterator[None]:
+    stock = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+    layers = [
+        layer
+        for layer in module.modules()
+        if type(layer).forward in stock and "forward" not in vars(layer)
+    ]
+    with _PaddedPacking() as packing:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_forward, layer, packing, opset)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
+
+
+class _PaddedPacking(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lengths: dict[Tensor, Tensor] = {}  # by the stand-in for `batch_sizes`
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        ours: dict[object, Callable[..., object]] = {
+            torch._pack_padded_sequence: self._pack,
+            torch._pad_packed_sequence: self._pad,
+        }
+        return ours.get(func, func)(*args, **(kwargs or {}))
+
+    def _pack(self, padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+        # Being empty, it makes `pad_packed_sequence` ask for length 0 if it has no total_length.
+        batch_sizes = torch.empty(0, dtype=torch.int64)
+        self.lengths[batch_sizes] = lengths
+        return padded.transpose(0, 1) if batch_first else padded, batch_sizes
+
+    def _pad(
+        self, data: Tensor, batch_sizes: Tensor, batch_first: bool, filler: float, total: int
+    ) -> tuple[Tensor, Tensor]:
+        lengths = self.lengths[batch_sizes]
+        is_open = isinstance(total, int) and total == 0
+        steps = torch.arange(lengths.max().item() if is_open else total, device=data.device)
+        is_real = steps.unsqueeze(1) < lengths.to(data.device)
+        data = data.index_select(0, steps.clamp(max=data.shape[0] - 1))
+        data = torch.where(is_real[(..., *[None] * (data.ndim - 2))], data, filler)
+        return data.transpose(0, 1) if batch_first else data, lengths
+
+
+def _forward(
+    layer: nn.RNNBase,
+    packing: _PaddedPacking,
+    opset: int,
+    input: Tensor | PackedSequence,
+    hx: State | None = None,
+) -> object:
+    if not isinstance(input, PackedSequence):
+        return type(layer).forward(layer, input, hx)
+    if layer.proj_size:
+        raise ExportError(
+            "ONNX's LSTM has no proj_size, so a packed sequence cannot go through this one. "
+            "Give it the padded batch, or project with a Linear after it."
+        )
+    data, lengths = input.data, packing.lengths[input.batch_sizes].int()
+    operator, activations, _ = _CELLS[layer.mode]
+    ways, width = 1 + layer.bidirectional, layer.hidden_size
+    steps, batch = data.shape[:2]
+    attributes: dict[str, int | str | list[str]] = {
+        "hidden_size": width,
+        "direction": "bidirectional" if layer.bidirectional else "forward",
+        "activations": activations * ways,
+        **({"linear_before_reset": 1} if operator == "GRU" else {}),
+    }
+    first = [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
+    first = [_in_order(state, input.sorted_indices) for state in first]
+    count, last = 1 + (operator == "LSTM"), []
+    for depth in range(layer.num_layers):
+        starts = [state[depth * ways : (depth + 1) * ways] for state in first]
+        data, *states = torch.onnx.ops.symbolic_multi_out(
+            operator,
+            [data, *_weights(layer, depth), lengths, *starts],
+            dict(attributes),
+            dtypes=[data.dtype] * (1 + count),
+            shapes=[[steps, ways, batch, width], *[[ways, batch, width]] * count],
+            version=opset,
+        )
+        data = data.transpose(1, 2).flatten(2)
+        last.append(states)
+    ends = [
+        _in_order(torch.cat(parts), input.unsorted_indices) for parts in zip(*last, strict=True)
+    ]
+    return input._replace(data=data), tuple(ends) if operator == "LSTM" else ends[0]
+
+
+def _in_order(state: Tensor, indices: Tensor | None) -> Tensor:
+    return state if indices is None else state.index_select(1, indices)
+
+
+def _weights(layer: nn.RNNBase, depth: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return ONNX's W, R and B."""
+    order = _CELLS[layer.mode][2]
+
+    def stacked(kind: str) -> Tensor:
+        names = [f"{kind}_l{depth}", f"{kind}_l{depth}_reverse"][: 1 + layer.bidirectional]
+        ways = [getattr(layer, name).chunk(len(order)) for name in names]
+        return torch.stack([torch.cat([gates[index] for index in order]) for gates in ways])
+
+    bias = torch.cat([stacked("bias_ih"), stacked("bias_hh")], 1) if layer.bias else None
+    return stacked("weight_ih"), stacked("weight_hh"), bias
