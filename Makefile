@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release that the tests and the published figures are made with.
 TORCH := torch==2.13.0
 
-.PHONY: example test bench
+.PHONY: example test soak bench
 
 example: $(VENV)/.has-torch
 	$(BIN)/python examples/next_word.py $(ARGS)
@@ -14,6 +14,9 @@ test: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+soak: $(VENV)/.has-test
+	$(BIN)/pytest -m soak $(ARGS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

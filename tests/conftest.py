@@ -1,14 +1,15 @@
 """Settings and fixtures that every test shares."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.processes import run
+
 # Tests run side by side and start processes of their own; idle threads must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of them compiles the source anew
 
 settings.register_profile(
@@ -24,13 +25,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def cli():
-    """Run the real command: `cli("inspect", path)` gives a CompletedProcess with text output."""
+    """Run the real command: `cli("inspect", path)` gives a CompletedProcess with text output.
 
-    def run(*args, status=0, **options):
-        command = [sys.executable, "-m", "netwright", *map(str, args)]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-        assert result.returncode == status, result.stderr
+    A command that imports torch starts sooner with `preload="torch"`.
+    """
+
+    def command(*args, preload="base", **options):
+        result = run("-m", "netwright", *args, preload=preload, **options)
         assert "Traceback" not in result.stderr
         return result
 
-    return run
+    return command

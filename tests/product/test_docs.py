@@ -2,13 +2,12 @@
 
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from benchmarks.page import page_text
+from tests.processes import finish
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -16,9 +15,9 @@ BLOCK = re.compile(r"^```(python|console)\n(.*?)^```$", re.MULTILINE | re.DOTALL
 
 PRELUDE = """
 def _shell(line):
-    import subprocess, sys
-    command = f"netwright() {{ '{sys.executable}' -m netwright \\"$@\\"; }}; {line}"
-    result = subprocess.run(command, shell=True, capture_output=True, text=True)
+    import shlex, subprocess, sys
+    words = [sys.executable if w == "python" else w for w in shlex.split(line, comments=True)]
+    result = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True)
     found_a_difference = result.returncode == 1 and " diff " in line and not result.stderr
     assert result.returncode == 0 or found_a_difference, f"{line}\\n{result.stderr}"
 """
@@ -41,8 +40,7 @@ def test_samples_run(page, tmp_path):
     script, folder = tmp_path / "samples.py", tmp_path / "empty"
     script.write_text(PRELUDE + samples(page), encoding="utf-8")
     folder.mkdir()
-    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    finish(script, cwd=folder, fork_children=True)
 
 
 def test_links_lead_to_files_and_headings():

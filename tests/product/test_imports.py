@@ -24,7 +24,7 @@ DIRECTLY_BELOW = {
     "integrations": {"checkpoint", "data", "exporter"},
     "cli": {"integrations", "embedding"},
 }
-OPEN_TO_ALL = {"errors", "_extras", "_wording"}
+OPEN_TO_ALL = {"errors", "_extras", "_warmup", "_wording"}
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in SOURCE.rglob("*.py")
