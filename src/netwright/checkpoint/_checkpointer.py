@@ -1,46 +1,49 @@
 """Save a run as it goes, and continue it where it stopped."""
 
 import secrets
-import signal
-import threading
 import time
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from numbers import Integral
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import torch
 
 from netwright._io.files import EmptyFileError, StrPath
 from netwright._io.storage import locate
 from netwright.archive._internal import INDEX, DamageError, shard_name
 from netwright.checkpoint import _contents, _entries
+from netwright.checkpoint._advice import Advisor
 from netwright.checkpoint._directory import Directory, file_name
 from netwright.checkpoint._group import Group
+from netwright.checkpoint._probe import Probe
+from netwright.checkpoint._run_state import RunState
+from netwright.checkpoint._signals import Termination
 from netwright.errors import ArgumentError, CheckpointError
 
 
 class Checkpointer:
     """A context manager that restores a run on entry, and saves it as it goes and on a clean exit.
 
-    The Python, NumPy, torch and CUDA generators of every rank are always included. Under
-    `torch.distributed`, every rank makes the same calls, and all see the same directory.
+    Every rank's global RNG state is always included, and so are gradients and `requires_grad`.
+    Under `torch.distributed`, every rank makes the same calls, and all see the same directory.
 
     Args:
         directory: A folder or an fsspec URL. The folder is made if it is missing.
-        state: Names for objects with `state_dict` and `load_state_dict`, or for plain dicts,
-            which are restored in place.
+        state: Names for objects with `state_dict` and `load_state_dict`, or for tensors, arrays,
+            random number generators, and dicts, lists, tuples and namespaces that hold any of
+            these and plain values. All are restored in place.
         every: Save after this many steps, or this much time. None saves only on SIGTERM, on
             a clean exit and when asked.
         keep: How many of the newest checkpoints to keep, or None for all.
 
     Attributes:
-        steps: How often `step` was called, in all lives of the run.
+        steps: How often `step` was called, over all restarts of the run.
         resumed: Whether a checkpoint was restored.
         finished: Whether that checkpoint came from a clean exit.
     """
@@ -48,7 +51,7 @@ class Checkpointer:
     def __init__(
         self,
         directory: StrPath,
-        state: Mapping[str, Any],
+        state: Mapping[str, object],
         *,
         every: int | timedelta | None = None,
         keep: int | None = 3,
@@ -57,8 +60,11 @@ class Checkpointer:
             raise ArgumentError(f"every is {every!r}. Give steps, a timedelta above 0, or None.")
         if not _is_count(keep):
             raise ArgumentError(f"keep is {keep!r}. Give 1 or more, or None to keep all.")
+        self._probe = Probe.attach(directory)  # under `netwright check`, which says when and where
+        if self._probe is not None:
+            directory, every = self._probe.directory, None
         self._directory = Directory(locate(directory))
-        self._state, self._every, self._keep = _entries.checked(state), every, keep
+        self._entries, self._every, self._keep = _entries.checked(state), every, keep
         self.steps, self.resumed, self.finished = 0, False, False
         self._open: ExitStack | None = None
 
@@ -67,25 +73,19 @@ class Checkpointer:
             self._group = Group()
             stack.callback(self._group.close)
             self._group.first(lambda: stack.enter_context(self._directory.claimed()))
-            self._gradients = {
-                f"{_entries.RESERVED}.gradients.{name}": _entries.PendingGradients(entry)
-                for name, entry in self._state.items()
-                if isinstance(entry, torch.optim.Optimizer)
-            }
-            for gradients in self._gradients.values():
-                stack.callback(gradients.close)
+            self._state = RunState(self._entries)
             self._writers = Group()  # for the background thread alone
             stack.callback(self._writers.close)
             self._thread = stack.enter_context(ThreadPoolExecutor(1, "netwright-checkpoint"))
             self._writing: Future[None] | None = None
             self._buffers: dict[int, np.ndarray] = {}
             stack.callback(self._buffers.clear)
-            self._terminated = False
-            if threading.current_thread() is threading.main_thread():
-                before = signal.signal(signal.SIGTERM, self._on_sigterm)
-                stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+            self._termination = stack.enter_context(Termination())
             self._take(token="0", finished=False)  # refuse an unsavable state now
+            self._advisor = Advisor(self._state, self._group.rank)
             self._resume()
+            if self._probe is not None:
+                self._probe.start(self._state, self._group, self.steps)
             self._saved_at = time.monotonic()
             self._open = stack.pop_all()
         return self
@@ -100,30 +100,34 @@ class Checkpointer:
         assert stack is not None
         with stack:
             if error is None:
+                if self._probe is not None:
+                    self._probe.finish(self.steps)
                 self._begin_save(file_name(self.steps, None), finished=True)
                 self._wait()
-                self._exit_if(*self._group.any(self._terminated))
+                self._exit_if(*self._group.any(self._termination.requested))
             elif self._writing is not None and (failure := self._writing.exception()):
                 error.add_note(f"The last checkpoint was not written either: {failure}")
 
     def step(self) -> None:
         """Count a step, and save in the background if a checkpoint is due.
 
-        Call it last in the loop's body. After a SIGTERM it saves, and exits with status 143.
+        Call it last in the loop's body. After a SIGTERM, or a SIGUSR1 that the program does not
+        handle, it saves, and exits with status 143.
         """
         self._check_open("step")
         self.steps += 1
-        for gradients in self._gradients.values():
-            gradients.end_batch()
+        self._advisor.step()
+        if self._probe is not None:
+            self._probe.step(self.steps, self._save_step_now)
         if isinstance(self._every, timedelta):
             due = time.monotonic() - self._saved_at >= self._every.total_seconds()
         else:
             due = self._every is not None and self.steps % self._every == 0
         writing = self._writing
         failed = writing is not None and writing.done() and writing.exception() is not None
-        due, failed, terminated = self._group.any(due, failed, self._terminated)
+        due, failed, terminated = self._group.any(due, failed, self._termination.requested)
         if due or terminated:
-            self._begin_save(file_name(self.steps, None), meanwhile=not terminated)
+            self._begin_save(file_name(self.steps, None), meanwhile=not terminated, in_step=True)
         if failed or terminated:
             self._wait()
         self._exit_if(terminated)
@@ -146,28 +150,26 @@ class Checkpointer:
                 "Write: with nw.Checkpointer(directory, state) as checkpoints:"
             )
 
-    def _on_sigterm(self, *_: object) -> None:
-        self._terminated = True
+    def _save_step_now(self) -> None:
+        self._begin_save(file_name(self.steps, None), in_step=True)
+        self._wait()
 
     def _exit_if(self, terminated: bool) -> None:
         if terminated:
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(Termination.STATUS)
 
     def _resume(self) -> None:
         group, directory, damaged = self._group, self._directory, {}
         for name in group.first(directory.checkpoints):
-            entries = self._state | self._gradients
             try:
-                saved = group.own(lambda: _contents.Saved(directory.path(name), entries, group))  # noqa: B023
+                saved, run = group.own(
+                    partial(_contents.read, directory.path(name), self._state, group)
+                )
             except (DamageError, EmptyFileError) as error:
                 damaged[name] = str(error)
                 continue
-            group.own(saved.restore)
-            self.steps, self.resumed, self.finished = (
-                saved.run["steps"],
-                True,
-                saved.run["finished"],
-            )
+            group.own(partial(self._state.restore, saved, group))
+            self.steps, self.resumed, self.finished = run["steps"], True, run["finished"]
             for cause in damaged.values():
                 warnings.warn(f"{cause} Resuming from {name} instead.", stacklevel=3)
             group.first(lambda: list(map(directory.set_aside, damaged)))
@@ -178,17 +180,23 @@ class Checkpointer:
                 "move them away to start afresh.\n" + "\n".join(damaged.values())
             )
 
-    def _take(self, *, token: str, finished: bool) -> _contents.Contents:
-        run = {"steps": self.steps, "finished": finished}
-        return _contents.take(self._state | self._gradients, run, token, self._group)
+    def _take(self, *, token: str, finished: bool, in_step: bool = False) -> _contents.Contents:
+        run: _contents.Run = {"steps": self.steps, "finished": finished}
+        return _contents.take(self._state, run, token, self._group, in_step=in_step)
 
     def _begin_save(
-        self, name: str, *, finished: bool = False, is_step: bool = True, meanwhile: bool = False
+        self,
+        name: str,
+        *,
+        finished: bool = False,
+        is_step: bool = True,
+        meanwhile: bool = False,
+        in_step: bool = False,
     ) -> None:
         """Start a write. If training goes on `meanwhile`, it is of a copy of the tensors."""
         self._wait()
         token = self._group.first(lambda: secrets.token_hex(4))
-        contents = self._take(token=token, finished=finished)
+        contents = self._take(token=token, finished=finished, in_step=in_step)
         for slot, snapshot in enumerate((contents.archive, contents.shard)):
             if snapshot is not None and meanwhile:
                 self._buffers[slot] = snapshot.detach(self._buffers.get(slot))

@@ -1,107 +1,145 @@
-"""The objects of a run's state: read each one's state dict, and put it back."""
+"""The entries of a run's state, and the modules, optimizers and tensors that they hold."""
 
-from collections.abc import Mapping
-from typing import Any
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 from torch import nn
-from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
+from netwright.checkpoint import _modules, _optimizers, _tree
+from netwright.checkpoint._tree import Keys, Stateful
 from netwright.errors import ArgumentError
 
 RESERVED = "netwright"
 
 
-def checked(state: Mapping[str, Any]) -> dict[str, Any]:
+def checked(state: Mapping[str, object]) -> dict[str, object]:
     """Return the user's `state`, or refuse what could not be restored in place."""
     if not isinstance(state, Mapping):
         raise ArgumentError(
             f"state is a {type(state).__name__}. Give names and objects: {{'model': model}}."
         )
     for name, entry in state.items():
-        if not isinstance(name, str) or name.partition(".")[0] == RESERVED:
+        if not isinstance(name, str) or is_reserved(name):
             raise ArgumentError(
                 f"state cannot have the name {name!r}. Choose a string other than {RESERVED!r}."
             )
-        if not (isinstance(entry, dict) or _is_stateful(entry)):
+        if _tree.is_restorable(entry):
+            continue
+        if isinstance(entry, torch.utils.data.DataLoader):
             raise ArgumentError(
-                f"state[{name!r}] is of type {type(entry).__name__}, which cannot be restored in "
-                "place. Give an object with state_dict and load_state_dict, or put it in a dict."
+                f"state[{name!r}] is a torch DataLoader, which cannot say where it stands. Build "
+                "it as nw.DataLoader, with the same arguments."
             )
+        raise ArgumentError(
+            f"state[{name!r}] is of type {type(entry).__name__}, which cannot be restored in "
+            "place. Give an object with state_dict and load_state_dict, or put it in a dict and "
+            "read it from there."
+        )
     return dict(state)
 
 
-def is_replicated(entry: Any) -> bool:
-    """Say whether data parallelism keeps an entry the same on all ranks, or shards it."""
-    return isinstance(entry, nn.Module | Optimizer)
+def is_reserved(name: str) -> bool:
+    return name.partition(".")[0] == RESERVED
 
 
-def read(entry: Any) -> Any:
-    return entry.state_dict() if _is_stateful(entry) else entry
+def dotted(name: str, keys: Keys) -> str:
+    return ".".join(map(str, (name, *keys)))
 
 
-def write(entry: Any, saved: Any) -> None:
-    if not _is_stateful(entry):
-        entry.clear()
-        entry.update(saved)
-        return
-    if isinstance(entry, nn.Module) and saved.keys() != entry.state_dict().keys():
-        entry = _without_wrappers(entry, saved)
-    entry.load_state_dict(saved)
+def state_dict(value: Stateful) -> object:
+    if isinstance(value, nn.Module):
+        return _modules.read(value)
+    return _optimizers.read(value) if isinstance(value, Optimizer) else value.state_dict()
 
 
-def _is_stateful(entry: Any) -> bool:
-    return hasattr(entry, "state_dict") and hasattr(entry, "load_state_dict")
+class Entry:
+    """One named object of a run's state. It remembers what the object held when the run began."""
+
+    def __init__(self, name: str, root: object) -> None:
+        self.name, self.root = name, root
+        self.start = self.parts()
+
+    def parts(self) -> dict[Keys, object]:
+        return dict(_tree.walk(self.root))
+
+    def read(self, parts: Mapping[Keys, object]) -> object:
+        """Return the object as archives hold it. It still shares its tensors with the run."""
+        # An object that came later would be missing after a restart. The archive refuses it.
+        began = {id(value) for value in self.start.values()}
+        return _tree.substitute(
+            self.root,
+            {
+                id(value): state_dict(value) if _tree.is_stateful(value) else _tree.storable(value)
+                for keys, value in parts.items()
+                if (_tree.is_stateful(value) or isinstance(value, random.Random))
+                and (id(value) in began or type(self.start.get(keys)) is type(value))
+            },
+        )
+
+    def write(
+        self, saved: object, moved: _tree.Moves, load: Callable[[Keys, Stateful, object], None]
+    ) -> None:
+        if _tree.is_stateful(self.root):
+            load((), self.root, saved)
+            return
+        restored = _tree.fill(self.start, saved, moved, load)
+        is_tuple = isinstance(self.root, tuple) and isinstance(restored, tuple)
+        if restored is not self.root and not is_tuple:
+            raise TypeError(f"{_describe(saved)} was saved, and it is {_describe(self.root)}.")
 
 
-def _without_wrappers(module: nn.Module, saved: dict[str, Any]) -> nn.Module:
-    """A run that was saved under DDP or torch.compile may continue without, and the reverse."""
-    while True:
-        if isinstance(module, DistributedDataParallel | DataParallel):
-            module = module.module
-        elif "_orig_mod" in module._modules:
-            module = module.get_submodule("_orig_mod")
-        else:
-            break
-    for prefix in ("_orig_mod.", "module.", "_orig_mod."):
-        if saved.keys() != module.state_dict().keys():
-            consume_prefix_in_state_dict_if_present(saved, prefix)
-    return module
+def _describe(value: object) -> str:
+    shape = getattr(value, "shape", None)
+    return f"a {type(value).__name__}" + ("" if shape is None else f" of shape {list(shape)}")
 
 
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    """Return the parameters in the order by which the optimizer's state dict numbers them."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+class Holdings:
+    """What the entries hold at one moment, by names that are the same in every process.
 
+    Attributes:
+        parts: What a walk of each entry finds.
+        modules: Every module and submodule.
+        optimizers: Every optimizer.
+        tensors: Everything that can have a gradient. A shared tensor comes under each of its
+            names: a module's first, and an optimizer's number for it last.
+    """
 
-class PendingGradients:
-    """The gradients that have accumulated since an optimizer's last step, if it is due another."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-        self._stepped, self._pending = False, False
-        inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Fabric wrap it
-        self._hook = inner.register_step_post_hook(self._on_step)
-
-    def end_batch(self) -> None:
-        self._stepped, self._pending = False, not self._stepped
-
-    def state_dict(self) -> dict[str, Any]:
-        parameters = parameters_of(self.optimizer) if self._pending else []
-        return {
-            "state": {n: {"grad": p.grad} for n, p in enumerate(parameters) if p.grad is not None}
+    def __init__(self, entries: Collection[Entry]) -> None:
+        self.parts = {entry.name: entry.parts() for entry in entries}
+        self.modules: dict[str, nn.Module] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        loose: dict[str, torch.Tensor] = {}
+        for name, value in self._named():
+            if isinstance(value, nn.Module):
+                self.modules.update(_modules.submodules(name, value))
+            elif isinstance(value, torch.Tensor) and value.is_leaf:
+                loose[name] = value
+            elif (optimizer := _optimizers.inner(value)) is not None:
+                self.optimizers[name] = optimizer
+        self.tensors: dict[str, torch.Tensor] = {
+            f"{name}.{key}": parameter
+            for name, module in self.modules.items()
+            for key, parameter in module._parameters.items()
+            if parameter is not None and parameter.is_leaf
         }
+        self.tensors |= loose
+        for name, optimizer in self.optimizers.items():
+            for number, parameter in enumerate(_optimizers.parameters_of(optimizer)):
+                self.tensors[f"{name}.{number}"] = parameter
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        parameters = parameters_of(self.optimizer)
-        for number, item in saved["state"].items():
-            parameters[number].grad = item["grad"].to(parameters[number].device)
-        self._pending = bool(saved["state"])
+    def _named(self) -> Iterator[tuple[str, object]]:
+        for name, parts in self.parts.items():
+            for keys, value in parts.items():
+                if isinstance(value, nn.Module | torch.Tensor | Optimizer):
+                    yield dotted(name, keys), value
 
-    def close(self) -> None:
-        self._hook.remove()
+    def names(self) -> dict[int, str]:
+        """Return each tensor's first name, by its id."""
+        return {id(tensor): name for name, tensor in reversed(self.tensors.items())}
 
-    def _on_step(self, *_: object) -> None:
-        self._stepped, self._pending = True, False
+    def distinct(self) -> dict[str, torch.Tensor]:
+        """Return each tensor once, under its first name."""
+        names = self.names()
+        return {name: t for name, t in self.tensors.items() if names[id(t)] == name}

@@ -1,6 +1,7 @@
 """The ranks of a run, as far as checkpoints need them. A lone process is a group of one."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,13 +12,22 @@ from netwright.errors import CheckpointError, NetwrightError
 T = TypeVar("T")
 
 
+def _timeout() -> timedelta | None:
+    """Return the timeout that the run gave `init_process_group`, which a new group ignores."""
+    world = dist.distributed_c10d._get_default_group()
+    options = (getattr(world._get_backend(d), "options", None) for d in world._device_types)
+    return max((option._timeout for option in options if option is not None), default=None)
+
+
 class Group:
     """Talks over a gloo group of its own, so it never interleaves with training's collectives."""
 
     def __init__(self) -> None:
         running = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if running else (0, 1)
-        self.handle: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        self.handle: dist.ProcessGroup | None = None
+        if self.size > 1:
+            self.handle = dist.new_group(backend="gloo", timeout=_timeout())
 
     def any(self, *flags: bool) -> list[bool]:
         """Say for each flag whether some rank has it set."""

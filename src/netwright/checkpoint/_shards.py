@@ -5,7 +5,6 @@ box. Everything else stays in the archive that is the folder's index, so nothing
 no key changes its type.
 """
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,47 +19,25 @@ from torch.distributed.tensor import empty as empty_dtensor
 from torch.futures import Future
 
 from netwright.archive._internal import Piece, Sharded, Shards
-from netwright.checkpoint._entries import parameters_of
+from netwright.checkpoint._entries import dotted
 from netwright.checkpoint._group import Group
+from netwright.checkpoint._tree import Keys, substitute, walk
 from netwright.errors import CheckpointError
 
-Keys = tuple[Any, ...]
 
-
-def replace(value: Any, kind: type, new: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
-    """Return `value` with `new(keys, item)` for each `kind` in its dicts, lists and tuples."""
-    if isinstance(value, kind):
-        return new(keys, value)
-    if not (isinstance(value, dict) or type(value) in (list, tuple)) or len(keys) > 16:
-        return value
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    changed = {
-        key: result
-        for key, item in items
-        if (result := replace(item, kind, new, (*keys, key))) is not item
-    }
-    if not changed:
-        return value
-    copied = list(value) if type(value) is tuple else copy.copy(value)
-    for key, result in changed.items():
-        copied[key] = result
-    return tuple(copied) if type(value) is tuple else copied
-
-
-def set_apart(state: Any, name: str, tensors: dict[str, tuple[DTensor, Sharded]]) -> Any:
+def set_apart(state: object, name: str, tensors: dict[str, tuple[DTensor, Sharded]]) -> object:
     """Return an entry's state with an empty `Sharded` for each DTensor, noted in `tensors`."""
-
-    def note(keys: Keys, tensor: DTensor) -> Sharded:
-        key = ".".join(map(str, (name, *keys)))
-        while key in tensors:
-            key += "~"
-        tensors[key] = (
-            tensor,
-            Sharded(str(tensor.dtype).removeprefix("torch."), [*tensor.shape], []),
-        )
-        return tensors[key][1]
-
-    return replace(state, DTensor, note)
+    new: dict[int, object] = {}
+    for keys, tensor in walk(state):
+        if isinstance(tensor, DTensor):
+            key = dotted(name, keys)
+            while key in tensors:
+                key += "~"
+            new[id(tensor)] = empty = Sharded(
+                str(tensor.dtype).removeprefix("torch."), [*tensor.shape], []
+            )
+            tensors[key] = tensor, empty
+    return substitute(state, new)
 
 
 def deal(tensors: dict[str, tuple[DTensor, Sharded]], file: str, group: Group) -> dict[str, Any]:
@@ -77,16 +54,14 @@ def deal(tensors: dict[str, tuple[DTensor, Sharded]], file: str, group: Group) -
     return writer.boxes
 
 
-def fill(saved: Any, entry: Any, current: Any, folder: str) -> Any:
+def fill(saved: object, template: Callable[[Keys], object], folder: str) -> object:
     """Return an entry's saved state with a tensor for each `Sharded`, laid out as this run's."""
-    wanted: dict[str, tuple[torch.Tensor, Sharded]] = {}
-
-    def allocate(keys: Keys, sharded: Sharded) -> torch.Tensor:
-        tensor = _empty(sharded, _counterpart(entry, current, keys))
-        wanted[str(len(wanted))] = tensor, sharded
-        return tensor
-
-    filled = replace(saved, Sharded, allocate)
+    wanted = {
+        str(number): (_empty(sharded, template(keys)), sharded)
+        for number, (keys, sharded) in enumerate(walk(saved, lambda _, v: isinstance(v, Sharded)))
+        if isinstance(sharded, Sharded)
+    }
+    filled = substitute(saved, {id(sharded): tensor for tensor, sharded in wanted.values()})
     if wanted:
         with Shards(folder, as_numpy=False) as shards, _plain_errors():
             dcp.load(
@@ -98,22 +73,7 @@ def fill(saved: Any, entry: Any, current: Any, folder: str) -> Any:
     return filled
 
 
-def _counterpart(entry: Any, current: Any, keys: Keys) -> Any:
-    """Find the tensor to copy a layout from. A fresh optimizer has only its parameters."""
-    optimizer = getattr(entry, "optimizer", entry)
-    if isinstance(optimizer, torch.optim.Optimizer) and keys[0] == "state":
-        return dict(enumerate(parameters_of(optimizer))).get(keys[1])
-    if isinstance(entry, torch.nn.Module) and len(keys) == 1:
-        return current.get(keys[0], current.get(keys[0].removeprefix("_orig_mod.")))
-    try:
-        for key in keys:
-            current = current[key]
-    except (LookupError, TypeError):
-        return None
-    return current
-
-
-def _empty(sharded: Sharded, like: Any) -> torch.Tensor:
+def _empty(sharded: Sharded, like: object) -> torch.Tensor:
     dtype = getattr(torch, sharded.dtype)
     if not isinstance(like, DTensor):
         return torch.empty(sharded.shape, dtype=dtype, device="cpu")

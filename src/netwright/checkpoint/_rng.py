@@ -1,12 +1,14 @@
-"""Capture and restore this process's global Python, NumPy, torch and CUDA generators.
+"""Capture and restore the global random number generators: Python's, NumPy's and torch's.
 
-A captured state holds only dicts, lists, numbers, strings and bytes, so any serialiser takes it.
+Torch's are those of the CPU, CUDA, XPU and MPS. A captured state holds only dicts, lists, numbers,
+strings and bytes, so any serialiser takes it.
 """
 
 import hashlib
 import random
 import struct
-from typing import Any
+from types import ModuleType
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -14,21 +16,38 @@ import torch
 from netwright.errors import CheckpointError
 
 
-def capture() -> dict[str, Any]:
+class RngState(TypedDict):
+    python: list[Any]
+    numpy: dict[str, object]
+    torch: bytes
+    cuda: list[bytes]
+    xpu: NotRequired[list[bytes]]
+    mps: NotRequired[bytes]
+
+
+def capture() -> RngState:
     """Return the state of every global generator, without drawing from any."""
     version, words, gauss = random.getstate()
-    # Asking an unused CUDA for its generators would start it, and break forked workers.
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return {
+    state: RngState = {
         "python": [version, struct.pack(f"<{len(words)}I", *words), gauss],
         "numpy": _without_arrays(np.random.get_state(legacy=False)),
-        "torch": torch.get_rng_state().numpy().tobytes(),
-        "cuda": [state.numpy().tobytes() for state in cuda],
+        "torch": _as_bytes(torch.get_rng_state()),
+        "cuda": _capture_devices(torch.cuda),
     }
+    if xpu := _capture_devices(torch.xpu):
+        state["xpu"] = xpu
+    if torch.backends.mps.is_available():
+        state["mps"] = _as_bytes(torch.mps.get_rng_state())
+    return state
 
 
-def restore(state: dict[str, Any]) -> None:
-    """Put the generators back as `capture` found them. Absent CUDA devices are passed over."""
+def _capture_devices(backend: ModuleType) -> list[bytes]:
+    # Asking an unused backend for its generators would start it, and break forked workers.
+    return list(map(_as_bytes, backend.get_rng_state_all())) if backend.is_initialized() else []
+
+
+def restore(state: RngState) -> None:
+    """Put the generators back as `capture` found them. Absent devices are passed over."""
     saved, current = state["numpy"]["bit_generator"], type(np.random.get_bit_generator()).__name__  # type: ignore[attr-defined]
     if saved != current:
         raise CheckpointError(
@@ -39,20 +58,27 @@ def restore(state: dict[str, Any]) -> None:
     random.setstate((version, struct.unpack(f"<{len(packed) // 4}I", packed), gauss))
     np.random.set_state(_with_arrays(state["numpy"]))
     torch.set_rng_state(_as_tensor(state["torch"]))
-    if state["cuda"] and torch.cuda.is_available():
-        # Until CUDA starts, it only queues states, and applies a queued seed after them.
-        torch.cuda.init()
-        for device, cuda in enumerate(state["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(_as_tensor(cuda), device)
+    for backend, devices in (torch.cuda, state["cuda"]), (torch.xpu, state.get("xpu", [])):
+        if devices and backend.is_available():
+            # Until it starts, a backend only queues states, and applies a queued seed after them.
+            backend.init()
+            for device, saved_state in enumerate(devices[: backend.device_count()]):
+                backend.set_rng_state(_as_tensor(saved_state), device)
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(_as_tensor(state["mps"]))
 
 
-def reseed(state: dict[str, Any], rank: int) -> None:
+def reseed(state: RngState, rank: int) -> None:
     """Give a rank that was not saved a stream of its own, derived from a saved rank's."""
     digest = hashlib.sha256(repr((rank, state)).encode()).digest()
     for_python, for_numpy, for_torch = struct.unpack_from("<QIQ", digest)
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.manual_seed(for_torch)
+
+
+def _as_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
 
 
 def _as_tensor(state: bytes) -> torch.Tensor:

@@ -1,0 +1,123 @@
+"""The side of `netwright check` that runs inside the user's script.
+
+It sends the run to a scratch directory, records a fingerprint of the state at every step, and
+halts the script where the command's plan says. Outside that command, `Probe.attach` gives None.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import ClassVar, NoReturn
+
+import psutil
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from netwright.checkpoint import _advice, _fingerprints
+from netwright.checkpoint._group import Group
+from netwright.checkpoint._records import PLAN, Plan, Record
+from netwright.checkpoint._run_state import RunState
+
+# Without --steps: a few steps, more while they are cheap, and more still to pass an epoch's end.
+_FEWEST_STEPS, _MOST_STEPS, _STEPS_AFTER_EPOCH = 20, 200, 6
+_SECONDS, _SECONDS_FOR_EPOCH = 2, 8
+
+
+class Probe:
+    """Watches one run of the script. Of several, the first to take a step is checked."""
+
+    _attached: ClassVar[int] = 0
+    _checked: ClassVar["Probe | None"] = None
+
+    def __init__(self, plan: Plan, directory: object) -> None:
+        self._plan, self._real_directory = plan, str(directory)
+        self.directory = os.path.join(plan["checkpoints"], str(Probe._attached))
+        Probe._attached += 1
+
+    @staticmethod
+    def is_active() -> bool:
+        return PLAN in os.environ
+
+    @classmethod
+    def attach(cls, directory: object) -> "Probe | None":
+        """Return a probe for the run in `directory`, if `netwright check` started this process."""
+        return cls(json.loads(os.environ[PLAN]), directory) if cls.is_active() else None
+
+    def start(
+        self, state: RunState, group: Group, steps: int, others: Mapping[str, object] | None = None
+    ) -> None:
+        """Note the restored or fresh state. `others` are searched like the script's variables."""
+        self._state, self._group, self._others = state, group, others or {}
+        self._first, self._updated = steps, False
+        self._epoch: int | None = None
+        self._epoch_ended: int | None = None
+        self._began: float | None = None
+        self._opening = self._record("start", steps, None)
+        register_optimizer_step_post_hook(lambda *_: setattr(self, "_updated", True))
+        self._write({"event": "opened", "step": steps})
+
+    def step(self, steps: int, save: Callable[[], None], epoch: int | None = None) -> None:
+        """Record a step. If the plan ends here, `save` if it says so, and never return."""
+        if Probe._checked is None:
+            Probe._checked, self._began = self, time.monotonic()
+            self._write(self._opening)
+        if Probe._checked is not self:
+            return
+        self._write(record := self._record("step", steps, epoch))
+        if self._epoch not in (None, record["epoch"]) and self._epoch_ended is None:
+            self._epoch_ended = steps
+        self._updated, self._epoch = False, record["epoch"]
+        if steps == self._plan["kill_at"]:
+            save()
+            self._halt(steps)
+        if self._group.any(self._is_far_enough(steps))[0]:
+            self._halt(steps)
+
+    def finish(self, steps: int) -> None:
+        """Record the end of the run, and halt before the script ships anything."""
+        if Probe._checked is self:
+            self._write(self._record("end", steps, None))
+            self._halt(steps)
+
+    def _is_far_enough(self, steps: int) -> bool:
+        if self._plan["stop_at"] is not None:
+            return steps >= self._plan["stop_at"]
+        taken, seconds = steps - self._first, time.monotonic() - (self._began or 0)
+        has_passed = self._epoch_ended and steps >= self._epoch_ended + _STEPS_AFTER_EPOCH
+        limit = _SECONDS if has_passed or self._epoch is None else _SECONDS_FOR_EPOCH
+        return taken >= _MOST_STEPS or (taken >= _FEWEST_STEPS and seconds > limit)
+
+    def _record(self, event: str, steps: int, epoch: int | None) -> Record:
+        state = _fingerprints.of_state(self._state)
+        outside = _fingerprints.of_variables(self._state, self._others)
+        is_early = steps <= self._first + 3  # finding them takes a pass over all objects
+        yielded = [it._num_yielded for it in _advice.torch_iterators()] if is_early else []
+        if epoch is None:
+            epochs = (value for name, value in state.items() if name.endswith(".epoch"))
+            epoch = next((int(value) for value in epochs if value.isdigit()), None)
+        return {
+            "event": event,
+            "step": steps,
+            "epoch": epoch,
+            "accumulating": not self._updated,
+            "directory": self._real_directory,
+            "threads": torch.get_num_threads(),
+            "state": state,
+            "rng": _fingerprints.of_rng(),
+            "outside": outside,
+            "torch_loaders": yielded,
+        }
+
+    def _write(self, record: Record) -> None:
+        file = Path(self._plan["records"], f"{self._group.rank}-of-{self._group.size}.jsonl")
+        with file.open("a", encoding="utf-8") as lines:
+            lines.write(json.dumps(record) + "\n")
+
+    def _halt(self, steps: int) -> NoReturn:
+        """Wait for the command's SIGKILL. Exiting would let the script, or torchrun, clean up."""
+        self._write({"event": "halt", "step": steps})
+        while psutil.pid_exists(self._plan["command"]):
+            time.sleep(0.2)
+        os._exit(1)

@@ -1,0 +1,37 @@
+"""Hear a scheduler's warning that the job is about to end, so that the run can save first."""
+
+import signal
+import threading
+from typing import Self
+
+
+class Termination:
+    """Notes SIGTERM while it is entered, and Slurm's SIGUSR1 unless the program handles that.
+
+    Only the main thread can handle signals. In another, nothing is ever requested.
+    """
+
+    STATUS = 128 + signal.SIGTERM
+
+    def __init__(self, *, take_over: bool = True) -> None:
+        """With `take_over`, a handler that the program has for SIGTERM is put aside meanwhile."""
+        self.requested = False
+        self._take_over = take_over
+        self._before: dict[int, signal._HANDLER] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        for number in signal.SIGTERM, getattr(signal, "SIGUSR1", None):
+            is_ours = number == signal.SIGTERM and self._take_over
+            if number is not None and (is_ours or signal.getsignal(number) == signal.SIG_DFL):
+                self._before[number] = signal.signal(number, self._note) or signal.SIG_DFL
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, handler)
+
+    def _note(self, *_: object) -> None:
+        self.requested = True

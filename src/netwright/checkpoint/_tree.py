@@ -1,0 +1,224 @@
+"""Walk dicts, lists, tuples and namespaces, and give what they hold its saved value in place.
+
+An object that the program put somewhere before the run began keeps its identity, so that the
+model, the optimizer or a variable that refers to it sees the saved value too. Where the saved run
+had put another object in its place, the restored run does the same.
+"""
+
+import argparse
+import copy
+import dataclasses
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import NoneType, SimpleNamespace
+from typing import Any, Protocol, TypeGuard
+
+import numpy as np
+import torch
+
+Keys = tuple[object, ...]
+Moves = Mapping[Keys, Keys | None]
+
+GENERATORS = (
+    torch.Generator,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    random.Random,
+)
+_SCALARS = {NoneType, bool, int, float, str, bytes}
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def is_stateful(value: object) -> TypeGuard[Stateful]:
+    return (
+        not isinstance(value, type)
+        and hasattr(value, "state_dict")
+        and hasattr(value, "load_state_dict")
+    )
+
+
+def _is_namespace(value: object) -> bool:
+    is_record = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    return is_record or isinstance(value, SimpleNamespace | argparse.Namespace)
+
+
+def children(value: object) -> Iterable[tuple[object, object]]:
+    """Return a container's keys and items. Anything else has none."""
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list | tuple | deque):
+        return enumerate(value)
+    return vars(value).items() if _is_namespace(value) else ()
+
+
+def is_restorable(value: object) -> bool:
+    """Say whether `value` can take a saved value in place."""
+    kinds = (dict, list, tuple, deque, set, torch.Tensor, np.ndarray, *GENERATORS)
+    return isinstance(value, kinds) or _is_namespace(value) or is_stateful(value)
+
+
+def walk(
+    root: object, is_leaf: Callable[[Keys, object], bool] = lambda _, value: is_stateful(value)
+) -> Iterator[tuple[Keys, object]]:
+    """Yield each object but the scalars once, with the keys that lead to it, outermost first."""
+    queue: deque[tuple[Keys, object]] = deque([((), root)])
+    seen = {id(root)}
+    while queue:
+        keys, value = queue.popleft()
+        yield keys, value
+        for key, child in () if is_leaf(keys, value) else children(value):
+            if type(child) not in _SCALARS and id(child) not in seen:
+                seen.add(id(child))
+                queue.append(((*keys, key), child))
+
+
+def substitute(root: object, new: Mapping[int, object]) -> object:
+    """Return `root` with new objects for some ids, copying only the containers around them."""
+    done = dict(new)
+
+    def visit(value: object) -> object:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) not in done:
+            done[id(value)] = value  # a cycle ends here
+            items = {key: visit(child) for key, child in children(value)}
+            if any(items[key] is not child for key, child in children(value)):
+                done[id(value)] = _with_items(copy.copy(value), items)
+        return done[id(value)]
+
+    return visit(root) if new else root
+
+
+def _with_items(container: object, items: Mapping[object, object]) -> object:
+    """Make `items` the content of a container, or of a new one if it is a tuple."""
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), items.values())
+    if isinstance(container, list | deque):
+        container.clear()
+        container.extend(items.values())
+    else:
+        mapping = container if isinstance(container, dict) else vars(container)
+        mapping.clear()
+        for key, item in items.items():
+            mapping[key] = item
+    return container
+
+
+def moves(start: Mapping[Keys, object], now: Mapping[Keys, object]) -> Moves:
+    """Say where objects began that are elsewhere now. None marks one that replaced another."""
+    origins = {id(value): keys for keys, value in start.items()}
+    return {
+        keys: origins.get(id(value))
+        for keys, value in now.items()
+        if (keys in start or id(value) in origins)
+        and start.get(keys) is not value
+        and is_restorable(value)
+        and not isinstance(value, tuple)
+    }
+
+
+def fill(
+    start: Mapping[Keys, object],
+    saved: object,
+    moved: Moves,
+    load: Callable[[Keys, Stateful, object], None],
+) -> object:
+    """Give the objects that a walk found at the `start` their saved values, and return the root.
+
+    Args:
+        start: The program's own objects.
+        saved: What was stored. It is used up.
+        moved: What `moves` said when it was stored.
+        load: Gives a stateful object its state dict.
+    """
+
+    def own_at(keys: Keys) -> object:
+        origin = moved.get(keys, keys)
+        own = None if origin is None else start.get(origin)
+        return start[keys] if own is None and is_stateful(start.get(keys)) else own
+
+    nodes = list(walk(saved, lambda keys, _: is_stateful(own_at(keys))))
+    kept: dict[int, object] = {}
+    for keys, node in nodes:
+        own = own_at(keys)
+        if is_stateful(own) and type(own) is not type(node):
+            load(keys, own, node)
+            kept[id(node)] = own
+        elif _fill_one(own, node):
+            kept[id(node)] = own
+
+    def resolve(node: object) -> object:
+        if id(node) not in kept and isinstance(node, tuple):
+            items = {key: resolve(child) for key, child in enumerate(node)}
+            if any(items[key] is not child for key, child in enumerate(node)):
+                return _with_items(node, items)
+        return kept.get(id(node), node)
+
+    for _, node in nodes:
+        target = kept.get(id(node), node)
+        is_container = isinstance(node, dict | list | deque) or _is_namespace(node)
+        if is_container and not is_stateful(target):
+            _with_items(target, {key: resolve(child) for key, child in children(node)})
+    return resolve(saved)
+
+
+def _fill_one(own: object, saved: object) -> bool:
+    """Copy all but a container's items into `own`, and say whether it can stand for `saved`."""
+    if isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return fill_tensor(own, saved)
+    if isinstance(own, dict) and isinstance(saved, dict):
+        return True
+    if isinstance(own, np.ndarray) and isinstance(saved, np.ndarray):
+        fits = own.flags.writeable and (own.shape, own.dtype) == (saved.shape, saved.dtype)
+        if fits:
+            own[...] = saved
+        return fits
+    if isinstance(own, GENERATORS):
+        return fill_generator(own, saved)
+    if type(own) is not type(saved):
+        return False
+    if isinstance(own, set) and isinstance(saved, set):
+        own.clear()
+        own.update(saved)
+    return isinstance(own, list | deque | set) or _is_namespace(own)
+
+
+def fill_tensor(own: torch.Tensor, saved: torch.Tensor) -> bool:
+    """Give a tensor the saved one's values, shape and dtype, and say whether that was possible."""
+    if not own.is_leaf or own.is_meta or own.is_quantized or own.layout != saved.layout:
+        return False
+    fits = (own.shape, own.dtype) == (saved.shape, saved.dtype)
+    if fits and own.layout is torch.strided and (0 not in own.stride() or own.numel() < 2):
+        with torch.inference_mode(own.is_inference()), torch.no_grad():
+            own.copy_(saved)
+    else:
+        own.data = saved.to(own.device)
+    return True
+
+
+def storable(generator: object) -> object:
+    """Return a random number generator in a form that archives hold."""
+    return generator.getstate() if type(generator) is random.Random else generator
+
+
+def fill_generator(own: object, saved: object) -> bool:
+    """Give a random number generator the state of a `storable` one of its kind."""
+    if isinstance(own, random.Random) and isinstance(saved, tuple):
+        own.setstate(saved)
+    elif isinstance(own, torch.Generator) and isinstance(saved, torch.Generator):
+        own.set_state(saved.get_state())
+    elif isinstance(own, np.random.RandomState) and isinstance(saved, np.random.RandomState):
+        own.set_state(saved.get_state(legacy=False))
+    elif isinstance(own, np.random.Generator) and isinstance(saved, np.random.Generator):
+        return fill_generator(own.bit_generator, saved.bit_generator)
+    elif isinstance(own, np.random.BitGenerator) and type(own) is type(saved):
+        own.__setstate__(saved.__getstate__())  # with the seed sequence, which `spawn` advances
+    else:
+        return False
+    return True

@@ -1,0 +1,313 @@
+"""Programs that hold their state in many ways end, killed and resumed, as they do unbroken."""
+
+import copy
+import dataclasses
+import random
+import signal
+import warnings
+from collections import deque, namedtuple
+from contextlib import suppress
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau, SequentialLR, StepLR
+
+import netwright as nw
+from netwright.checkpoint import _rng
+from netwright.checkpoint._run_state import RunState
+from netwright.errors import ArchiveError, CheckpointError
+from tests.compare import assert_same
+
+PROGRAMS = []
+Pair = nw.register_class(namedtuple("Pair", "left right"), name="tests.run_state.Pair")
+
+
+@nw.register_class(name="tests.run_state.Record")
+@dataclasses.dataclass
+class Record:
+    total: torch.Tensor
+    count: int = 0
+
+
+def program(build):
+    """A program is a generator: it yields its state, and after each step what to compare."""
+    PROGRAMS.append(build)
+    return build
+
+
+def descend(function, optimizer, *, zero=True):
+    if zero:
+        optimizer.zero_grad()
+    function(torch.randn(5, 3)).square().mean().backward()
+    optimizer.step()
+
+
+def layers():
+    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(3, 2))
+
+
+@program
+def deep_containers():
+    gain, array, seen = nn.Parameter(torch.ones(3)), np.zeros(2), set()
+    record, recent = Record(total := torch.zeros(())), deque(maxlen=2)
+    rngs = torch.Generator().manual_seed(3), np.random.default_rng(3), random.Random(3)
+    legacy, optimizer = np.random.RandomState(3), torch.optim.Adam([gain])
+    held = [Pair(SimpleNamespace(gain=gain, rngs=rngs), {"a": (array, [record, recent, seen])})]
+    step = yield {"optimizer": optimizer, "held": held, "legacy": legacy}
+    while True:
+        descend(gain.mul, optimizer)
+        array += rngs[1].spawn(1)[0].random(2) + rngs[1].random() + legacy.randn()
+        total += torch.rand((), generator=rngs[0]) + rngs[2].gauss(0, 1)
+        record.count += 1
+        recent.append(step)
+        seen.add(step)
+        step = yield [gain, array, total, record.count, recent, seen]
+
+
+@program
+def objects_that_are_replaced_or_swapped():
+    model, zero = layers(), torch.zeros(2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    front, back = torch.zeros(1), torch.ones(1)
+    log = {"best": model.state_dict(), "a": zero, "b": zero, "pair": [front, back]}
+    step = yield {"model": model, "optimizer": optimizer, "log": log}
+    while True:
+        descend(model, optimizer)
+        if step == 1:
+            log["best"] = copy.deepcopy(model.state_dict())
+        log["a"], log["b"] = log["a"] + 1, log["b"] - 1
+        log["pair"].reverse()
+        log["pair"][0] += step
+        step = yield [model.state_dict(), log, zero, front, back]
+
+
+@program
+def lists_of_models_and_gradients_left_by_another_loss():
+    models = [layers(), nn.Linear(2, 1)]
+    optimizers = tuple(torch.optim.AdamW(model.parameters()) for model in models)
+    yield {"optimizers": optimizers, "nets": {"all": models}}
+    while True:
+        descend(nn.Sequential(*models), optimizers[0])
+        descend(lambda x: models[1](x[:, :2]), optimizers[1], zero=False)
+        yield [model.state_dict() for model in models]
+
+
+@program
+def zeroed_and_sparse_gradients():
+    table, rare = nn.Embedding(9, 2, sparse=True), nn.Linear(3, 1)
+    sparse, dense = torch.optim.SGD(table.parameters(), 0.1), torch.optim.AdamW(rare.parameters())
+    step = yield {"table": table, "rare": rare, "sparse": sparse, "dense": dense}
+    while True:
+        table(torch.randint(9, (4,))).square().sum().backward()
+        if not step:
+            rare(torch.ones(3)).backward()
+        sparse.step(), dense.step(), dense.zero_grad(set_to_none=False)
+        step = yield [table.weight, rare.weight]
+
+
+class Mixed(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            fresh = {"sums": [torch.zeros(3).double()], "codes": torch.zeros(3).char(), "rule": "x"}
+            state = self.state[parameter] = self.state[parameter] or fresh
+            state["sums"][0] += parameter.grad / 3
+            state["codes"] += 1
+            parameter -= 0.01 * state["sums"][0]
+
+
+@program
+def optimizer_state_of_other_dtypes():
+    weight = nn.Parameter(torch.ones(3, dtype=torch.float16))
+    yield {"weight": weight, "optimizer": (optimizer := Mixed([weight]))}
+    while True:
+        descend(weight.mul, optimizer)
+        yield [weight, optimizer.state[weight]]
+
+
+@program
+def freezing_modes_and_new_groups():
+    model = layers()
+    model[0].requires_grad_(False)
+    rate = torch.tensor(0.1)
+    optimizer = torch.optim.Adam(model[3].named_parameters("head"), rate)
+    group = optimizer.param_groups[0]
+    step = yield {"model": model, "optimizer": optimizer}
+    while True:
+        if step == 1:
+            model[0].requires_grad_(True), model[3].bias.requires_grad_(False), model[1].eval()
+            optimizer.add_param_group({"params": model[0].named_parameters("body"), "lr": 0.5})
+        rate *= 0.9
+        group["eps"] *= 10
+        descend(model, optimizer)
+        step = yield model.state_dict()
+
+
+@program
+def state_that_modules_hide():
+    model = nn.Module()
+    model.register_buffer("queue", torch.zeros(2), persistent=False)
+    model.noise = torch.Generator().manual_seed(1)
+    kinds = torchmetrics.classification
+    model.scores = torchmetrics.MetricCollection([kinds.BinaryAccuracy(), kinds.BinaryRecall()])
+    yield {"model": model, "all": (values := torchmetrics.CatMetric())}
+    while True:
+        model.queue += torch.rand(2, generator=model.noise)
+        model.scores.update(torch.rand(9), torch.randint(2, (9,)))
+        values.update(torch.rand(2))
+        yield [model.queue, model.scores.compute(), values.compute()]
+
+
+def run(folder, build, stops):
+    for stop in stops:
+        torch.manual_seed(0)
+        steps = build()
+        with suppress(KeyError), nw.Checkpointer(folder, next(steps), every=1) as checkpoints:
+            while checkpoints.steps < stop:
+                outcome = steps.send(checkpoints.steps)
+                checkpoints.step()
+            raise KeyError
+    return outcome
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("build", PROGRAMS)
+def test_a_resumed_program_ends_as_an_unbroken_one(tmp_path, build):
+    assert_same(run(tmp_path / "killed", build, [1, 3, 4, 6]), run(tmp_path / "whole", build, [6]))
+    files = (
+        nw.load(tmp_path / name / "step-000000006.safetensors") for name in ("killed", "whole")
+    )
+    assert_same(*(file["netwright.layout"] for file in files))
+
+
+def test_compile_never_shows_in_a_file_and_may_come_and_go(tmp_path):
+    def build(*places):
+        model = nn.Sequential(layers(), nn.Linear(2, 2))
+        if "inner" in places:
+            model[0][1] = torch.compile(model[0][1], backend="eager")
+        model = torch.compile(model, backend="eager") if "outer" in places else model
+        return {"model": model, "optimizer": torch.optim.Adam(model.named_parameters())}
+
+    with nw.Checkpointer(tmp_path, first := build("inner", "outer")) as checkpoints:
+        file = checkpoints.save()
+    assert b"_orig_mod" not in (tmp_path / file).read_bytes()
+    build()["model"].load_state_dict(nw.load(file, key="model"))
+    for places in (), ("inner",), ("outer",):
+        with nw.Checkpointer(tmp_path, state := build(*places)):
+            assert_same(*([*s["model"].parameters()] for s in (state, first)))
+
+
+def test_a_model_that_was_only_being_validated_resumes_in_training_mode(tmp_path):
+    with nw.Checkpointer(tmp_path, {"model": (model := layers())}):
+        model.eval()
+    with nw.Checkpointer(tmp_path, {"model": (model := layers())}):
+        assert all(module.training for module in model.modules())
+
+
+def test_what_cannot_be_put_back_is_refused_or_reported(tmp_path):
+    with nw.Checkpointer(tmp_path, {"x": np.zeros(2), "pool": [], "model": layers()}):
+        pass
+    with pytest.raises(CheckpointError, match=r"shape \[2\] was saved, and it is a ndarray"):
+        nw.Checkpointer(tmp_path, {"x": np.zeros(3), "pool": [], "model": layers()}).__enter__()
+    state = {"x": np.zeros(2), "pool": [], "model": layers().requires_grad_(False)}
+    with (
+        pytest.raises(ArchiveError, match="state_dict"),
+        pytest.warns(UserWarning, match="requires_grad of model.0.weight"),
+        nw.Checkpointer(tmp_path, state),
+    ):
+        state["pool"].append(layers())  # a restart would have no module to load it into
+
+
+def test_finite_weights():
+    model = layers()
+    model[1].running_mean.fill_(-torch.inf)
+    model[0].weight.data.fill_(3e38)
+    assert (state := RunState({"model": model})).weights_are_finite()
+    model[3].bias.data[1] = torch.nan
+    assert not state.weights_are_finite()
+
+
+def test_the_generators_of_other_accelerators(monkeypatch):
+    """No such device is at hand, so two CPU generators stand behind torch's functions."""
+    xpu, mps = torch.Generator(), torch.Generator()
+    for name in "is_initialized", "is_available", "device_count", "init":
+        monkeypatch.setattr(torch.xpu, name, lambda: 1)
+    monkeypatch.setattr(torch.xpu, "get_rng_state_all", lambda: [xpu.get_state()])
+    monkeypatch.setattr(torch.xpu, "set_rng_state", lambda state, _: xpu.set_state(state))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", mps.get_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", mps.set_state)
+    saved = _rng.capture()
+    expected = [torch.rand(2, generator=generator) for generator in (xpu, mps)]
+    _rng.restore(saved)
+    assert_same([torch.rand(2, generator=generator) for generator in (xpu, mps)], expected)
+
+
+def test_sigusr1_ends_a_run_unless_the_program_handles_it(tmp_path):
+    def train():
+        with nw.Checkpointer(tmp_path, {}) as checkpoints:
+            signal.raise_signal(signal.SIGUSR1)
+            checkpoints.step()
+
+    with pytest.raises(SystemExit, match="143"):
+        train()
+    assert (tmp_path / "step-000000001.safetensors").exists()
+    heard = []
+    assert signal.signal(signal.SIGUSR1, lambda *_: heard.append(1)) == signal.SIG_DFL
+    try:
+        train()
+    finally:
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    assert heard == [1]
+
+
+class Learner:
+    def __init__(self, **parts):
+        self.state_dict = lambda: {name: part.state_dict() for name, part in parts.items()}
+        self.load_state_dict = lambda saved: [parts[n].load_state_dict(saved[n]) for n in saved]
+
+
+def warned(folder, state, batches=range(3)):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with nw.Checkpointer(folder, state) as checkpoints:
+            for _ in batches:
+                checkpoints.step()
+    return [str(warning.message) for warning in caught]
+
+
+def test_usage_errors_warn_once_and_correct_scripts_never(tmp_path):
+    model, rows = layers(), torch.eye(4)
+    state = {"model": model, "optimizer": (optimizer := torch.optim.Adam(model.parameters()))}
+    (message,) = warned(tmp_path / "a", state | {"model": model[0]})
+    assert "no entry of state holds (4 of 6" in message
+    (message,) = warned(tmp_path / "b", state, torch.utils.data.DataLoader(rows))
+    assert "nw.DataLoader" in message
+    plateau = ReduceLROnPlateau(optimizer)
+    (message,) = warned(tmp_path / "c", state)
+    assert "ReduceLROnPlateau" in message
+
+    next(peeked := iter(torch.utils.data.DataLoader(rows)))  # noqa: F841
+    chain = SequentialLR(optimizer, [StepLR(optimizer, 1), StepLR(optimizer, 2)], [1])
+    ours = nw.DataLoader(rows, num_workers=1)
+    state |= {"model": model.state_dict(), "schedulers": [chain, plateau], "loader": ours}
+    assert warned(tmp_path / "d", state, ours) == []
+    learner = Learner(model=model, chain=chain, plateau=plateau)
+    assert warned(tmp_path / "e", {"optimizer": optimizer, "learner": learner}) == []
+
+
+def test_another_thread_count_warns(tmp_path):
+    assert warned(tmp_path, {}) == warned(tmp_path, {}) == []
+    torch.set_num_threads((threads := torch.get_num_threads()) + 1)
+    try:
+        (message,) = warned(tmp_path, {})
+    finally:
+        torch.set_num_threads(threads)
+    assert f"threads {threads} (now {threads + 1})" in message
