@@ -122,11 +122,11 @@ def test_a_tied_table_is_rounded_once_and_unread_rows_are_kept(tmp_path):
 
 
 def test_a_weight_in_a_subgraph_is_rounded(tmp_path):
-    text = """g (float[N,64] x, bool flag) => (float[N,64] y) {
-        y = If(flag) <then_branch = yes () => (float[N,64] t) { t = MatMul(x, inner) },
-            else_branch = no () => (float[N,64] e) { e = MatMul(x, outer) }> }"""
-    model = with_weights(text, {"outer": normal(64, 64)})
-    inner = onnx.numpy_helper.from_array(normal(64, 64, seed=1), "inner")
+    text = """g (float[N,64] x, bool flag) => (float[N,256] y) {
+        y = If(flag) <then_branch = yes () => (float[N,256] t) { t = MatMul(x, inner) },
+            else_branch = no () => (float[N,256] e) { e = MatMul(x, outer) }> }"""
+    model = with_weights(text, {"outer": normal(64, 256)})
+    inner = onnx.numpy_helper.from_array(normal(64, 256, seed=1), "inner")
     model.graph.node[0].attribute[0].g.initializer.append(inner)
     taken, other = (
         [batch | {"flag": np.array(flag)} for batch in batches(8)] for flag in (True, False)

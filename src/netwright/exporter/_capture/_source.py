@@ -1,9 +1,9 @@
-"""Turn whatever is exported into an ONNX model, and its samples into checked batches."""
+"""Turn whatever is exported into a float ONNX model, and its samples into checked batches."""
 
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright._extras import needs_extra
+from netwright._io.kinds import kind_of
 from netwright._onnx import feeds, serde, storage
 from netwright._onnx.external import StoredTensor
-from netwright._onnx.walk import constant_of, name_of, opset_of, tensor_slots
+from netwright._onnx.passes import with_outputs
+from netwright._onnx.walk import ancestors, name_of, opset_of, tensor_slots
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ExportError
+from netwright.exporter._capture._torch import capture_module
 from netwright.graph import Net
 from netwright.graph._internal import dialect_of
 
@@ -31,6 +33,9 @@ class Source:
     file: Path | None = None  # an ONNX file that holds `model`
     caffe2: Net | None = None  # what `model` was converted from
     notes: list[str] = field(default_factory=list)
+    shapes: Shapes = field(default_factory=dict)  # of inputs that are generated
+    timed: Mapping[str, object] | None = None  # the call whose time counts, if not a sample
+    is_opset_fixed: bool = False
 
 
 def open_source(
@@ -45,10 +50,9 @@ def open_source(
     if samples is not None and not given:
         raise ArgumentError("samples is empty. Give at least one batch, or leave it out.")
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        with needs_extra("exporting a PyTorch module"):
-            from netwright.exporter._capture._torch import capture
-        net, batches = capture(source, given, opset=opset, **for_torch)
-        return Source(net.ir, batches, _size(net.ir))
+        net, batches, notes = capture_module(source, given, opset=opset, **for_torch)
+        size, is_fixed = size_of(net.ir), opset is not None
+        return Source(net.ir, batches, size, notes=list(notes), is_opset_fixed=is_fixed)
     if named := [name for name, value in for_torch.items() if value is not None]:
         raise ArgumentError(f"{named[0]} is for PyTorch modules. Leave it out, or use Net.rename.")
     net, file = _open(source)
@@ -58,16 +62,41 @@ def open_source(
             f"a shape is given for {name!r}, which is no input. {suggestion(name, net.inputs)}"
         )
     if dialect_of(net.ir).is_onnx:
-        found = Source(net.ir, batches, _size(net.ir, file), file)
+        found = Source(net.ir, batches, size_of(net.ir, file), file)
         if opset is not None and opset != net.opset:
-            found.model, found.file = _converted(net, opset), None
+            found.model, found.file = converted(net.ir, opset), None
             found.notes.append(f"converted from opset {net.opset} to {opset}, as asked")
     else:
-        from netwright.exporter._for_caffe2 import caffe2_source
+        from netwright.exporter._capture._caffe2 import lowered
 
-        found = caffe2_source(net, batches, shapes, opset)
+        model, size = lowered(net, batches, shapes, opset)
+        found = Source(model, batches, size, caffe2=net)
     found.batches = [feeds.checked(found.model, b, f"samples[{n}]") for n, b in enumerate(batches)]
+    found.shapes, found.is_opset_fixed = shapes, opset is not None
     return found
+
+
+def keeping(source: Source, outputs: Sequence[str]) -> Source:
+    """Return the source with only these outputs, and only the inputs that they need."""
+    names = [name_of(value) for value in source.model.graph.outputs]
+    if not outputs or len(set(outputs)) < len(outputs):
+        raise ArgumentError(f"outputs is {list(outputs)}. Name each once, of {names}.")
+    for name in outputs:
+        if name not in names:
+            raise ArgumentError(
+                f"outputs has {name!r}, which is no output. {suggestion(name, names)}"
+            )
+    model = with_outputs(source.model, outputs)
+    notes, needed = list(source.notes), ancestors(model.graph.outputs)
+    was_needed = set(map(name_of, ancestors(source.model.graph.outputs)))
+    unused = [v for v in feeds.real_inputs(model) if v not in needed and v.name in was_needed]
+    for value in unused:
+        model.graph.inputs.remove(value)
+    if gone := [name_of(value) for value in unused]:
+        notes.append(f"the outputs that are kept do not need the inputs {gone}, so those are gone")
+    batches = [{n: a for n, a in batch.items() if n not in gone} for batch in source.batches]
+    caffe2 = None if source.caffe2 is None else source.caffe2.cut(outputs=outputs)
+    return replace(source, model=model, batches=batches, file=None, caffe2=caffe2, notes=notes)
 
 
 def _open(source: Any) -> tuple[Net, Path | None]:
@@ -81,8 +110,13 @@ def _open(source: Any) -> tuple[Net, Path | None]:
             "Give a torch.nn.Module, a Net or a path."
         )
     path = Path(source)
-    is_folder = path.is_dir() and any(path.glob("predict_net.pb*"))
-    if is_folder or path.suffix in (".pb", ".pbtxt"):
+    kind = kind_of(path)
+    if kind == "pickle":
+        raise ArgumentError(
+            f"{path} is from torch.save or TorchScript, and loading it runs its code. If you trust "
+            "it, pass the module: nw.export(torch.jit.load(path), ...) for TorchScript."
+        )
+    if kind == "caffe2":
         from netwright import caffe2
 
         return caffe2.load(path), None
@@ -101,7 +135,7 @@ def _by_name(net: Net, batch: Any, number: int) -> dict[str, Any]:
     return {n: a.numpy(force=True) if hasattr(a, "detach") else a for n, a in batch.items()}
 
 
-def _size(model: ir.Model, file: Path | None = None) -> int:
+def size_of(model: ir.Model, file: Path | None = None) -> int:
     """Return the bytes of a model's files, or those that saving it would take."""
     tensors = [tensor for tensor, _ in tensor_slots(model)]
     if file is not None:
@@ -112,32 +146,15 @@ def _size(model: ir.Model, file: Path | None = None) -> int:
     return storage.weight_bytes(model)
 
 
-def _converted(net: Net, opset: int) -> ir.Model:
+def converted(model: ir.Model, opset: int) -> ir.Model:
     try:
-        proto = onnx.version_converter.convert_version(net.to_proto(), opset)
+        proto = onnx.version_converter.convert_version(storage.inlined(model), opset)
     except (RuntimeError, ValueError, onnx.version_converter.ConvertError) as error:
         reason = str(error).rpartition("failed: ")[2]
         raise ExportError(
-            f"ONNX cannot convert the net from opset {opset_of(net.ir)} to {opset}: {reason}. "
+            f"ONNX cannot convert the net from opset {opset_of(model)} to {opset}: {reason}. "
             "Leave out opset."
         ) from None
     needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(proto.ir_version, needed)
     return serde.from_proto(proto)
-
-
-def generated_batches(model: ir.Model, shapes: Shapes) -> list[dict[str, Any]]:
-    """Make up inputs. Integers that look up a table's rows are spread over those rows."""
-    rng = np.random.default_rng(0)
-    batches = [feeds.generated(model, rng, shapes) for _ in range(4)]
-    for value in feeds.real_inputs(model):
-        tables = [
-            constant_of(node.inputs[0])
-            for node, position in value.uses()
-            if node.op_type == "Gather" and position == 1 and not node.attributes.get_int("axis", 0)
-        ]
-        if rows := [table.shape.numpy()[0] for table in tables if table is not None]:
-            for batch in filter(None, batches):
-                ones = batch[name_of(value)]
-                batch[name_of(value)] = rng.integers(min(rows), size=ones.shape, dtype=ones.dtype)
-    return [batch for batch in batches if batch is not None]

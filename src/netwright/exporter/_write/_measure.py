@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from netwright._onnx.runtime import Session
 
@@ -24,22 +24,28 @@ print(1024 * (kilobytes("VmHWM:") - before))
 """
 
 
-def costs(path: Path, original: Path, batch: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the report's fields for latency and memory."""
-    files = {"": path, "original_": original}
-    found: dict[str, Any] = {f"{key}memory": _memory(file, batch) for key, file in files.items()}
-    sessions = {key: Session(file) for key, file in files.items()}
-    seconds: dict[str, list[float]] = {key: [] for key in files}
+class Costs(NamedTuple):
+    latency: float
+    original_latency: float
+    memory: int | None
+    original_memory: int | None
+
+
+def costs(path: Path, original: Path, batch: Mapping[str, object]) -> Costs:
+    memory = [_memory(file, batch) for file in (path, original)]
+    sessions = [Session(file) for file in (path, original)]
+    seconds: tuple[list[float], ...] = [], []
     deadline = time.perf_counter() + 0.3
-    while len(seconds[""]) < 4 or (time.perf_counter() < deadline and len(seconds[""]) < 50):
-        for key, session in sessions.items():
+    while len(seconds[0]) < 4 or (time.perf_counter() < deadline and len(seconds[0]) < 50):
+        for own, session in zip(seconds, sessions, strict=True):
             start = time.perf_counter()
             session.run(batch)
-            seconds[key].append(time.perf_counter() - start)
-    return found | {f"{key}latency": statistics.median(s[1:]) for key, s in seconds.items()}
+            own.append(time.perf_counter() - start)
+    new, old = (statistics.median(own[1:]) for own in seconds)
+    return Costs(new, old, memory[0], memory[1])
 
 
-def _memory(path: Path, batch: Mapping[str, Any]) -> int | None:
+def _memory(path: Path, batch: Mapping[str, object]) -> int | None:
     if sys.platform != "linux":
         return None
     command = [sys.executable, "-P", "-c", _MEMORY_PROBE, str(path)]

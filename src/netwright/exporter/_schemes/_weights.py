@@ -1,10 +1,11 @@
-"""Find the weights that can be rounded, and see how each is used."""
+"""Find the weights that can be quantised, see how each is used, and say why the rest cannot."""
 
 import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -15,9 +16,9 @@ from netwright._onnx.walk import ancestors, computed_from_inputs, name_of, neste
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError
 from netwright.exporter._lossless import hoist
-from netwright.exporter._rounding import HALF, Feedback, Format, has_half_scales
+from netwright.exporter._spill import Spill
 
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, ir.DataType.BFLOAT16)
 _FEWEST_ELEMENTS = 128
 _REARRANGING = {"Reshape", "Slice", "Expand", "Squeeze", "Unsqueeze", "Concat", "Split", "Pad"}
 _REARRANGING |= {"Tile", "Flatten", "Transpose"}
@@ -33,7 +34,37 @@ _TOLERANT = {
 # The first input whose contents decide an output's shape; those after it do too.
 _SIZING = {"Range": 0, "ConstantOfShape": 0, "NonZero": 0, "NonMaxSuppression": 0, "Unique": 0}
 _SIZING |= dict.fromkeys(["Reshape", "Expand", "Tile", "Slice", "TopK", "Compress", "Resize"], 1)
-_NODE_BYTES = 70
+
+
+class Statistic(ABC):
+    """Something learnt from tensors of the main graph, while the calibration samples run.
+
+    Of those with the same class and `key`, one is gathered, and all their weights share it.
+    """
+
+    values: Sequence[ir.Value]
+
+    @property
+    def key(self) -> Hashable:
+        return tuple(self.values)
+
+    @abstractmethod
+    def add(self, arrays: Sequence[np.ndarray], batches: int, rng: np.random.Generator) -> None:
+        """Take the contents of `values` in one batch, of `batches` in all."""
+
+    def finish(self, spill: Spill) -> None:  # noqa: B027
+        """Called after the last batch. Large results belong in `spill`."""
+
+
+S = TypeVar("S", bound=Statistic)
+
+
+class Use(NamedTuple):
+    """A node that reads a weight at `position`, maybe through nodes that only move it."""
+
+    node: ir.Node
+    position: int
+    is_flipped: bool | None  # it arrives transposed; None if rearranged in another way
 
 
 class Product(NamedTuple):
@@ -56,8 +87,12 @@ class Weight:
     lookups: list[ir.Node] = field(default_factory=list)
     has_other_uses: bool = False
     decides_shapes: bool = False
-    feedback: Feedback | None = None
+    uses: list[Use] = field(default_factory=list)  # all: products, lookups and others
     coverage: float | None = None
+    statistics: list[Statistic] = field(default_factory=list)
+
+    def statistic(self, kind: type[S]) -> S | None:
+        return next((found for found in self.statistics if type(found) is kind), None)
 
     @property
     def columns(self) -> int:
@@ -72,32 +107,6 @@ class Weight:
         array = matrix.T if self.is_transposed else matrix.reshape(self.tensor.shape.numpy())
         return np.ascontiguousarray(array, self.tensor.dtype.numpy())
 
-    def format(self, bits: int, block: int | None = None) -> Format:
-        """Return the format whose blocks are closest to `block` and divide a row."""
-        unit = 1 if self.is_transposed or bits in (8, 16) else 8  # packed codes come in eights
-        sizes = [] if block is None else range(block // 2, 2 * block)
-        fitting = [size for size in sizes if not self.columns % size and not size % unit]
-        near = min(fitting, key=lambda size: abs(math.log(size / (block or 1))), default=None)
-        return Format(bits, near or self.columns)
-
-    def size(self, format: Format | None) -> int:
-        """Return about how many bytes the weight takes in a format, its nodes included."""
-        if format is None:
-            return self.tensor.nbytes
-        if format == HALF:
-            return 2 * self.tensor.size + _NODE_BYTES
-        scales = self.tensor.size // format.block
-        scale_bytes = scales * (2 if has_half_scales(format, self.columns) else 4)
-        if format.bits in (8, 16):
-            return self.tensor.size * format.bits // 8 + scale_bytes + 3 * _NODE_BYTES
-        last = self.rows if self.is_transposed else format.block
-        packed = self.tensor.size // last * math.ceil(last / 8) * format.bits
-        return packed + scale_bytes + (3 + 3 * format.bits.bit_count()) * _NODE_BYTES
-
-    def fits_half(self) -> bool:
-        peak = float(np.abs(self.matrix()).max())
-        return self.tensor.dtype.itemsize > 2 and 2**-10 < peak < 6e4
-
 
 def matching(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
     found = set()
@@ -110,17 +119,30 @@ def matching(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
     return found
 
 
-def find(model: ir.Model, excluded: set[str]) -> list[Weight]:
-    """Return the weights to round, having made each an initializer of the main graph."""
+def find(model: ir.Model, excluded: set[str]) -> tuple[list[Weight], dict[str, str]]:
+    """Return the weights to quantise, and for each other float matrix why it stays exact.
+
+    Each weight found becomes an initializer of the main graph.
+    """
     tensors = constants(nested_graphs(model.graph))
-    dynamic, sizing, found = computed_from_inputs(model.graph), _sizing_values(model.graph), []
+    dynamic, sizing = computed_from_inputs(model.graph), _sizing_values(model.graph)
+    found, exact = [], {}
     for value, tensor in tensors.items():
-        is_wanted = value.name not in excluded
-        if is_wanted and _is_matrix(tensor) and (weight := _study(value, tensor, dynamic)):
+        if value.name in excluded:
+            exact[name_of(value)] = "exclude names it"
+        elif not _is_matrix(tensor):
+            continue
+        elif isinstance(weight := _study(value, tensor, dynamic), str):
+            exact[name_of(value)] = weight
+        else:
             weight.decides_shapes = value in sizing
             hoist(model, value)
             found.append(weight)
-    return found
+    for function in model.functions.values():
+        for value, tensor in constants(nested_graphs(function.graph)).items():
+            if _is_matrix(tensor):
+                exact[name_of(value)] = "it is inside a function"
+    return found, exact
 
 
 def _is_matrix(tensor: ir.TensorProtocol) -> bool:
@@ -130,6 +152,8 @@ def _is_matrix(tensor: ir.TensorProtocol) -> bool:
 
 def _looks_exact(array: np.ndarray) -> bool:
     """Tell masks and tables of whole numbers, whose values mean more than their size."""
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
     with np.errstate(over="ignore"):
         if not np.isfinite(array.astype(np.float32, copy=False)).all():
             return True
@@ -139,15 +163,19 @@ def _looks_exact(array: np.ndarray) -> bool:
     return bool(array.min() <= -1e4 or ((some == np.rint(some)).all() and (array % 1 == 0).all()))
 
 
-def _study(value: ir.Value, tensor: ir.TensorProtocol, dynamic: set[ir.Value]) -> Weight | None:
+def _study(value: ir.Value, tensor: ir.TensorProtocol, dynamic: set[ir.Value]) -> Weight | str:
+    """Return the weight, or why it must stay exact."""
     shape = tensor.shape.numpy()
     products: dict[int, list[Product]] = {0: [], 1: []}  # by the weight's channel axis
-    lookups, convolves, other = [], False, False
+    uses, lookups, convolves, other = [], [], False, False
     for node, position, flipped in _final_uses(value, False, len(shape) == 2):
-        if node is None or position not in _TOLERANT.get(node.op_type, ()):
-            return None
+        if node is None:
+            return "it is an output"
+        if position not in _TOLERANT.get(node.op_type, ()):
+            return f"{node.op_type} may need its exact values"
         if node.op_type == "Add" and node.outputs[0] not in dynamic:
-            return None  # may be the offset of a weight that is quantised already
+            return "it is added to a constant, as a quantised weight's offset is"
+        uses.append(Use(node, position, flipped))
         convolves |= "Conv" in node.op_type
         is_direct = node.inputs[position] is value
         if node.op_type == "Gather" and is_direct and node.attributes.get_int("axis", 0) == 0:
@@ -156,12 +184,15 @@ def _study(value: ir.Value, tensor: ir.TensorProtocol, dynamic: set[ir.Value]) -
             products[found[0] ^ flipped].append(found[1])
         else:
             other = True
-    if (shape[-1] == 1 and not convolves) or _looks_exact(tensor.numpy()):
-        return None
+    if shape[-1] == 1 and not convolves:
+        return "it is a vector"
+    if _looks_exact(tensor.numpy()):
+        return "it is a mask, or has whole numbers or values that are not finite"
     axis = int(len(products[1]) > len(products[0]) and not lookups)
     rows = shape[axis] if convolves or lookups or len(shape) == 2 else math.prod(shape[:-1])
     other |= bool(products[1 - axis])
-    return Weight(name_of(value), tensor, rows, bool(axis), products[axis], lookups, other)
+    name = name_of(value)
+    return Weight(name, tensor, rows, bool(axis), products[axis], lookups, other, uses=uses)
 
 
 def _final_uses(

@@ -1,0 +1,60 @@
+"""Watch the samples pass through a model: gather what the schemes ask for, and see which rows of
+each table are read.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from netwright._onnx.passes import with_outputs
+from netwright._onnx.runtime import Session
+from netwright._onnx.walk import name_of
+from netwright.exporter._schemes._weights import Statistic, Weight
+from netwright.exporter._search._metrics import Batch
+from netwright.exporter._spill import Spill
+
+Progress = Callable[[str, int, int], None]
+
+
+def measure_coverage(model: ir.Model, weights: Sequence[Weight], batches: Sequence[Batch]) -> None:
+    """Note what share of each table's rows the samples look up."""
+    ids = {
+        weight: [n.inputs[1] for n in weight.lookups if n.inputs[1] and n.graph is model.graph]
+        for weight in weights
+    }
+    if not (tables := {w: np.zeros(w.rows, bool) for w in weights if ids[w]}):
+        return
+    session = Session(with_outputs(model, [value for values in ids.values() for value in values]))
+    for batch in batches:
+        seen = session.run(batch)
+        for weight, touched in tables.items():
+            for value in ids[weight]:
+                touched[seen[name_of(value)]] = True
+    for weight, touched in tables.items():
+        weight.coverage = float(touched.mean())
+
+
+def gather(
+    model: ir.Model,
+    needs: Mapping[Weight, Iterable[Statistic]],
+    batches: Sequence[Batch],
+    progress: Progress,
+) -> None:
+    """Give each weight its statistics, but for those that are only seen inside a subgraph."""
+    shared: dict[Hashable, Statistic] = {}
+    for weight, own in needs.items():
+        for wanted in own:
+            if all(value.graph is model.graph for value in wanted.values):
+                weight.statistics.append(shared.setdefault((type(wanted), wanted.key), wanted))
+    if not shared:
+        return
+    session = Session(with_outputs(model, [v for found in shared.values() for v in found.values]))
+    rng, spill = np.random.default_rng(0), Spill()
+    for number, batch in enumerate(batches):
+        progress("calibrating", number, len(batches))
+        seen = session.run(batch)
+        for statistic in shared.values():
+            statistic.add([seen[name_of(value)] for value in statistic.values], len(batches), rng)
+    for statistic in shared.values():
+        statistic.finish(spill)

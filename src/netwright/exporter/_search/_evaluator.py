@@ -1,0 +1,178 @@
+"""Measure how far a candidate's outputs are from the original's, on the samples.
+
+Large outputs are kept in a temporary file, so memory does not grow with the samples.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from netwright._onnx.distance import is_float, squared_distance
+from netwright._onnx.feeds import real_inputs
+from netwright._onnx.passes import seed_random
+from netwright._onnx.runtime import Session
+from netwright._onnx.walk import copy_model, name_of
+from netwright.errors import ExportError, GraphError
+from netwright.exporter._search._metrics import Batch, Metric, Outputs, Result, Rows, distances
+from netwright.exporter._spill import Spill
+
+Run = Callable[[Batch], Batch]
+
+_PARTS = 8
+
+
+class _Piece(NamedTuple):
+    inputs: Batch
+    sample: int
+    rows: Rows | None = None
+
+
+class Trial:
+    """One candidate's results. A batch that failed, or changed a shape, has none."""
+
+    def __init__(self, evaluator: "Evaluator") -> None:
+        self._evaluator, self._metric = evaluator, evaluator.metric
+        self._results: dict[int, Result] = {}
+        self._spill = Spill()
+
+    def add(self, index: int, outputs: Batch) -> bool:
+        expected = self._evaluator.expected[index]()
+        sums = {n: (*squared_distance(a, outputs[n]), is_float(a)) for n, a in expected.items()}
+        if any(apart == np.inf for apart, _, _ in sums.values()):
+            return False
+        kept = {n: self._spill.keep(outputs[n]) for n in sums if self._metric.keeps_outputs}
+        self._results[index] = Result(
+            sums,
+            self._metric.tally(expected, outputs),
+            self._evaluator.expected[index],
+            lambda: {name: load() for name, load in kept.items()},
+        )
+        return True
+
+    def _of(self, indices: Sequence[int]) -> list[Result]:
+        found = [self._results[index] for index in indices if index in self._results]
+        return found if len(found) == len(indices) else []
+
+    def distances(self, indices: Sequence[int]) -> dict[str, float]:
+        results = self._of(indices)
+        return distances(results) if results else dict.fromkeys(self._evaluator.names, np.inf)
+
+    def error(self, indices: Sequence[int]) -> float:
+        return self._metric.error(results) if (results := self._of(indices)) else np.inf
+
+    def bound(self, budget: float) -> float:
+        """Return the error to hold against the budget: more than measured, if that is noisy."""
+        parts = self._evaluator.unseen
+        if not (results := self._of([index for part in parts for index in part])):
+            return np.inf
+        return max(self._metric.bound(results, budget), self.error(parts[-1]))
+
+
+class Evaluator:
+    """Splits the samples three ways, and keeps the original's outputs.
+
+    Quantisers learn from `calibration`, and `probe` measures each layer's sensitivity. `held_out`
+    only ever accepts or rejects a whole plan.
+    """
+
+    def __init__(self, model: ir.Model, batches: Sequence[Batch], metric: Metric) -> None:
+        self.metric, self._model = metric, copy_model(model)
+        self.is_random = seed_random(self._model)
+        self.names = list(metric.outputs or map(name_of, model.graph.outputs))
+        session = Session(self._model)
+        pieces = [_Piece(batch, number) for number, batch in enumerate(batches)]
+        if metric.can_divide_batches and len(batches) < _PARTS:
+            pieces = _divided(model, session, batches) or pieces
+        blank = self._run(pieces, session)
+        self.is_blind = len(blank) == len(pieces)
+        if not self.is_blind and any(blank.issuperset(part) for part in self.parts):
+            self._run([piece for n, piece in enumerate(pieces) if n not in blank], session)
+        first = self.expected[0]()
+        self.floats = [name for name in self.names if is_float(first[name])]
+
+    def _run(self, pieces: Sequence[_Piece], session: Session) -> set[int]:
+        """Record the original's outputs. Return the batches whose outputs have no finite value."""
+        self.batches = [piece.inputs for piece in pieces]
+        self.all = list(range(len(pieces)))
+        self.probe, self.held_out = self.metric.split(len(pieces))
+        self.calibration = sorted(set(self.all) - {*self.held_out, *self.probe})
+        self.expected: dict[int, Callable[[], Outputs]] = {}
+        self.blank_outputs, blank, spill = set(self.names), set(), Spill()
+        for part in self.parts:
+            session = Session(self._model) if self.is_random else session
+            for index in part:
+                try:
+                    outputs = session.run(self.batches[index])
+                except GraphError as error:
+                    raise ExportError(f"the model fails on the samples. {error}") from None
+                filled = {name for name in self.names if not _is_blank(outputs[name])}
+                self.blank_outputs -= filled
+                blank |= set() if filled else {index}
+                self.expected[index] = _kept(outputs, self.names, pieces[index], spill)
+                if filled:
+                    self.metric.check(self.expected[index]())
+        return blank
+
+    @property
+    def parts(self) -> list[list[int]]:
+        return [part for part in (self.calibration, self.probe, self.held_out) if part]
+
+    @property
+    def unseen(self) -> list[list[int]]:
+        """The parts that no quantiser learns from."""
+        return self.parts[1:] or [self.all]
+
+    def trial(self, start: Callable[[], Run], parts: Sequence[Sequence[int]]) -> Trial:
+        """Run a candidate. A seeded operator repeats its draws only in a new session."""
+        trial, run = Trial(self), None
+        for part in parts:
+            run = start() if run is None or self.is_random else run
+            for index in part:
+                try:
+                    if not trial.add(index, run(self.batches[index])):
+                        return trial
+                except GraphError:  # quantising changed a size that the model cannot go on with
+                    return trial
+        return trial
+
+
+def _kept(
+    outputs: Batch, names: Sequence[str], piece: _Piece, spill: Spill
+) -> Callable[[], Outputs]:
+    kept = {name: spill.keep(outputs[name]) for name in names}
+    return lambda: Outputs(
+        {name: load() for name, load in kept.items()}, piece.sample, piece.inputs, piece.rows
+    )
+
+
+def _is_blank(output: object) -> bool:
+    if not isinstance(output, np.ndarray):
+        return not output
+    return not (np.isfinite(output).any() if output.dtype.kind == "f" else output.size)
+
+
+def _divided(model: ir.Model, session: Session, batches: Sequence[Batch]) -> list[_Piece]:
+    """Cut a few large batches into more, if their rows run alone and give the same outputs."""
+    inputs = real_inputs(model)
+    if not inputs or not all(v.shape and not isinstance(v.shape[0], int) for v in inputs):
+        return []
+    pieces: list[_Piece] = []
+    for number, batch in enumerate(batches):
+        sizes = {len(array) for array in batch.values()}
+        count, size = min(*sizes, -(-_PARTS // len(batches))), max(sizes)
+        if len(sizes) > 1 or not count:
+            return []
+        cuts = [slice(rows[0], rows[-1] + 1) for rows in np.array_split(range(size), count)]
+        own = [_Piece({n: a[cut] for n, a in batch.items()}, number, (cut, size)) for cut in cuts]
+        try:
+            parts = [session.run(piece.inputs) for piece in own]
+            for name, whole in session.run(batch).items():
+                apart, norm = squared_distance(whole, np.concatenate([p[name] for p in parts]))
+                if apart > 1e-6 * norm:
+                    return []
+        except (GraphError, ValueError):
+            return []
+        pieces += own
+    return pieces

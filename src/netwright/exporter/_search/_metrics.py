@@ -1,0 +1,241 @@
+"""What "error" means: one class for each metric. The search asks it, and knows none by name.
+
+A metric's `bound` is what the error may be on other samples like these. That, and not the measured
+error, is held against the budget.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from netwright._onnx.distance import from_sums
+from netwright.errors import ExportError
+
+Batch = Mapping[str, Any]
+Rows = tuple[slice, int]  # a piece of a batch that was divided, and how many rows the whole has
+MetricFunction = Callable[[list[Any], list[Any]], float]
+
+# On other samples like these, the error is to stay within 1.05 budgets, at three standard errors.
+# Two are too few: of the dozen plans tried, the one that was measured luckiest wins.
+_DOUBT, _SLACK = 3, 1.05
+# A budget that allows this many changed answers among the samples can be measured by counting.
+COUNTABLE = 16
+
+
+class Outputs(dict[str, Any]):
+    """The original's outputs for `samples[index]`, whose arrays are `inputs`."""
+
+    def __init__(self, outputs: Batch, index: int, inputs: Batch, rows: Rows | None) -> None:
+        super().__init__(outputs)
+        self.index, self.inputs, self.rows = index, inputs, rows
+
+
+@dataclass
+class Result:
+    """What is kept of a candidate's run on one batch."""
+
+    sums: dict[str, tuple[float, float, bool]]  # of `squared_distance`, and whether of floats
+    tally: np.ndarray
+    expected: Callable[[], Outputs]
+    actual: Callable[[], Batch]  # empty unless the metric keeps outputs
+
+
+def distances(results: Sequence[Result]) -> dict[str, float]:
+    """Return each output's relative L2 distance, or the share of elements that differ."""
+    found = {}
+    for name, (_, _, of_floats) in results[0].sums.items():
+        apart, whole = (sum(result.sums[name][n] for result in results) for n in (0, 1))
+        found[name] = from_sums(apart, whole, of_floats=of_floats)
+    return found
+
+
+class Metric:
+    """The worst output's relative L2 distance. Other metrics change what they need."""
+
+    name = "relative L2 distance"
+    power = 2  # the errors of several layers add up when raised to this
+    outputs: Sequence[str] | None = None  # those that are measured; None for all
+    keeps_outputs = False
+    can_divide_batches = True
+
+    def split(self, count: int) -> tuple[list[int], list[int]]:
+        """Return the batches that measure each layer's sensitivity, and those that validate."""
+        every = list(range(count))
+        return every[1::8] if count > 2 else [], every[3::4] or every[1:][-1:]
+
+    def enough(self, batches: Sequence[Batch]) -> int:
+        """Return how many of these batches show one layer's sensitivity."""
+        return len(batches)
+
+    def guides(self, floats: int, others: int) -> list[bool]:
+        """Return what sensitivity is measured by: False for the float outputs, True for `error`.
+
+        A search is made for each.
+        """
+        return [False] * bool(floats) + [True] * bool(others)
+
+    def check(self, expected: Outputs) -> None:
+        """Refuse a batch that cannot be measured."""
+
+    def tally(self, expected: Outputs, actual: Batch) -> np.ndarray:
+        """Return what the metric needs to remember of one batch."""
+        return np.empty(0)
+
+    def error(self, results: Sequence[Result]) -> float:
+        return max(distances(results).values())
+
+    def bound(self, results: Sequence[Result], budget: float) -> float:
+        error = self.error(results)
+        return max(error, (error + _DOUBT * self.standard_error(results)) / _SLACK)
+
+    def standard_error(self, results: Sequence[Result]) -> float:
+        """Estimate how much the error would vary with other samples, from that of each batch."""
+        errors = [error for result in results if np.isfinite(error := self.error([result]))]
+        return float(np.std(errors, ddof=1) / len(errors) ** 0.5) if len(errors) > 2 else 0.0
+
+    def doubts(self, budget: float) -> list[str]:
+        """Return warnings on what the samples could not show."""
+        return []
+
+
+@dataclass
+class Custom(Metric):
+    """The user's function.
+
+    One that counts answers, as accuracy does, reads 0 whenever the few samples near a decision
+    boundary are missing. If the samples are too few for the budget, it is also called with each
+    output's change magnified, which brings more answers within reach, and scaled back.
+    """
+
+    function: MetricFunction
+    outputs: Sequence[str] | None = None
+    _too_few: int = field(default=0, init=False)
+    _is_smooth: bool = field(default=False, init=False)
+
+    name = "your metric"
+    keeps_outputs = True
+    can_divide_batches = False
+
+    def guides(self, floats: int, others: int) -> list[bool]:
+        return [False] * bool(floats) + [True]
+
+    def error(self, results: Sequence[Result]) -> float:
+        ordered = sorted(((r.expected(), r.actual()) for r in results), key=lambda p: p[0].index)
+        value = self.function([pair[0] for pair in ordered], [pair[1] for pair in ordered])
+        try:
+            return np.inf if np.isnan(error := float(value)) else error
+        except (TypeError, ValueError):
+            raise ExportError(
+                f"metric returned {type(value).__name__}. Return one number; lower is better."
+            ) from None
+
+    def bound(self, results: Sequence[Result], budget: float) -> float:
+        bound = super().bound(results, budget)
+        answers = sum(_answers(result.expected()) for result in results)
+        if not answers or answers * budget >= COUNTABLE or not self._counts(results):
+            return bound
+        self._too_few = answers
+        factor = magnification(answers, budget)
+        return max(bound, super().bound([_magnified(r, factor) for r in results], budget) / factor)
+
+    def _counts(self, results: Sequence[Result]) -> bool:
+        """Tell a metric that moves in steps: it misses a small move of most batches' outputs."""
+        if not self._is_smooth:
+            some = results[:8]
+            moved = sum(self.error([r]) != self.error([_magnified(r, 0.99)]) for r in some)
+            self._is_smooth = 2 * moved > len(some)
+        return not self._is_smooth and any(s[0] and s[2] for r in results for s in r.sums.values())
+
+    def doubts(self, budget: float) -> list[str]:
+        if not self._too_few or self._is_smooth:
+            return []
+        return [too_few(self._too_few, budget, math.ceil(COUNTABLE / (budget or 1) / 0.375))]
+
+
+def magnification(answers: int, budget: float) -> float:
+    """Return by how much to magnify changes, so that the budget allows a countable number."""
+    return max(1.0, COUNTABLE / (answers * budget)) if budget else 32.0
+
+
+def too_few(answers: int, budget: float, needed: int) -> str:
+    if not budget:
+        return f"no answer of {answers:,} changed, but only a lossless file promises that for all"
+    return (
+        f"{answers:,} validation examples are too few to count a loss of {budget:g}, so it was "
+        f"extrapolated, with a margin. Give {needed:,} samples or more to have it counted"
+    )
+
+
+def _answers(outputs: Batch) -> int:
+    """Return how many vectors of scores the float outputs have, at the least."""
+    arrays = [a for a in outputs.values() if isinstance(a, np.ndarray) and a.dtype.kind == "f"]
+    return min((math.prod(a.shape[: max(1, a.ndim - 1)]) for a in arrays), default=0)
+
+
+def _magnified(result: Result, factor: float) -> Result:
+    def actual() -> Batch:
+        expected, found = result.expected(), dict(result.actual())
+        for name, array in found.items():
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+                with np.errstate(all="ignore"):
+                    moved = expected[name] + factor * (array - expected[name])
+                found[name] = np.where(np.isfinite(moved), moved, array)
+        return found
+
+    return Result(result.sums, result.tally, result.expected, actual)
+
+
+@dataclass
+class NextTokenKL(Metric):
+    """The mean KL divergence of the next token's distribution, in nats, over real tokens."""
+
+    logits: str = "logits"
+    mask: str = "attention_mask"  # its last columns belong to the new tokens; it may be absent
+
+    name = "KL divergence of the next token"
+    power = 1
+
+    def __post_init__(self) -> None:
+        self.outputs = [self.logits]
+
+    def enough(self, batches: Sequence[Batch]) -> int:
+        tokens = np.cumsum([np.sum(batch.get(self.mask, 32)) for batch in batches])
+        return int(np.searchsorted(tokens, 128)) + 1
+
+    def guides(self, floats: int, others: int) -> list[bool]:
+        return [True]
+
+    def tally(self, expected: Outputs, actual: Batch) -> np.ndarray:
+        nats = kl(expected[self.logits], actual[self.logits])
+        if (mask := expected.inputs.get(self.mask)) is not None:
+            nats = nats[mask[:, mask.shape[1] - nats.shape[1] :] != 0]
+        return np.array([nats.sum(), nats.size])
+
+    def error(self, results: Sequence[Result]) -> float:
+        nats, tokens = np.sum([result.tally for result in results], axis=0)
+        return max(0.0, float(nats / max(tokens, 1))) if np.isfinite(nats) else np.inf
+
+
+def kl(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Return the KL divergence in nats between the softmaxes of logits, along the last axis."""
+    shape, width = expected.shape[:-1], expected.shape[-1]
+    expected, actual = expected.reshape(-1, width), actual.reshape(-1, width)
+    nats, step = np.empty(len(expected)), max(1, (1 << 17) // width)
+    for start in range(0, len(nats), step):  # in pieces that stay in the cache
+        rows = slice(start, start + step)
+        with np.errstate(invalid="ignore", over="ignore"):
+            p, q = (a[rows].astype(np.float32) for a in (expected, actual))
+            for logits in p, q:
+                logits -= logits.max(1, keepdims=True)
+                np.maximum(logits, -80, out=logits)  # no infinities, and no slow denormals
+            shares = np.exp(p)
+            total, other = shares.sum(1, dtype=np.float64), np.exp(q).sum(1, dtype=np.float64)
+            p -= q
+            p *= shares
+            nats[rows] = p.sum(1, dtype=np.float64) / total + np.log(other / total)
+    return nats.reshape(shape)

@@ -1,0 +1,327 @@
+"""From a source, schemes and a goal to the plans that the next stage writes and verifies."""
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from netwright._onnx.passes import seed_random
+from netwright._onnx.runtime import Session
+from netwright._onnx.tensors import constants
+from netwright._onnx.walk import all_graphs, copy_model, name_of, opset_of
+from netwright._wording import count_text
+from netwright.errors import ExportError, NetwrightError
+from netwright.exporter import _lossless
+from netwright.exporter._capture._generated import generated_batches
+from netwright.exporter._capture._source import Source
+from netwright.exporter._schemes import _weights
+from netwright.exporter._schemes._scheme import Format, Plan, Scheme
+from netwright.exporter._schemes._weights import Weight
+from netwright.exporter._schemes._workload import Workload
+from netwright.exporter._search._calibration import Progress, gather, measure_coverage
+from netwright.exporter._search._candidates import Candidates
+from netwright.exporter._search._evaluator import Evaluator
+from netwright.exporter._search._knapsack import OBJECTIVES, Size
+from netwright.exporter._search._metrics import Batch, Metric
+from netwright.exporter._search._search import Search
+from netwright.exporter._search._sensitivity import Prober
+
+WIDTHS = (16, 8, 7, 6, 5, 4, 3, 2)
+_TABLE_BYTES = 8192  # at most, for what unpacks codes; no weight's own size counts it
+_PATIENCE = 10  # seconds, for what only the report shows
+
+
+@dataclass(frozen=True)
+class Goal:
+    max_error: float | None = None
+    bits: int | None = None
+    optimize: str = "size"
+    metric: Metric = field(default_factory=Metric)
+    exclude: Sequence[str] = ()
+
+
+@dataclass
+class Proposal:
+    """Plans, best first. With a budget, each met it on samples that no quantiser saw."""
+
+    goal: Goal
+    lossless: ir.Model
+    candidates: Candidates
+    objective: Size
+    evaluator: Evaluator | None
+    is_estimate: bool  # the evaluator's inputs were generated
+    kept_exact: dict[str, str]  # why, by name
+    notes: list[str]
+    plans: list[Plan] = field(default_factory=list)
+    rivals: list[Plan] = field(default_factory=list)  # fixed widths, whose files may be smaller
+    tried: list[tuple[Plan, float]] = field(default_factory=list)
+    errors: dict[tuple[Weight, Format], float] = field(default_factory=dict)  # they add up
+
+
+def propose(
+    source: Source, kinds: Sequence[type[Scheme]], goal: Goal, progress: Progress
+) -> Proposal:
+    return _Planner(source, kinds, goal, progress).proposal
+
+
+def warn(notes: list[str], text: str) -> None:
+    """Put a limit of the measurement in the report, and tell whoever does not read that."""
+    notes.append(text)
+    warnings.warn(f"export: {text}.", stacklevel=2)
+
+
+def unmet(budget: float, best: float, cause: str) -> ExportError:
+    return ExportError(
+        f"max_error {budget:g} cannot be met: the best error reached is {best:.3g}, and {cause}. "
+        "Nothing was written. Raise max_error, or check the metric."
+    )
+
+
+class _Planner:
+    def __init__(
+        self, source: Source, kinds: Sequence[type[Scheme]], goal: Goal, progress: Progress
+    ) -> None:
+        self.source, self.goal, self.progress = source, goal, progress
+        self.notes = list(source.notes)
+        is_lossy = goal.bits is not None or goal.max_error is not None
+        model = copy_model(source.model)
+        excluded = _weights.matching(goal.exclude, [*map(name_of, constants(all_graphs(model)))])
+        merged = _lossless.shrink(model)
+        excluded |= {kept for name, kept in merged.items() if name in excluded}
+        lossless = copy_model(model)
+        for kind in kinds if is_lossy else ():
+            kind.prepare(model)
+        self.model, (weights, kept_exact) = model, _weights.find(model, excluded)
+        evaluator, is_estimate = self._evaluator()
+        self.samples = None if is_estimate else evaluator
+        # Ranges cannot be guessed, so for speed one batch calibrates, with none left to validate.
+        is_enough = self.samples is not None and (self.samples.held_out or goal.optimize != "size")
+        workload = Workload(model, lambda: _typical(source, evaluator), bool(is_enough))
+        self.schemes = [kind(workload) for kind in kinds]
+        self.weights = weights
+        self.candidates = Candidates(model, weights, self.schemes)
+        self.objective = OBJECTIVES[goal.optimize if is_lossy else "size"](
+            weights, self.schemes, workload
+        )
+        self.workload = workload
+        self.proposal = Proposal(
+            goal,
+            lossless,
+            self.candidates,
+            self.objective,
+            evaluator,
+            is_estimate,
+            kept_exact,
+            self.notes,
+        )
+        if goal.max_error is not None:
+            self._within(goal.max_error)
+        elif goal.bits is not None:
+            self._at(goal.bits)
+        self.candidates.release()
+
+    def _evaluator(self) -> tuple[Evaluator | None, bool]:
+        source, goal = self.source, self.goal
+        if source.batches:
+            self.progress("running the original", 0, 1)
+            evaluator = Evaluator(source.model, source.batches, goal.metric)
+            is_lossless = goal.bits is None and goal.max_error is None
+            if is_lossless or not evaluator.is_blind:
+                if evaluator.blank_outputs and not is_lossless:
+                    blank = _listed(sorted(evaluator.blank_outputs))
+                    warn(self.notes, f"{blank} is empty or NaN on every sample, so not measured")
+                return evaluator, False
+            warn(
+                self.notes,
+                "the samples measure nothing: every output is empty or NaN. Give other samples",
+            )
+        if goal.bits is None:
+            return None, False
+        try:
+            evaluator = Evaluator(source.model, generated_batches(source), Metric())
+            if not evaluator.is_blind:
+                return evaluator, True
+            cause = "the outputs are empty or NaN"
+        except NetwrightError as error:
+            cause = str(error).removeprefix("the model fails on the samples. ").rstrip(". ")
+        self.notes.append(
+            f"the error was not estimated, since generated inputs do not suit the model ({cause}). "
+            "Give samples, or the inputs' shapes"
+        )
+        return None, False
+
+    def _usable(self, formats: Mapping[Weight, Sequence[Format]]) -> list[Scheme]:
+        """Return the schemes, without those on offer whose opset the model cannot have."""
+        usable = list(self.schemes)
+        for scheme in dict.fromkeys(f.scheme for own in formats.values() for f in own):
+            if scheme.opset <= opset_of(self.model):
+                continue
+            obstacle = "opset is given" if self.source.is_opset_fixed else None
+            if obstacle := obstacle or self.candidates.obstacle(scheme):
+                self.notes.append(f"some formats need opset {scheme.opset}, but {obstacle}")
+                usable.remove(scheme)
+        return usable
+
+    def _fixed(self, bits: int) -> Plan:
+        plan = {}
+        for weight in self.weights:
+            offers = (scheme.fixed(weight, bits) for scheme in self.schemes)
+            format = next(filter(None, offers), None)
+            if format and format.scheme.size(weight, format) < weight.tensor.nbytes:
+                plan[weight] = format
+        return plan
+
+    def _at(self, bits: int) -> None:
+        self.schemes = self._usable({w: [f] for w, f in self._fixed(bits).items()})
+        plan = self._fixed(bits)
+        self._calibrate({weight: [format] for weight, format in plan.items()})
+        for number, (weight, format) in enumerate(plan.items()):
+            self.progress("quantising", number, len(plan))
+            self.candidates.quantised(weight, format)
+        self.proposal.plans = [plan]
+        self._explain(plan, f"{bits} bits would not make it smaller, or do not fit its layer")
+        if not plan:
+            self.notes.append("no weight gains by quantisation, so the export is lossless")
+        elif self.samples is not None:
+            self._share_out(plan, self.samples)
+
+    def _share_out(self, plan: Plan, evaluator: Evaluator) -> None:
+        """Measure each weight's part of the error on one batch, for the report, if it is quick."""
+        prober, errors = Prober(self.candidates, evaluator, 1), {}
+        guide = evaluator.metric.guides(len(evaluator.floats), 1)[0]
+        start = time.perf_counter()
+        for number, (weight, format) in enumerate(plan.items()):
+            self.progress("measuring each layer's error", number, len(plan))
+            errors[weight, format] = float(prober.effect(weight, format)[int(guide)])
+            if number and (time.perf_counter() - start) * len(plan) / (number + 1) > _PATIENCE:
+                return
+        self.proposal.errors = errors
+
+    def _within(self, budget: float) -> None:
+        if (evaluator := self.samples) is None:
+            self.notes.append("no error could be measured, so the export is lossless")
+            return
+        seed_random(seeded := copy_model(self.source.model))
+        part = evaluator.parts[-1]
+        if (floor := evaluator.trial(lambda: Session(seeded).run, [part]).error(part)) > budget:
+            raise unmet(budget, floor, "the original has that error against itself")
+        formats = {
+            w: [f for s in self.schemes for f in s.formats(w) if self.objective.gains(w, f)]
+            for w in self.weights
+        }
+        self.schemes = self._usable(formats)
+        formats = {w: [f for f in own if f.scheme in self.schemes] for w, own in formats.items()}
+        self._calibrate(formats)
+        search = Search(self.candidates, formats, self.objective, evaluator, budget, self.progress)
+        proposal = self.proposal
+        proposal.plans = search.plans() if budget else []
+        if self.goal.optimize == "size":
+            proposal.rivals = self._rivals(search, budget)
+        proposal.tried = search.tried
+        proposal.errors = {
+            (weight, format): error
+            for plan in (*proposal.plans, *proposal.rivals)
+            for weight, format in plan.items()
+            if (error := search.predicted(weight, format)) is not None
+        }
+        for weight, own in formats.items():
+            why = "it is too sensitive for the budget, for what it would gain"
+            if weight in search.protected:
+                why = "quantising it changes an output's shape"
+            elif not own:
+                why = f"no format gains {self.goal.optimize} there"
+            proposal.kept_exact[weight.name] = why
+        if unreached := [weight.name for weight in dict.fromkeys(search.unreached)]:
+            self.notes.append(
+                f"the samples do not show the effect of {_listed(unreached)}, so the error leaves "
+                "it out, and it keeps 8 bits or more"
+            )
+        for doubt in evaluator.metric.doubts(budget):
+            warn(self.notes, doubt)
+
+    def _rivals(self, search: Search, budget: float) -> list[Plan]:
+        """Return the fixed widths that meet the budget, and may be smaller than the best plan."""
+        best = next(iter(self.proposal.plans), {})
+        limit = self.objective.size(best) + _TABLE_BYTES + 200 * len(self.weights)
+        found: list[Plan] = []
+        for bits in WIDTHS:
+            plan = self._fixed(bits)
+            if not plan or plan in found or self.objective.size(plan) > limit:
+                continue
+            if any(plan[w].bits < search.least_bits for w in search.unreached if w in plan):
+                break
+            self.progress("trying fixed widths", 0, 1)
+            if search.error(plan, as_measured=not budget and bits == 16) > budget:
+                break
+            found.append(plan)
+        return found
+
+    def _explain(self, plan: Plan, why: str) -> None:
+        self.proposal.kept_exact |= {w.name: why for w in self.weights if w not in plan}
+
+    def _calibrate(self, formats: Mapping[Weight, Sequence[Format]]) -> None:
+        if (evaluator := self.proposal.evaluator) is None:
+            return
+        measure_coverage(self.model, self.weights, evaluator.batches)
+        if self.samples is None:
+            self._check_generated_ids(formats)
+            return
+        if not evaluator.held_out:
+            result = (
+                "the error is measured on the batch that calibrated, and may be higher on others"
+                if self.workload.is_calibrated
+                else "quantisation was not tuned"
+            )
+            self.notes.append(f"one batch is too few to hold any out, so {result}")
+        if not self.workload.is_calibrated:
+            return
+        needs = {
+            weight: [
+                statistic
+                for scheme in dict.fromkeys(format.scheme for format in own)
+                for statistic in scheme.needs(weight, [f for f in own if f.scheme is scheme])
+            ]
+            for weight, own in formats.items()
+        }
+        batches = [evaluator.batches[index] for index in evaluator.calibration]
+        gather(self.model, needs, batches, self.progress)
+        untuned = [
+            weight.name
+            for weight, own in formats.items()
+            if weight.products and not weight.statistics and any(format.block for format in own)
+        ]
+        if untuned:
+            self.notes.append(
+                f"the samples did not tune {_listed(untuned)}: GPTQ skips layers in subgraphs, and "
+                "those with over 8,192 inputs"
+            )
+
+    def _check_generated_ids(self, formats: Mapping[Weight, Sequence[Format]]) -> None:
+        few = [w.name for w in formats if w.rows > 8 and (w.coverage or 1) * w.rows < 2.5]
+        for weight in self.weights:
+            weight.coverage = None  # the report speaks of the user's samples
+        if few:
+            self.proposal.evaluator = None
+            self.notes.append(
+                f"the error was not estimated, since generated ids read only a row or two of "
+                f"{_listed(few)}. Give samples"
+            )
+
+
+def _typical(source: Source, evaluator: Evaluator | None) -> Batch | None:
+    """Return the batch whose time counts: the given one, or else that of the median size."""
+    if source.timed is not None:
+        return source.timed
+    try:
+        batches = source.batches or (evaluator.batches if evaluator else generated_batches(source))
+    except NetwrightError:
+        return None
+    by_size = sorted(batches, key=lambda batch: sum(getattr(a, "size", 0) for a in batch.values()))
+    return by_size[len(by_size) // 2]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {count_text(len(names) - 3, 'other')}" if len(names) > 3 else ""
+    return ", ".join(map(repr, names[:3])) + more

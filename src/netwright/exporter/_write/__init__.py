@@ -1,0 +1,1 @@
+"""Stage 4: plans, to a verified file and a report."""

@@ -1,0 +1,85 @@
+"""Where an export goes: an ONNX file, which takes its name only once it has been measured.
+
+Weights above 2 GiB go to a data file beside it.
+"""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from netwright._io.files import check_writable, replacing
+from netwright._onnx import storage
+from netwright._onnx.index import keep_given_names, original_names
+from netwright._onnx.walk import copy_model, nested_graphs
+from netwright.exporter import _lossless
+from netwright.exporter._capture._source import Source, size_of
+from netwright.exporter._schemes import SCHEMES
+from netwright.exporter._schemes._scheme import Quantised, Scheme
+from netwright.exporter._schemes._weights import Weight
+from netwright.exporter._search._propose import Goal, Proposal
+from netwright.graph._internal import operator_counts
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A candidate that is written aside. `commit` gives it the real name."""
+
+    file: Path  # as ONNX
+    size: int
+    operators: dict[str, int]
+    commit: Callable[[], object]
+
+
+class Target:
+    def __init__(self, path: Path, source: Source) -> None:
+        self.path, self.source = path, source
+
+    @staticmethod
+    def check(path: Path) -> None:
+        check_writable(path)
+
+    def schemes(self, goal: Goal) -> list[type[Scheme]]:
+        return SCHEMES[goal.optimize]
+
+    def stage(self, proposal: Proposal, chosen: Mapping[Weight, Quantised], folder: Path) -> Staged:
+        """Write the model with the chosen weights quantised."""
+        result = proposal.candidates.rewritten(chosen) if chosen else copy_model(proposal.lossless)
+        if chosen:
+            _lossless.shrink(result)
+        self._unname_nodes(result)
+        file, operators = folder / "model.onnx", operator_counts(result)
+        if not storage.fits_one_file(result):
+            storage.write(result, file)
+            written = storage.read(file)
+            size = size_of(written, file)
+            return Staged(file, size, operators, lambda: storage.write(written, self.path))
+        # Raw bytes are longer than varints for small int64 values, which can tip a tiny model.
+        for only_if_smaller in False, True:
+            _lossless.repack(packed := copy_model(result), only_if_smaller=only_if_smaller)
+            data = storage.inlined(packed).SerializeToString(deterministic=True)
+            if len(data) <= self.source.size:
+                break
+        else:
+            if not chosen and self.source.caffe2 is None:
+                as_it_came = storage.inlined(self.source.model).SerializeToString(
+                    deterministic=True
+                )
+                if len(as_it_came) < len(data):
+                    data, operators = as_it_came, operator_counts(self.source.model)
+        return Staged(file, file.write_bytes(data), operators, lambda: self._commit(file))
+
+    def _commit(self, file: Path) -> None:
+        with replacing(self.path) as temporary:
+            shutil.copyfile(file, temporary)
+
+    def _unname_nodes(self, model: ir.Model) -> None:
+        """Leave names only on the nodes that came with one."""
+        with original_names(self.source.model):
+            named = {node.name for node in self.source.model.graph.all_nodes()}
+        keep_given_names(model)
+        for graph in nested_graphs(model.graph):
+            for node in graph:
+                node.name = node.name if node.name in named else ""

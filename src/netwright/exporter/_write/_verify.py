@@ -1,0 +1,207 @@
+"""Write the best plan whose file meets the budget, and report what was measured on that file."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from netwright._onnx import storage
+from netwright._onnx.passes import seed_random
+from netwright._onnx.runtime import Session
+from netwright._onnx.tensors import constants, dtype_name
+from netwright._onnx.walk import all_graphs, name_of, opset_of
+from netwright.errors import ExportError, GraphError
+from netwright.exporter._schemes._scheme import Description, Plan, Quantised
+from netwright.exporter._schemes._weights import Weight
+from netwright.exporter._search._calibration import Progress
+from netwright.exporter._search._evaluator import Trial
+from netwright.exporter._search._propose import Proposal, unmet, warn
+from netwright.exporter._write._measure import costs
+from netwright.exporter._write._report import Report, TensorReport
+from netwright.exporter._write._target import Staged, Target
+
+_UNOPTIMISED_SLACK = 1.1  # without its fusions, as in a browser, a runtime may compute otherwise
+_SLOWER = 1.05
+
+
+@dataclass
+class _File:
+    plan: Plan
+    chosen: Mapping[Weight, Quantised]
+    staged: Staged
+    trial: Trial | None = None
+
+
+def write(proposal: Proposal, target: Target, progress: Progress) -> Report:
+    with tempfile.TemporaryDirectory(prefix="netwright-", ignore_cleanup_errors=True) as folder:
+        writer = _Writer(proposal, target, progress, Path(folder))
+        file = writer.best()
+        report = writer.report(file)
+        file.staged.commit()
+    logging.getLogger("netwright").info("exported %s (%s bytes)", target.path, f"{report.size:,}")
+    return report
+
+
+class _Writer:
+    def __init__(self, proposal: Proposal, target: Target, progress: Progress, folder: Path):
+        self.proposal, self.target, self.progress, self.folder = proposal, target, progress, folder
+        self.evaluator, self.notes = proposal.evaluator, proposal.notes
+        self._least = math.inf
+
+    def best(self) -> _File:
+        proposal, budget = self.proposal, self.proposal.goal.max_error
+        if budget is None or self.evaluator is None:
+            return self._measured(self._staged(next(iter(proposal.plans), {})))
+        files = map(self._staged, [*proposal.plans, {}])
+        best = next((file for file in files if self._meets(file, budget)), None)
+        for rival in sorted(map(self._staged, proposal.rivals), key=lambda f: f.staged.size):
+            if (not best or rival.staged.size < best.staged.size) and self._meets(rival, budget):
+                best = rival
+        if best is None:
+            raise unmet(budget, self._least, "even a lossless file measures that")
+        if not best.plan and proposal.candidates.weights:
+            gain = "was faster" if proposal.goal.optimize == "speed" else "was smaller"
+            self.notes.append(f"no quantised file both {gain} and met the budget: it is lossless")
+        return best
+
+    def _staged(self, plan: Plan) -> _File:
+        self.progress("checking the file", 0, 1)
+        chosen, folder = self.proposal.candidates.chosen(plan), tempfile.mkdtemp(dir=self.folder)
+        return _File(plan, chosen, self.target.stage(self.proposal, chosen, Path(folder)))
+
+    def _loadable(self, file: _File) -> ir.Model | Path:
+        if self.evaluator is None or not self.evaluator.is_random:
+            return file.staged.file
+        seed_random(model := storage.read(file.staged.file))
+        return model
+
+    def _measured(self, file: _File) -> _File:
+        """Load the file, and measure it if there are samples."""
+        loadable = self._loadable(file)
+        try:
+            if (evaluator := self.evaluator) is None:
+                Session(loadable)
+            else:
+                file.trial = evaluator.trial(lambda: Session(loadable).run, evaluator.parts)
+        except GraphError as error:
+            raise ExportError(f"nothing was written. {error}") from None
+        return file
+
+    def _meets(self, file: _File, budget: float) -> bool:
+        if file.plan and file.staged.size >= self.target.source.size:
+            return False
+        evaluator, trial = self.evaluator, self._measured(file).trial
+        assert evaluator is not None
+        assert trial is not None
+        error = max(trial.error(part) for part in (evaluator.all, evaluator.held_out) if part)
+        self._least = min(self._least, error)
+        if error > budget or all(f.scheme.stand_in_is_exact for f in file.plan.values()):
+            return error <= budget
+        loadable, part = self._loadable(file), evaluator.parts[-1]
+        plain = evaluator.trial(lambda: Session(loadable, optimise=False).run, [part])
+        return plain.error(part) <= _UNOPTIMISED_SLACK * budget
+
+    def report(self, file: _File) -> Report:
+        proposal, goal, source = self.proposal, self.proposal.goal, self.target.source
+        self.notes += [note for quantised in file.chosen.values() for note in quantised.notes()]
+        opset = max((format.scheme.opset for format in file.plan.values()), default=0)
+        if opset > opset_of(source.model):
+            self.notes.append(f"the opset rose from {opset_of(source.model)} to {opset}")
+        rest = file.staged.size - proposal.objective.size(file.plan)
+        quantised = {weight.name for weight in file.plan}
+        sizes = {name_of(v): t.nbytes for v, t in constants(all_graphs(proposal.lossless)).items()}
+        exact = sorted(proposal.kept_exact.keys() - quantised, key=lambda n: (-sizes.get(n, 0), n))
+        is_lossy = goal.bits is not None or goal.max_error is not None
+        report = Report(
+            path=str(self.target.path),
+            size=file.staged.size,
+            original_size=source.size,
+            max_error=goal.max_error,
+            optimize=goal.optimize,
+            tensors=self._tensors(file),
+            kept_exact={name: proposal.kept_exact[name] for name in exact if is_lossy},
+            operators=file.staged.operators,
+            trials=[(rest + proposal.objective.size(p), error) for p, error in proposal.tried],
+            notes=self.notes,
+        )
+        return report if file.trial is None else self._with_errors(report, file, file.trial)
+
+    def _tensors(self, file: _File) -> list[TensorReport]:
+        errors = {w: self.proposal.errors.get((w, f), 0.0) for w, f in file.plan.items()}
+        total, found = sum(errors.values()), []
+        for weight in self.proposal.candidates.weights:
+            name, quantised = dtype_name(weight.tensor), file.chosen.get(weight)
+            how = (
+                quantised.describe() if quantised else Description(name, weight.tensor.nbytes, name)
+            )
+            found.append(
+                TensorReport(
+                    name=weight.name,
+                    shape=tuple(weight.tensor.shape.numpy()),
+                    bits=quantised.format.bits if quantised else weight.tensor.dtype.bitwidth,
+                    block=(quantised.format.block or None) if quantised else None,
+                    precision=how.precision,
+                    size=how.size,
+                    coverage=weight.coverage,
+                    computes_in=how.computes_in,
+                    error_share=errors.get(weight, 0.0) / total if 0 < total < math.inf else None,
+                )
+            )
+        return found
+
+    def _with_errors(self, report: Report, file: _File, trial: Trial) -> Report:
+        evaluator = self.evaluator
+        assert evaluator is not None
+        error, distances = trial.error(evaluator.all), trial.distances(evaluator.all)
+        if evaluator.is_random:
+            self.notes.append("random operators were seeded for measuring, not in the file")
+        if evaluator.floats and not any(distances.values()) and _has_changed(file):
+            inputs = "generated inputs" if self.proposal.is_estimate else "samples"
+            warn(self.notes, f"the {inputs} measure nothing: no quantised weight affects them")
+        elif self.proposal.is_estimate:
+            report = replace(report, estimated_error=error, output_errors=distances)
+        else:
+            held_out = trial.error(evaluator.held_out) if evaluator.held_out and file.plan else None
+            report = replace(report, error=error, held_out_error=held_out, output_errors=distances)
+            report = replace(report, metric=evaluator.metric.name)
+        if error == math.inf:
+            self.notes.append("an output changed its shape or became NaN; try max_error")
+            return report
+        return self._with_costs(report, file, evaluator.batches[0])
+
+    def _with_costs(self, report: Report, file: _File, batch: Mapping[str, object]) -> Report:
+        self.progress("timing the file", 0, 1)
+        source, objective = self.target.source, self.proposal.objective
+        if (original := source.file) is None:
+            storage.write(source.model, original := self.folder / "old.onnx")
+        batch = source.timed or next(iter(source.batches), batch)
+        is_timed = (modelled := objective.time(file.plan)) is not None
+        found = costs(
+            file.staged.file, original, (is_timed and objective.workload.batch()) or batch
+        )
+        new, old = found.latency, found.original_latency
+        if file.plan and new > (_SLOWER if is_timed else 1.5) * old:
+            self.notes.append(f"on this machine it is slower than the original: {new / old:.2f}x")
+        times: list[tuple[float, float]] = []
+        if modelled is not None:
+            # The cost model is scaled to pass through the two measured times.
+            saved = (objective.time({}) or 0) - modelled
+            scale = (old - new) / saved if saved > 0 and old > new else 1.0
+            for plan, error in self.proposal.tried:
+                times.append(
+                    (max(0, new + scale * ((objective.time(plan) or 0) - modelled)), error)
+                )
+        return replace(report, **found._asdict(), timed_trials=times)
+
+
+def _has_changed(file: _File) -> bool:
+    """Say whether any weight has other values than it had."""
+    return any(
+        (array := quantised.stand_in()) is None or not np.array_equal(array, weight.tensor.numpy())
+        for weight, quantised in file.chosen.items()
+    )
