@@ -17,6 +17,8 @@ SECTIONS = {
     "embedding": "Embeddings",
     "graph": "Graph surgery",
     "exporter": "Export",
+    "speed": "Export for speed",
+    "language_model": "Language models",
     "from_torch": "Export from PyTorch",
     "caffe2": "Caffe2",
 }
@@ -26,15 +28,14 @@ INTRODUCTION = """\
 
 `make bench` measures everything here and rewrites this page; `make bench ARGS=archive` does one
 part. Rivals run in turns within one run, and times are medians. A heading that ends in × is a
-ratio to the peer, where more is better. Nothing here ran on a GPU.
+ratio to the peer, where more is better. Each table names its processor.
+Nothing here ran on a GPU.
 """
 
 
 def page_text() -> str:
     """Return the page as Markdown."""
     parts = [INTRODUCTION]
-    machines = sorted({table["hardware"] for name in SECTIONS for table in _tables(name).values()})
-    parts.append(f"Hardware: {'; '.join(machines)}.\n")
     for name, heading in SECTIONS.items():
         parts.append(f"## {heading}\n\nCommand: `python -m benchmarks {name}`\n")
         for stem, table in _tables(name).items():
@@ -43,7 +44,7 @@ def page_text() -> str:
             parts.append(f"{markdown_table(table['rows'])}\n")
             if table["plot"]:
                 parts.append(f"![{table['title']}](plots/{stem}.png)\n")
-            parts.append(f"<sub>{versions}</sub>\n")
+            parts.append(f"<sub>{table['hardware']}. {versions}</sub>\n")
     return "\n".join(parts)
 
 

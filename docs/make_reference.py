@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,19 +31,30 @@ Everything on this page keeps working in every later release. Whatever is not on
 """
 
 
-def reference_text() -> str:
-    parts, seen = [INTRODUCTION], set()
+def public_members() -> dict[str, dict[str, object]]:
+    """Return each module's public classes and functions, but for those of an earlier module."""
+    found, seen = {}, set()
     for module in map(importlib.import_module, MODULES):
-        prefix = module.__name__.replace("netwright", "nw")
-        parts.append(f"## {module.__name__}\n")
-        for name in module.__all__:
-            member = getattr(module, name)
-            if not inspect.ismodule(member) and member not in seen:
-                seen.add(member)
-                parts += _describe(f"{prefix}.{name}", member)
+        members = {name: getattr(module, name) for name in module.__all__}
+        found[module.__name__] = {
+            name: member
+            for name, member in members.items()
+            if not inspect.ismodule(member) and member not in seen
+        }
+        seen.update(members.values())
+    return found
+
+
+def reference_text() -> str:
+    parts = [INTRODUCTION]
+    for module, members in public_members().items():
+        parts.append(f"## {module}\n")
+        for name, member in members.items():
+            parts += _describe(f"{module.replace('netwright', 'nw')}.{name}", member)
     parts.append("## Command line\n")
     command = typer.main.get_command(app)
     context = command.context_class(command, info_name="netwright", terminal_width=100)
+    parts.append(f"```text\n{command.get_help(context)}\n```\n")
     for name, action in command.commands.items():
         page = action.get_help(action.context_class(action, info_name=name, parent=context))
         parts.append(f"### netwright {name}\n\n```text\n{page}\n```\n")
@@ -85,8 +97,16 @@ def _signature(member: object) -> str:
 
 
 def _docstring(member: object) -> str:
-    """Return it as Markdown, with its sections of arguments as lists."""
-    text = re.sub(r"^    (\S+): ", r"- `\1`: ", inspect.getdoc(member), flags=re.M)
+    """Return it as Markdown, with its sections of arguments as lists, and examples fenced."""
+    pieces = re.split(r"(^ *>>> .*(?:\n.+)*)", inspect.getdoc(member), flags=re.M)
+    return "".join(
+        f"```pycon\n{textwrap.dedent(piece)}\n```" if number % 2 else _prose(piece)
+        for number, piece in enumerate(pieces)
+    )
+
+
+def _prose(text: str) -> str:
+    text = re.sub(r"^    (\S+): ", r"- `\1`: ", text, flags=re.M)
     text = re.sub(r"^Args:\n", "", text.replace("\n        ", "\n  "), flags=re.M)
     return re.sub(r"^(Attributes|Raises):$", r"\1:\n", text, flags=re.M)
 

@@ -7,6 +7,7 @@ the very bytes that an unbroken run writes.
 import argparse
 import re
 import sys
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -69,8 +70,11 @@ def read_words(path):
     if "\0" in text:
         sys.exit(f"error: {path} holds NUL bytes, as UTF-16 does. Save it as UTF-8 text.")
     # A repeated paragraph counts once, or the held-out part would not be new to the model.
-    paragraphs = dict.fromkeys(re.split(r"\n\s*\n", text.lower()))
-    words = re.findall(r"\w+|[.,:;?!()]", " ".join(paragraphs))
+    text = unicodedata.normalize("NFC", text.lower())
+    paragraphs = dict.fromkeys(re.split(r"\n\s*\n", text))
+    # Vowel signs and accents belong to their word, though `\w` does not match them.
+    marks = "".join(c for c in set(text) if unicodedata.category(c).startswith("M"))
+    words = re.findall(rf"[\w{marks}]+|[.,:;?!()]", " ".join(paragraphs))
     if len(words) < MIN_WORDS:
         found = f"too short, at {len(words):,} words" if text.strip() else "empty"
         sys.exit(f"error: {path} is {found}. Give a text of at least {MIN_WORDS:,} words.")

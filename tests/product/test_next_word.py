@@ -1,30 +1,21 @@
 """The main job as a user runs it: train, kill, resume, ship."""
 
-import os
 import re
-import signal
-import subprocess
-import sys
+import runpy
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+
+from tests.processes import finish, run, started, wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples/next_word.py"
 TEXT = "\n\n".join(topics.values())[:60_000]
 
 
 def command(text, out, workers=0):
-    return [sys.executable, EXAMPLE, text, "--out", out, "--workers", str(workers)]
-
-
-def kill_after(command, checkpoints):
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
-        steps = (line for line in process.stdout if line.startswith(b"step "))
-        for _ in range(checkpoints):
-            next(steps)
-        os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == -signal.SIGKILL
+    return EXAMPLE, text, "--out", out, "--workers", workers
 
 
 def test_a_killed_run_ships_the_bytes_of_an_unbroken_one(tmp_path):
@@ -33,10 +24,11 @@ def test_a_killed_run_ships_the_bytes_of_an_unbroken_one(tmp_path):
     windows.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
 
-    printed = subprocess.check_output(command(clean, unbroken), text=True)
+    printed = finish(*command(clean, unbroken), preload=None)  # with a hash seed of its own
     for workers, checkpoints in (2, 3), (0, 5), (3, 4):
-        kill_after(command(windows, broken, workers), checkpoints)
-    resumed = subprocess.check_output(command(windows, broken, 1), text=True)
+        with started(*command(windows, broken, workers)) as process:
+            wait_for(process, "step ", checkpoints)
+    resumed = finish(*command(windows, broken, 1))
 
     assert int(re.search(r"resumed at step (\d+)", resumed)[1]) > 0
     assert "\nstep " in resumed
@@ -63,7 +55,15 @@ def test_a_bad_text_is_explained(tmp_path, content, cause):
     text = tmp_path / "text.txt"
     if content is not None:
         text.write_bytes(content)
-    result = subprocess.run(command(text, tmp_path / "out"), capture_output=True, text=True)
-    assert result.returncode == 1
+    result = run(*command(text, tmp_path / "out"), status=1)
     assert re.fullmatch(f"error: {re.escape(str(text))} .*{cause}.*\n", result.stderr)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_marks_stay_in_their_word(tmp_path, form):
+    words = ["việt", "தமிழ்", "señor", "!"] * 600
+    (path := tmp_path / "text.txt").write_text(
+        unicodedata.normalize(form, " ".join(words)), "utf-8"
+    )
+    assert runpy.run_path(str(EXAMPLE))["read_words"](path) == words

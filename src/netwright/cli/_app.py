@@ -1,5 +1,6 @@
 """Gather the commands, and turn a refusal into one message and exit status 1."""
 
+import logging
 import signal
 import sys
 import warnings
@@ -9,7 +10,7 @@ import typer
 
 import netwright
 from netwright.cli import _any_file, _edits, _export
-from netwright.cli._terminal import note
+from netwright.cli._terminal import LogHandler, note
 from netwright.errors import NetwrightError
 
 app = typer.Typer(
@@ -35,11 +36,18 @@ def _options(
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Log what is read and written.")
+    ] = False,
 ) -> None:
     """Inspect, edit, convert and shrink archives, ONNX models and Caffe2 nets.
 
     Exit status: 0 for success, 1 for a refusal or a difference, 2 for wrong usage.
     """
+    if verbose:
+        logger = logging.getLogger("netwright")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(LogHandler())
 
 
 def main() -> None:

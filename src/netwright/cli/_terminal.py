@@ -1,6 +1,7 @@
 """Everything the command prints. Text from a file stays text: never markup or escape codes."""
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,13 @@ def show(text: str = "") -> None:
 def note(text: str) -> None:
     """Print a warning or an error on standard error."""
     print(*map(plain, text.split("\n")), sep="\n", file=sys.stderr)
+
+
+class LogHandler(logging.Handler):
+    """Print log records as notes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
 
 
 def show_json(document: object) -> None:

@@ -1,4 +1,4 @@
-"""Every command meets a slip with one message, and writes nothing."""
+"""Every command meets a usage error with one message, and writes nothing."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def without_data(path):
     path.with_name("weights.bin").unlink()
 
 
-SLIPS = {
+BAD_INPUTS = {
     "missing": ("a.onnx", lambda path: None, "does not exist"),
     "empty": ("a.onnx", lambda path: path.touch(), "is empty"),
     "pointer": (
@@ -44,7 +44,7 @@ SLIPS = {
         "Git LFS",
     ),
     "folder": ("a.onnx", lambda path: path.mkdir(), "folder"),
-    "foreign": ("a.txt", lambda path: path.write_text("hello, world"), "is not an archive"),
+    "another format": ("a.txt", lambda path: path.write_text("hello, world"), "is not an archive"),
     "external data": ("a.onnx", without_data, "weights.bin|already ONNX"),
     "cut short": (
         "a.onnx",
@@ -69,10 +69,10 @@ def test_every_command_is_covered(cli):
     assert {line.split()[0] for line in listed.strip().splitlines()} == set(COMMANDS)
 
 
-@pytest.mark.parametrize("slip", SLIPS)
+@pytest.mark.parametrize("case", BAD_INPUTS)
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_bad_input(name, slip, tmp_path):
-    file, make, cause = SLIPS[slip]
+def test_a_bad_input(name, case, tmp_path):
+    file, make, cause = BAD_INPUTS[case]
     make(source := tmp_path / f"é {file}")
     before = set(tmp_path.iterdir())
     with pytest.raises(nw.NetwrightError, match=cause) as caught:
