@@ -160,7 +160,13 @@ def test_packed_sequences_ignore_their_padding(path):
             packed, (hidden, cell) = self.lstm(packed)
             whole, _ = pad_packed_sequence(packed, True, -1.0, total_length=x.shape[1])
             packed, last = self.rnn(self.gru(packed, cell[:1])[0])
-            return whole, hidden, last, *pad_packed_sequence(packed)
+            return (
+                whole,
+                hidden,
+                last,
+                self.rnn(whole[..., :4].transpose(0, 1))[0],
+                *pad_packed_sequence(packed),
+            )
 
     def batch(length, *lengths):
         return torch.randn(len(lengths), length, 3), torch.tensor(lengths)

@@ -3,13 +3,14 @@
 from netwright.exporter._capture._torch import capture_module, trace
 from netwright.exporter._export import check_options, export_graph
 from netwright.exporter._search._calibration import Progress
-from netwright.exporter._search._metrics import Custom, Metric, NextTokenKL, kl
+from netwright.exporter._search._metrics import Custom, Metric, NextTokenKL, Outputs, kl
 from netwright.exporter._write._plot import check_target
 
 __all__ = [
     "Custom",
     "Metric",
     "NextTokenKL",
+    "Outputs",
     "Progress",
     "capture_module",
     "check_options",

@@ -11,7 +11,7 @@ from netwright.exporter._capture._torch._captured import Captured
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-__all__ = ["capture", "capture_module", "trace"]
+__all__ = ["capture_module", "trace"]
 
 
 def capture_module(
@@ -28,10 +28,6 @@ def capture_module(
         from netwright.exporter._capture._torch._module import capture
 
     return capture(module, samples, dynamic_shapes, input_names, output_names, opset)
-
-
-def capture(*args, **options):  # type: ignore[no-untyped-def]
-    return capture_module(*args, **options)[:2]
 
 
 def trace(

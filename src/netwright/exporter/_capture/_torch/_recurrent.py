@@ -1,7 +1,7 @@
 """Trace packed sequences as ONNX has them: a padded batch, and the length of each sequence.
 
-`torch.export` cannot follow packing, whose sizes depend on values. While `PaddedPacking` is active,
-a `PackedSequence` holds the padded batch as its data, and only recurrent layers and
+`torch.export` cannot follow packing, whose sizes depend on values. While `padded_packing` is
+active, a `PackedSequence` holds the padded batch as its data, and only recurrent layers and
 `pad_packed_sequence` may read it.
 """
 
@@ -88,42 +88,54 @@ def _forward(
     input: Tensor | PackedSequence,
     hx: State | None = None,
 ) -> object:
-    if not isinstance(input, PackedSequence):
+    if isinstance(input, PackedSequence):
+        first = [_in_order(state, input.sorted_indices) for state in _states(hx)]
+        lengths = packing.lengths[input.batch_sizes].int()
+        data, last = _run(layer, opset, input.data, lengths, first)
+        last = [_in_order(state, input.unsorted_indices) for state in last]
+        return input._replace(data=data), tuple(last) if len(last) > 1 else last[0]
+    if not isinstance(layer, nn.RNN) or input.ndim != 3:
         return type(layer).forward(layer, input, hx)
+    time = int(layer.batch_first)  # torch would unroll a plain RNN, for one length
+    data, last = _run(layer, opset, input.movedim(time, 0), None, _states(hx))
+    return data.movedim(0, time), last[0]
+
+
+def _states(hx: State | None) -> list[Tensor]:
+    return [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
+
+
+def _run(
+    layer: nn.RNNBase, opset: int, data: Tensor, lengths: Tensor | None, first: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Put [steps, batch, features] through ONNX's own operator, and return the last states too."""
     if layer.proj_size:
         raise ExportError(
             "ONNX's LSTM has no proj_size, so a packed sequence cannot go through this one. "
             "Give it the padded batch, or project with a Linear after it."
         )
-    data, lengths = input.data, packing.lengths[input.batch_sizes].int()
     operator, activations, _ = _CELLS[layer.mode]
     ways, width = 1 + layer.bidirectional, layer.hidden_size
     steps, batch = data.shape[:2]
-    attributes: dict[str, int | str | list[str]] = {
-        "hidden_size": width,
-        "direction": "bidirectional" if layer.bidirectional else "forward",
-        "activations": activations * ways,
-        **({"linear_before_reset": 1} if operator == "GRU" else {}),
-    }
-    first = [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
-    first = [_in_order(state, input.sorted_indices) for state in first]
     count, last = 1 + (operator == "LSTM"), []
     for depth in range(layer.num_layers):
         starts = [state[depth * ways : (depth + 1) * ways] for state in first]
         data, *states = torch.onnx.ops.symbolic_multi_out(
             operator,
             [data, *_weights(layer, depth), lengths, *starts],
-            dict(attributes),
+            {
+                "hidden_size": width,
+                "direction": "bidirectional" if layer.bidirectional else "forward",
+                "activations": activations * ways,
+                **({"linear_before_reset": 1} if operator == "GRU" else {}),
+            },
             dtypes=[data.dtype] * (1 + count),
             shapes=[[steps, ways, batch, width], *[[ways, batch, width]] * count],
             version=opset,
         )
         data = data.transpose(1, 2).flatten(2)
         last.append(states)
-    ends = [
-        _in_order(torch.cat(parts), input.unsorted_indices) for parts in zip(*last, strict=True)
-    ]
-    return input._replace(data=data), tuple(ends) if operator == "LSTM" else ends[0]
+    return data, [torch.cat(parts) for parts in zip(*last, strict=True)]
 
 
 def _in_order(state: Tensor, indices: Tensor | None) -> Tensor:

@@ -69,5 +69,6 @@ def trace(
     kept = {value.name: value for value in model.graph.inputs}
     if unread := [name for name in names if name not in kept]:
         raise ExportError(f"the TorchScript module never reads {unread}. Pass None for each.")
-    tidy(model)
+    with quiet():
+        tidy(model)
     return Traced(model, dict.fromkeys(axes, _axes.Bounds()))

@@ -7,7 +7,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,22 +66,20 @@ def trace(
         for axis, symbol in symbol_of.items()
     }
     _axes.label_symbols(model, symbol_of)
-    tidy(model)
-    onnx_fusions.fuse(model)  # into the operators of opset 23 and later
+    with quiet():
+        tidy(model)
+        onnx_fusions.fuse(model)  # into the operators of opset 23 and later
     return Traced(model, bounds)
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hide torch's remarks on its own internals; comparing with the module is the real check."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ["torch.onnx", "onnxscript"]):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _untraceable(name: str, error: BaseException) -> ExportError:
