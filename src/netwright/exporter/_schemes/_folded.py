@@ -9,17 +9,21 @@ too, and elsewhere it runs again on every call.
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from netwright.exporter._schemes._codes import Codes, add_dequantisers
+from netwright.exporter._schemes._cost import unpacking_share
 from netwright.exporter._schemes._gptq import inverse, to_codes
 from netwright.exporter._schemes._moments import compensation_of, moments_of
 from netwright.exporter._schemes._scheme import Format, Quantised, Scheme
 from netwright.exporter._schemes._weights import Statistic, Weight
 
 _BLOCKS = (None, 128, 64, 32, 16)
+_LARGEST_UNPACKED = 32 << 20  # bytes
+_MOSTLY_LOOKUPS = 0.4
 _NODE_BYTES = 70
 _ROWS_AT_ONCE = 4096
 _SAMPLED_ELEMENTS = 1 << 16
@@ -97,8 +101,23 @@ class Folded(Scheme):
         add_dequantisers(model, codes, self.keeps_packed)
 
     def keeps_packed(self, weight: Weight) -> bool:
-        """Say whether a table stays small in memory, its rows being dequantised after a lookup."""
-        return True
+        """Say whether a table stays small in memory, its rows being dequantised after a lookup.
+
+        That would make a model that is nearly all lookups several times slower. There, a table of
+        modest size is dequantised once, when the file is loaded.
+        """
+        return weight.tensor.nbytes > _LARGEST_UNPACKED or not self._is_mostly_lookups
+
+    @cached_property
+    def _is_mostly_lookups(self) -> bool:
+        tables = others = 0  # bytes; they spare most models the run that finds their shapes
+        for value in self.workload.model.graph.initializers.values():
+            size = 0 if value.const_value is None else value.const_value.nbytes
+            if size <= _LARGEST_UNPACKED and all(n.op_type == "Gather" for n in value.consumers()):
+                tables += size
+            else:
+                others += size
+        return tables > others and unpacking_share(self.workload) > _MOSTLY_LOOKUPS
 
 
 def some_rows(weight: Weight) -> np.ndarray:

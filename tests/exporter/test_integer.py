@@ -1,0 +1,313 @@
+"""`optimize="speed"`: the integer schemes, against ONNX Runtime and ONNX's reference evaluator."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+import netwright as nw
+
+LEVELS = onnxruntime.GraphOptimizationLevel
+
+
+class Graph:
+    """`g.Relu(x)` adds a node, and an array among its inputs becomes a weight."""
+
+    def __init__(self, opset=18):
+        self.opset, self.nodes, self.weights, self.rng = opset, [], [], np.random.default_rng(0)
+
+    def __getattr__(self, op_type):
+        def add(*inputs, **attributes):
+            names = [item if isinstance(item, str) else self.weight(item) for item in inputs]
+            output = f"t{len(self.nodes)}"
+            self.nodes.append(helper.make_node(op_type, names, [output], **attributes))
+            return output
+
+        return add
+
+    def weight(self, array, name=None):
+        array = np.asarray(array)
+        array = array.astype(np.float32) if array.dtype == float else array
+        self.weights.append(numpy_helper.from_array(array, name or f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def random(self, *shape):
+        fan_in = np.prod(shape[1:]) if len(shape) > 2 else shape[0]
+        return self.rng.standard_normal(shape) / fan_in**0.5
+
+    def conv(self, x, filters, channels, *kernel, name=None, **attributes):
+        if "auto_pad" not in attributes:
+            attributes.setdefault("pads", [size // 2 for size in kernel] * 2)
+        weight = self.weight(self.random(filters, channels, *kernel), name)
+        return self.Conv(x, weight, self.random(filters), **attributes)
+
+    def save(self, path, inputs, *outputs):
+        """`inputs` has each input's shape. One named `ids` is int64."""
+        given = [
+            helper.make_tensor_value_info(n, 7 if n == "ids" else 1, s) for n, s in inputs.items()
+        ]
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "net", given, results, self.weights)
+        opsets = [helper.make_opsetid("", self.opset)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+        onnx.save(onnx.shape_inference.infer_shapes(model, strict_mode=True), path)
+        return path
+
+
+def normal(*shape, count=8, seed=1):
+    rng = np.random.default_rng(seed)
+    return [{"x": rng.standard_normal(shape, np.float32)} for _ in range(count)]
+
+
+def session(path, level=LEVELS.ORT_ENABLE_ALL, save_as=""):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level, options.log_severity_level = level, 3
+    options.optimized_model_filepath = str(save_as)
+    return onnxruntime.InferenceSession(path, options)
+
+
+def distance(expected, actual):
+    """Return the worst output's relative L2 distance."""
+    assert [array.shape for array in expected] == [array.shape for array in actual]
+    pairs = zip(expected, actual, strict=True)
+    return max(np.linalg.norm(e - a) / np.linalg.norm(e) for e, a in pairs)
+
+
+def error(original, path, batches):
+    """Return the error, with or without ONNX Runtime's optimisations, whichever is worse."""
+
+    def outputs(model):
+        return [np.stack(o) for o in zip(*(model.run(None, b) for b in batches), strict=True)]
+
+    expected = outputs(session(original))
+    levels = LEVELS.ORT_ENABLE_ALL, LEVELS.ORT_DISABLE_ALL
+    return max(distance(expected, outputs(session(path, level))) for level in levels)
+
+
+def operators(path):
+    return Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+def kernels(path):
+    """Count what ONNX Runtime runs after its fusions, but before it changes layouts."""
+    session(path, LEVELS.ORT_ENABLE_EXTENDED, fused := path.with_suffix(".fused.onnx"))
+    return operators(fused)
+
+
+def fast(original, **options):
+    """Export for speed, and check what holds for every such file."""
+    path = original.with_name("fast.onnx")
+    report = nw.export(original, path, optimize="speed", **options)
+    model = onnx.load(path)
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {""}
+    assert path.stat().st_size <= original.stat().st_size
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if position := {"MatMulInteger": 1, "QLinearConv": 3}.get(node.op_type):
+            # Two products with uint8 are added in 16 bits where a processor lacks VNNI.
+            assert 2 * 255 * np.abs(stored[node.input[position]].astype(int)).max() < 2**15
+    return path, report
+
+
+def encoder(folder, width=128):
+    """A transformer's feed-forward block, with the outlying channels that trained ones have."""
+    g = Graph(20)
+    gain = np.where(np.arange(width) % 32, 1.0, 30.0)
+    x = g.LayerNormalization("x", gain)
+    up = g.weight(g.random(width, 4 * width) / gain[:, None], "up")
+    hidden = g.Gelu(g.Add(g.MatMul(x, up), g.random(4 * width)))
+    y = g.Add(g.random(width), g.MatMul(hidden, g.weight(g.random(4 * width, width), "down")))
+    return g.save(folder / "float.onnx", {"x": ["N", "T", width]}, y)
+
+
+@pytest.mark.parametrize(("opset", "has_samples"), [(9, True), (13, False), (21, True)])
+def test_every_spelling_of_a_product_computes_in_integers(tmp_path, opset, has_samples):
+    g = Graph(opset)
+    shared, table = g.weight(g.random(67, 67)), g.weight(g.random(90, 67))
+    x = g.Add("x", g.Gather(table, "ids"))
+    outputs = [
+        g.Gemm(x, g.random(40, 67), g.random(40), transB=1, alpha=0.5, beta=-2.0),
+        g.Gemm(g.Relu(x), g.random(67, 67), x, beta=0.25),
+        g.Gemm(x, g.random(67, 33), g.random(1, 33)),
+        g.MatMul(g.MatMul(x, shared), shared),
+        g.MatMul(x, g.Transpose(table)),
+        g.MatMul(g.ReduceMax(x, [0], keepdims=0) if opset > 17 else x, g.random(67, 50)),
+        product := g.MatMul(x, g.random(67, 45)),
+        g.Add(product, g.random(45)),
+    ]
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 67], "ids": ["N"]}, *outputs)
+    batches = [b | {"ids": np.arange(n, n + 24)} for n, b in enumerate(normal(24, 67, count=12))]
+    path, _ = fast(original, bits=8, samples=batches[:8] if has_samples else None)
+
+    assert not operators(path).keys() & {"MatMul", "Gemm"}
+    assert kernels(path)["MatMulIntegerToFloat"] == 8
+    assert error(original, path, batches[8:]) < 0.03
+
+
+def test_a_token_depends_neither_on_its_batch_nor_on_the_samples_size(tmp_path):
+    g = Graph(19)
+    y = g.MatMul(g.Relu(g.MatMul("x", g.random(384, 384))), g.random(384, 256))
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 384]}, y)
+    x = normal(5, 384, seed=2)[0]["x"] * np.float32([[1e-6], [1], [1e6], [40], [0]])
+    (expected,) = session(original).run(None, {"x": x})
+    for options in {"bits": 8}, {"max_error": 0.2}:
+        path, _ = fast(original, samples=normal(64, 384), **options)
+        assert operators(path)["MatMulInteger"] == 2
+        (actual,) = (model := session(path)).run(None, {"x": x})
+        for row in range(4):
+            assert distance([expected[row]], [actual[row]]) < 0.04
+            assert (model.run(None, {"x": x[[row]]})[0] == actual[row]).all()
+        assert not actual[4].any()
+        assert model.run(None, {"x": x[:0]})[0].shape == (0, 256)
+        (exact,) = ReferenceEvaluator(str(path)).run(None, {"x": x})
+        np.testing.assert_allclose(actual, exact, rtol=0, atol=2e-3 * abs(actual).max())
+
+
+def test_smoothing_beats_quantize_dynamic_where_channels_are_outliers(tmp_path):
+    original, unseen = encoder(tmp_path), normal(2, 40, 128, seed=2)
+    peer = tmp_path / "peer.onnx"
+    quantize_dynamic(original, peer, per_channel=True, weight_type=QuantType.QUInt8)
+    path, _ = fast(original, bits=8, samples=normal(2, 40, 128))
+    assert error(original, path, unseen) < error(original, peer, unseen) / 3
+
+
+def test_the_search_trades_time_for_error_and_gives_the_same_bytes(tmp_path):
+    original, samples = encoder(tmp_path), normal(4, 64, 128)
+    found = []
+    for budget in 0.1, 0.018, 0.003:
+        path, _ = fast(original, max_error=budget, samples=samples)
+        assert error(original, path, normal(4, 64, 128, seed=2)) <= 1.05 * budget
+        found.append(operators(path))
+        if budget == 0.1:
+            data = path.read_bytes()
+            assert fast(original, max_error=budget, samples=samples)[0].read_bytes() == data
+    assert [own["MatMulInteger"] for own in found] == [2, 1, 0]
+    assert not found[0]["ReduceMax"], "after a normalisation, one calibrated scale is enough"
+
+
+def test_a_layer_too_small_to_gain_stays_float(tmp_path):
+    g = Graph()
+    y = g.Gemm(g.Flatten(g.Relu(g.conv("x", 8, 3, 3, 3))), g.random(8 * 36, 10))
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 3, 6, 6]}, y)
+    path, _ = fast(original, max_error=0.5, samples=normal(2, 3, 6, 6))
+    assert not operators(path).keys() & {"MatMulInteger", "QLinearConv", "QuantizeLinear"}
+
+
+def batch_norm(g, x, channels):
+    scale = g.rng.uniform(0.05, 2, channels) * g.rng.choice([-1, 1], channels)
+    scale[0] = 0  # a dead filter, whose bias is all there is
+    spread = g.rng.uniform(0.5, 2, channels)
+    return g.BatchNormalization(x, scale, g.random(channels), g.random(channels), spread)
+
+
+def residual(g):
+    x = g.Relu(batch_norm(g, g.conv("x", 32, 16, 3, 3), 32))
+    x = g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])
+    for _ in range(2):
+        x = g.Relu(g.Add(x, g.conv(g.Relu(g.conv(x, 32, 32, 3, 3)), 32, 32, 1, 1)))
+    return g.conv(g.GlobalAveragePool(x), 40, 32, 1, 1)
+
+
+def mobile(g):
+    x = g.conv("x", 32, 16, 1, 1)
+    wide = g.Clip(g.Mul(g.conv(x, 96, 32, 1, 1), g.rng.uniform(0.1, 6, (96, 1, 1))), 0.0, 6.0)
+    wide = g.Pad(g.Identity(wide), [0, 0, 1, 1, 0, 0, 1, 1])
+    wide = g.Clip(g.conv(wide, 96, 1, 3, 3, group=96, pads=[0] * 4), 0.0, 6.0)
+    x = g.Add(x, g.Add(g.conv(wide, 32, 96, 1, 1), g.random(1, 32, 1, 1)))
+    return g.conv(g.ReduceMean(x, [-1, -2]), 40, 32, 1, 1)
+
+
+def branching(g):
+    left = g.Relu(g.conv("x", 30, 8, 3, 3, group=2, dilations=[2, 2], pads=[2] * 4))
+    right = g.Clip(g.conv("x", 34, 16, 4, 2, auto_pad="SAME_UPPER"), 0.0, 1.5)
+    x = g.AveragePool(g.Concat(left, right, left, axis=1), kernel_shape=[3, 3], pads=[1] * 4)
+    return g.conv(x, 21, 94, 3, 3, strides=[2, 1])
+
+
+def audio(g):
+    x = g.conv("x", 48, 16, 7)
+    return g.Add(x, g.conv(g.LeakyRelu(x, alpha=0.1), 48, 48, 3, dilations=[3], pads=[3, 3]))
+
+
+def volume(g):
+    return g.conv(g.Relu(g.conv("x", 16, 16, 3, 3, 3)), 16, 16, 3, 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("build", "opset", "sides"),
+    [
+        (residual, 9, (12, 12)),
+        (residual, 21, (12, 12)),
+        (mobile, 18, (12, 12)),
+        (branching, 13, (12, 12)),
+        (audio, 15, (100,)),
+        (volume, 18, (6, 6, 6)),
+    ],
+)
+def test_a_chain_of_convolutions_pays_for_one_conversion(tmp_path, build, opset, sides):
+    g = Graph(opset)
+    y = build(g)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 16, *"DHW"[-len(sides) :]]}, y)
+    path, _ = fast(original, bits=8, samples=normal(8, 16, *sides))
+
+    run = kernels(path)
+    assert run["QLinearConv"] == operators(original)["Conv"]
+    assert run["QuantizeLinear"] == run["DequantizeLinear"] == 1
+    assert not run.keys() & {"Conv", "Relu", "Clip", "Add", "BatchNormalization"}
+    assert error(original, path, normal(3, 16, *(side + 1 for side in sides), seed=2)) < 0.04
+
+
+def test_floats_inside_a_chain_stay_floats(tmp_path):
+    """ONNX Runtime quantises a float convolution by itself, if it finds it between DQ and Q."""
+    g = Graph()
+    seen = g.Relu(g.conv("x", 32, 16, 3, 3))
+    gated = g.conv(g.conv(seen, 32, 32, 3, 3, name="exact"), 32, 32, 3, 3)
+    y = g.conv(g.Add(g.Mul(gated, g.Sigmoid(gated)), seen), 32, 32, 1, 1)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 16, 10, 10]}, y, seen)
+    path, _ = fast(original, bits=8, samples=normal(8, 16, 10, 10), exclude="exact")
+
+    assert (kernels(path)["QLinearConv"], kernels(path)["Conv"]) == (3, 1)
+    assert error(original, path, normal(3, 16, 10, 10, seed=2)) < 0.04
+
+
+def test_the_search_keeps_a_slow_layer_in_integers_so_as_not_to_break_a_chain(tmp_path):
+    g = Graph()
+    x = g.Relu(g.conv(g.Relu(g.conv("x", 64, 64, 3, 3)), 64, 1, 3, 3, group=64))
+    y = g.conv(x, 64, 64, 3, 3)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 64, 28, 28]}, y)
+    path, _ = fast(original, max_error=0.06, samples=normal(1, 64, 28, 28))
+    assert operators(path)["QLinearConv"] == 3
+    assert error(original, path, normal(1, 64, 28, 28, seed=2)) <= 1.05 * 0.06
+
+
+def test_channels_that_are_quiet_on_the_samples_survive(tmp_path):
+    g = Graph()
+    y = g.conv(g.Relu(g.conv("x", 32, 16, 3, 3)), 32, 32, 3, 3)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 16, 10, 10]}, y)
+    samples = normal(8, 16, 10, 10)
+    for batch in samples:
+        batch["x"][:, 0] = 0
+    path, _ = fast(original, bits=8, samples=samples)
+    unseen = normal(3, 16, 10, 10, seed=2)
+    for batch in unseen:
+        batch["x"][:, 0] /= 4
+    assert error(original, path, unseen) < 0.04
+
+
+@pytest.mark.parametrize("optimize", ["size", "speed"])
+def test_a_model_of_lookups_runs_the_float_models_kernels(tmp_path, optimize):
+    g = Graph()
+    y = g.ReduceSum(g.Mul(g.Gather(g.random(2000, 32), "ids"), "x"), [-1], keepdims=0)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 1, 32], "ids": ["N", "M"]}, y)
+    ids = np.random.default_rng(0).integers(2000, size=(8, 64, 30))
+    samples = [batch | {"ids": own} for batch, own in zip(normal(64, 1, 32), ids, strict=True)]
+    path = tmp_path / "small.onnx"
+    nw.export(original, path, samples=samples, max_error=0.03, optimize=optimize)
+    assert path.stat().st_size < original.stat().st_size / 3
+    assert kernels(path) == kernels(original)
