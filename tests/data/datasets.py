@@ -34,3 +34,8 @@ class Stream(torch.utils.data.IterableDataset):
         worker = torch.utils.data.get_worker_info()
         items = range(worker.id, 11, worker.num_workers) if worker else range(11)
         return map(noisy, items)
+
+
+def read_noisy(shard):
+    shift = noisy(0)  # drawn once, for the whole shard
+    return (noisy(index) + shift for index in shard)

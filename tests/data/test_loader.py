@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import warnings
 from collections import Counter
 
 import datasets
@@ -16,31 +17,9 @@ from torch.utils import data
 import netwright as nw
 from netwright.errors import ArgumentError, StateError
 from tests.data.datasets import Batched, Noisy, Stream
+from tests.data.resuming import assert_resumes, in_process_group, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-def run(loader, epochs=2):
-    """Return the events of a run, and the state after each."""
-    events, states = [], []
-    for epoch in loader.epochs(epochs):
-        for batch in loader:
-            values = batch["x"] if isinstance(batch, dict) else batch
-            events.append((epoch, loader.batch_index, values.tolist()))
-            states.append(loader.state_dict())
-        events.append(f"end of {epoch}")
-        states.append(loader.state_dict())
-    return events, states
-
-
-def assert_resumes(make, make_resumed=None, stride=1):
-    events, states = run(make())
-    assert len(events) > 4
-    for done in range(1, len(states) + 1, stride):
-        loader = (make_resumed or make)()
-        loader.load_state_dict(states[done - 1])
-        assert run(loader)[0] == events[done:]
-    return events
 
 
 @pytest.mark.parametrize(
@@ -70,6 +49,12 @@ def test_every_step_resumes_with_other_workers(options, stride):
         lambda: nw.DataLoader(Noisy(10), 4, sampler=data.RandomSampler(range(10))),
         lambda: nw.DataLoader(Noisy(10), 4, sampler=nw.data.WeightedSampler([1, 2], 9, seed=0)),
         lambda: nw.DataLoader(Noisy(10), batch_sampler=[[3, 1], [9], [0, 0, 2]]),
+        lambda: nw.DataLoader(
+            Noisy(9), 4, sampler=nw.data.MixtureSampler([2, 7], [1, 1], 9, seed=0)
+        ),
+        lambda: nw.DataLoader(
+            Noisy(6), batch_sampler=nw.data.TokenBatchSampler(range(6), 7, seed=0)
+        ),
         lambda: nw.DataLoader(Stream(), 4),
         lambda: nw.DataLoader(Stream(), 4, num_workers=2),
         lambda: nw.DataLoader(Stream(), 4, sampler=nw.data.StreamSampler(7)),
@@ -78,9 +63,11 @@ def test_every_step_resumes_with_other_workers(options, stride):
         "getitems",
         "unbatched",
         "collate",
-        "foreign",
+        "third-party",
         "weighted",
         "batches",
+        "mixture",
+        "tokens",
         "stream",
         "streams",
         "counted",
@@ -111,7 +98,7 @@ def test_a_stream_refuses_another_number_of_workers():
         nw.DataLoader(Stream(), 4, num_workers=1).load_state_dict(state)
 
 
-def test_the_callers_generators_are_left_alone():
+def test_the_callers_rngs_are_left_alone():
     def draws(between):
         torch.manual_seed(0), np.random.seed(0), random.seed(0), np.random.standard_normal()
         between()
@@ -194,3 +181,66 @@ def test_refusals():
         nw.DataLoader(range(9), shuffle=True).load_state_dict(nw.DataLoader(range(9)).state_dict())
     with pytest.raises(ArgumentError, match="in_order"):
         nw.DataLoader(range(9), in_order=False)
+
+
+def stop(*_):
+    return next(iter(()))
+
+
+class Stops(data.Dataset):
+    __len__, __getitem__ = lambda _: 4, stop
+
+
+class NeverOpens(data.IterableDataset):
+    __iter__ = stop
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Stops(), {}),
+        (Stops(), {"num_workers": 1}),
+        (range(4), {"collate_fn": stop}),
+        (range(4), {"worker_init_fn": stop, "num_workers": 1}),
+        (Stream(), {"collate_fn": stop}),
+        (NeverOpens(), {}),
+        (nw.data.Shards(["a"], stop, sizes=[4]), {}),
+        (nw.data.Shards(["ab"], iter, sizes=[2]), {"collate_fn": stop}),
+    ],
+)
+def test_a_stop_iteration_from_the_users_code_ends_no_epoch(dataset, options):
+    loader = nw.DataLoader(dataset, 2, **options)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(loader)
+    assert loader.state_dict()["epoch"] == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "warns"),
+    [
+        (lambda: nw.data.WeightedSampler([1, 2], 4, seed=0), True),
+        (lambda: data.DataLoader(range(4), sampler=nw.data.SequentialSampler(4)), True),
+        (
+            lambda: nw.DataLoader(range(4), sampler=nw.data.MixtureSampler([4], [1], 4, seed=0)),
+            True,
+        ),
+        (lambda: nw.DataLoader([0], batch_sampler=nw.data.TokenBatchSampler([1], 1, seed=0)), True),
+        (lambda: nw.DataLoader(range(4), sampler=data.RandomSampler(range(4))), True),
+        (
+            lambda: nw.DataLoader(range(4), sampler=nw.data.SequentialSampler(4), world_size=1),
+            False,
+        ),
+        (
+            lambda: nw.DataLoader(range(4), sampler=nw.data.SequentialSampler(4, world_size=1)),
+            False,
+        ),
+        (lambda: nw.DataLoader(range(4), sampler=data.DistributedSampler(range(4), 2, 1)), False),
+        (lambda: nw.DataLoader(Stream(), sampler=nw.data.StreamSampler(4)), False),
+        (lambda: nw.DataLoader(range(4), shuffle=True), False),
+    ],
+)
+def test_a_sampler_without_a_rank_warns_in_a_process_group(make, warns):
+    source = make()  # before the group starts, as scripts often do
+    with in_process_group(1, 2), warnings.catch_warnings(record=True, action="always") as caught:
+        assert list(source)
+    assert ["has no rank" in str(warning.message) for warning in caught] == [True] * warns

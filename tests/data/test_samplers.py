@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
@@ -12,13 +10,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netwright.data import RandomSampler, SequentialSampler, StreamSampler, WeightedSampler
+from netwright.data import (
+    MixtureSampler,
+    RandomSampler,
+    SequentialSampler,
+    StreamSampler,
+    WeightedSampler,
+)
 from netwright.errors import ArgumentError, StateError
+from tests.processes import finish
 
 KINDS = {
     "sequential": lambda size, **shard: SequentialSampler(size, **shard),
     "random": lambda size, **shard: RandomSampler(size, seed=3, **shard),
     "weighted": lambda size, **shard: WeightedSampler(range(1, 200), size, seed=3, **shard),
+    "mixture": lambda size, **shard: MixtureSampler([3, 50], [2, 1], size, seed=3, **shard),
     "distinct": lambda size, **shard: WeightedSampler(
         range(1, 200), size, seed=3, replacement=False, **shard
     ),
@@ -118,7 +124,7 @@ def test_a_stream_sampler_counts():
         (WeightedSampler([1, 2], 5, seed=0), WeightedSampler([1, 3], 5, seed=0), "2.*3"),
     ],
 )
-def test_a_foreign_state_is_refused_with_both_values(saved, given, message):
+def test_another_samplers_state_is_refused_with_both_values(saved, given, message):
     with pytest.raises(StateError, match=message):
         given.load_state_dict(saved.state_dict())
 
@@ -133,5 +139,5 @@ def test_samplers_need_no_torch():
     code = (
         "import sys, netwright as nw; list(nw.data.RandomSampler(9, seed=0)); print(*sys.modules)"
     )
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    modules = finish("-c", code, preload=None).split()
     assert "torch" not in modules

@@ -1,26 +1,42 @@
-"""Samplers and a loader that resume in the middle of an epoch, bit for bit.
+"""Samplers, shards and a loader that resume in the middle of an epoch, bit for bit.
 
-The samplers need only NumPy. `DataLoader` needs torch, and loads on first use.
+The samplers need only NumPy. `DataLoader` and `Shards` need torch, and load on first use.
 """
 
 from typing import TYPE_CHECKING
 
 from netwright._extras import needs_extra as _needs_extra
+from netwright.data._mixture import MixtureSampler
 from netwright.data._samplers import RandomSampler, SequentialSampler, StreamSampler
+from netwright.data._token_batches import TokenBatchSampler
 from netwright.data._weighted import WeightedSampler
 
-__all__ = ["DataLoader", "RandomSampler", "SequentialSampler", "StreamSampler", "WeightedSampler"]
+__all__ = [
+    "DataLoader",
+    "MixtureSampler",
+    "RandomSampler",
+    "SequentialSampler",
+    "Shards",
+    "StreamSampler",
+    "TokenBatchSampler",
+    "WeightedSampler",
+]
 
 if TYPE_CHECKING:
     from netwright.data._loader import DataLoader
+    from netwright.data._shards import Shards
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "DataLoader":
-            raise AttributeError(f"module 'netwright.data' has no attribute {name!r}")
-        with _needs_extra("netwright.DataLoader"):
-            from netwright.data._loader import DataLoader
-        return DataLoader
+        if name == "DataLoader":
+            with _needs_extra("netwright.DataLoader"):
+                from netwright.data._loader import DataLoader
+            return DataLoader
+        if name == "Shards":
+            with _needs_extra("netwright.data.Shards"):
+                from netwright.data._shards import Shards
+            return Shards
+        raise AttributeError(f"module 'netwright.data' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return list(__all__)

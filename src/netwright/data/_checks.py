@@ -1,10 +1,12 @@
 """Refuse bad arguments and states before anything has changed."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from netwright.data._order import MAX_SIZE
+import numpy as np
+
+from netwright.data._order import MAX_SIZE, Indices
 from netwright.errors import ArgumentError, StateError
 
 STATE_VERSION = 1
@@ -25,12 +27,36 @@ def whole_number(name: str, value: Any, low: int = 0, high: int = MAX_SIZE) -> i
     return number
 
 
-def valid_seed(seed: Any) -> int:
+def whole_numbers(name: str, values: Any, each: str) -> Indices:
+    """Return a copy of a list, array or tensor that has a count for `each` thing."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().numpy()
+    elif not isinstance(values, np.ndarray | Mapping | str) and isinstance(values, Iterable):
+        values = list(values)
+    remedy = f"Give a list with one integer for each {each}."
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ArgumentError(f"{name} holds sequences. {remedy}") from None
+    if array.ndim != 1:
+        found = f"has shape {array.shape}" if array.ndim else f"is a {type(values).__name__}"
+        raise ArgumentError(f"{name} {found}. {remedy}")
+    if array.dtype.kind not in "iuf":
+        array = np.array([whole_number(f"{name}[{n}]", x) for n, x in enumerate(array.tolist())])
+    is_count = (array >= 0) & (array <= MAX_SIZE) & (np.floor(array) == array)
+    if (bad := np.flatnonzero(~is_count)).size:
+        raise ArgumentError(
+            f"{name}[{bad[0]}] is {array[bad[0]]}, but must be an integer from 0 to 2**60."
+        )
+    return array.astype(np.int64)
+
+
+def valid_seed(seed: object) -> int:
     """Return a seed in the range that `torch.manual_seed` takes."""
     return whole_number("seed", seed, -(2**63), 2**64 - 1)
 
 
-def check_layout(state: Any, own: Mapping[str, Any], owner: str) -> None:
+def check_layout(state: object, own: Mapping[str, object], owner: str) -> None:
     """Refuse a state without the version and the entries of `own`, the owner's present state."""
     remedy = f"Pass what state_dict() of netwright's {owner} returned."
     if not isinstance(state, Mapping):
@@ -50,7 +76,7 @@ def check_layout(state: Any, own: Mapping[str, Any], owner: str) -> None:
             raise StateError(f"{owner} cannot load a state with {name} {state[name]!r}. {remedy}")
 
 
-def check_same(saved: Mapping[str, Any], own: Mapping[str, Any], owner: str) -> None:
+def check_same(saved: Mapping[str, object], own: Mapping[str, object], owner: str) -> None:
     """Refuse a state that differs from `own` in any of its entries, giving both values."""
     for name, value in own.items():
         if saved.get(name) != value:

@@ -5,9 +5,30 @@ which: another plain pass starts a new epoch, while selecting an epoch returns t
 the last place that no peek can have moved.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
-Bookmark = dict[str, Any]
+States = dict[str, object]  # what a dataset keeps for itself, by path
+
+
+class Bookmark(TypedDict, total=False):
+    """Where a source stands that a position alone cannot continue."""
+
+    stages: list[list[int]]  # of `Shards`; the rest is of a third-party sampler or a stream
+    epoch: int
+    items: int
+    done: bool
+    state: object  # its own, if it has one. Otherwise, for a replay:
+    draws: list[list[int]]  # runs of equal draws: [items asked for, times]
+    rngs: States  # as they were before the first draw
+    digest: int  # of the items drawn
+    checksum: int  # what release 0.1 stored in place of a digest, for samplers alone
+
+
+class Copies(NamedTuple):
+    """The state of each worker's copy of the dataset, and the worker whose batch comes next."""
+
+    states: tuple[States | None, ...] = ()
+    turn: int = 0
 
 
 class Progress(NamedTuple):
@@ -18,8 +39,13 @@ class Progress(NamedTuple):
     batches: int = 0  # in all epochs
     batch_index: int = -1
     ended: bool = False
-    bookmarks: tuple[Bookmark | None, ...] = ()  # of a foreign sampler, or a stream per worker
+    bookmarks: tuple[Bookmark | None, ...] = ()  # one, or for a stream one per worker
     turn: int = 0  # the worker whose copy of a stream gives the next batch
+    copies: Copies = Copies()
+
+    def start_of(self, epoch: int) -> "Progress":
+        """Return the start of an epoch, with what carries over from here."""
+        return Progress(epoch, batches=self.batches, copies=self.copies)
 
     def upcoming(self) -> "Progress":
         """Return the place to continue from, which after a whole pass is the next epoch."""
@@ -46,7 +72,7 @@ class Cursor:
             return
         start = self.anchor.upcoming()
         if start.epoch != epoch:
-            start = Progress(epoch, batches=self.now.batches)
+            start = self.now.start_of(epoch)
         self.move_to(start if start.position else start._replace(batch_index=-1))
 
     def hold(self, epoch: int) -> Progress:
@@ -59,11 +85,12 @@ class Cursor:
     def begin_pass(self) -> Progress:
         """Return where a new pass starts."""
         if self.held is not None:
-            return Progress(self.held.epoch) if self.now.ended else self.held
+            again = Progress(self.held.epoch, copies=self.now.copies)
+            return again if self.now.ended else self.held
         if self.now.ended:
             self.now = self.now.upcoming()
         elif self._passed:
-            self.now = Progress(self.now.epoch + 1, batches=self.now.batches)
+            self.now = self.now.start_of(self.now.epoch + 1)
         self._passed = True
         return self.now
 

@@ -1,11 +1,11 @@
 """A DataLoader that resumes at any batch, with the same samples and the same augmentation."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
-from torch.utils.data import BatchSampler, Dataset, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import BatchSampler, Dataset, IterableDataset
 
 from netwright.data._checks import (
     STATE_VERSION,
@@ -14,12 +14,25 @@ from netwright.data._checks import (
     valid_seed,
     whole_number,
 )
-from netwright.data._cursor import Cursor, Progress
-from netwright.data._fetch import Fetcher, IndexFetcher, StreamFetcher
-from netwright.data._foreign import own_generators
-from netwright.data._pass import Pass
-from netwright.data._samplers import RandomSampler, Sampler, SequentialSampler, StreamSampler
-from netwright.data._sources import ForeignSampler, OwnSampler, Source, Stream, length
+from netwright.data._choosing import (
+    check_supported,
+    default_sampler,
+    index_source,
+    state_of,
+    warn_if_unsharded,
+)
+from netwright.data._cursor import Copies, Cursor, Progress
+from netwright.data._dataset_record import DatasetRecord, Topology, check_entry
+from netwright.data._order import derive_keys
+from netwright.data._pass import Pass, Started, jobs
+from netwright.data._routes import Setting, Source, length
+from netwright.data._runner import Runner
+from netwright.data._samplers import RandomSampler, Sampler, StreamSampler, process_group
+from netwright.data._shard_source import ShardSource
+from netwright.data._shards import Shards
+from netwright.data._sources import OwnSampler
+from netwright.data._streams import Stream
+from netwright.data._third_party import own_generators
 from netwright.data._workers import Workers
 from netwright.errors import ArgumentError, StateError
 
@@ -30,12 +43,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """Torch's DataLoader, with a state that continues it bit for bit from any batch.
 
     Each batch is fetched and collated under torch, NumPy and `random` generators seeded from
-    the seed, epoch, position and rank. The caller's generators are left as they were.
+    the seed, epoch, position and rank. The caller's generators are left as they were. The
+    dataset's own `state_dict` and random number generators are part of the state.
 
     Args:
-        dataset: A map-style or iterable dataset.
+        dataset: A map-style or iterable dataset, or `Shards`.
         batch_size: Samples per batch on this rank, or None for single samples.
-        shuffle: Whether each epoch has a new random order.
+        shuffle: Whether each epoch has a new random order. By default only `Shards` have.
         sampler: Gives the order instead, and is never sharded by the loader. An iterable
             dataset takes only a `StreamSampler`.
         batch_sampler: Gives whole batches of indices, and is never sharded by the loader.
@@ -58,6 +72,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             reads the whole dataset on every rank.
         pad: Repeat at most `world_size - 1` samples, so that all ranks get as many batches.
             With `False` each sample comes exactly once, as evaluation needs.
+
+    >>> first, second = (nw.DataLoader(range(6), 2, shuffle=True, seed=0) for _ in range(2))
+    >>> next(iter(first))
+    tensor([0, 3])
+    >>> second.load_state_dict(first.state_dict())
+    >>> list(second)
+    [tensor([5, 4]), tensor([2, 1])]
     """
 
     # Accelerate rebuilds any other loader, which would shard this one twice and lose its state.
@@ -68,7 +89,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         dataset: Dataset[T_co],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Iterable[Any] | None = None,
+        sampler: Iterable[object] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[Any], Any] | None = None,
@@ -76,7 +97,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: str | BaseContext | None = None,
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
@@ -88,12 +109,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         world_size: int | None = None,
         pad: bool = True,
     ) -> None:
-        _check_supported(dataset, sampler, in_order)
+        check_supported(dataset, sampler, batch_sampler, in_order)
         streams = isinstance(dataset, IterableDataset)
         counter = sampler if streams and isinstance(sampler, StreamSampler) else None
-        self._default_sampler: Sampler | None = None
-        if not streams and sampler is None and batch_sampler is None:
-            sampler = self._default_sampler = _default_sampler(dataset, shuffle, pad)
+        self._default_sampler: Sampler[int] | None = None
+        if isinstance(dataset, Shards):
+            # Lightning rebuilds a loader for `predict` from attributes named as its arguments.
+            self.shuffle, self.pad, shuffle = shuffle is None or bool(shuffle), pad, None
+            self._default_sampler = default_sampler(dataset, False, pad)
+        elif not streams and sampler is None and batch_sampler is None:
+            sampler = self._default_sampler = default_sampler(dataset, shuffle, pad)
             shuffle = None
         try:
             super().__init__(
@@ -116,7 +141,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             )
         except ValueError as error:
             raise ArgumentError(f"DataLoader: {error}") from None
-        self._source: Source = Stream(self, counter) if streams else self._index_source()
+        self._source: Source
+        if isinstance(dataset, Shards) and self._default_sampler is not None:
+            batching = self.batch_size or 1, self.drop_last
+            self._source = ShardSource(dataset, self._default_sampler, *batching, self.shuffle)
+        else:
+            self._source = Stream(self, counter) if streams else index_source(self)
+        self._dataset_record = DatasetRecord(state_of(self, self._source))
         self._own_sampler = (
             self._source.sampler if isinstance(self._source, OwnSampler) else counter
         )
@@ -141,9 +172,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         source = self._source
         if isinstance(source, Stream) and source.counter is not None:
             return len(BatchSampler(source.counter, source.batch_size, source.drop_last))
-        return super().__len__()
+        return source._batches(0) if isinstance(source, OwnSampler) else super().__len__()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_idle_workers": []}
 
     @property
@@ -154,7 +185,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the epochs that remain of `n`, selecting each for the passes in the loop's body.
 
-        Passes that were left early before this call count as peeks, and are undone.
+        A look at a batch before this call, as with `next(iter(loader))`, uses nothing up.
         """
         return self._epochs(self._undo_peeks(), whole_number("n", n))
 
@@ -174,25 +205,28 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Continue from `state`, under its seed.
 
         Any worker count, batch size and world size can do so, unless the order comes from a
-        foreign sampler or an iterable dataset.
+        third-party sampler or an iterable dataset other than `Shards`.
 
         Raises:
-            StateError: The state belongs to another dataset size, sampler or weights.
+            StateError: The state belongs to another dataset size, sampler, weights or shards.
         """
-        own = self.state_dict()
+        own = self._order_at(self._cursor.now)
         check_layout(state, own, "DataLoader")
         check_same(state, {"dataset_size": own["dataset_size"]}, "DataLoader")
         if not (isinstance(state["order"], Mapping) and isinstance(state["bookmarks"], list)):
             raise StateError("The DataLoader's state is damaged. Load an earlier one.")
+        check_entry(state.get("dataset"))
         counts = {name: state[name] for name in ("epoch", "position", "batches", "batch_index")}
         progress = Progress(**counts, bookmarks=tuple(state["bookmarks"]), turn=state["turn"])
-        progress = self._source.adopt(state["order"], progress, *self._topology())
+        setting = self._setting()._replace(seed=state["seed"])
+        progress = self._source.adopt(state["order"], progress, setting)
+        copies = self._dataset_record.load(state.get("dataset"), progress, Topology(*setting[1:]))
         self._seed, self._seed_is_drawn = state["seed"], False
-        self._select().move_to(progress)
+        self._select().move_to(progress._replace(copies=copies))
 
     @property
     def _state_is_per_rank(self) -> bool:
-        """Whether a checkpoint must keep every rank's state, or rank 0's serves them all."""
+        """Whether the order's position is per rank, or rank 0's state serves any world size."""
         self._refresh()
         if not isinstance(self._source, OwnSampler):
             return True
@@ -203,18 +237,23 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self._plain_cursor if self._own_sampler is None else self._own_sampler._cursor
 
     def _select(self) -> Cursor:
-        """Return the cursor in order to move it, overriding an epoch set on a foreign object."""
-        if self._source.foreign is not None:
-            self._source.foreign.chosen_epoch()
+        """Return the cursor in order to move it, overriding an epoch set on the source itself."""
+        if self._source.third_party is not None:
+            self._source.third_party.chosen_epoch()
         return self._plain_cursor if self._own_sampler is None else self._own_sampler._select()
 
-    def _state_at(self, progress: Progress) -> dict[str, Any]:
-        self._refresh()
+    def _state_at(self, progress: Progress) -> dict[str, object]:
+        state, topology = self._order_at(progress), Topology(*self._setting()[1:])
+        entry = self._dataset_record.entry(self._copies_at(progress), topology)
+        return state if entry is None else state | {"dataset": entry}
+
+    def _order_at(self, progress: Progress) -> dict[str, object]:
+        setting = self._setting()
         return {
             "version": STATE_VERSION,
             "kind": "DataLoader",
             "dataset_size": length(self.dataset),
-            "order": self._source.describe(*self._topology()),
+            "order": self._source.describe(setting),
             "seed": self._seed,
             "epoch": progress.epoch,
             "position": progress.position,
@@ -244,7 +283,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             if undisturbed and not cursor.now.ended:
                 cursor.set_epoch(epoch)
 
-    def _batches(self, epoch: int, total: int) -> Iterator[Any]:
+    def _batches(self, epoch: int, total: int) -> Iterator[object]:
         cursor = self._cursor
         if cursor.now.batches >= total:
             return
@@ -260,32 +299,49 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                     "than a batch."
                 )
 
-    def _begin_pass(self) -> Progress:
-        self._refresh()
-        foreign = self._source.foreign
-        chosen = None if foreign is None else foreign.chosen_epoch()
+    def _start_pass(self) -> Started:
+        setting, third_party = self._setting(), self._source.third_party
+        if self._given[1] != 1:
+            warn_if_unsharded(self._source, setting.world_size)
+        chosen = None if third_party is None else third_party.chosen_epoch()
         if chosen is not None and self._cursor.held is None:
             self.set_epoch(chosen)
         start = self._select().begin_pass()
-        return start if start.position else start._replace(batch_index=-1)
+        if not start.position:
+            start = start._replace(batch_index=-1)
+        start = start._replace(copies=self._copies_at(start))
+        self._dataset_record.begin_pass(start)
+        route = self._source.route(start, setting)
+        tasks = jobs(route, start.copies, self.num_workers)
+        if not (self.num_workers or self.pin_memory):
+            return Started(start, self._cursor, route, map(self._runner().__getitem__, tasks), None)
+        # A pass borrows the persistent workers, so one that overlaps it starts its own.
+        workers = self._idle_workers.pop() if self._idle_workers else Workers(self, self._runner())
+        seed = derive_keys("workers", self._seed, start.epoch, setting.rank)[0]
+        return Started(start, self._cursor, route, workers.run(tasks, seed), workers)
 
-    def _index_source(self) -> Source:
-        sampler: Any = self.batch_sampler
-        batch_size, drop_last = None, False
-        if sampler is None:
-            sampler, batch_size = self.sampler, 1
-        elif type(sampler) is BatchSampler:
-            sampler, batch_size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
-        if batch_size is not None and type(sampler).__iter__ is Sampler.__iter__:
-            return OwnSampler(sampler, batch_size, drop_last)
-        return ForeignSampler(sampler, batch_size, drop_last)
+    def _take_back(self, workers: Workers) -> None:
+        if self.persistent_workers and not self._idle_workers:
+            self._idle_workers.append(workers)
+        else:
+            workers.close()
 
-    def _fetcher(self) -> Fetcher:
+    def _runner(self) -> Runner:
         batched = self.batch_sampler is not None
-        if isinstance(self._source, Stream):
-            stream = self._source.foreign
-            return StreamFetcher(stream, self.collate_fn, batched=batched, drop_last=self.drop_last)
-        return IndexFetcher(self.dataset, self.collate_fn, batched=batched)
+        fetcher = self._source.fetcher(self.dataset, self.collate_fn, batched=batched)
+        return Runner(fetcher, self._dataset_record.state, in_worker=self.num_workers > 0)
+
+    def _copies_at(self, progress: Progress) -> Copies:
+        """Return the workers' copies of the dataset. Only persistent ones outlive an epoch."""
+        if len(progress.copies.states) != self.num_workers:
+            return Copies()
+        if progress.position:
+            return progress.copies
+        return Copies(progress.copies.states if self.persistent_workers else ())
+
+    def _setting(self) -> Setting:
+        self._refresh()
+        return Setting(self._seed, *self._topology(), self.num_workers)
 
     def _topology(self) -> tuple[int, int]:
         """Return the rank and the world size that this loader serves."""
@@ -307,8 +363,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def _refresh(self) -> None:
         """Follow a process group that started after we were built, and a dataset that grew."""
-        if dist.is_available() and dist.is_initialized():
-            self._group = dist.get_rank(), dist.get_world_size()
+        self._group = process_group() or self._group
         rank, world_size = self._topology()
         if isinstance(self._source, Stream):
             self._source.num_workers = self.num_workers
@@ -324,35 +379,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _draw_seed(self) -> int:
         if self._own_sampler is not None and self._own_sampler._world_size > 1:
             return 0
-        foreign = self._source.foreign
+        third_party = self._source.third_party
         generators = [self.generator] if self.generator is not None else []
-        generators += own_generators(foreign.source) if foreign is not None else []
+        generators += own_generators(third_party.source) if third_party is not None else []
         return int(torch.randint(2**62, (), generator=next(iter(generators), None), device="cpu"))
-
-
-def _check_supported(dataset: Any, sampler: Any, in_order: bool) -> None:
-    wrapped = getattr(getattr(sampler, "dataset", None), "_sampler", None)
-    if isinstance(wrapped, Sampler) and wrapped._world_size > 1:
-        raise ArgumentError(
-            "Lightning is sharding a DataLoader that shards itself, which would leave out most "
-            "samples. Add the callback netwright.integrations.lightning.ExactResume()."
-        )
-    if not in_order:
-        raise ArgumentError(
-            "DataLoader cannot take in_order=False: the order would depend on the workers' "
-            "timing, so no run could be resumed exactly. Leave it out."
-        )
-    if isinstance(dataset, IterDataPipe | MapDataPipe):
-        raise ArgumentError(
-            "DataLoader does not shard or seed DataPipes. Wrap the pipe in a Dataset, or in an "
-            "IterableDataset that shards it by get_worker_info()."
-        )
-
-
-def _default_sampler(dataset: Any, shuffle: bool | None, pad: bool) -> Sampler:
-    if (size := length(dataset)) is None:
-        raise ArgumentError(
-            f"DataLoader needs the length of its dataset, and {type(dataset).__name__} has none. "
-            "Give it __len__, pass a sampler, or derive it from torch's IterableDataset."
-        )
-    return RandomSampler(size, seed=0, pad=pad) if shuffle else SequentialSampler(size, pad=pad)

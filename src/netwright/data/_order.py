@@ -12,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+Bits = NDArray[np.uint64]
+Key = tuple[object, ...]  # integers and words, for `derive_keys`
 
 MAX_SIZE = 2**60
 # A Feistel network on a few bits reaches only some orders, so small sets are sorted instead.
 _LARGEST_SORTED = 4096
+_SWAP_ROUNDS = 20  # a value stays untouched, or two stay neighbours, once in a million
 
 
 def derive_keys(*parts: object) -> tuple[int, ...]:
@@ -24,17 +27,22 @@ def derive_keys(*parts: object) -> tuple[int, ...]:
     return struct.unpack("<8Q", digest)
 
 
-def random_bits(keys: tuple[int, ...], positions: Indices) -> NDArray[np.uint64]:
+def random_bits(keys: tuple[int, ...], positions: Indices | Bits) -> Bits:
     """Return 64 random bits for each position. Distinct positions never get the same bits."""
     bits = positions.astype(np.uint64)
     for key in keys[:2]:
-        # SplitMix64's finaliser, each step of which is a bijection.
         bits += np.uint64(key)
-        bits ^= bits >> 30
-        bits *= np.uint64(0xBF58476D1CE4E5B9)
-        bits ^= bits >> 27
-        bits *= np.uint64(0x94D049BB133111EB)
-        bits ^= bits >> 31
+        _mix(bits)
+    return bits
+
+
+def _mix(bits: Bits) -> Bits:
+    """Apply SplitMix64's finaliser in place. Each of its steps is a bijection."""
+    bits ^= bits >> 30
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> 27
+    bits *= np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> 31
     return bits
 
 
@@ -50,6 +58,21 @@ def permute(keys: tuple[int, ...], size: int, positions: Indices) -> Indices:
     while outside.size:
         values[outside] = _feistel(keys, size, values[outside])
         outside = outside[values[outside] >= size]
+    return values
+
+
+def permute_each(seeds: Bits, sizes: Indices, positions: Indices) -> Indices:
+    """Like `permute`, but every position has a permutation of its own: a seed and a size.
+
+    This is the swap-or-not shuffle. Each round pairs all values up, and swaps half the pairs.
+    """
+    values, seeds = positions, seeds.copy()
+    for _ in range(_SWAP_ROUNDS):
+        seeds += np.uint64(0x9E3779B97F4A7C15)
+        partners = (_mix(seeds) >> 1).view(np.int64) % sizes - values
+        partners += sizes & (partners >> 63)
+        coins = _mix(np.maximum(values, partners).view(np.uint64) + seeds).view(np.int64)
+        values = values + ((partners - values) & (coins >> 63))
     return values
 
 

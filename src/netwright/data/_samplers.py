@@ -4,15 +4,17 @@ An epoch is one global order, which depends only on the seed, the epoch and the 
 it out in turn and count their position in it together, so restoring replays nothing and works
 on any number of ranks.
 
->>> sampler = SequentialSampler(10, rank=1, world_size=2)
+>>> sampler = nw.data.SequentialSampler(10, rank=1, world_size=2)
 >>> sampler.take(2), sampler.position
 ([1, 3], 4)
 """
 
 import itertools
 import operator
+import sys
+import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
@@ -30,25 +32,54 @@ from netwright.errors import StateError
 BLOCK = 16384  # indices computed at a time: enough to hide NumPy's overhead, and fits the cache
 
 
-class Sampler:
+T = TypeVar("T")
+
+
+class _Default(int):
+    """Tells a default from the same number given on purpose."""
+
+
+ONE_RANK: int = _Default(1)
+
+
+def process_group() -> tuple[int, int] | None:
+    """Return this process's rank and the world size, if it is in a process group."""
+    dist = sys.modules.get("torch.distributed")  # the samplers do not need torch
+    if dist is None or not (dist.is_available() and dist.is_initialized()):
+        return None
+    return dist.get_rank(), dist.get_world_size()
+
+
+def warn_unsharded(sampler: object, world_size: int, remedy: str) -> None:
+    warnings.warn(
+        f"{type(sampler).__name__} has no rank, so each of the {world_size} ranks reads the same "
+        f"samples. {remedy} If that is meant, or something else shards them, pass world_size=1.",
+        stacklevel=3,
+    )
+
+
+class Sampler(Generic[T]):
     """What the samplers share: sharding, position and state. A subclass gives the order."""
 
     _kind: ClassVar[str]
     _seed: int | None = None
+    _block_size = BLOCK
+    _lacks_rank = False
 
     def __init__(self, size: int, rank: int, world_size: int, pad: bool) -> None:
         self._size = whole_number("size", size)
         self._world_size = whole_number("world_size", world_size, 1)
         self._rank = whole_number("rank", rank, 0, self._world_size - 1)
         self._pad = pad
+        self._lacks_rank = world_size is ONE_RANK
         self._saved_cursor = Cursor()
-        self._block: tuple[Iterator[int], Progress] | None = None
+        self._block: tuple[Iterator[T], Progress] | None = None
 
     def __len__(self) -> int:
         """Return how many indices this rank gets in a whole epoch."""
         return self._remaining(0)
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[T]:
         """Yield the rest of a restored or selected epoch, and otherwise the next epoch."""
         return itertools.chain.from_iterable(self._blocks())
 
@@ -62,11 +93,12 @@ class Sampler:
         """How many samples of this epoch all ranks together have handed out."""
         return self._cursor.now.position
 
-    def take(self, n: int) -> list[int]:
+    def take(self, n: int) -> list[T]:
         """Return this rank's next `n` indices: fewer at the end of the epoch, and then none."""
+        self._check_rank()
         now = self._cursor.now
         count = min(whole_number("n", n), self._remaining(now.position))
-        indices: list[int] = self._indices(now.epoch, now.position, count).tolist()
+        indices = self._items(now.epoch, now.position, count)
         self._select().move_to(now._replace(position=self._after(now.position, n)))
         self._cursor.anchor = Progress(now.epoch)
         return indices
@@ -102,14 +134,14 @@ class Sampler:
         """Return the indices at `positions` of an epoch's global order."""
         return positions
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, object]:
         """Return what a state must share with this sampler."""
         return {"kind": self._kind, "size": self._size}
 
-    def _seed_entry(self) -> dict[str, Any]:
+    def _seed_entry(self) -> dict[str, object]:
         return {} if self._seed is None else {"seed": self._seed}
 
-    def _adopt(self, saved: Mapping[str, Any], position: int, owner: str) -> None:
+    def _adopt(self, saved: Mapping[str, object], position: int, owner: str) -> None:
         """Take over a saved order's seed, if the order and the position fit."""
         check_same(saved, self._identity(), owner)
         if position > self._size:
@@ -137,11 +169,28 @@ class Sampler:
         positions[-1] %= self._size  # padding wraps round to the start of the order
         return self._order(epoch, positions)
 
-    def _blocks(self) -> Iterator[Iterator[int]]:
+    def _items(self, epoch: int, position: int, count: int) -> list[T]:
+        """Return what `_indices` does, as the caller gets it."""
+        items: list[T] = self._indices(epoch, position, count).tolist()
+        return items
+
+    def _batches(self, epoch: int, position: int, count: int, size: int) -> list[Indices]:
+        """Return what `_indices` does, as batches of `size` for the loader."""
+        indices = self._indices(epoch, position, count)
+        return [indices[start : start + size] for start in range(0, count, size)]
+
+    def _check_rank(self, world_size: int | None = None) -> None:
+        """Warn once if several ranks use a sampler that was not told of them."""
+        if self._lacks_rank and (ranks := world_size or (process_group() or (0, 1))[1]) > 1:
+            self._lacks_rank = False
+            warn_unsharded(self, ranks, "Pass it rank and world_size.")
+
+    def _blocks(self) -> Iterator[Iterator[T]]:
+        self._check_rank()
         cursor = self._select()
         start = now = cursor.begin_pass()
-        while count := min(BLOCK, self._remaining(now.position)):
-            block = iter(self._indices(now.epoch, now.position, count).tolist())
+        while count := min(self._block_size, self._remaining(now.position)):
+            block = iter(self._items(now.epoch, now.position, count))
             now = now._replace(position=now.position + count * self._world_size)
             self._block = block, now
             yield block
@@ -164,7 +213,7 @@ class Sampler:
         return cursor
 
 
-class SequentialSampler(Sampler):
+class SequentialSampler(Sampler[int]):
     """Yields `0, 1, ..., size - 1`, dealt out to the ranks in turn.
 
     Args:
@@ -173,15 +222,20 @@ class SequentialSampler(Sampler):
         world_size: How many ranks share each epoch.
         pad: Repeat at most `world_size - 1` samples, so that all ranks get as many. With
             `False` each sample comes exactly once, as evaluation needs.
+
+    >>> list(nw.data.SequentialSampler(5, rank=1, world_size=2))
+    [1, 3, 0]
     """
 
     _kind = "SequentialSampler"
 
-    def __init__(self, size: int, *, rank: int = 0, world_size: int = 1, pad: bool = True) -> None:
+    def __init__(
+        self, size: int, *, rank: int = 0, world_size: int = ONE_RANK, pad: bool = True
+    ) -> None:
         super().__init__(size, rank, world_size, pad)
 
 
-class RandomSampler(Sampler):
+class RandomSampler(Sampler[int]):
     """Yields a new permutation of `range(size)` each epoch, in constant memory.
 
     Args:
@@ -191,12 +245,16 @@ class RandomSampler(Sampler):
         world_size: How many ranks share each epoch.
         pad: Repeat at most `world_size - 1` samples, so that all ranks get as many. With
             `False` each sample comes exactly once.
+
+    >>> sampler = nw.data.RandomSampler(5, seed=0)
+    >>> list(sampler), list(sampler)
+    ([4, 2, 1, 0, 3], [1, 0, 3, 4, 2])
     """
 
     _kind = "RandomSampler"
 
     def __init__(
-        self, size: int, *, seed: int, rank: int = 0, world_size: int = 1, pad: bool = True
+        self, size: int, *, seed: int, rank: int = 0, world_size: int = ONE_RANK, pad: bool = True
     ) -> None:
         super().__init__(size, rank, world_size, pad)
         self._seed = valid_seed(seed)
@@ -206,7 +264,7 @@ class RandomSampler(Sampler):
         return permute(keys, self._size, positions)
 
 
-class StreamSampler(Sampler):
+class StreamSampler(Sampler[int]):
     """Counts the items drawn from a stream, yielding their numbers within the epoch.
 
     Given to `netwright.DataLoader` with an iterable dataset, it ends each epoch after
@@ -214,6 +272,10 @@ class StreamSampler(Sampler):
 
     Args:
         epoch_size: How many items this process draws in an epoch.
+
+    >>> sampler = nw.data.StreamSampler(5)
+    >>> sampler.take(3), sampler.take(3)
+    ([0, 1, 2], [3, 4])
     """
 
     _kind = "StreamSampler"

@@ -1,22 +1,31 @@
-"""Run a block under seeded torch, NumPy and `random` generators, and put the caller's back."""
+"""Run a block under seeded torch, NumPy and `random` RNGs, and put the caller's back."""
 
 import random
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
 
-from netwright.data._order import derive_keys
+from netwright.data._order import Key, derive_keys
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class _Snapshot(NamedTuple):
+    python: tuple[object, ...]
+    torch: list[torch.Tensor]
+    numpy: np.random.BitGenerator
+    spare_normal: dict[str, object]
 
 
 class Seeder:
-    """Calls functions under generators seeded from a key.
+    """Calls functions under global RNGs that are seeded from a key.
 
     Args:
-        extra: Generators to seed and restore besides the global ones.
+        extra: RNGs to seed and restore besides the global ones.
     """
 
     def __init__(self, extra: Sequence[torch.Generator] = ()) -> None:
@@ -24,30 +33,54 @@ class Seeder:
         self._torch = [torch.default_generator, *extra]
         self._numpy = np.random.MT19937(0)
         self._small = np.random.SFC64(0)
+        self._paused: _Snapshot | None = None
 
-    def call(self, key: tuple[object, ...], function: Callable[..., T], *args: Any) -> T:
+    def call(self, key: Key, function: Callable[[*Arguments], T], *args: *Arguments) -> T:
         """Return `function(*args)`, whose random numbers depend on `key` alone."""
-        python_seed, numpy_seed, *torch_seeds = derive_keys(*key)
-        python_state = random.getstate()
-        torch_states = [generator.get_state() for generator in self._torch]
-        numpy_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        spare_normal = self._spare_normal()
+        callers = self._snapshot()
         try:
-            random.seed(python_seed)
-            np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
-            np.random.seed(numpy_seed >> 32)
-            for generator, seed in zip(self._torch, torch_seeds, strict=False):
-                generator.manual_seed(seed)
+            self.seed(key)
             return function(*args)
         finally:
-            random.setstate(python_state)
-            for generator, state in zip(self._torch, torch_states, strict=True):
-                generator.set_state(state)
-            np.random.set_bit_generator(numpy_generator)  # type: ignore[attr-defined]
-            if spare_normal["has_gauss"] or spare_normal["gauss"]:
-                np.random.set_state({**numpy_generator.state, **spare_normal})
+            self._install(callers)
 
-    def _spare_normal(self) -> dict[str, Any]:
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Run a block under the RNGs as the last such block left them. It may call `seed`."""
+        callers = self._snapshot()
+        try:
+            if self._paused is not None:
+                self._install(self._paused)
+            yield
+            self._paused = self._snapshot()
+        finally:
+            self._install(callers)
+
+    def seed(self, key: Key) -> None:
+        python_seed, numpy_seed, *torch_seeds = derive_keys(*key)
+        random.seed(python_seed)
+        np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
+        np.random.seed(numpy_seed >> 32)
+        for generator, seed in zip(self._torch, torch_seeds, strict=False):
+            generator.manual_seed(seed)
+
+    def _snapshot(self) -> _Snapshot:
+        return _Snapshot(
+            random.getstate(),
+            [generator.get_state() for generator in self._torch],
+            np.random.get_bit_generator(),  # type: ignore[attr-defined]
+            self._spare_normal(),
+        )
+
+    def _install(self, snapshot: _Snapshot) -> None:
+        random.setstate(snapshot.python)
+        for generator, state in zip(self._torch, snapshot.torch, strict=True):
+            generator.set_state(state)
+        np.random.set_bit_generator(snapshot.numpy)  # type: ignore[attr-defined]
+        if snapshot.spare_normal["has_gauss"] or snapshot.spare_normal["gauss"]:
+            np.random.set_state({**snapshot.numpy.state, **snapshot.spare_normal})
+
+    def _spare_normal(self) -> dict[str, object]:
         """Return the normal deviate that NumPy keeps for its next call, which a swap discards.
 
         Only `get_state` shows it, and copying a Mersenne Twister's 624 words there costs more

@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from netwright.data._checks import valid_seed, whole_number
 from netwright.data._order import Indices, derive_keys, random_bits
-from netwright.data._samplers import BLOCK, Sampler
+from netwright.data._samplers import BLOCK, ONE_RANK, Sampler
 from netwright.errors import ArgumentError
 
 Floats = NDArray[np.float64]
 
 
-class WeightedSampler(Sampler):
+class WeightedSampler(Sampler[int]):
     """Draws indices with probabilities in proportion to their weights.
 
     Args:
@@ -27,6 +27,9 @@ class WeightedSampler(Sampler):
         rank: Which of the ranks this sampler serves.
         world_size: How many ranks share each epoch.
         pad: Repeat at most `world_size - 1` draws, so that all ranks get as many.
+
+    >>> list(nw.data.WeightedSampler([1, 0, 3], 6, seed=0))
+    [0, 2, 2, 2, 2, 2]
     """
 
     _kind = "WeightedSampler"
@@ -39,13 +42,13 @@ class WeightedSampler(Sampler):
         seed: int,
         replacement: bool = True,
         rank: int = 0,
-        world_size: int = 1,
+        world_size: int = ONE_RANK,
         pad: bool = True,
     ) -> None:
         super().__init__(whole_number("num_samples", num_samples), rank, world_size, pad)
         self._seed = valid_seed(seed)
         self._replacement = bool(replacement)
-        values = _valid_weights(weights)
+        values = valid_weights(weights, "item")
         digest = hashlib.sha256(values.astype("<f8", copy=False).data).hexdigest()[:16]
         self._fingerprint = f"{len(values)} values, largest {values.max():.6g}, hash {digest}"
         values /= values.max()  # so that their sum cannot overflow
@@ -67,7 +70,7 @@ class WeightedSampler(Sampler):
                 f"{self._drawable:,} weights above zero. Draw fewer, or pass replacement=True."
             )
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, object]:
         return {
             "kind": self._kind,
             "weights": self._fingerprint,
@@ -89,16 +92,16 @@ class WeightedSampler(Sampler):
         return self._ranking[1][positions]
 
 
-def _valid_weights(weights: Any) -> Floats:
+def valid_weights(weights: Any, each: str) -> Floats:
     """Return a copy of the weights in float64."""
     if hasattr(weights, "detach"):
         weights = weights.detach().cpu().double().numpy()
     try:
         values = np.array(weights, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise ArgumentError(f"weights must be numbers, one per item: {error}") from None
+        raise ArgumentError(f"weights must be numbers, one per {each}: {error}") from None
     if values.ndim != 1:
-        raise ArgumentError(f"weights has shape {values.shape}. Give one weight per item.")
+        raise ArgumentError(f"weights has shape {values.shape}. Give one weight per {each}.")
     if (bad := np.flatnonzero(~np.isfinite(values) | (values < 0))).size:
         raise ArgumentError(
             f"weights[{bad[0]}] is {values[bad[0]]}, but weights must be finite and not negative."

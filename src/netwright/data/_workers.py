@@ -1,7 +1,8 @@
 """Run tasks on torch's worker machinery, in workers that live exactly as long as their parent.
 
-Schedulers send SIGTERM to every process of a job. A worker that died of it would take the run
-down before its next checkpoint, so workers obey SIGTERM only when their parent is closing them.
+Schedulers send SIGTERM to every process of a job, and Slurm warns with SIGUSR1. A worker that died
+of either would take the run down before its next checkpoint, so workers obey them only when their
+parent is closing them. A handler of the program's own for SIGUSR1 stays in place.
 """
 
 import multiprocessing
@@ -20,15 +21,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from netwright.data._fetch import Fetcher, Reply
+from netwright._warmup import warm_up
+from netwright.data._fetch import Reply
+from netwright.data._runner import Job, Runner, refuse_stop
 
 _GRACE_SECONDS = 5  # as long as torch waits for a worker to finish its batch
+_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)}
 
 
 class Workers:
     """A loader's worker processes, or with none of them its way to pinned memory."""
 
-    def __init__(self, loader: DataLoader[Any], fetcher: Fetcher) -> None:
+    def __init__(self, loader: DataLoader[Any], runner: Runner) -> None:
         self._tasks = _Tasks()
         closing, notify = multiprocessing.Pipe(duplex=False)
         # At exit this runs before multiprocessing terminates its children and waits for them.
@@ -36,7 +40,7 @@ class Workers:
             self, _announce, (notify, closing), exitpriority=10
         )
         self._loader: DataLoader[Any] | None = DataLoader(
-            fetcher,  # type: ignore[arg-type]
+            runner,  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_unchanged,
@@ -52,12 +56,12 @@ class Workers:
         )
         self._replies: Any = None
 
-    def run(self, tasks: Iterator[Any], seed: int) -> Iterator[Reply]:
-        """Return the replies to `tasks`, in order. `seed` seeds `worker_init_fn`."""
+    def run(self, jobs: Iterator[Job], seed: int) -> Iterator[Reply]:
+        """Return the replies to `jobs`, in order. `seed` seeds `worker_init_fn`."""
         assert self._loader is not None
-        self._tasks.current = tasks
+        self._tasks.current = jobs
         self._loader.generator.manual_seed(seed)
-        with _sigterm_blocked(self._loader):
+        with _signals_blocked(self._loader):
             self._replies = iter(self._loader)
         replies: Iterator[Reply] = self._replies
         return replies
@@ -73,13 +77,13 @@ class Workers:
 class _Tasks:
     """The sampler that torch sees. It may call `iter` more than once for one pass."""
 
-    current: Iterator[Any]
+    current: Iterator[Job]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Job]:
         return self.current
 
 
-def _unchanged(reply: Any) -> Any:
+def _unchanged(reply: object) -> object:
     return reply
 
 
@@ -90,19 +94,25 @@ def _announce(notify: Connection, closing: Connection) -> None:
 
 
 @contextmanager
-def _sigterm_blocked(loader: DataLoader[Any]) -> Iterator[None]:
-    """Have new workers inherit a blocked SIGTERM, which covers them until they are set up."""
+def _signals_blocked(loader: DataLoader[Any]) -> Iterator[None]:
+    """Have new workers inherit blocked signals, which covers them until they are set up."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
     context = loader.multiprocessing_context or multiprocessing
     if loader.num_workers and context.get_start_method() != "fork":
         multiprocessing.resource_tracker.ensure_running()  # starting it unblocks SIGTERM
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _is_the_programs(handler: object) -> bool:
+    """Say whether a handler is neither the default, nor ours and meant for the main process."""
+    module = getattr(handler, "__module__", None) or ""
+    return handler != signal.SIG_DFL and not module.startswith("netwright.")
 
 
 class _Setup:
@@ -112,17 +122,23 @@ class _Setup:
         self._user_setup, self._closing = user_setup, closing
 
     def __call__(self, worker_id: int) -> None:
-        signal.signal(signal.SIGTERM, self._on_sigterm)
+        for number in _SIGNALS:
+            if number == signal.SIGTERM or not _is_the_programs(signal.getsignal(number)):
+                signal.signal(number, self._on_signal)
         if hasattr(signal, "pthread_sigmask"):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
-        # Users expect their own dataset here, not the fetcher that torch was given.
+        # Users expect their own dataset here, not the runner that torch was given.
         worker: Any = get_worker_info()
         object.__setattr__(worker, "dataset", worker.dataset.dataset)
-        if self._user_setup is not None:
-            self._user_setup(worker_id)
+        warm_up()
+        try:
+            if self._user_setup is not None:
+                self._user_setup(worker_id)
+        except StopIteration as stop:
+            refuse_stop(stop)
 
-    def _on_sigterm(self, *_: object) -> None:
+    def _on_signal(self, *_: object) -> None:
         if self._closing.poll():
             os._exit(0)
 

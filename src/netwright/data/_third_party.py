@@ -1,31 +1,38 @@
 """Read an iterable that we did not write, a sampler or a stream, so that reading can resume.
 
 A reading's bookmark holds the iterable's own state if it has one. Otherwise it lists the draws
-made so far, and resuming repeats them under the same seeds.
+made so far, and resuming repeats them under the same seeds, and refuses to go on unless they give
+what they gave before.
 """
 
 import copy
 import itertools
 import pickle
+import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
-from netwright.data._cursor import Bookmark
+from netwright.data._cursor import Bookmark, States
+from netwright.data._dataset_state import DatasetState, is_stateful
+from netwright.data._digest import digest
+from netwright.data._order import Key
 from netwright.data._seeding import Seeder
 from netwright.errors import StateError
 
+T = TypeVar("T")
 _NOTHING = object()
 
 
-def has_exact_state(source: Any) -> bool:
+def has_exact_state(source: object) -> bool:
     """Say whether an iterable's own `state_dict` can continue it."""
-    stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-    return stateful and not _has_shuffle_buffer(getattr(source, "_ex_iterable", None))
+    return is_stateful(source) and not _has_shuffle_buffer(getattr(source, "_ex_iterable", None))
 
 
-def _has_shuffle_buffer(step: Any) -> bool:
+def _has_shuffle_buffer(step: object) -> bool:
     """Find the step of a Hugging Face stream whose state leaves out the samples it holds."""
     if step is None:
         return False
@@ -34,8 +41,8 @@ def _has_shuffle_buffer(step: Any) -> bool:
     return is_buffer or any(map(_has_shuffle_buffer, inputs))
 
 
-def own_generators(sampler: Any) -> list[torch.Generator]:
-    """Return the generator that torch's samplers keep if they were given one."""
+def own_generators(sampler: object) -> list[torch.Generator]:
+    """Return the RNG that torch's samplers keep if they were given one."""
     for holder in (sampler, getattr(sampler, "sampler", None)):
         if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
             return [generator]
@@ -45,11 +52,11 @@ def own_generators(sampler: Any) -> list[torch.Generator]:
 class _FirstDraw(NamedTuple):
     epoch: int
     count: int  # type: ignore[assignment]
-    state_before: Any
+    state_before: object
     state_after: bytes
 
 
-class Foreign:
+class ThirdParty:
     """An iterable, and what must be remembered from one reading of it to the next.
 
     Args:
@@ -66,7 +73,7 @@ class Foreign:
         ]
         self.first_draw: _FirstDraw | None = None
         self.finished: tuple[int, int] | None = None  # the epoch and length of the last reading
-        self._epoch_seen: Any = None
+        self._epoch_seen: object = None
         self.chosen_epoch()
 
     def set_epoch(self, epoch: int) -> None:
@@ -80,109 +87,120 @@ class Foreign:
         seen, self._epoch_seen = self._epoch_seen, epoch
         return epoch if isinstance(epoch, int) and epoch != seen else None
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return copy.deepcopy(self.source.state_dict())
 
-    def load(self, state: Any) -> None:
+    def load(self, state: object) -> None:
         self.source.load_state_dict(copy.deepcopy(state))
 
 
 class Reading:
-    """One pass over a foreign iterable.
+    """One pass over a third-party iterable.
 
     Args:
-        foreign: The iterable.
+        third_party: The iterable.
         key: Seeds the draws, together with the epoch and the number of items drawn.
         epoch: The epoch to read.
         bookmark: Where to continue. One that ends an earlier epoch carries state into this one.
-        replayed: Is shown each draw that is repeated in order to reach the bookmark.
+        rngs: The iterable's own RNGs, which a replay must begin with as the first reading did.
     """
 
     def __init__(
         self,
-        foreign: Foreign,
-        key: tuple[object, ...],
+        third_party: ThirdParty,
+        key: Key,
         epoch: int,
         bookmark: Bookmark | None,
-        replayed: Callable[[list[Any]], object] = len,
+        rngs: DatasetState | None = None,
     ) -> None:
-        self._foreign, self._key, self._epoch = foreign, key, epoch
-        self._seeder = Seeder(own_generators(foreign.source))
-        self._items = 0
+        self._third_party, self._key, self._epoch = third_party, key, epoch
+        self._seeder = Seeder(own_generators(third_party.source))
+        self._items = self._digest = 0
+        self._rngs: States = {}
         self._draws: list[tuple[int, int]] = []  # runs of equal draws: (items asked for, times)
-        self._state: Any = None
-        self._iterator: Iterator[Any] = iter(())
+        self._state: object = None
+        self._iterator: Iterator[object] = iter(())
         self.done = False
-        foreign.set_epoch(epoch)
+        third_party.set_epoch(epoch)
+        if rngs is not None:
+            if bookmark is not None and "rngs" in bookmark and not bookmark["done"]:
+                rngs.restore(bookmark["rngs"])
+                rngs.missing = {}
+            self._rngs = rngs.capture()
         if bookmark is None:
             self._begin()
         elif bookmark["done"] and bookmark["epoch"] != epoch:
             self._follow(bookmark)
-        elif bookmark["done"] or foreign.stateful:
+        elif bookmark["done"] or third_party.stateful:
             self._jump_to(bookmark)
         else:
-            self._replay(bookmark, replayed)
+            self._replay(bookmark)
 
-    def draw(self, count: int, finish: Callable[[list[Any]], Any] = list) -> tuple[int, Any]:
-        """Draw up to `count` items. Return how many came, and `finish(items)` under their seed."""
+    def draw(self, count: int, finish: Callable[[list[object]], T]) -> T:
+        """Draw up to `count` items. Return `finish(items)`, called under their seed."""
         key = (*self._key, self._epoch, self._items)
         return self._seeder.call(key, self._draw, count, finish)
 
     def bookmark(self) -> Bookmark:
         """Return the place after the last draw."""
         place: Bookmark = {"epoch": self._epoch, "items": self._items, "done": self.done}
-        if self._foreign.stateful:
-            return place | {"state": self._state}
-        return place | {"draws": [list(run) for run in self._draws]}
+        if self._third_party.stateful:
+            place["state"] = self._state
+        else:
+            place["draws"], place["digest"] = [list(run) for run in self._draws], self._digest
+        if self._rngs:
+            place["rngs"] = self._rngs
+        return place
 
-    def _draw(self, count: int, finish: Callable[[list[Any]], Any]) -> tuple[int, Any]:
+    def _draw(self, count: int, finish: Callable[[list[object]], T]) -> T:
         if self.done:
-            return 0, finish([])
-        foreign = self._foreign
+            return finish([])
+        third_party = self._third_party
         items = list(itertools.islice(self._iterator, count))
-        if foreign.stateful:
-            before, self._state = self._state, foreign.state()
-            if foreign.first_draw is None and not self._items:
+        if third_party.stateful:
+            before, self._state = self._state, third_party.state()
+            if third_party.first_draw is None and not self._items:
                 after = pickle.dumps(self._state)  # only ever compared, never loaded or stored
-                foreign.first_draw = _FirstDraw(self._epoch, count, before, after)
+                third_party.first_draw = _FirstDraw(self._epoch, count, before, after)
         else:
             times = self._draws.pop()[1] if self._draws and self._draws[-1][0] == count else 0
             self._draws.append((count, times + 1))
+            self._digest = digest(items, self._digest)
         self._items += len(items)
         self.done = len(items) < count
-        foreign.finished = (self._epoch, self._items) if self.done else None
-        return len(items), finish(items)
+        third_party.finished = (self._epoch, self._items) if self.done else None
+        return finish(items)
 
     def _open(self) -> None:
         key = (*self._key, self._epoch, "open")
-        self._iterator = self._seeder.call(key, iter, self._foreign.source)
+        self._iterator = self._seeder.call(key, iter, self._third_party.source)
 
     def _begin(self) -> None:
         """Start an epoch, undoing what a peek at it did to the iterable."""
-        foreign, first = self._foreign, self._foreign.first_draw
+        third_party, first = self._third_party, self._third_party.first_draw
         if first is not None and first.epoch == self._epoch:
             # Some iterables start over by themselves, and their state describes whatever pass
             # came before. Loading that would skip items, so first try without it.
             self._open()
-            self.draw(first.count)
+            self.draw(first.count, len)
             if pickle.dumps(self._state) != first.state_after:
-                foreign.load(first.state_before)
+                third_party.load(first.state_before)
             self._items, self.done = 0, False
-        if foreign.stateful:
-            self._state = foreign.state()
+        if third_party.stateful:
+            self._state = third_party.state()
         self._open()
 
     def _follow(self, end: Bookmark) -> None:
         """Start an epoch from the state in which the one before left the iterable."""
-        foreign = self._foreign
-        if foreign.finished != (end["epoch"], end["items"]):
+        third_party = self._third_party
+        if third_party.finished != (end["epoch"], end["items"]):
             # Loaded with the end of a pass, some iterables start the next one. Others yield the
             # nothing that remains, and start the next one only after that.
-            foreign.load(end["state"])
+            third_party.load(end["state"])
             self._open()
             if self._seeder.call(self._key, next, self._iterator, _NOTHING) is not _NOTHING:
-                foreign.load(end["state"])
-            foreign.set_epoch(self._epoch)
+                third_party.load(end["state"])
+            third_party.set_epoch(self._epoch)
         self._state = end["state"]
         self._open()
 
@@ -190,17 +208,38 @@ class Reading:
         self._items, self.done = bookmark["items"], bookmark["done"]
         self._state = bookmark.get("state")
         if not self.done:
-            self._foreign.load(self._state)
+            self._third_party.load(self._state)
             self._open()
 
-    def _replay(self, bookmark: Bookmark, replayed: Callable[[list[Any]], object]) -> None:
+    def _replay(self, bookmark: Bookmark) -> None:
         self._open()
+        checksum = 0
         for count, times in bookmark["draws"]:
             for _ in range(times):
-                self.draw(count, replayed)
+                items = self.draw(count, list)
+                if "checksum" in bookmark:
+                    checksum = _checksum(items, checksum)
+        name = type(self._third_party.source).__name__
         if self._items != bookmark["items"]:
             raise StateError(
-                f"The state was saved after {bookmark['items']:,} items of "
-                f"{type(self._foreign.source).__name__}, which now ends after {self._items:,}. "
-                "Restore the data as it was, or start the loader without this state."
+                f"The state was saved after {bookmark['items']:,} items of {name}, which now ends "
+                f"after {self._items:,}. Restore the data as it was, or start the loader without "
+                "this state."
             )
+        saved = bookmark.get("checksum", checksum), bookmark.get("digest", self._digest)
+        if saved != (checksum, self._digest):
+            raise StateError(
+                f"{name} did not repeat the {self._items:,} items it gave before the state was "
+                "saved, so continuing would lose or repeat samples. Build it as it was, and seed "
+                "its shuffle. If it cannot repeat itself, give it state_dict() and "
+                "load_state_dict(), or read its files with netwright.data.Shards."
+            )
+
+
+def _checksum(items: list[Any], previous: int) -> int:
+    """Continue the checksum that release 0.1 kept of a sampler's integer indices."""
+    if items and isinstance(items[0], list | tuple):
+        items = list(itertools.chain.from_iterable(items))
+    with suppress(TypeError, ValueError, OverflowError):
+        return zlib.crc32(np.array(items, dtype="<i8").tobytes(), previous)
+    return previous

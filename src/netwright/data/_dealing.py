@@ -1,0 +1,155 @@
+"""Which reader gets which samples of a sharded dataset, and in what order. Arithmetic only.
+
+An epoch lays its shards end to end. What remains of that sequence is cut into one contiguous
+share for each rank, and each share into *lanes*, one for each worker that reads. A rank takes
+batches from its lanes in turn. A lane is shuffled in windows of `buffer` samples.
+
+A *stage* is a stretch of an epoch on one topology. Its five numbers determine what it has handed
+out at any position, so the next stage deals exactly the rest, and a state is just the list of
+stages. All of this is part of the stored format, and never changes.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from netwright.data._order import Indices, derive_keys, permute, random_bits
+
+_GROUP = 1024  # shards
+
+
+class Stage(NamedTuple):
+    start: int  # how many samples of the epoch earlier stages handed out
+    ranks: int
+    lanes: int  # of each rank
+    batch_size: int
+    buffer: int
+
+
+class Catalogue:
+    """The shards' sizes, and a fixed random split of the shards into groups.
+
+    An epoch shuffles the groups and the shards in each, so finding a position takes the sums of
+    the groups and the sizes in one of them, and not a pass over a million shards.
+    """
+
+    def __init__(self, sizes: Indices, *, shuffle: bool) -> None:
+        self.sizes, self.shuffle, self.total = sizes, shuffle, int(sizes.sum())
+        self.members = self.order(len(sizes), "groups")
+        self.group_sizes = np.add.reduceat(sizes[self.members], np.arange(0, len(sizes), _GROUP))
+
+    def order(self, size: int, *key: object) -> Indices:
+        in_order = np.arange(size, dtype=np.int64)
+        return permute(derive_keys(*key), size, in_order) if self.shuffle else in_order
+
+
+class Layout:
+    """An epoch's shards, end to end."""
+
+    def __init__(self, catalogue: Catalogue, seed: int, epoch: int) -> None:
+        self.catalogue, self.key = catalogue, (seed, epoch)
+        self._groups = catalogue.order(len(catalogue.group_sizes), "shard groups", *self.key)
+        self._starts = _starts(catalogue.group_sizes[self._groups])
+        self._shards_of = functools.cache(functools.partial(_shards_of, catalogue, self.key))
+
+    def locate(self, positions: Indices) -> tuple[Indices, Indices]:
+        """Return the shard at each of some ascending positions, and the offset in that shard."""
+        shards, offsets = np.empty_like(positions), np.empty_like(positions)
+        slots = self._starts.searchsorted(positions, "right") - 1
+        for slot, part in _runs(slots):
+            members, starts = self._shards_of(int(self._groups[slot]))
+            inside = positions[part] - self._starts[slot]
+            found = starts.searchsorted(inside, "right") - 1
+            shards[part], offsets[part] = members[found], inside - starts[found]
+        return shards, offsets
+
+
+def _shards_of(catalogue: Catalogue, key: tuple[int, int], group: int) -> tuple[Indices, Indices]:
+    members = catalogue.members[group * _GROUP : (group + 1) * _GROUP]
+    members = members[catalogue.order(len(members), "shards", *key, group)]
+    return members, _starts(catalogue.sizes[members])
+
+
+class Deal:
+    """One stage's lanes. Its *places* number the samples that were left when it began."""
+
+    def __init__(self, layout: Layout, stage: Stage) -> None:
+        self.stage = stage
+        self.sizes = self._taken(layout.catalogue.total)
+        self.starts = _starts(self.sizes)
+        self._keys = derive_keys("window", *layout.key, stage.start)
+
+    def shuffled(self, lane: int, first: int, stop: int) -> Indices:
+        """Return a lane's offsets in the order they are handed out. `first` begins a window."""
+        offsets = np.arange(first, min(stop, self.sizes[lane]), dtype=np.int64)
+        bits = random_bits(self._keys, offsets + self.starts[lane])
+        if len(offsets) <= self.stage.buffer:
+            return offsets[np.argsort(bits)]
+        return offsets[np.lexsort((bits, offsets // self.stage.buffer))]
+
+    def left_over(self, position: int, places: Indices) -> Indices:
+        """Return our places for the ascending `places` of a stage that begins at `position`."""
+        taken, width = self._taken(position), self.stage.buffer
+        starts = _starts(self.sizes - taken)
+        lanes = starts.searchsorted(places, "right") - 1
+        offsets = places - starts[lanes] + taken[lanes]
+        # A window that was begun has gaps: what is left of it is the end of its shuffle.
+        begun = np.flatnonzero(offsets // width * width < taken[lanes])
+        for lane, part in _runs(lanes[begun]):
+            done = int(taken[lane])
+            first = done // width * width
+            rest = np.sort(self.shuffled(lane, first, first + width)[done - first :])
+            offsets[begun[part]] = rest[offsets[begun[part]] - done]
+        return offsets + self.starts[lanes]
+
+    def _taken(self, position: int) -> Indices:
+        """Return how many samples each lane has handed out at a position of the epoch."""
+        start, ranks, lanes, batch_size, _ = self.stage
+        by_rank = (position - start + ranks - 1 - np.arange(ranks, dtype=np.int64)) // ranks
+        rounds, rest = np.divmod(by_rank[:, None], lanes * batch_size)
+        last = np.minimum(np.maximum(rest - np.arange(lanes) * batch_size, 0), batch_size)
+        taken: Indices = (rounds * batch_size + last).ravel()
+        return taken
+
+
+class History:
+    """An epoch's stages so far. The last is under way."""
+
+    def __init__(self, layout: Layout, stages: Sequence[Stage]) -> None:
+        self.layout, self._deals = layout, [Deal(layout, stage) for stage in stages]
+        self.deal = self._deals[-1]
+
+    def locate(self, places: Indices) -> tuple[Indices, Indices]:
+        """Return the shards and offsets of the current stage's ascending `places`."""
+        for earlier, later in zip(self._deals[-2::-1], self._deals[:0:-1], strict=True):
+            places = earlier.left_over(later.stage.start, places)
+        return self.layout.locate(places)
+
+
+def with_useful_lanes(layout: Layout, earlier: Sequence[Stage], stage: Stage) -> Stage:
+    """Return `stage` with as many of its lanes as keep the samples read under 1.5 for each used.
+
+    A lane that begins inside a shard must read that shard from its start.
+    """
+    unshuffled = [before._replace(buffer=1) for before in earlier]  # near enough, and quick
+    for lanes in range(stage.lanes, 1, -1):
+        history = History(layout, [*unshuffled, stage._replace(lanes=lanes)])
+        _, skipped = history.locate(history.deal.starts[history.deal.sizes > 0])
+        if 2 * sum(skipped.tolist()) <= layout.catalogue.total - stage.start:
+            return history.deal.stage
+    return stage._replace(lanes=1)
+
+
+def _starts(sizes: Indices) -> Indices:
+    return np.cumsum(sizes) - sizes
+
+
+def _runs(values: Indices) -> list[tuple[int, slice]]:
+    """Return each value of a sorted array, with the slice that it fills."""
+    if not len(values):
+        return []
+    cuts = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return [(int(values[a]), slice(a, b)) for a, b in itertools.pairwise(cuts)]

@@ -1,0 +1,48 @@
+"""Signals that a scheduler sends to every process of a job, and a worker's first maths call."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+import netwright as nw
+from netwright import _warmup
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+class Signalled(torch.utils.data.Dataset):
+    handled = 0
+
+    def __init__(self, number):
+        self.number = number
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        os.kill(os.getpid(), self.number)
+        return self.handled
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_worker_outlives_a_schedulers_signal(number):
+    assert list(nw.DataLoader(Signalled(number), None, num_workers=2)) == [0, 0, 0]
+
+
+def test_the_programs_own_handler_for_sigusr1_stays():
+    dataset = Signalled(signal.SIGUSR1)
+    before = signal.signal(signal.SIGUSR1, lambda *_: setattr(dataset, "handled", 1))
+    try:
+        assert list(nw.DataLoader(dataset, None, num_workers=1)) == [1, 1, 1]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_worker_warms_up_before_the_users_code():
+    def check(_):
+        assert _warmup.warm_up.cache_info().currsize
+
+    _warmup.warm_up.cache_clear()
+    assert list(nw.DataLoader([7], None, num_workers=1, worker_init_fn=check)) == [7]
