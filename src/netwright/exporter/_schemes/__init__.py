@@ -1,5 +1,6 @@
 """Stage 2: the ways to store and compute a weight. A new one is a file, and a line here."""
 
+from netwright.exporter._schemes._blocked import Blocked
 from netwright.exporter._schemes._conv import IntegerConv
 from netwright.exporter._schemes._floats import FloatSpeed
 from netwright.exporter._schemes._folded import Folded
@@ -11,6 +12,7 @@ SCHEMES: dict[str, list[type[Scheme]]] = {
     "size": [Folded],
     "speed": [
         IntegerConv,
+        Blocked,
         PerToken,
         Normalised,
         FloatSpeed,

@@ -11,7 +11,7 @@ import numpy as np
 
 def table(width: int, is_signed: bool) -> np.ndarray:
     """Return the fields of each of a plane's 256 bytes."""
-    fields = (np.arange(256)[:, None] >> np.arange(0, 8, width)) & (2**width - 1)
+    fields: np.ndarray = (np.arange(256)[:, None] >> np.arange(0, 8, width)) & (2**width - 1)
     if is_signed:
         fields -= (fields >> (width - 1)) << width
     return fields.astype(np.int8).reshape(256, *_twos(8 // width))

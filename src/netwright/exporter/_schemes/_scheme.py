@@ -72,6 +72,8 @@ class Scheme(ABC):
 
     opset: ClassVar[int] = 0  # a model with an older one is converted, if a plan uses the scheme
     stand_in_is_exact: ClassVar[bool] = False  # else whole plans are tried as rewritten graphs
+    # Its `losses` are those of `to_codes` on `some_rows`, so one probe serves all such schemes.
+    has_common_losses: ClassVar[bool] = False
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload

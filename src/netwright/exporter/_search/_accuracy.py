@@ -113,7 +113,7 @@ class Accuracy(Metric):
         return [too_few(self._validated, budget, needed)]
 
 
-def _margin(events: int) -> float:
+def _margin(events: int | np.integer) -> float:
     """Return how far above a count of rare events its expectation may lie (the score bound)."""
     return _Z**2 / 2 + _Z * math.sqrt(events + _Z**2 / 4)
 

@@ -43,7 +43,8 @@ class Candidates:
 
     def quantised(self, weight: Weight, format: Format) -> Quantised:
         cache = self._quantised[weight]
-        cache[format] = cache.pop(format, None) or format.scheme.quantise(weight, format)
+        is_known = format in cache
+        cache[format] = cache.pop(format) if is_known else format.scheme.quantise(weight, format)
         if len(cache) > _KEPT:
             del cache[next(iter(cache))]
         return cache[format]

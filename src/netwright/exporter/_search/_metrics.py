@@ -59,6 +59,7 @@ class Metric:
 
     name = "relative L2 distance"
     power = 2  # the errors of several layers add up when raised to this
+    aim, close_enough = 0.993, 0.985  # shares of the budget, for a search
     outputs: Sequence[str] | None = None  # those that are measured; None for all
     keeps_outputs = False
     can_divide_batches = True
@@ -199,6 +200,7 @@ class NextTokenKL(Metric):
 
     name = "KL divergence of the next token"
     power = 1
+    aim, close_enough = 0.96, 0.9  # a tenth of it is worth under a tenth of a bit for each weight
 
     def __post_init__(self) -> None:
         self.outputs = [self.logits]

@@ -182,6 +182,9 @@ class _Planner:
             self.candidates.quantised(weight, format)
         self.proposal.plans = [plan]
         self._explain(plan, f"{bits} bits would not make it smaller, or do not fit its layer")
+        has_convolutions = any(use.node.op_type == "Conv" for w in plan for use in w.uses)
+        if self.goal.optimize == "speed" and self.samples is None and has_convolutions:
+            self.notes.append("convolutions need samples to compute in integers")
         if not plan:
             self.notes.append("no weight gains by quantisation, so the export is lossless")
         elif self.samples is not None:

@@ -20,7 +20,6 @@ from netwright.exporter._search._sensitivity import Prober
 
 _PROBE_BITS = 5
 _TRIALS = 7
-_CLOSE_ENOUGH = 0.985
 
 
 class Search:
@@ -96,10 +95,10 @@ class Search:
             self._progress("measuring each layer's sensitivity", number, len(weights))
             formats = self._formats[weight]
             shares[weight], effects[weight] = np.zeros(len(formats)), np.zeros((len(formats), 2))
-            for scheme in dict.fromkeys(format.scheme for format in formats):
-                places = [n for n, format in enumerate(formats) if format.scheme is scheme]
-                own = [formats[place] for place in places]
-                losses = scheme.losses(weight, own)
+            for group in _probed_together(formats):
+                own = [format for alike in group for format in alike]
+                places = [formats.index(format) for format in own]
+                losses = np.concatenate([alike[0].scheme.losses(weight, alike) for alike in group])
                 probes = list(dict.fromkeys(_nearest(own, bits) for bits in (_PROBE_BITS, 8, 16)))
                 for probe in probes:
                     if np.isfinite(effect := prober.effect(weight, probe)).all():
@@ -118,7 +117,8 @@ class Search:
 
     def _descend(self, errors: Errors, fixed: Plan) -> None:
         """Move the predicted error until the measured one is just under the budget."""
-        power = self._evaluator.metric.power
+        metric = self._evaluator.metric
+        power, aim = metric.power, metric.aim
         target, low, high = self._budget**power, 0.0, np.inf
         for number in range(3 * _TRIALS):
             self._progress("trying plans", min(number, _TRIALS), _TRIALS)
@@ -131,13 +131,22 @@ class Search:
                 low = target
             else:
                 high = min(target, predicted or target)
-            is_close = _CLOSE_ENOUGH * self._budget <= error <= self._budget or high < 1.02 * low
+            is_close = metric.close_enough <= error / self._budget <= 1 or high < 1.02 * low
             if is_close or (number + 1 >= _TRIALS and low):
                 return
-            step = np.clip(0.993 * self._budget / max(error, 1e-30), 1 / 8, 8)
+            step = np.clip(aim * self._budget / max(error, 1e-30), 1 / 8, 8)
             target *= step**power
             if not low < target < high:
                 target = (low * high) ** 0.5 if low and high < np.inf else high * step**power
+
+
+def _probed_together(formats: Sequence[Format]) -> list[list[list[Format]]]:
+    """Group formats by their scheme, and those by whether their losses can be compared."""
+    groups: dict[object, list[list[Format]]] = {}
+    for scheme in dict.fromkeys(format.scheme for format in formats):
+        own = [format for format in formats if format.scheme is scheme]
+        groups.setdefault(scheme.has_common_losses or scheme, []).append(own)
+    return list(groups.values())
 
 
 def _nearest(formats: Sequence[Format], bits: int) -> Format:
