@@ -1,12 +1,18 @@
 """Inspect, verify, diff and convert on archives."""
 
 import argparse
+import collections
 import json
 
+import numpy as np
+import pytest
 import torch
 
 import netwright as nw
+from netwright.archive._internal import read_pickle
+from netwright.errors import ArchiveError
 from tests.archive.test_registry import Config
+from tests.archive.test_values import VALUES
 from tests.compare import assert_same
 
 
@@ -45,14 +51,51 @@ def test_diff_gives_the_first_place_and_the_largest_difference(cli, tmp_path):
     assert (report["largest"]["path"], report["largest"]["largest"]) == ('state["v"]', 2)
 
 
-def test_convert_goes_both_ways_and_runs_no_code(cli, path, tmp_path):
+def test_diff_does_not_expand_what_the_file_stores_once(cli, tmp_path):
+    for name, values in ("a", np.eye(600, dtype="f")), ("b", np.eye(600, dtype="f")[::-1]):
+        nw.save(np.broadcast_to(values, (10**7, 600, 600)), tmp_path / name)
+    printed = cli("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
+    assert "12,000,000,000 of 3,600,000,000,000 elements differ" in printed
+
+
+def test_convert_goes_both_ways(cli, path, tmp_path):
     state = {"model": torch.nn.Linear(2, 2).state_dict(), "step": 3}
     torch.save(state, tmp_path / "in.pt")
-    cli("convert", tmp_path / "in.pt", "-o", path)
-    cli("convert", path, "-o", tmp_path / "out.pt")
+    cli("convert", tmp_path / "in.pt", "-o", path, preload="torch")
+    cli("convert", path, "-o", tmp_path / "out.pt", preload="torch")
     assert_same(nw.load(path), state)
     assert_same(torch.load(tmp_path / "out.pt"), state)
-    torch.save(argparse.Namespace(), tmp_path / "code.pt")
-    refusal = cli("convert", tmp_path / "code.pt", "-o", tmp_path / "no", status=1).stderr
-    assert "argparse.Namespace" in refusal
-    assert not (tmp_path / "no").exists()
+
+
+def test_a_pickle_may_hold_the_plain_types_that_archives_keep(path):
+    # torch.save drops a time's fold, and its reader has no opcode for a huge int.
+    unread = ("fold=1", "title", "StringDType")
+    values = [v for v in VALUES if type(v) is not int and not any(u in repr(v) for u in unread)]
+    nested = collections.defaultdict(list, a=collections.deque([(np.eye(2, 3).T,)]))
+    state = {"values": values, "args": argparse.Namespace(nested=nested), "v": torch.__version__}
+    torch.save(state, path)
+    for found, expected in zip(read_pickle(str(path))["values"], values, strict=True):
+        assert_same(found, expected)
+    assert_same(read_pickle(str(path))["args"].nested, nested)
+
+
+class Reduced:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (Reduced(print, ("ran",)), "holds print, which cannot be read without running code"),
+        (Reduced(getattr, (int, "__subclasses__")), "holds getattr"),
+        (Reduced(np.ndarray, ((1,), "O", b"pointers"), (1, 2)), "damaged|no file"),
+    ],
+)
+def test_a_pickle_runs_no_code(path, value, message):
+    torch.save(value, path)
+    with pytest.raises(ArchiveError, match=message):
+        read_pickle(str(path))

@@ -61,7 +61,7 @@ def test_a_file_written_from_the_specification_loads(path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (craft(table(["list", []]), version="2"), "format version 2.*Upgrade netwright"),
+        (craft(table(["list", []]), version="3"), "format version 3.*Upgrade netwright"),
         (pickle.dumps({"a": 1}), "pickle.*netwright convert"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"", "is empty"),

@@ -4,6 +4,7 @@ Every path is literal: no character in one is a pattern. That rules out fsspec's
 `glob`, and its default `mv`. Whatever fails is a `FileError`.
 """
 
+import io
 import mmap
 import os
 import re
@@ -27,6 +28,10 @@ _URL = re.compile(r"([a-z][a-z0-9_]+::)*[a-z][a-z0-9+]+://")
 _CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+")
 # These show an object only once its upload is complete; elsewhere it is renamed into place.
 _ATOMIC = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+
+
+class ChangedError(FileError):
+    """A file was replaced or cut short while it was read."""
 
 
 class Listed(NamedTuple):
@@ -222,9 +227,10 @@ def writing(path: str) -> Iterator[Path]:
 
 
 class LocalFile:
-    """An open file that threads can read at once."""
+    """A file that threads can read at once. After `close`, each read opens it anew."""
 
     step = 1 << 20  # read at a time: the bytes are still in the cache when they are hashed
+    is_near = True  # a small read costs little
 
     def __init__(self, path: str) -> None:
         self._path, self._lock = path, threading.Lock()
@@ -235,41 +241,65 @@ class LocalFile:
         except OSError:
             read_head(path)  # which explains why
             raise
-        self.size = os.fstat(self._file.fileno()).st_size
+        self._version = _version(os.fstat(self._file.fileno()))
+        self.size = self._version[0]
+
+    def is_current(self) -> bool:
+        """Say whether the path still leads to the file that was opened, as it was then."""
+        try:
+            return _version(os.stat(self._path)) == self._version
+        except OSError:
+            return False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         try:
-            while buffer:
-                if not (count := self._read_some(offset, buffer)):
-                    raise FileError(f"{self._path} shrank while it was read. Load it again.")
-                offset, buffer = offset + count, buffer[count:]
+            if not self._file.closed:
+                self._read(self._file, offset, buffer)
+            elif buffer:
+                with open(self._path, "rb", buffering=0) as file:
+                    if _version(os.fstat(file.fileno())) != self._version:
+                        raise ChangedError(
+                            f"{self._path} changed while it was read. Load it again."
+                        )
+                    self._read(file, offset, buffer)
         except FileError:
             raise
         except OSError as error:
-            raise FileError(f"{self._path} cannot be read: {error}. Check the disk.") from error
+            kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+            raise kind(f"{self._path} cannot be read: {error.strerror}. Check the disk.") from error
 
-    def _read_some(self, offset: int, buffer: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [buffer], offset)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.readinto(buffer) or 0
+    def _read(self, file: io.FileIO, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            if hasattr(os, "preadv"):
+                count = os.preadv(file.fileno(), [buffer], offset)
+            else:
+                with self._lock:
+                    file.seek(offset)
+                    count = file.readinto(buffer) or 0
+            if not count:
+                raise ChangedError(f"{self._path} shrank while it was read. Load it again.")
+            offset, buffer = offset + count, buffer[count:]
 
     def map(self) -> memoryview | None:
-        """Map the file, if its file system can. Writes to the mapping stay private."""
+        """Map the file, if it is open and the system can. Writes to the mapping stay private."""
         try:
             return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))
-        except OSError:
+        except (OSError, ValueError):
             return None
 
     def close(self) -> None:
         self._file.close()
 
 
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
 class RemoteFile:
     """An object that is read by ranges."""
 
     step = 32 << 20
+    is_near = False
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -279,7 +309,14 @@ class RemoteFile:
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if buffer:
             with remote(self._url, "read") as (filesystem, key):
-                buffer[:] = filesystem.cat_file(key, start=offset, end=offset + len(buffer))
+                data = filesystem.cat_file(key, start=offset, end=offset + len(buffer))
+            if len(data) != len(buffer):
+                raise ChangedError(f"{self._url} shrank while it was read. Load it again.")
+            buffer[:] = data
+
+    def is_current(self) -> bool:
+        """Take it to be so, since asking would cost a request."""
+        return True
 
     def map(self) -> memoryview | None:
         return None

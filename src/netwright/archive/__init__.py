@@ -1,7 +1,6 @@
 """Any object graph to and from one safetensors file, with no pickle."""
 
 from netwright.archive._api import load, save
-from netwright.archive._classes import register_class
-from netwright.archive._registry import register_leaf
+from netwright.archive._classes import register_class, register_leaf
 
 __all__ = ["load", "register_class", "register_leaf", "save"]

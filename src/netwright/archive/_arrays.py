@@ -1,55 +1,57 @@
-"""Read the entries that some nodes need, and lay arrays and tensors over them."""
+"""Read the entries that some nodes need, and lay arrays and tensors over them.
+
+No array reaches outside its entry, and none takes more memory than the bytes that it lies on.
+"""
 
 import functools
-import importlib
-from collections.abc import Iterable
-from types import ModuleType
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from netwright._extras import needs_extra
-from netwright.archive._container import Container, Entry
-from netwright.archive._dtypes import NAME_OF_CODE, raw_dtype
-from netwright.archive._memory import dense_strides, extent
-from netwright.archive._table import ARRAY_TAGS, Node
+from netwright.archive._builtins import add_torch_types
+from netwright.archive._container import Entry
+from netwright.archive._dtypes import NAME_OF_CODE, TORCH_NAMES, raw_dtype
+from netwright.archive._memory import Geometry, dense_strides, extent
+from netwright.archive._reader import Reader
+from netwright.archive._table import ARRAY_TAGS, Body, Node
 
 _ALIGNMENT = 64  # as torch allocates: below 16, a matrix product can round differently
-_GEOMETRY_KEYS = frozenset({"dtype", "shape", "strides", "offset"})
-
-
-class Geometry(NamedTuple):
-    """Where an array's elements lie in an entry's memory, in bytes."""
-
-    spec: Any
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-
-@functools.cache
-def torch_types() -> ModuleType:
-    with needs_extra("Loading torch tensors without framework='numpy'"):
-        return importlib.import_module("netwright.archive._torch_types")
-
-
 _named_dtype = functools.lru_cache(maxsize=256)(raw_dtype)
 
 
-def geometry(body: dict[str, Any], entry: Entry) -> Geometry:
-    """Return an array node's geometry, checked to lie inside its entry."""
+class Options(NamedTuple):
+    """How to load. `device` may be a function, from where a tensor was to where it goes."""
+
+    device: str | Callable[[str], str] | None = None
+    mmap: bool = False
+    verify: bool = True
+    as_numpy: bool = False
+    keep_unknown: bool = False
+    without_tensors: bool = False  # each is checked, and stands in the result as a bare object
+
+
+def geometry(tag: str, body: Body, entry: Entry) -> Geometry:
+    """Return an array node's geometry, checked to lie inside its entry and to suit its type."""
     spec = body["dtype"] if "dtype" in body else NAME_OF_CODE[entry.code]
     dtype = _named_dtype(spec) if type(spec) is str else raw_dtype(spec)
-    if _GEOMETRY_KEYS.isdisjoint(body):
-        return Geometry(spec, dtype, entry.shape, dense_strides(entry.shape, dtype.itemsize), 0)
     shape, offset = tuple(body.get("shape", entry.shape)), body.get("offset", 0)
-    if not all(type(n) is int and n >= 0 for n in (*shape, offset)):
-        raise ValueError(f"{list(shape)} is no shape")
     strides = tuple(body.get("strides", dense_strides(shape, dtype.itemsize)))
+    if entry.size and body.keys() == {"data"}:
+        return Geometry(spec, dtype, shape, strides, offset)
+    if len(strides) != len(shape) or math.prod(filter(None, shape)) * dtype.itemsize >> 63:
+        raise ValueError(f"no array has the shape {list(shape)} and the strides {list(strides)}")
     low, high = extent(shape, strides, dtype.itemsize)
-    if offset + low < 0 or offset + high > entry.stop - entry.start:
+    if offset + low < 0 or offset + high > entry.size:
         raise ValueError(f"it reaches outside the bytes of {entry.name!r}")
+    if tag.startswith("torch."):
+        if not (type(spec) is str and spec in TORCH_NAMES):
+            raise ValueError(f"no tensor has the dtype {dtype}")
+        if min(strides, default=0) < 0 or math.gcd(offset, *strides) % dtype.itemsize:
+            raise ValueError("its layout is none that a tensor can have")
+        if body.get("requires_grad") and "float" not in spec and "complex" not in spec:
+            raise ValueError(f"a tensor of {spec} cannot require a gradient")
     return Geometry(spec, dtype, shape, strides, offset)
 
 
@@ -70,48 +72,29 @@ class _Buffer:
 
 
 class Arrays:
-    """The memory behind some nodes of an archive.
+    """The memory behind those nodes of an archive that will be built."""
 
-    Args:
-        container: The open file.
-        nodes: The nodes that will be built.
-        orders: For entries that were not row-major in memory, their axes from the outermost.
-        as_numpy: Whether torch tensors become arrays.
-        mmap: Whether to map entries instead of reading them, where that keeps them aligned.
-        verify: Whether to compare checksums.
-    """
-
-    def __init__(
-        self,
-        container: Container,
-        nodes: Iterable[Node],
-        orders: dict[str, list[int]],
-        *,
-        as_numpy: bool,
-        mmap: bool,
-        verify: bool,
-    ) -> None:
-        self._entries, self._as_numpy = container.entries, as_numpy
+    def __init__(self, reader: Reader, nodes: Iterable[Node], options: Options) -> None:
+        self._entries, self._options, orders = reader.entries, options, reader.orders
         for_torch: dict[int, bool] = {}
         for tag, body in nodes:
             if type(body) is dict and "data" in body:
-                is_tensor = tag in ARRAY_TAGS and tag.startswith("torch.") and not as_numpy
-                for_torch[body["data"]] = for_torch.get(body["data"]) or is_tensor
-        file = container.file.map() if mmap else None
-        self._buffers: dict[int, Any] = {}
-        mapped, unread = {}, {}
+                is_tensor = tag in ARRAY_TAGS and tag.startswith("torch.")
+                if not (is_tensor and options.without_tensors):
+                    is_tensor &= not options.as_numpy
+                    for_torch[body["data"]] = for_torch.get(body["data"]) or is_tensor
+        if any(for_torch.values()):
+            add_torch_types()
+            from netwright.archive._torch_types import Storage
+        mappable = [i for i in for_torch if str(i) not in orders] if options.mmap else []
+        mapped, unread = reader.map(mappable, verify=options.verify), {}
+        self._buffers: dict[int, _Buffer | Storage] = {}
         for index, is_tensor in for_torch.items():
-            entry, window = self._entries[index], None
-            size = entry.stop - entry.start
-            if file is not None and size and entry.start % 16 == 0 and str(index) not in orders:
-                window = mapped[index] = file[entry.start : entry.stop]
-            kind = torch_types().Storage if is_tensor else _Buffer
-            buffer = self._buffers[index] = kind(size, window)
-            if window is None:
+            kind = Storage if is_tensor else _Buffer
+            buffer = self._buffers[index] = kind(self._entries[index].size, mapped.get(index))
+            if index not in mapped:
                 unread[index] = buffer.memory  # no huge pages: in a VM, their first use is slower
-        container.read(unread, verify=verify)
-        if verify:
-            container.check(mapped)
+        reader.read(unread, verify=options.verify)
         for index, memory in unread.items():
             if str(index) in orders:
                 _rearrange(memory, self._entries[index], orders[str(index)])
@@ -119,13 +102,32 @@ class Arrays:
     def bytes(self, index: int) -> bytes:
         return bytes(self._buffers[index].memory)
 
-    def build(self, tag: str, body: dict[str, Any], device: str | None) -> Any:
-        place, buffer = geometry(body, self._entries[body["data"]]), self._buffers[body["data"]]
-        if tag.startswith("torch.") and not self._as_numpy:
-            return buffer.tensor(tag, body, place, device or body.get("device", "cpu"))
-        array = np.ndarray(place.shape, place.dtype, buffer.array(), place.offset, place.strides)
-        array = np.conj(array) if body.get("conj") else array
-        return np.negative(array) if body.get("neg") else array
+    def build(self, tag: str, body: Body) -> object:
+        place, options = geometry(tag, body, self._entries[body["data"]]), self._options
+        if tag.startswith("torch.") and options.without_tensors:
+            return object()
+        buffer = self._buffers[body["data"]]
+        if tag.startswith("torch.") and not isinstance(buffer, _Buffer):
+            device, saved = options.device, body.get("device", "cpu")
+            return buffer.tensor(
+                tag, body, place, device(saved) if callable(device) else device or saved
+            )
+        memory = buffer.array()
+        if body.get("conj") or body.get("neg"):
+            memory = _resolved(memory, place, body)
+        return np.ndarray(place.shape, place.dtype, memory, place.offset, place.strides)
+
+
+def _resolved(memory: np.ndarray, place: Geometry, body: Body) -> np.ndarray:
+    """Conjugate or negate a copy of the entry, not the view, which may be far larger."""
+    size, copy = place.dtype.itemsize, memory.copy()
+    first = place.offset % size
+    values = np.ndarray((len(copy) - first) // size, place.dtype, copy, first)
+    if body.get("conj"):
+        np.conj(values, out=values)
+    if body.get("neg"):
+        np.negative(values, out=values)
+    return copy
 
 
 def _rearrange(memory: memoryview, entry: Entry, order: list[int]) -> None:

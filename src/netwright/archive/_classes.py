@@ -2,28 +2,30 @@
 
 import dataclasses
 import enum
-import itertools
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar, overload
 
-from netwright.archive._registry import BY_CLASS, Branch, Codec, Leaf, add_users, qualified
+from netwright.archive._builtins import add_imported_types
+from netwright.archive._registry import (
+    BY_CLASS,
+    BY_NAME,
+    USERS_CLASSES,
+    Branch,
+    Codec,
+    Leaf,
+    add,
+    flatten,
+    pairs,
+    qualified,
+)
+from netwright.archive._table import RESERVED_PREFIXES
 from netwright.errors import ArgumentError
 
 C = TypeVar("C", bound=type)
+T = TypeVar("T")
 Fields = dict[str, Any]
 Upgrade = Callable[[Fields, int], Fields]
-
-
-def flatten(mapping: Mapping[Any, Any]) -> Iterable[Any]:
-    """Return keys and values in turn."""
-    return itertools.chain.from_iterable(mapping.items())
-
-
-def pairs(items: list[Any]) -> Iterable[tuple[Any, Any]]:
-    """Undo `flatten`."""
-    stream = iter(items)
-    return zip(stream, stream, strict=True)
 
 
 @overload
@@ -34,7 +36,7 @@ def register_class(
 ) -> Callable[[C], C]: ...
 def register_class(
     cls: type | None = None, *, name: str, version: int = 1, upgrade: Upgrade | None = None
-) -> Any:
+) -> object:
     """Let archives hold a dataclass, NamedTuple, Enum or plain class. Also a decorator.
 
     Loading sets the fields directly: it calls neither `__init__` nor `__setstate__`.
@@ -45,6 +47,15 @@ def register_class(
         version: Raise it when the fields change.
         upgrade: `upgrade(fields, version)` turns a dict of the fields stored at that older
             version into today's. An Enum's one field is its member's `name`.
+
+    >>> from dataclasses import dataclass
+    >>> @nw.register_class(name="app.Settings")
+    ... @dataclass
+    ... class Settings:
+    ...     layers: int
+    >>> nw.save(Settings(6), "settings.safetensors")
+    >>> nw.load("settings.safetensors")
+    Settings(layers=6)
     """
     if cls is None:
         return lambda cls: register_class(cls, name=name, version=version, upgrade=upgrade)
@@ -58,11 +69,70 @@ def register_class(
         codec = _named_tuple_codec(cls, upgrade)
     else:
         codec = _plain_codec(cls, upgrade)
-    add_users(cls, dataclasses.replace(codec, name=name, version=version))
+    _add_users(cls, dataclasses.replace(codec, name=name, version=version))
     return cls
 
 
-def _enum_codec(cls: Any, upgrade: Upgrade | None) -> Codec:
+def register_leaf(
+    cls: type[T],
+    *,
+    name: str,
+    to_bytes: Callable[[T], bytes],
+    from_bytes: Callable[[bytes], T],
+    version: int = 1,
+    upgrade: Callable[[bytes, int], bytes] | None = None,
+) -> None:
+    """Let archives hold instances of `cls`, as bytes.
+
+    Args:
+        cls: The class. Its subclasses are not covered.
+        name: What files call the type. Keep it when the class moves or is renamed.
+        to_bytes: Turns an instance into bytes.
+        from_bytes: Turns them back. For a singleton it returns the one instance.
+        version: Raise it when the meaning of the bytes changes.
+        upgrade: `upgrade(data, version)` turns bytes stored at that older version into today's.
+
+    >>> from ipaddress import IPv4Address
+    >>> nw.register_leaf(
+    ...     IPv4Address, name="app.Address", to_bytes=lambda a: a.packed, from_bytes=IPv4Address
+    ... )
+    >>> nw.save([IPv4Address("192.0.2.1")], "peers.safetensors")
+    >>> nw.load("peers.safetensors")
+    [IPv4Address('192.0.2.1')]
+    """
+    leaf = Leaf(
+        name=name, version=version, upgrade=upgrade, to_bytes=to_bytes, from_bytes=from_bytes
+    )
+    _add_users(cls, leaf)
+
+
+def _add_users(cls: type, codec: Codec) -> None:
+    """Register a user's type. Running its definition again, as notebooks do, replaces it."""
+    add_imported_types()
+    name = codec.name
+    if not isinstance(cls, type):
+        raise ArgumentError(f"{cls!r} is not a class. Register its type instead.")
+    if not isinstance(name, str) or not name.isprintable() or not name or "@" in name:
+        raise ArgumentError(
+            f"name is {name!r}. Give printable text without '@', like 'app.Config'."
+        )
+    if type(codec.version) is not int or codec.version < 1:
+        raise ArgumentError(f"the version of {name!r} is {codec.version!r}. Count from 1.")
+    owner = USERS_CLASSES.get(name)
+    if owner is None and (name in BY_NAME or name.startswith(RESERVED_PREFIXES)):
+        raise ArgumentError(f"the name {name!r} belongs to a built-in type. Choose another.")
+    if owner is not None and qualified(owner) != qualified(cls):
+        raise ArgumentError(
+            f"the name {name!r} is taken by {qualified(owner)}. Choose another for {cls.__name__}."
+        )
+    if cls in BY_CLASS and owner is not cls:
+        taken = getattr(BY_CLASS[cls], "name", cls.__name__)
+        raise ArgumentError(f"{qualified(cls)} is already stored as {taken!r}. Register it once.")
+    USERS_CLASSES[name] = cls
+    add(codec, cls)
+
+
+def _enum_codec(cls: type[enum.Enum], upgrade: Upgrade | None) -> Codec:
     is_flag = issubclass(cls, enum.Flag)
 
     def to_bytes(member: Any) -> bytes:
@@ -71,7 +141,7 @@ def _enum_codec(cls: Any, upgrade: Upgrade | None) -> Codec:
         unnamed = member.value & ~sum(flag.value for flag in member)
         return "|".join([*(flag.name for flag in member), str(unnamed)]).encode()
 
-    def from_bytes(data: bytes) -> Any:
+    def from_bytes(data: bytes) -> object:
         *names, last = data.decode().split("|") if is_flag else [data.decode()]
         if last in cls.__members__:
             return cls[last]
@@ -87,13 +157,17 @@ def _enum_codec(cls: Any, upgrade: Upgrade | None) -> Codec:
 
 
 def _named_tuple_codec(cls: Any, upgrade: Upgrade | None) -> Codec:
-    def build(items: list[Any]) -> Any:
+    def build(items: list[str]) -> object:
         fields = dict(pairs(items))
         _check_fields(cls, fields, required=cls._fields, allowed=cls._fields)
         return tuple.__new__(cls, [fields[name] for name in cls._fields])
 
     return Branch(
-        name="", split=lambda value: flatten(value._asdict()), build=build, upgrade=_lifted(upgrade)
+        name="",
+        split=lambda value: flatten(value._asdict()),
+        build=build,
+        upgrade=_lifted(upgrade),
+        hashes_items=True,
     )
 
 
@@ -114,11 +188,11 @@ def _plain_codec(cls: type, upgrade: Upgrade | None) -> Codec:
     declared = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     required = [field.name for field in declared if field.init]
 
-    def split(value: Any) -> Iterable[Any]:
+    def split(value: object) -> Iterable[object]:
         filled = {name: slot.__get__(value) for name, slot in slots.items() if hasattr(value, name)}
         return flatten(filled | (vars(value) if has_dict else {}))
 
-    def fill(value: Any, items: list[Any]) -> None:
+    def fill(value: object, items: list[str]) -> None:
         fields = dict(pairs(items))
         _check_fields(cls, fields, required=required, allowed=fields if has_dict else slots)
         for name, field in fields.items():
@@ -128,11 +202,17 @@ def _plain_codec(cls: type, upgrade: Upgrade | None) -> Codec:
                 vars(value)[name] = field
 
     return Branch(
-        name="", split=split, shell=lambda: object.__new__(cls), fill=fill, upgrade=_lifted(upgrade)
+        name="",
+        split=split,
+        shell=lambda: object.__new__(cls),
+        fill=fill,
+        upgrade=_lifted(upgrade),
+        by_fields=True,
+        hashes_items=bool(declared) and cls.__hash__ not in (None, object.__hash__),
     )
 
 
-def _lifted(upgrade: Upgrade | None) -> Callable[[list[Any], int], list[Any]] | None:
+def _lifted(upgrade: Upgrade | None) -> Callable[[list[str], int], list[object]] | None:
     if upgrade is None:
         return None
     return lambda items, version: list(flatten(upgrade(dict(pairs(items)), version)))
@@ -141,7 +221,9 @@ def _lifted(upgrade: Upgrade | None) -> Callable[[list[Any], int], list[Any]] | 
 _UPGRADE = "Register the class with a higher version and an upgrade function."
 
 
-def _check_fields(cls: type, fields: Fields, required: Iterable[str], allowed: Any) -> None:
+def _check_fields(
+    cls: type, fields: Fields, required: Iterable[str], allowed: Container[str]
+) -> None:
     if missing := [name for name in required if name not in fields]:
         raise ValueError(f"the file lacks {cls.__name__}'s fields {missing}. {_UPGRADE}")
     if surplus := [name for name in fields if name not in allowed]:

@@ -1,4 +1,4 @@
-"""The safetensors container, with the checksums and the node table that make it an archive.
+"""Read one safetensors file, whose header is checked on opening and whose bytes as they pass.
 
 The safetensors library is not used here: it gives no entry's offset, so it cannot read ranges of
 an object, nor hash bytes as they pass.
@@ -8,42 +8,32 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import xxhash
 
 from netwright._io.files import read_head
+from netwright._io.kinds import kind_of_head
 from netwright._io.storage import LocalFile, RemoteFile, is_url
 from netwright.archive._dtypes import BITS_OF_CODE
+from netwright.archive._layout import BLANK, HEADER_LIMIT
+from netwright.archive._memory import is_shape
 from netwright.errors import ArchiveError
 
-VERSION = 1
-HEADER_LIMIT = 100_000_000  # the safetensors library's
-_LARGEST_TABLE_IN_HEADER = 32 << 20
+VERSIONS = ("1", "2")
 _STEP = 1 << 20
-_BLANK = "0" * 16
+_FIRST_READ = 4096  # holds the whole header of most incremental files
 _OWN_CHECKSUM = re.compile(rb'"netwright\.header":"([0-9a-f]{16})"')
 
 
 class DamageError(ArchiveError):
-    """The file's bytes are not those that were written."""
+    """A file's bytes are not those that were written. `path` is that file, if it is known."""
 
-
-class Block(NamedTuple):
-    """An entry to write."""
-
-    name: str
-    code: str
-    shape: tuple[int, ...]
-    size: int
-    chunks: Callable[[], Iterable[memoryview]]
-
-    @classmethod
-    def of_bytes(cls, name: str, data: bytes) -> "Block":
-        return cls(name, "U8", (len(data),), len(data), lambda: [memoryview(data)])
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class Entry(NamedTuple):
@@ -56,86 +46,13 @@ class Entry(NamedTuple):
     stop: int
     checksum: str | None
 
-
-class Layout:
-    """A file to write: the header but for its checksums, and the order of the blocks."""
-
-    def __init__(self, table: str, blocks: Sequence[Block], spill_name: str) -> None:
-        spills = len(table) > _LARGEST_TABLE_IN_HEADER
-        self.blocks = [*blocks, Block.of_bytes(spill_name, table.encode())] if spills else [*blocks]
-        # The library allows no padding, so alignment comes from the order alone.
-        sizes = [block.size for block in self.blocks]
-        self._order = sorted(range(len(sizes)), key=lambda i: -math.gcd(sizes[i], 64))
-        offsets, end = {}, 0
-        for index in self._order:
-            offsets[index] = end, end + sizes[index]
-            end += sizes[index]
-        metadata = {
-            "format": "pt",
-            "netwright.version": str(VERSION),
-            "netwright.header": _BLANK,
-            "netwright.checksums": _BLANK * len(sizes),
-        } | ({} if spills else {"netwright.table": table})
-        header = {"__metadata__": metadata} | {
-            block.name: {"dtype": block.code, "shape": block.shape, "data_offsets": offsets[index]}
-            for index, block in enumerate(self.blocks)
-        }
-        text = json.dumps(
-            header, separators=(",", ":"), ensure_ascii=False, check_circular=False
-        ).encode()
-        text += b" " * (-(8 + len(text)) % 64)
-        if len(text) > HEADER_LIMIT:
-            raise ArchiveError(
-                f"{len(sizes):,} tensors need a header of {len(text):,} bytes, and safetensors "
-                f"allows {HEADER_LIMIT:,}. Stack small tensors, or save several files."
-            )
-        self._header = len(text).to_bytes(8, "little") + text
-
-    def digest(self) -> int:
-        digest = xxhash.xxh3_64(self._header)
-        for block in self.blocks:
-            for chunk in block.chunks():
-                digest.update(chunk)
-        return digest.intdigest()
-
-    def write(self, path: Path) -> None:
-        checksums = [_BLANK] * len(self.blocks)
-        with open(path, "wb", buffering=_STEP) as file:
-            flushed = file.seek(len(self._header))
-            for index in self._order:
-                digest = xxhash.xxh3_64()
-                for chunk in self.blocks[index].chunks():
-                    while len(chunk) > _STEP:
-                        piece, chunk = chunk[:_STEP], chunk[_STEP:]
-                        digest.update(piece)
-                        file.write(piece)
-                        flushed = _start_writeback(file, flushed)
-                    digest.update(chunk)
-                    file.write(chunk)
-                checksums[index] = digest.hexdigest()
-            header = bytearray(self._header)
-            _overwrite(header, b'"netwright.checksums":"', "".join(checksums))
-            _overwrite(header, b'"netwright.header":"', xxhash.xxh3_64_hexdigest(header))
-            file.seek(0)
-            file.write(header)
-
-
-def _start_writeback(file: Any, flushed: int) -> int:
-    """Keep the disk busy while we write, so that the final fsync finds little to do."""
-    position: int = file.tell()
-    if position - flushed < 16 * _STEP or not hasattr(os, "posix_fadvise"):
-        return flushed
-    os.posix_fadvise(file.fileno(), flushed, position - flushed, os.POSIX_FADV_DONTNEED)
-    return position
-
-
-def _overwrite(header: bytearray, after: bytes, text: str) -> None:
-    start = header.index(after) + len(after)
-    header[start : start + len(text)] = text.encode()
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 class Container:
-    """An open file whose header is checked. `table` is None for a plain safetensors file."""
+    """An open file whose header is checked. `version` is None for a plain safetensors file."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -143,28 +60,20 @@ class Container:
         try:
             header, data_start = self._read_header()
             self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+            self.version = self.metadata.get("netwright.version")
             self.entries = self._check_entries(header, data_start)
-            self.table: str | bytes | None = self.metadata.get("netwright.table")
-            if self.table is None and "netwright.version" in self.metadata and self.entries:
-                self.table = self.read_bytes(len(self.entries) - 1)
         except BaseException:
             self.file.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.file.close()
-
     def damaged(self, cause: str) -> DamageError:
-        return DamageError(f"{self.path} is damaged: {cause}. Restore it from another copy.")
+        message = f"{self.path} is damaged: {cause}. Restore it from another copy."
+        return DamageError(message, self.path)
 
-    def read_bytes(self, index: int) -> bytes:
-        entry = self.entries[index]
-        buffer = bytearray(entry.stop - entry.start)
+    def read_bytes(self, index: int) -> bytearray:
+        buffer = bytearray(self.entries[index].size)
         self.read({index: memoryview(buffer)}, verify=True)
-        return bytes(buffer)
+        return buffer
 
     def read(self, targets: Mapping[int, memoryview], *, verify: bool) -> None:
         """Fill a buffer for each of some entries, reading no other byte."""
@@ -179,20 +88,26 @@ class Container:
 
         def check_run(run: _Run) -> None:
             for entry, memory in run:
-                self._compare(entry, xxhash.xxh3_64(memory))
+                self.compare(entry, xxhash.xxh3_64(memory))
 
         _in_threads(check_run, list(_runs(jobs, _STEP)))
 
     def check_all(self) -> None:
         """Compare every entry with its checksum, in constant memory."""
-        buffer = memoryview(bytearray(self.file.step))
+        buffer = memoryview(bytearray(min(self.file.step, self.file.size)))
         for entry in self.entries:
-            digest = xxhash.xxh3_64()
-            for start in range(entry.start, entry.stop, len(buffer)):
-                piece = buffer[: entry.stop - start]
-                self.file.read_into(start, piece)
-                digest.update(piece)
-            self._compare(entry, digest)
+            for _ in self.windows(entry, buffer):
+                pass
+
+    def windows(self, entry: Entry, buffer: memoryview) -> Iterator[memoryview]:
+        """Yield an entry's bytes a bufferful at a time, and then compare their checksum."""
+        digest = xxhash.xxh3_64()
+        for start in range(entry.start, entry.stop, len(buffer)):
+            piece = buffer[: entry.stop - start]
+            self.file.read_into(start, piece)
+            digest.update(piece)
+            yield piece
+        self.compare(entry, digest)
 
     def _read_run(self, run: "_Run", verify: bool) -> None:
         first, step = run[0][0].start, self.file.step
@@ -209,9 +124,9 @@ class Container:
                 if verify:
                     digest.update(piece)
             if verify:
-                self._compare(entry, digest)
+                self.compare(entry, digest)
 
-    def _compare(self, entry: Entry, digest: xxhash.xxh3_64) -> None:
+    def compare(self, entry: Entry, digest: xxhash.xxh3_64) -> None:
         if entry.checksum is not None and digest.hexdigest() != entry.checksum:
             raise self.damaged(f"the bytes of {entry.name!r} do not match their checksum")
 
@@ -219,27 +134,27 @@ class Container:
         size = self.file.size
         if size < 200 and not is_url(self.path):
             read_head(self.path)  # which explains an empty file, or a Git LFS pointer
-        head = bytearray(min(size, 9))
+        head = bytearray(min(size, _FIRST_READ))
         self.file.read_into(0, memoryview(head))
         length = int.from_bytes(head[:8], "little")
-        if head[8:] != b"{" and head.startswith(
-            (b"PK\x03\x04", *(b"\x80%c" % n for n in range(6)))
-        ):
+        if kind_of_head(bytes(head[:9])) == "pickle":
             raise DamageError(
                 f"{self.path} is a pickle or zip file, as torch.save writes, and not an archive. "
-                f"Convert it: netwright convert {self.path} -o NEW.safetensors"
+                f"Convert it: netwright convert {self.path} -o NEW.safetensors",
+                self.path,
             )
-        if head[8:] != b"{" or length > HEADER_LIMIT or length < 2:
+        if head[8:9] != b"{" or length > HEADER_LIMIT or length < 2:
             raise DamageError(
                 f"{self.path} does not start like a safetensors file. It is of another kind, or "
-                "its header is damaged; check the path, or restore it from another copy."
+                "its header is damaged; check the path, or restore it from another copy.",
+                self.path,
             )
         if 8 + length > size:
             raise self.damaged(
                 f"its header claims {length:,} bytes of a file of {size:,}, which may be truncated"
             )
-        raw = bytearray(8 + length)
-        self.file.read_into(0, memoryview(raw))
+        raw = head[: 8 + length] + bytes(max(0, 8 + length - len(head)))
+        self.file.read_into(len(head), memoryview(raw)[len(head) :])
         try:
             header = json.loads(raw[8:].decode())
         except (ValueError, RecursionError) as error:
@@ -255,24 +170,26 @@ class Container:
     def _check_own_header(self, raw: bytearray, version: str | None) -> None:
         match = _OWN_CHECKSUM.search(bytes(raw[:256]))
         if match is not None:
-            raw[match.start(1) : match.end(1)] = _BLANK.encode()
+            raw[match.start(1) : match.end(1)] = BLANK.encode()
         if match is None or xxhash.xxh3_64_hexdigest(raw).encode() != match[1]:
-            newer = "" if version == str(VERSION) else f", unless its version {version!r} is newer"
+            newer = "" if version in VERSIONS else f", unless its version {version!r} is newer"
             raise self.damaged(f"its header does not match its checksum{newer}")
-        if version != str(VERSION):
+        if version not in VERSIONS:
             raise ArchiveError(
-                f"{self.path} has format version {version}, and this netwright reads version "
-                f"{VERSION}. Upgrade netwright."
+                f"{self.path} has format version {version}, and this netwright reads up to "
+                f"version {VERSIONS[-1]}. Upgrade netwright."
             )
 
     def _check_entries(self, header: dict[str, Any], data_start: int) -> list[Entry]:
         checksums = self.metadata.get("netwright.checksums")
+        if self.version is not None and len(checksums or "") != 16 * len(header):
+            raise self.damaged("its header does not have one checksum for each tensor")
         entries = []
         for index, (name, info) in enumerate(header.items()):
             try:
                 code, shape, (start, stop) = info["dtype"], (*info["shape"],), info["data_offsets"]
-                whole = all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, start, stop))
-                bits = math.prod(shape) * BITS_OF_CODE[code] if whole and len(shape) < 66 else -1
+                is_whole = is_shape(shape) and type(start) is type(stop) is int
+                bits = math.prod(shape) * BITS_OF_CODE[code] if is_whole else -1
             except (TypeError, KeyError, ValueError):
                 bits = -1
             if bits < 0 or bits != 8 * (stop - start):

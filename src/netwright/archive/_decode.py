@@ -1,23 +1,25 @@
 """Build the objects that a node table describes, without recursion and with cycles."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn, cast
 
-from netwright.archive._arrays import Arrays, torch_types
+from netwright.archive._arrays import Arrays, Options
+from netwright.archive._builtins import add_torch_types
 from netwright.archive._classes import placeholder_codec
 from netwright.archive._dtypes import from_spec
+from netwright.archive._limits import hashed_items
 from netwright.archive._reader import Reader
-from netwright.archive._registry import BY_NAME, Branch, Codec, Leaf
-from netwright.archive._table import ARRAY_TAGS, MAPPINGS, references
+from netwright.archive._registry import BY_NAME, USERS_CLASSES, Branch, Codec, Leaf
+from netwright.archive._table import ARRAY_TAGS, RESERVED_PREFIXES, SHARDED, Body, Item, references
 from netwright.errors import NetwrightError
 
 
-def _text(name: str, convert: Callable[[str], Any] = str) -> Codec:
+def _text(name: str, convert: Callable[[str], object] = str) -> Codec:
     return Leaf(name=name, to_bytes=bytes, from_bytes=lambda data: convert(data.decode()))
 
 
-def _parts(name: str, build: Callable[[list[Any]], Any] = lambda items: items[0]) -> Codec:
+def _parts(name: str, build: Callable[[list[object]], object] = lambda items: items[0]) -> Codec:
     return Branch(name=name, split=iter, build=build)
 
 
@@ -36,73 +38,77 @@ WITHOUT_TORCH = {
 
 
 class Decoder:
-    """Builds what one item of an archive leads to.
+    """Builds what some items of an archive lead to.
 
     Args:
         reader: The open archive.
-        item: Its root, or the item under one key.
+        items: Its root, or items further in.
+        options: How to load.
         overrides: Codecs to use before those of the registry.
     """
 
     def __init__(
         self,
         reader: Reader,
-        item: Any,
-        overrides: Mapping[str, Codec],
-        *,
-        device: str | None,
-        mmap: bool,
-        verify: bool,
-        as_numpy: bool,
-        keep_unknown: bool,
+        items: Sequence[Item],
+        options: Options,
+        overrides: Mapping[str, Codec] | None = None,
     ) -> None:
-        self._reader, self._nodes, self._item = reader, reader.nodes, item
-        self._overrides = (WITHOUT_TORCH if as_numpy else {}) | dict(overrides)
-        self._device, self._as_numpy, self._keep_unknown = device, as_numpy, keep_unknown
-        everything = item is reader.root
-        self._wanted = range(len(self._nodes)) if everything else reader.reachable(item)
-        self._objects: dict[int, Any] = {}
-        self._codecs: dict[str, tuple[Any, int]] = {}
-        self._with_attributes: list[int] = []
+        self._reader, self._nodes, self._roots, self._options = reader, reader.nodes, items, options
+        self._overrides = (WITHOUT_TORCH if options.as_numpy else {}) | dict(overrides or {})
+        everything = len(items) == 1 and items[0] is reader.root
+        self._wanted = range(len(self._nodes)) if everything else reader.reachable(items)
+        self._objects: dict[int, object] = {}
+        self._codecs: dict[str, tuple[Codec, int]] = {}
+        self._attributes: list[tuple[int, int]] = []  # tensors, and their dicts
+        forms = set()
         for index in self._wanted:  # before any byte is read, so that a refusal comes at once
-            if (tag := self._nodes[index][0]) not in self._codecs and tag not in ARRAY_TAGS:
+            tag, body = self._nodes[index]
+            if tag not in ARRAY_TAGS and (form := (tag, type(body) is list)) not in forms:
+                if (tag, not form[1]) in forms:
+                    raise reader.malformed(f"{tag!r} is both a leaf and a branch")
+                forms.add(form)
                 self._codecs[tag] = self._codec(index)
-        nodes = (self._nodes[index] for index in self._wanted)
-        self._arrays = Arrays(
-            reader, nodes, reader.orders, as_numpy=as_numpy, mmap=mmap, verify=verify
-        )
+        self._arrays = Arrays(reader, (self._nodes[index] for index in self._wanted), options)
 
-    def decode(self) -> Any:
+    def decode(self) -> list[object]:
+        """Return an object for each item."""
         objects, nodes, shared = self._objects, self._nodes, []
         # A tree's children come after their parent, so going backwards builds most nodes.
         for index in reversed(self._wanted):
             tag, body = nodes[index]
-            if type(body) is list:
+            if isinstance(body, list):
                 try:
-                    body = [objects[item[0]] if type(item) is list else item for item in body]
+                    items = [objects[item[0]] if type(item) is list else item for item in body]
                 except KeyError:
                     shared.append(index)
                     continue
-                if tag == "list":
-                    objects[index] = body
-                    continue
             try:
-                objects[index] = self._make(index, tag, body)
+                if not isinstance(body, list):
+                    objects[index] = self._leaf(index, tag, body)
+                else:
+                    objects[index] = items if tag == "list" else self._branch(tag, items)
             except Exception as error:
                 self._refuse(index, error)
         if shared:
             self._build_shared(shared)
-        for index in self._with_attributes:
-            vars(objects[index]).update(objects[nodes[index][1]["attributes"][0]])
-        return objects[self._item[0]] if type(self._item) is list else self._item
+        for tensor, attributes in self._attributes:
+            vars(objects[tensor]).update(cast(dict[str, object], objects[attributes]))
+        return [objects[item[0]] if type(item) is list else item for item in self._roots]
 
     def _codec(self, index: int) -> tuple[Codec, int]:
         tag, body = self._nodes[index]
         name, _, number = tag.partition("@")
         version = int(number or 1)
         if name.startswith("torch.") and name not in self._overrides:
-            torch_types()
+            add_torch_types()
         codec = self._overrides.get(name) or BY_NAME.get(name)
+        if name not in USERS_CLASSES and (codec or name.startswith(RESERVED_PREFIXES)):
+            if codec is None or version != 1 or isinstance(codec, Branch) != (type(body) is list):
+                raise self._reader.refusal(
+                    index, f"this netwright has no such type as {tag!r}. Upgrade netwright."
+                )
+            return codec, version
         if codec is None:
             cause = f"its type, {name!r}, is not registered. Import the code that registers it"
         elif version > codec.version:
@@ -120,68 +126,75 @@ class Decoder:
             cause = f"{name!r} was registered with {how} when it was saved. Do that again"
         else:
             return codec, version
-        if not self._keep_unknown:
+        if not self._options.keep_unknown:
             raise self._reader.refusal(index, f"{cause}, or pass unknown='keep'.")
         return placeholder_codec(name, version, is_leaf=type(body) is not list), version
 
-    def _attempt(self, index: int, function: Callable[..., Any], *args: Any) -> Any:
+    @contextlib.contextmanager
+    def _building(self, index: int) -> Iterator[None]:
         try:
-            return function(*args)
+            yield
         except Exception as error:
             self._refuse(index, error)
 
     def _refuse(self, index: int, error: Exception) -> NoReturn:
-        if isinstance(error, NetwrightError):
-            raise error
+        """Say where building failed. An error of the user's own code is never taken for damage."""
+        if isinstance(error, NetwrightError) and self._nodes[index][0] == SHARDED:
+            raise error  # from reading another file of the checkpoint
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise self._reader.refusal(index, cause) from error
+        raise self._reader.refusal(index, cause[:2000]) from error
 
-    def _make(self, index: int, tag: str, body: Any) -> Any:
-        if tag in ARRAY_TAGS:
-            if "attributes" in body and not self._as_numpy:
-                self._with_attributes.append(index)
-            return self._arrays.build(tag, body, self._device)
-        codec, version = self._codecs[tag]
-        if type(body) is list:
-            return codec.make(body if version == codec.version else codec.upgrade(body, version))
-        if type(body) is str:
+    def _leaf(self, index: int, tag: str, body: str | Body) -> object:
+        if isinstance(body, str):
             data = body.encode()
+        elif tag in ARRAY_TAGS:
+            if "attributes" in body and not self._options.as_numpy:
+                self._attributes.append((index, body["attributes"][0]))
+            return self._arrays.build(tag, body)
         else:
             data = bytes.fromhex(body["hex"]) if "hex" in body else self._arrays.bytes(body["data"])
-        return codec.from_bytes(data if version == codec.version else codec.upgrade(data, version))
+        codec, version = self._codecs[tag]
+        assert isinstance(codec, Leaf)
+        return codec.from_bytes(codec.current(data, version))
+
+    def _branch(self, tag: str, items: list[object]) -> object:
+        codec, version = self._codecs[tag]
+        assert isinstance(codec, Branch)
+        return codec.make(items if version == codec.version else codec.current(items, version))
 
     def _build_shared(self, indices: list[int]) -> None:
         """Build the nodes that lead to a shared node or into a cycle, each after its items."""
         objects, order = self._objects, self._children_first(indices)
         shells = set()
         for index in order:
-            if (shell := self._codecs[self._nodes[index][0]][0].shell) is not None:
-                objects[index] = shell()
+            codec = self._codecs[self._nodes[index][0]][0]
+            if isinstance(codec, Branch) and codec.shell is not None:
+                objects[index] = codec.shell()
                 shells.add(index)
-        waiting: dict[int, list[int]] = {}
+        hashed = [index for index in order if index in shells and self._is_hashed(index)]
+        lenient = set(hashed)
+        waiting: dict[int, list[tuple[int, Iterator[tuple[int, int]]]]] = {}
         for first in order:
-            ready = [first]
+            ready = [(first, references(self._nodes[first]))]
             while ready:
-                index = ready.pop()
-                tag, body = self._nodes[index]
-                missing = next((i for _, i in references([tag, body]) if i not in objects), None)
+                index, unchecked = ready.pop()
+                missing = next((i for _, i in unchecked if i not in objects), None)
                 if missing is not None:
-                    waiting.setdefault(missing, []).append(index)
-                elif index not in shells:
-                    objects[index] = self._attempt(
-                        index, self._make, index, tag, self._items(index)
-                    )
-                    ready += waiting.pop(index, [])
-                elif self._is_hashed(index):
-                    with contextlib.suppress(AttributeError):
-                        self._fill(index)
-                else:
-                    self._attempt(index, self._fill, index)
+                    waiting.setdefault(missing, []).append((index, unchecked))
+                    continue
+                with self._building(index):
+                    if index not in shells:
+                        objects[index] = self._branch(self._nodes[index][0], self._items(index))
+                        ready += waiting.pop(index, [])
+                    else:
+                        with contextlib.suppress(*[AttributeError] * (index in lenient)):
+                            self._fill(index)
         if waiting:
-            raise ValueError("a cycle passes through immutable objects only")
+            raise self._reader.malformed("a cycle passes through immutable objects only")
         # A key in a cycle gets its fields, and so its hash, only after it was put in.
-        for index in filter(self._is_hashed, order):
-            self._attempt(index, self._fill, index)
+        for index in hashed:
+            with self._building(index):
+                self._fill(index)
 
     def _children_first(self, indices: list[int]) -> list[int]:
         unvisited, order = set(indices), []
@@ -200,18 +213,14 @@ class Decoder:
         return order
 
     def _is_hashed(self, index: int) -> bool:
-        tag, body = self._nodes[index]
-        keys = body[MAPPINGS[tag] :: 2] if tag in MAPPINGS else body if tag == "set" else ()
-        return any(type(key) is list for key in keys)
+        return any(type(key) is list for key in hashed_items(self._nodes[index]))
 
-    def _items(self, index: int) -> list[Any]:
+    def _items(self, index: int) -> list[object]:
         body = self._nodes[index][1]
         return [self._objects[item[0]] if type(item) is list else item for item in body]
 
     def _fill(self, index: int) -> None:
         codec, version = self._codecs[self._nodes[index][0]]
-        items = self._items(index)
-        codec.fill(
-            self._objects[index],
-            items if version == codec.version else codec.upgrade(items, version),
-        )
+        assert isinstance(codec, Branch)
+        assert codec.fill is not None
+        codec.fill(self._objects[index], codec.current(self._items(index), version))

@@ -1,13 +1,14 @@
 """Element types: their safetensors codes, and NumPy dtypes as JSON."""
 
 import functools
-import importlib
 import re
-from typing import Any
+import reprlib
 
 import numpy as np
 
 from netwright.archive._registry import Unsavable
+
+Dtype = np.dtype[np.generic]
 
 # The names are those of torch, and of NumPy or ml_dtypes.
 NAME_OF_CODE = {
@@ -37,6 +38,7 @@ BITS_OF_CODE = {
     code: int(re.findall(r"\d+", f"{code} 8")[0])
     for code in (*NAME_OF_CODE, "F4", "F6_E2M3", "F6_E3M2")
 }
+_SPEC = re.compile(r"[<>|=]?\w{1,40}(\[\w{1,20}\])?", re.ASCII)
 # Torch's types that NumPy lacks are shown as their bits.
 _TORCH_ONLY = {"complex32": "uint32", "bcomplex32": "uint32", "bits16": "uint16"} | dict.fromkeys(
     ["float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"]
@@ -44,15 +46,19 @@ _TORCH_ONLY = {"complex32": "uint32", "bcomplex32": "uint32", "bits16": "uint16"
     "uint8",
 )
 
+TORCH_NAMES = frozenset({*CODE_OF_NAME, *_TORCH_ONLY, "complex128"})
+
 
 @functools.cache
-def ml_dtypes() -> dict[str, np.dtype[Any]]:
+def ml_dtypes() -> dict[str, Dtype]:
     """Return that package's dtypes by name. Importing it takes a second, so it waits till now."""
-    members = vars(importlib.import_module("ml_dtypes")).items()
+    import ml_dtypes as package
+
+    members = vars(package).items()
     return {n: np.dtype(c) for n, c in members if isinstance(c, type) and issubclass(c, np.generic)}
 
 
-def to_spec(dtype: np.dtype[Any]) -> Any:
+def to_spec(dtype: Dtype) -> object:
     """Describe a dtype in JSON's terms."""
     if dtype.fields is not None and dtype.names is not None:
         fields = [dtype.fields[name] for name in dtype.names]
@@ -74,22 +80,22 @@ def to_spec(dtype: np.dtype[Any]) -> Any:
     return spec
 
 
-def from_spec(spec: Any) -> np.dtype[Any]:
+def from_spec(spec: object) -> Dtype:
     """Undo `to_spec`. The name of a torch dtype gives its counterpart."""
-    dtype: np.dtype[Any]
+    dtype: Dtype
     if isinstance(spec, dict):
         dtype = np.dtype(spec | {"formats": [from_spec(item) for item in spec["formats"]]})  # type: ignore[call-overload]
     elif isinstance(spec, list):
         dtype = np.dtype((from_spec(spec[0]), tuple(spec[1])))
-    elif isinstance(spec, str):
+    elif isinstance(spec, str) and _SPEC.fullmatch(spec):
         is_ml = spec.isidentifier() and not hasattr(np, spec) and spec in ml_dtypes()
         dtype = ml_dtypes()[spec] if is_ml else np.dtype(_TORCH_ONLY.get(spec, spec))
     else:
-        raise ValueError(f"{spec!r} is no dtype")
+        raise ValueError(f"{reprlib.repr(spec)} is no dtype")
     return dtype
 
 
-def raw_dtype(spec: Any) -> np.dtype[Any]:
+def raw_dtype(spec: object) -> Dtype:
     """Return a dtype to lay over a file's bytes, which must never be taken for pointers."""
     dtype = from_spec(spec)
     if dtype.hasobject or dtype.kind == "T" or dtype.subdtype is not None:

@@ -7,14 +7,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from netwright._io.storage import writing
-from netwright.archive import _numpy_types, _python_types  # noqa: F401
-from netwright.archive._container import Block, Layout
+from netwright.archive._builtins import for_class
+from netwright.archive._layout import Block, standalone
+from netwright.archive._limits import LimitError, check_limits
 from netwright.archive._memory import Planner, View
-from netwright.archive._registry import BY_CLASS, Branch, Leaf, Unsavable, for_class
-from netwright.archive._table import Node, spell, step
+from netwright.archive._registry import BY_CLASS, Branch, Leaf, Unsavable
+from netwright.archive._table import Body, Item, Node, Table, spell, step
 from netwright.errors import ArchiveError
 
 _LONGEST_TEXT = 4096  # in the table; anything longer is an entry
@@ -36,35 +34,29 @@ def collector_paused() -> Iterator[None]:
 
 
 class Snapshot:
-    """An object, ready to be written. It still refers to the memory of its arrays and tensors."""
+    """An object, ready to be written. It still refers to the memory of its arrays and tensors.
+
+    Attributes:
+        table: The node table, as JSON.
+        blocks: The entries that it refers to.
+        owners: Each array and tensor, with the number of the block that has its bytes.
+        notes: Further metadata for the header.
+    """
 
     def __init__(self, obj: object) -> None:
         with collector_paused():
-            self._layout = _Encoder().encode(obj)
-
-    def detach(self, spare: np.ndarray | None = None) -> np.ndarray:
-        """Copy that memory, into `spare` if it is large enough. Return the buffer for reuse."""
-        blocks = self._layout.blocks
-        size = sum(block.size for block in blocks)
-        # The slack lets a state that grows a little, like a list of losses, keep its buffer.
-        buffer = spare if spare is not None and len(spare) >= size else None
-        buffer = np.empty(size + (1 << 20), np.uint8) if buffer is None else buffer
-        memory, end = buffer.data, 0
-        for index, block in enumerate(blocks):
-            start = end
-            for chunk in block.chunks():
-                memory[end : end + len(chunk)] = chunk
-                end += len(chunk)
-            blocks[index] = block._replace(chunks=[memory[start:end]].copy)
-        return buffer
+            encoder = _Encoder()
+            self.table, self.blocks = encoder.encode(obj)
+            self.owners = [(view.owner, view.body["data"]) for view in encoder.views]
+        self.notes: dict[str, str] = {}
 
     def digest(self) -> int:
         """Return a hash that equal snapshots share."""
-        return self._layout.digest()
+        return standalone(self.table, self.blocks, {}).digest()
 
-    def write(self, path: str) -> None:
-        with writing(path) as temporary:
-            self._layout.write(temporary)
+    def write(self, path: str) -> int:
+        """Write a file that stands alone, and return its size."""
+        return standalone(self.table, self.blocks, self.notes).store(path)
 
 
 class _Encoder:
@@ -72,15 +64,15 @@ class _Encoder:
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
-        self._objects: list[Any] = []  # this also keeps their ids from being used again
+        self._objects: list[object] = []  # this also keeps their ids from being used again
         self._origins: list[tuple[int, int]] = []  # each node's first parent, and position there
         self._references: dict[int, list[int]] = {}
-        self._views: list[View] = []
-        self._raw: list[tuple[int, bytes]] = []
+        self.views: list[View] = []
+        self._raw: list[tuple[int, Body, bytes]] = []
         self._paths: dict[int, str] = {0: ""}
         self._names = {"__metadata__": 1}
 
-    def encode(self, obj: object) -> Layout:
+    def encode(self, obj: object) -> tuple[str, list[Block]]:
         (root,) = self._items([obj], -1)
         for index, item in enumerate(self._objects):
             try:
@@ -93,15 +85,19 @@ class _Encoder:
                 ) from error
         blocks: list[Block] = []
         planner = Planner(blocks, self._name)
-        planner.store(self._views)
-        for index, data in self._raw:
-            self._nodes[index][1] = {"data": len(blocks)}
+        planner.store(self.views)
+        for index, body, data in self._raw:
+            body["data"] = len(blocks)
             blocks.append(Block.of_bytes(self._name(index, ""), data))
-        table = {"root": root, "nodes": self._nodes, "orders": planner.orders}
+        try:
+            check_limits(self._nodes, blocks)  # what saves, loads
+        except LimitError as error:
+            raise ArchiveError(f"{self._place(error.node)} cannot be saved: {error}") from None
+        table = Table(root=root, nodes=self._nodes, orders=planner.orders)
         text = json.dumps(table, separators=(",", ":"), ensure_ascii=False, check_circular=False)
-        return Layout(text, blocks, self._unique("netwright.table"))
+        return text, blocks
 
-    def _items(self, values: Iterable[Any], parent: int) -> list[Any]:
+    def _items(self, values: Iterable[Any], parent: int) -> list[Item]:
         """Write the scalars that JSON keeps exactly in place, and refer to everything else."""
         items = list(values)
         references, objects = self._references, self._objects
@@ -128,21 +124,24 @@ class _Encoder:
             items[position] = reference
         return items
 
-    def _node(self, obj: Any, index: int) -> Node:
-        how: Any = BY_CLASS.get(type(obj)) or for_class(type(obj))
+    def _node(self, obj: object, index: int) -> Node:
+        how: object = BY_CLASS.get(type(obj)) or for_class(type(obj))
         if callable(how):
             how = how(obj)
         if type(how) is Branch:
-            return [how.tag, self._items(how.split(obj), index)]
+            return how.tag, self._items(how.split(obj), index)
         if type(how) is Leaf:
-            return [how.tag, self._leaf_body(how.to_bytes(obj), index)]
+            return how.tag, self._leaf_body(how.to_bytes(obj), index)
+        assert isinstance(how, View)
         how.index = index
-        self._views.append(how)
+        self.views.append(how)
         if how.attributes:
-            (how.body["attributes"],) = self._items([how.attributes], index)
-        return [how.tag, how.body]
+            (reference,) = self._items([how.attributes], index)
+            assert isinstance(reference, list)
+            how.body["attributes"] = reference
+        return how.tag, how.body
 
-    def _leaf_body(self, data: Any, index: int) -> Any:
+    def _leaf_body(self, data: object, index: int) -> str | Body:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise Unsavable(f"its to_bytes returned {type(data).__name__}. Return bytes.")
         data = bytes(data)
@@ -152,8 +151,8 @@ class _Encoder:
                 return text
             if len(data) <= _LONGEST_HEX:
                 return {"hex": data.hex()}
-        self._raw.append((index, data))
-        return None
+        self._raw.append((index, body := Body(), data))
+        return body
 
     def _place(self, index: int) -> str:
         steps = []

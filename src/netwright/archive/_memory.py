@@ -10,12 +10,13 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from netwright.archive._container import Block
-from netwright.archive._dtypes import CODE_OF_NAME
+from netwright.archive._dtypes import CODE_OF_NAME, Dtype
+from netwright.archive._layout import Block
+from netwright.archive._table import Body
 
 Shape = tuple[int, ...]
 
@@ -44,6 +45,10 @@ def dense_strides(shape: Shape, itemsize: int, order: Shape | None = None) -> Sh
     return tuple(strides)
 
 
+def is_shape(sizes: Sequence[object]) -> bool:
+    return len(sizes) < 66 and all(type(n) is int and 0 <= n < 1 << 63 for n in sizes)
+
+
 def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
     """Return the first byte that an array touches and the one after its last, from its start."""
     if 0 in shape:
@@ -54,11 +59,21 @@ def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple
     ) + itemsize
 
 
+class Geometry(NamedTuple):
+    """Where an array's elements lie in an entry's memory, in bytes."""
+
+    spec: object
+    dtype: Dtype
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
 class View:
     """An array or tensor to be stored. Planning completes `body`, its node in the table."""
 
-    device = "cpu"
-    attributes: dict[str, Any] | None = None
+    space = "host"  # what its addresses count in: the host's memory, or one buffer of a device
+    attributes: dict[str, object] | None = None
     download: Callable[[int, int], np.ndarray] | None = None  # from a device's address range
     resolved: Callable[[], "View"] | None = None  # if its values are not those in memory
     index = 0  # of its node
@@ -67,12 +82,12 @@ class View:
         self,
         tag: str,
         owner: object,
-        spec: Any,
+        spec: object,
         itemsize: int,
         shape: Shape,
         strides: Shape,
         address: int,
-        body: dict[str, Any],
+        body: Body,
     ) -> None:
         self.tag, self.owner, self.spec, self.body = tag, owner, spec, body
         self.itemsize, self.shape, self.strides, self.address = itemsize, shape, strides, address
@@ -130,7 +145,7 @@ class Planner:
 
     def __init__(self, blocks: list[Block], name_of: Callable[[int, str], str]) -> None:
         self._blocks, self._name_of = blocks, name_of
-        self.orders: dict[int, Shape] = {}  # of entries whose memory is not row-major
+        self.orders: dict[str, list[int]] = {}  # of entries whose memory is not row-major
 
     def store(self, views: list[View]) -> None:
         groups = _overlapping(views)
@@ -188,7 +203,16 @@ class Planner:
         if any(_misaligned(view, start) for view in group):
             start -= start % 16
         name, size = self._name_of(group[0].index, "~memory"), stop - start
-        self._blocks.append(Block(name, "U8", (size,), size, lambda: _span(group, start, stop)))
+        self._blocks.append(
+            Block(
+                name,
+                "U8",
+                (size,),
+                size,
+                lambda: _span(group, start, stop),
+                group[0].download is None,
+            )
+        )
         for view in group:
             self._place(view, len(self._blocks) - 1, view.strides, view.address - start)
 
@@ -198,10 +222,17 @@ class Planner:
         stored = shape if code else (*shape, view.itemsize)
         chunks = functools.partial(view.chunks, shape)
         self._blocks.append(
-            Block(self._name_of(view.index, ""), code or "U8", stored, size, chunks)
+            Block(
+                self._name_of(view.index, ""),
+                code or "U8",
+                stored,
+                size,
+                chunks,
+                view.is_plain and view.download is None,
+            )
         )
         if not view.is_plain and size and (order := view.order) != tuple(range(len(shape))):
-            self.orders[entry] = order if code else (*order, len(order))
+            self.orders[str(entry)] = [*order] if code else [*order, len(order)]
         return entry
 
     def _place(self, view: View, entry: int, strides: Shape, offset: int) -> None:
@@ -228,11 +259,11 @@ def _misaligned(view: View, start: int) -> bool:
 def _overlapping(views: list[View]) -> dict[int, list[View]]:
     """Return, by node index, the group of each view whose extent overlaps another's."""
     runs: list[list[View]] = []
-    device, stop = "", 0
-    for view in sorted((v for v in views if v.size), key=operator.attrgetter("device", "start")):
-        if view.device != device or view.start >= stop:
+    space, stop = "", 0
+    for view in sorted((v for v in views if v.size), key=operator.attrgetter("space", "start")):
+        if view.space != space or view.start >= stop:
             runs.append([])
-            device, stop = view.device, 0
+            space, stop = view.space, 0
         runs[-1].append(view)
         stop = max(stop, view.stop)
     groups = (sorted(run, key=lambda view: view.index) for run in runs if len(run) > 1)

@@ -2,23 +2,21 @@
 
 import json
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from netwright.archive._dtypes import from_spec, raw_dtype, to_spec
-from netwright.archive._memory import View
-from netwright.archive._python_types import add_record
-from netwright.archive._registry import BY_CLASS, Branch, Unsavable, add, add_text
+from netwright.archive._memory import View, is_shape
+from netwright.archive._registry import BY_CLASS, Branch, Unsavable, add, add_record, add_text
 
 ARRAY = "numpy.ndarray"
-_BIT_GENERATORS: dict[str, Any] = {
+_BIT_GENERATORS: dict[str, type] = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
 
 
-def _array(array: np.ndarray) -> Any:
+def _array(array: np.ndarray) -> object:
     spec = to_spec(array.dtype)
     if array.dtype.kind in "OT":
         return _OBJECTS if array.dtype.kind == "O" else _STRINGS
@@ -28,20 +26,32 @@ def _array(array: np.ndarray) -> Any:
     return View(ARRAY, array, spec, array.itemsize, array.shape, array.strides, address, {})
 
 
-def _fill_objects(array: np.ndarray, items: list[Any]) -> None:
+def _fill_objects(array: np.ndarray, items: list[object]) -> None:
     shape, *values = items
-    if math.prod(shape) != len(values):
-        raise ValueError(f"{len(values)} objects cannot fill the shape {shape}")
-    array.resize(shape, refcheck=False)
-    for place, value in zip(np.ndindex(*shape), values, strict=False):
-        array[place] = value
+    array.resize(_shape(shape, len(values)), refcheck=False)
+    array.reshape(-1)[:] = np.fromiter(values, object, len(values))
 
 
-def _split_objects(array: np.ndarray) -> tuple[Any, ...]:
+def _build_strings(items: list[object]) -> np.ndarray:
+    shape, *values = items
+    if not all(type(value) is str for value in values):
+        raise ValueError("not all of its elements are strings")
+    return np.array(values, "T").reshape(_shape(shape, len(values)))
+
+
+def _shape(shape: object, count: int) -> tuple[int, ...]:
+    if not (isinstance(shape, tuple) and is_shape(shape)):
+        raise ValueError("it has no shape")
+    if math.prod(shape) != count:
+        raise ValueError(f"{count} objects cannot fill the shape {shape}")
+    return shape
+
+
+def _split_objects(array: np.ndarray) -> tuple[object, ...]:
     return array.shape, *array.flat
 
 
-def _split_scalar(scalar: Any) -> tuple[Any, Any]:
+def _split_scalar(scalar: np.generic) -> tuple[object, object]:
     """Return the dtype, and the value as a Python number where that keeps every bit."""
     spec = to_spec(scalar.dtype)
     is_number = scalar.dtype.kind in "biuf" and scalar.itemsize <= 8 and scalar == scalar
@@ -50,20 +60,22 @@ def _split_scalar(scalar: Any) -> tuple[Any, Any]:
     return spec, scalar.item() if is_number else scalar.tobytes()
 
 
-def _build_scalar(spec: Any, value: Any) -> Any:
+def _build_scalar(spec: object, value: object) -> object:
     dtype = raw_dtype(spec)
     if isinstance(value, bytes):
         return np.frombuffer(bytearray(value), dtype).reshape(())[()]
+    if dtype.kind not in "biuf" or not isinstance(value, int | float):
+        raise ValueError(f"its value is no {dtype}")
     return np.array(value, dtype).reshape(())[()]
 
 
-def _with_state(state: dict[str, Any], seed: Any = 0) -> Any:
+def _with_state(state: dict[str, Any], seed: object = 0) -> np.random.BitGenerator:
     name = state["bit_generator"]
     # NumPy takes these positions on trust, and would read outside its buffers.
     positions = state["state"].get("pos", 0), state.get("buffer_pos", 0)
     if not (0 <= positions[0] <= 624 and 0 <= positions[1] <= 4):
         raise ValueError(f"{name} cannot stand at position {max(positions, key=abs)}")
-    generator = _BIT_GENERATORS[name](seed)
+    generator: np.random.BitGenerator = _BIT_GENERATORS[name](seed)
     generator.state = state
     return generator
 
@@ -77,10 +89,13 @@ def _build_random_state(state: dict[str, Any]) -> np.random.RandomState:
 def _build_seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
     if state["pool_size"] > 1024:
         raise ValueError(f"a pool of {state['pool_size']:,} words is too large")
+    for words in state["entropy"], state["spawn_key"]:  # NumPy splits them in quadratic time
+        if np.size(words) > 1 << 16 or any(int(n) >> (1 << 16) for n in np.ravel(words)):
+            raise ValueError("its entropy is too long")
     return np.random.SeedSequence(**state)
 
 
-def _split_random_state(generator: np.random.RandomState) -> list[Any]:
+def _split_random_state(generator: np.random.RandomState) -> list[object]:
     state = generator.get_state(legacy=False)
     if state["bit_generator"] not in _BIT_GENERATORS:
         raise Unsavable(f"{state['bit_generator']} is not NumPy's own. Save its state instead.")
@@ -99,7 +114,7 @@ _STRINGS = add(
     Branch(
         name="numpy.strings",
         split=_split_objects,
-        build=lambda items: np.array(items[1:], "T").reshape(items[0]),
+        build=_build_strings,
     )
 )
 BY_CLASS[np.ndarray] = BY_CLASS[np.memmap] = _array
@@ -115,14 +130,13 @@ _SCALAR = Branch(
 )
 
 
-def add_dtypes(dtypes: list[np.dtype[Any]]) -> None:
+def add_dtypes(dtypes: list[np.dtype[np.generic]]) -> None:
     add(_DTYPE, *map(type, dtypes))
     add(_SCALAR, *(dtype.type for dtype in dtypes if dtype.kind not in "OTSU"))
 
 
 add_dtypes([*(np.dtype(cls) for cls in np.sctypeDict.values()), np.dtype("T")])
-_plain_str: Callable[[Any], str] = str.__str__
-add_text("numpy.str", np.str_, _plain_str, np.str_)
+add_text("numpy.str", np.str_, str.__str__, np.str_)
 add_record("numpy.bytes", np.bytes_, lambda v: [bytes(memoryview(v))], lambda v: np.bytes_(v + b""))
 
 add(

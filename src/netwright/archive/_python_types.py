@@ -10,48 +10,88 @@ import struct
 import types
 import uuid
 import zoneinfo
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from netwright.archive._classes import flatten, pairs
-from netwright.archive._registry import Branch, Leaf, Unsavable, add, add_singletons, add_text
+from netwright.archive._registry import (
+    USERS_CLASSES,
+    Branch,
+    Leaf,
+    Unsavable,
+    add,
+    add_record,
+    add_singletons,
+    add_text,
+    flatten,
+    pairs,
+)
+
+_MOST_COLLISIONS = 1000
+_LONGEST_RANGE_BITS = 1 << 16
 
 
-def add_record(
-    name: str, cls: type, split: Callable[[Any], Iterable[Any]], build: Callable[..., Any]
-) -> None:
-    """Register an immutable type that is made from a fixed list of arguments."""
-    add(Branch(name=name, split=split, build=lambda items: build(*items)), cls)
-
-
-def _in_order(members: Iterable[Any]) -> list[Any]:
+def _in_order(members: Iterable[object]) -> list[object]:
     """Sort the members whose order would otherwise change from one process to the next."""
     return sorted(members, key=lambda member: repr(member) if type(member) in (str, bytes) else "")
 
 
-def _fill_mapping(mapping: Any, items: list[Any]) -> None:
+def _spread(keys: Collection[object]) -> Collection[object]:
+    """Refuse keys that were chosen to share a hash, which take quadratic time to insert."""
+    if len(keys) > _MOST_COLLISIONS:
+        exempt = {str, *USERS_CLASSES.values()}
+        hashes = collections.Counter(hash(key) for key in keys if type(key) not in exempt)
+        if max(hashes.values(), default=0) > _MOST_COLLISIONS:
+            raise ValueError(f"more than {_MOST_COLLISIONS:,} of its keys have the same hash.")
+    return keys
+
+
+def _build_dict(items: list[object]) -> dict[object, object]:
+    if len(items) > _MOST_COLLISIONS:
+        _spread(items[::2])
+    return dict(pairs(items))
+
+
+def _fill_mapping(mapping: dict[Any, object], items: list[object]) -> None:
     mapping.clear()
-    for key, value in pairs(items):
+    for key, value in _build_dict(items).items():
         mapping[key] = value
 
 
-def _fill_set(members: set[Any], items: list[Any]) -> None:
+def _fill_set(members: set[object], items: list[object]) -> None:
     members.clear()
-    members.update(items)
+    members.update(_spread(items))
 
 
-def _fill_ordered(mapping: Any, items: list[Any]) -> None:
+def _fill_ordered(mapping: dict[object, object], items: list[object]) -> None:
     _fill_mapping(mapping, items[1:])
-    vars(mapping).update(items[0] or {})
+    if isinstance(items[0], dict):
+        vars(mapping).update(items[0])
+    elif items[0] is not None:
+        raise ValueError("its attributes are no dict")
 
 
-def _fill_default(mapping: Any, items: list[Any]) -> None:
-    if not (items[0] is None or items[0] in _TYPES.values()):
+def _fill_default(mapping: collections.defaultdict[object, object], items: list[Any]) -> None:
+    if not (items[0] is None or isinstance(items[0], type)):  # only `_TYPES` are stored
         raise ValueError("its default factory is not a built-in type")
     mapping.default_factory = items[0]
     _fill_mapping(mapping, items[1:])
+
+
+def _build_fraction(numerator: int, denominator: int) -> fractions.Fraction:
+    if type(numerator) is not int or type(denominator) is not int or denominator < 1:
+        raise ValueError("a Fraction needs two integers, the second above 0.")
+    fraction = fractions.Fraction()
+    # It was saved in lowest terms, and reducing it again would take quadratic time.
+    fraction._numerator, fraction._denominator = numerator, denominator  # type: ignore[attr-defined]
+    return fraction
+
+
+def _bounds(start: int, stop: int, step: int) -> tuple[int, int, int]:
+    if max(map(int.bit_length, (start, stop, step))) > _LONGEST_RANGE_BITS:
+        raise ValueError(f"a range's bounds may have {_LONGEST_RANGE_BITS:,} bits at most.")
+    return start, stop, step
 
 
 def _float_text(value: float) -> str:
@@ -88,18 +128,36 @@ add(Leaf(name="bytearray", to_bytes=bytes, from_bytes=bytearray), bytearray)
 add_singletons("type", type, _TYPES)
 add_singletons("ellipsis", types.EllipsisType, {"...": ...})
 add_record("complex", complex, lambda value: (value.real, value.imag), complex)
-add_record("range", range, lambda value: (value.start, value.stop, value.step), range)
-add_record("slice", slice, lambda value: (value.start, value.stop, value.step), slice)
+add_record(
+    "range", range, lambda r: _bounds(r.start, r.stop, r.step), lambda *ends: range(*_bounds(*ends))
+)
+add(
+    Branch(
+        name="slice",
+        split=lambda s: (s.start, s.stop, s.step),
+        build=lambda items: slice(*items),
+        hashes_items=True,
+    ),
+    slice,
+)
 
-add(Branch(name="tuple", split=iter, build=tuple), tuple)
-add(Branch(name="frozenset", split=_in_order, build=frozenset), frozenset)
+add(Branch(name="tuple", split=iter, build=tuple, hashes_items=True), tuple)
+add(
+    Branch(
+        name="frozenset",
+        split=_in_order,
+        build=lambda items: frozenset(_spread(items)),
+        hashes_items=True,
+    ),
+    frozenset,
+)
 add(Branch(name="list", split=iter, build=list, shell=list, fill=list.extend), list)
 add(Branch(name="set", split=_in_order, shell=set, fill=_fill_set), set)
 add(
     Branch(
         name="dict",
         split=flatten,
-        build=lambda items: dict(pairs(items)),
+        build=_build_dict,
         shell=dict,
         fill=_fill_mapping,
     ),
@@ -152,12 +210,14 @@ add_text("PurePosixPath", pathlib.PurePosixPath, str, pathlib.PurePosixPath)
 add_text("PureWindowsPath", pathlib.PureWindowsPath, str, pathlib.PureWindowsPath)
 add_text("Decimal", decimal.Decimal, str, decimal.Decimal)
 add_text("UUID", uuid.UUID, str, uuid.UUID)
-add_record("Fraction", fractions.Fraction, fractions.Fraction.as_integer_ratio, fractions.Fraction)
+add_record(
+    "Fraction", fractions.Fraction, lambda f: map(int, f.as_integer_ratio()), _build_fraction
+)
 
 add_text("date", dt.date, dt.date.isoformat, dt.date.fromisoformat)
 add_text("ZoneInfo", zoneinfo.ZoneInfo, _zone_key, zoneinfo.ZoneInfo)
 add_record("timedelta", dt.timedelta, lambda d: (d.days, d.seconds, d.microseconds), dt.timedelta)
-add_record("timezone", dt.timezone, lambda zone: zone.__getinitargs__(), dt.timezone)
+add_record("timezone", dt.timezone, lambda zone: zone.__reduce__()[1], dt.timezone)
 for _clock in (dt.datetime, dt.time):
     add_record(
         _clock.__name__,

@@ -1,64 +1,60 @@
-"""An open archive and its node table. A plain safetensors file is given a table of its own."""
+"""An open archive and its checked node table. A plain safetensors file is given a table."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Hashable, Iterable
 
-from netwright.archive._container import Container, Entry
+from netwright.archive._chain import Chain
+from netwright.archive._container import DamageError, Entry
 from netwright.archive._dtypes import NAME_OF_CODE
-from netwright.archive._table import MAPPINGS, Node, path_to, references
-from netwright.errors import ArchiveError, NetwrightError
+from netwright.archive._limits import LimitError, check_limits
+from netwright.archive._table import MAPPINGS, Body, Item, Node, Table, path_to, references
+from netwright.archive._validate import MalformedError, checked_table
+from netwright.errors import ArchiveError
 
 
-class Reader(Container):
+class Reader(Chain):
     """`root` is the item that was saved, and `nodes` is what items refer to."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
         try:
-            with self.checked():
-                table = self._plain_table() if self.table is None else json.loads(self.table)
-                self.root: Any = table["root"]
-                self.nodes: list[Node] = table["nodes"]
-                self.orders: dict[str, list[int]] = table["orders"]
-        except BaseException:
-            self.file.close()
+            table = self._checked_table()
+            self.root, self.nodes, self.orders = table["root"], table["nodes"], table["orders"]
+            check_limits(self.nodes, self.entries)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, LimitError):
+                raise self.refusal(error.node, str(error)) from None
             raise
 
-    @contextmanager
-    def checked(self) -> Iterator[None]:
-        """Refuse a table that has the right checksum and yet is none that we would write."""
-        try:
-            yield
-        except NetwrightError:
-            raise
-        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-            raise self.damaged(f"its node table is malformed ({error!r})") from error
+    def malformed(self, cause: object) -> DamageError:
+        return self.damaged(f"its node table is malformed ({cause})")
 
     def refusal(self, index: int, cause: str) -> ArchiveError:
         place = path_to(self.nodes, self.root, index)
         return ArchiveError(f"{self.path}: {place} cannot be loaded: {cause}")
 
-    def top_level(self) -> dict[Any, Any] | None:
-        """Return the root's items by key, or None if it is not a mapping."""
-        if type(self.root) is not list or (tag := self.nodes[self.root[0]][0]) not in MAPPINGS:
+    def top_level(self) -> list[tuple[Item, Item]] | None:
+        """Return the root's plain keys and their items, or None if it is not a mapping."""
+        tag, body = self.nodes[self.root[0]] if type(self.root) is list else ("", "")
+        if tag not in MAPPINGS or not isinstance(body, list):
             return None
-        items = self.nodes[self.root[0]][1][MAPPINGS[tag] :]
-        return {k: v for k, v in zip(items[::2], items[1::2], strict=True) if type(k) is not list}
+        items = body[MAPPINGS[tag] :]
+        return [(k, v) for k, v in zip(items[::2], items[1::2], strict=True) if type(k) is not list]
 
-    def select(self, key: Any) -> Any:
+    def select(self, key: Hashable) -> Item:
         """Return the item under a top-level key."""
         if (items := self.top_level()) is None:
             raise ArchiveError(f"{self.path} holds no dict, so it has no {key!r}. Leave out key=.")
-        if key not in items:
-            shown = ", ".join(map(repr, list(items)[:20])) + (", ..." if len(items) > 20 else "")
-            raise ArchiveError(f"{self.path} has no key {key!r}. Its keys are: {shown}.")
-        return items[key]
+        for own, item in reversed(items):
+            if own == key:
+                return item
+        shown = ", ".join(repr(own) for own, _ in items[:20]) + (", ..." if len(items) > 20 else "")
+        raise ArchiveError(f"{self.path} has no key {key!r}. Its keys are: {shown}.")
 
-    def reachable(self, item: Any) -> list[int]:
-        """Return, in ascending order, the nodes that an item leads to."""
-        found = {item[0]} if type(item) is list else set()
+    def reachable(self, items: Iterable[Item]) -> list[int]:
+        """Return, in ascending order, the nodes that some items lead to."""
+        found = {item[0] for item in items if type(item) is list}
         unvisited = list(found)
         while unvisited:
             for _, child in references(self.nodes[unvisited.pop()]):
@@ -67,16 +63,24 @@ class Reader(Container):
                     unvisited.append(child)
         return sorted(found)
 
-    def _plain_table(self) -> dict[str, Any]:
-        items = [item for i, entry in enumerate(self.entries) for item in (entry.name, [i + 1])]
-        tensors = [["torch.Tensor", _plain_body(i, entry)] for i, entry in enumerate(self.entries)]
-        return {"root": [0], "nodes": [["dict", items], *tensors], "orders": {}}
+    def _checked_table(self) -> Table:
+        if self.table is None:
+            items: list[Item] = []
+            nodes: list[Node] = [("dict", items)]
+            for index, entry in enumerate(self.entries):
+                items += entry.name, [len(nodes)]
+                nodes.append(("torch.Tensor", _plain_body(index, entry)))
+            return Table(root=[0], nodes=nodes, orders={})
+        try:
+            return checked_table(json.loads(self.table), self.entries)
+        except (ValueError, RecursionError, MalformedError) as error:
+            raise self.malformed(error) from error
 
 
-def _plain_body(index: int, entry: Entry) -> dict[str, Any]:
+def _plain_body(index: int, entry: Entry) -> Body:
     if entry.code in NAME_OF_CODE:
         return {"data": index}
     if entry.code == "F4" and entry.shape and entry.shape[-1] % 2 == 0:
         shape = [*entry.shape[:-1], entry.shape[-1] // 2]
         return {"data": index, "dtype": "float4_e2m1fn_x2", "shape": shape}
-    return {"data": index, "dtype": "uint8", "shape": [entry.stop - entry.start]}
+    return {"data": index, "dtype": "uint8", "shape": [entry.size]}

@@ -1,13 +1,10 @@
 """The types that an archive can hold. A name in a file is looked up here, and never imported."""
 
-import importlib
-import sys
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
-
-from netwright.errors import ArgumentError
 
 T = TypeVar("T")
 
@@ -29,13 +26,20 @@ class Codec:
         """The type's name in a file."""
         return self.name if self.version == 1 else f"{self.name}@{self.version}"
 
+    def current(self, stored: T, version: int) -> T:
+        """Return what was stored at `version` in today's form."""
+        if version == self.version or self.upgrade is None:
+            return stored
+        upgraded: T = self.upgrade(stored, version)
+        return upgraded
+
 
 @dataclass(frozen=True, kw_only=True)
 class Leaf(Codec):
     """A type that is stored as bytes."""
 
     to_bytes: Callable[[Any], bytes]
-    from_bytes: Callable[[bytes], Any]
+    from_bytes: Callable[[bytes], object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +50,14 @@ class Branch(Codec):
     which is what lets a cycle close.
     """
 
-    split: Callable[[Any], Iterable[Any]]
-    build: Callable[[list[Any]], Any] | None = None
-    shell: Callable[[], Any] | None = None
+    split: Callable[[Any], Iterable[object]]
+    build: Callable[[list[Any]], object] | None = None
+    shell: Callable[[], object] | None = None
     fill: Callable[[Any, list[Any]], object] | None = None
+    hashes_items: bool = False  # hashing an instance hashes each of them
+    by_fields: bool = False  # a user's class, whose attributes are its items
 
-    def make(self, items: list[Any]) -> Any:
+    def make(self, items: list[object]) -> object:
         if self.build is not None:
             return self.build(items)
         assert self.shell is not None
@@ -62,9 +68,9 @@ class Branch(Codec):
 
 
 # For each class its codec, or a function that looks at an instance and returns what to store.
-BY_CLASS: dict[type, Codec | Callable[[Any], Any]] = {}
+BY_CLASS: dict[type, Codec | Callable[[Any], object]] = {}
 BY_NAME: dict[str, Codec] = {}
-_CLASS_OF_NAME: dict[str, type] = {}
+USERS_CLASSES: dict[str, type] = {}
 
 
 def add(codec: Codec, *classes: type) -> Codec:
@@ -75,7 +81,7 @@ def add(codec: Codec, *classes: type) -> Codec:
 
 
 def add_text(
-    name: str, cls: type, to_text: Callable[[Any], str], from_text: Callable[[str], Any]
+    name: str, cls: type[T], to_text: Callable[[T], str], from_text: Callable[[str], object]
 ) -> Codec:
     """Register a built-in leaf whose bytes are text."""
     leaf = Leaf(
@@ -86,11 +92,11 @@ def add_text(
     return add(leaf, cls)
 
 
-def add_singletons(name: str, cls: type, instances: dict[str, Any]) -> None:
+def add_singletons(name: str, cls: type, instances: Mapping[str, object]) -> None:
     """Register a built-in leaf that stands for one of a few named instances."""
     names = {id(instance): text for text, instance in reversed(instances.items())}
 
-    def to_text(value: Any) -> str:
+    def to_text(value: object) -> str:
         if id(value) not in names:
             raise Unsavable(f"{value!r} is code, which no archive holds. Save its name instead.")
         return names[id(value)]
@@ -98,77 +104,29 @@ def add_singletons(name: str, cls: type, instances: dict[str, Any]) -> None:
     add_text(name, cls, to_text, instances.__getitem__)
 
 
-def add_users(cls: type, codec: Codec) -> None:
-    """Register a user's type. Running its definition again, as notebooks do, replaces it."""
-    _load_imported_types()
-    name = codec.name
-    if not isinstance(cls, type):
-        raise ArgumentError(f"{cls!r} is not a class. Register its type instead.")
-    if not isinstance(name, str) or not name.isprintable() or not name or "@" in name:
-        raise ArgumentError(
-            f"name is {name!r}. Give printable text without '@', like 'app.Config'."
-        )
-    if type(codec.version) is not int or codec.version < 1:
-        raise ArgumentError(f"the version of {name!r} is {codec.version!r}. Count from 1.")
-    owner = _CLASS_OF_NAME.get(name)
-    if owner is None and (name in BY_NAME or name.startswith(("torch.", "numpy.", "netwright."))):
-        raise ArgumentError(f"the name {name!r} belongs to a built-in type. Choose another.")
-    if owner is not None and qualified(owner) != qualified(cls):
-        raise ArgumentError(
-            f"the name {name!r} is taken by {qualified(owner)}. Choose another for {cls.__name__}."
-        )
-    if cls in BY_CLASS and owner is not cls:
-        taken = getattr(BY_CLASS[cls], "name", cls.__name__)
-        raise ArgumentError(f"{qualified(cls)} is already stored as {taken!r}. Register it once.")
-    _CLASS_OF_NAME[name] = cls
-    add(codec, cls)
+def add_record(
+    name: str, cls: type[T], split: Callable[[T], Iterable[object]], build: Callable[..., object]
+) -> None:
+    """Register an immutable built-in type that is made from a fixed list of arguments."""
+    add(Branch(name=name, split=split, build=lambda items: build(*items)), cls)
 
 
-def for_class(cls: type) -> Codec | Callable[[Any], Any]:
-    """Return how instances of exactly `cls` are stored. A subclass would lose its type."""
-    if cls not in BY_CLASS:
-        _load_imported_types()
-    if cls in BY_CLASS:
-        return BY_CLASS[cls]
-    if hasattr(cls, "state_dict"):
-        remedy = "Save its state_dict() instead."
-    elif cls.__name__.endswith(("function", "method")):
-        remedy = "Archives hold no code; save its name instead."
-    else:
-        remedy = "Register it with netwright.register_class or netwright.register_leaf."
-    raise Unsavable(f"its type, {qualified(cls)}, is not registered. {remedy}")
+def flatten(mapping: Mapping[T, object]) -> Iterable[object]:
+    """Return keys and values in turn."""
+    return itertools.chain.from_iterable(mapping.items())
+
+
+def pairs(items: list[T]) -> Iterable[tuple[T, T]]:
+    """Undo `flatten`."""
+    stream = iter(items)
+    return zip(stream, stream, strict=True)
+
+
+def stored_by_fields(cls: type) -> bool:
+    """Say whether a plain class or dataclass was registered with `register_class`."""
+    codec = BY_CLASS.get(cls)
+    return isinstance(codec, Branch) and codec.by_fields
 
 
 def qualified(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
-
-
-def _load_imported_types() -> None:
-    for package, codecs in ("torch", "_torch_types"), ("ml_dtypes", "_ml_types"):
-        if package in sys.modules:
-            importlib.import_module(f"netwright.archive.{codecs}")
-
-
-def register_leaf(
-    cls: type[T],
-    *,
-    name: str,
-    to_bytes: Callable[[T], bytes],
-    from_bytes: Callable[[bytes], T],
-    version: int = 1,
-    upgrade: Callable[[bytes, int], bytes] | None = None,
-) -> None:
-    """Let archives hold instances of `cls`, as bytes.
-
-    Args:
-        cls: The class. Its subclasses are not covered.
-        name: What files call the type. Keep it when the class moves or is renamed.
-        to_bytes: Turns an instance into bytes.
-        from_bytes: Turns them back. For a singleton it returns the one instance.
-        version: Raise it when the meaning of the bytes changes.
-        upgrade: `upgrade(data, version)` turns bytes stored at that older version into today's.
-    """
-    leaf = Leaf(
-        name=name, version=version, upgrade=upgrade, to_bytes=to_bytes, from_bytes=from_bytes
-    )
-    add_users(cls, leaf)

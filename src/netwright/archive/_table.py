@@ -4,11 +4,40 @@ A node is `[tag, body]`. A body that is a list holds a branch's items, each a JS
 reference `[index]`. Any other body is a leaf's bytes, or an array's place in an entry.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TypedDict
 
-Node = list[Any]
+Reference = list[int]
+Item = bool | int | float | str | Reference | None
 
+
+class Body(TypedDict, total=False):
+    """The body of an array, or of a leaf whose bytes are no text. Strides are in bytes."""
+
+    hex: str
+    data: int  # the number of an entry
+    dtype: object
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+    device: str
+    requires_grad: bool
+    conj: bool
+    neg: bool
+    attributes: Reference
+
+
+Node = tuple[str, list[Item] | str | Body]
+
+
+class Table(TypedDict):
+    root: Item
+    nodes: list[Node]
+    orders: dict[str, list[int]]  # for entries that were not row-major, their axes by stride
+
+
+SHARDED = "netwright.sharded"
+RESERVED_PREFIXES = ("torch.", "numpy.", "netwright.")
 ARRAY_TAGS = frozenset({"numpy.ndarray", "torch.Tensor", "torch.Parameter"})
 # Where the keys and values start among a mapping's items.
 MAPPINGS = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}
@@ -22,12 +51,14 @@ _UNKEYED = frozenset(
 def has_fields(tag: str) -> bool:
     """Say whether a branch's items are names and values in turn, as those of users' classes are."""
     known = tag in MAPPINGS or tag in _SEQUENCES or tag in _UNKEYED
-    return not known and not tag.startswith(("torch.", "numpy.", "netwright."))
+    return not known and not tag.startswith(RESERVED_PREFIXES)
 
 
 def step(node: Node, position: int) -> tuple[str, str]:
     """Return the way from a node to one of its items: as Python spells it, and as a bare word."""
     tag, items = node
+    if not isinstance(items, list):
+        return ".__dict__", "__dict__"
     if tag in MAPPINGS:
         if position < MAPPINGS[tag]:
             word = "__dict__" if tag == "OrderedDict" else "default_factory"
@@ -39,8 +70,6 @@ def step(node: Node, position: int) -> tuple[str, str]:
         if type(key) is list:
             return f".values()[{pair}]", f"value{pair}"
         return f'["{key}"]' if _is_simple(key) else f"[{key!r}]", str(key)
-    if tag in ARRAY_TAGS:
-        return ".__dict__", "__dict__"
     if has_fields(tag) and position % 2:
         return f".{items[position - 1]}", str(items[position - 1])
     number = position - _SEQUENCES.get(tag, 0)
@@ -68,15 +97,17 @@ def spell(steps: list[str]) -> str:
     return "state" + "".join(shown)
 
 
-def path_to(nodes: list[Node], root: Any, target: int) -> str:
+def path_to(nodes: list[Node], root: Item, target: int) -> str:
     """Return a shortest path from the root to a node."""
-    origins: dict[int, tuple[int, int] | None] = {root[0]: None}
-    queue = [root[0]]
+    queue = [root[0]] if type(root) is list else []
+    origins: dict[int, tuple[int, int] | None] = dict.fromkeys(queue)
     for index in queue:
         for position, child in references(nodes[index]):
             if child not in origins:
                 origins[child] = index, position
                 queue.append(child)
+    if target not in origins:
+        return f"node {target}"
     steps = []
     while (origin := origins[target]) is not None:
         target = origin[0]

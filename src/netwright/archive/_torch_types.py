@@ -1,21 +1,30 @@
 """Codecs for torch's types, and tensors over memory that an archive has read."""
 
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.archive._memory import View, memory_at
-from netwright.archive._python_types import add_record
-from netwright.archive._registry import BY_CLASS, Branch, Unsavable, add, add_singletons, add_text
+from netwright.archive._memory import Geometry, View, memory_at
+from netwright.archive._registry import (
+    BY_CLASS,
+    Branch,
+    Unsavable,
+    add,
+    add_record,
+    add_singletons,
+    add_text,
+)
+from netwright.archive._table import Body
 
 TENSOR, PARAMETER = "torch.Tensor", "torch.Parameter"
+_ORIGIN = 4096  # the address that the first byte of a device's buffer is given
+T = TypeVar("T")
 
 
-def _instances(cls: type) -> dict[str, Any]:
+def _instances(cls: type[T]) -> dict[str, T]:
     found = (value for value in vars(torch).values() if isinstance(value, cls))
     return {str(value).removeprefix("torch."): value for value in found}
 
@@ -31,7 +40,7 @@ _PARTS_OF_LAYOUT: dict[torch.layout, tuple[str, ...]] = {
 }
 
 
-def _tensor(tensor: Tensor) -> Any:
+def _tensor(tensor: Tensor) -> object:
     if tensor.layout is not torch.strided or tensor.is_nested:
         if tensor.layout not in _PARTS_OF_LAYOUT:
             raise Unsavable("it is a nested or opaque tensor. Save unbind() or to_dense() of it.")
@@ -40,7 +49,15 @@ def _tensor(tensor: Tensor) -> Any:
         return _QUANTIZED
     if tensor.is_meta:
         return _META
-    size = tensor.itemsize
+    return _view(tensor)
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _view(tensor: Tensor) -> View:
+    size, is_on_host = tensor.itemsize, _is_on_host(tensor)
     view = View(
         TENSOR if type(tensor) is Tensor else PARAMETER,
         tensor,
@@ -48,23 +65,36 @@ def _tensor(tensor: Tensor) -> Any:
         size,
         tuple(tensor.shape),
         tuple([stride * size for stride in tensor.stride()]),
-        tensor.data_ptr(),
+        # On MPS a pointer is a buffer's handle, so only offsets in one buffer can be compared.
+        tensor.data_ptr() if is_on_host else _ORIGIN + int(tensor.storage_offset()) * size,
         {"requires_grad": True} if tensor.requires_grad else {},
     )
     view.attributes = vars(tensor)
-    if not tensor.is_cpu:
-        view.device = view.body["device"] = str(tensor.device)
-        view.download = lambda start, stop: _download(tensor, start, stop)
+    if not is_on_host:
+        view.body["device"] = str(tensor.device)
+        view.space = f"{tensor.device} {tensor.untyped_storage().data_ptr()}"
+        view.download = _downloader(tensor)
     if tensor.is_conj() or tensor.is_neg():
-        view.body.update(conj=tensor.is_conj(), neg=tensor.is_neg())
-        view.resolved = lambda: _tensor(tensor.detach().resolve_conj().resolve_neg())
+        view.body["conj"], view.body["neg"] = tensor.is_conj(), tensor.is_neg()
+        view.resolved = lambda: _view(tensor.detach().resolve_conj().resolve_neg())
     return view
 
 
-def _download(tensor: Tensor, start: int, stop: int) -> np.ndarray:
-    storage = tensor.untyped_storage()
-    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-    return whole[start - storage.data_ptr() : stop - storage.data_ptr()].cpu().numpy()
+def _downloader(tensor: Tensor) -> Callable[[int, int], np.ndarray]:
+    """Return a function that copies a range of a tensor's buffer to the host, from any thread."""
+    stream = _stream_of(tensor.device)
+
+    def download(start: int, stop: int) -> np.ndarray:
+        if stream is not None:  # each thread has a current stream of its own
+            stream.synchronize()
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return whole.set_(tensor.untyped_storage())[start - _ORIGIN : stop - _ORIGIN].cpu().numpy()
+
+    return download
+
+
+def _stream_of(device: torch.device) -> torch.Stream | None:
+    return torch.accelerator.current_stream(device) if device.type in ("cuda", "xpu") else None
 
 
 def _finish(tensor: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
@@ -74,9 +104,9 @@ def _finish(tensor: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
 
 
 def _add_tensor_kind(
-    name: str, split: Callable[[Tensor], dict[str, Any]], build: Callable[..., Tensor]
-) -> Any:
-    def to_items(tensor: Tensor) -> list[Any]:
+    name: str, split: Callable[[Tensor], dict[str, object]], build: Callable[..., Tensor]
+) -> object:
+    def to_items(tensor: Tensor) -> list[object]:
         role = {"parameter": type(tensor) is not Tensor, "requires_grad": tensor.requires_grad}
         return [split(tensor.detach()) | role]
 
@@ -88,7 +118,7 @@ def _add_tensor_kind(
     return add(Branch(name=name, split=to_items, build=from_items))
 
 
-def _split_sparse(tensor: Tensor) -> dict[str, Any]:
+def _split_sparse(tensor: Tensor) -> dict[str, object]:
     return {
         "layout": tensor.layout,
         "shape": list(tensor.shape),
@@ -97,7 +127,9 @@ def _split_sparse(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _build_sparse(layout: Any, shape: list[int], coalesced: bool, parts: list[Any]) -> Tensor:
+def _build_sparse(
+    layout: torch.layout, shape: list[int], coalesced: bool, parts: list[Tensor]
+) -> Tensor:
     if layout is torch.sparse_coo:
         indices, values = parts
         return torch.sparse_coo_tensor(
@@ -109,7 +141,7 @@ def _build_sparse(layout: Any, shape: list[int], coalesced: bool, parts: list[An
     )
 
 
-def _split_quantized(tensor: Tensor) -> dict[str, Any]:
+def _split_quantized(tensor: Tensor) -> dict[str, object]:
     if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
         raise Unsavable(f"torch cannot rebuild a {tensor.dtype} tensor. Save dequantize() of it.")
     if tensor.qscheme() == torch.per_tensor_affine:
@@ -180,7 +212,7 @@ class Storage:
     def _bytes(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._on_device["cpu"])
 
-    def tensor(self, tag: str, body: dict[str, Any], layout: Any, device: str) -> Tensor:
+    def tensor(self, tag: str, body: Body, layout: Geometry, device: str) -> Tensor:
         if device not in self._on_device:
             try:
                 self._on_device[device] = self._bytes().to(device).untyped_storage()
@@ -188,10 +220,8 @@ class Storage:
                 raise ValueError(
                     f"it cannot be put on {device} ({error}). Pass device='cpu'."
                 ) from error
-        dtype = DTYPES[layout.spec]
+        dtype = DTYPES[str(layout.spec)]
         size = dtype.itemsize
-        if layout.spec.startswith("q") or math.gcd(layout.offset, *layout.strides) % size:
-            raise ValueError("its layout is none that a tensor can have")
         strides = [stride // size for stride in layout.strides]
         tensor = torch.empty(0, dtype=dtype, device=device)
         tensor.set_(self._on_device[device], layout.offset // size, layout.shape, strides)

@@ -3,27 +3,25 @@
 import secrets
 import time
 import warnings
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
-from functools import partial
 from numbers import Integral
 from types import TracebackType
 from typing import Self
 
-import numpy as np
-
-from netwright._io.files import EmptyFileError, StrPath
-from netwright._io.storage import locate
-from netwright.archive._internal import INDEX, DamageError, shard_name
-from netwright.checkpoint import _contents, _entries
+from netwright._io.files import StrPath
+from netwright._io.kinds import step_name, step_of
+from netwright._io.storage import locate, split
+from netwright.checkpoint import _contents, _entries, _restart
 from netwright.checkpoint._advice import Advisor
-from netwright.checkpoint._directory import Directory, file_name
+from netwright.checkpoint._directory import Directory, absolute, named_file
 from netwright.checkpoint._group import Group
 from netwright.checkpoint._probe import Probe
+from netwright.checkpoint._retention import Retention
 from netwright.checkpoint._run_state import RunState
 from netwright.checkpoint._signals import Termination
+from netwright.checkpoint._writer import Writer
 from netwright.errors import ArgumentError, CheckpointError
 
 
@@ -40,12 +38,28 @@ class Checkpointer:
             these and plain values. All are restored in place.
         every: Save after this many steps, or this much time. None saves only on SIGTERM, on
             a clean exit and when asked.
-        keep: How many of the newest checkpoints to keep, or None for all.
+        keep: How many of the newest checkpoints to keep, or None for all. The newest one whose
+            weights are finite is always kept.
+        keep_every: Never prune a checkpoint whose step is a multiple of this.
+        start_from: A checkpoint, or another run's directory, to restore while `directory` has no
+            checkpoint of its own. It is never written to.
+        reset: Names in `state` that are left as the script made them when `start_from` is used.
+        incremental: Write only the tensors and rows that changed since an earlier checkpoint.
+            The files that a kept checkpoint needs are kept too. A named one always stands alone.
 
     Attributes:
-        steps: How often `step` was called, over all restarts of the run.
-        resumed: Whether a checkpoint was restored.
-        finished: Whether that checkpoint came from a clean exit.
+        steps: How often `step` was called, over all restarts and in the run forked from.
+        resumed: Whether a checkpoint was restored, from `directory` or from `start_from`.
+        forked: Whether this process restored from `start_from`. A change made under
+            `if checkpoints.forked:` happens once in the run's history, however often it is killed.
+        finished: Whether the checkpoint came from a clean exit of this run.
+
+    >>> model = torch.nn.Linear(2, 2)
+    >>> for _ in range(2):  # the second time, it continues
+    ...     with nw.Checkpointer("runs/demo", {"model": model}, every=100) as checkpoints:
+    ...         checkpoints.step()
+    >>> checkpoints.resumed, checkpoints.steps
+    (True, 2)
     """
 
     def __init__(
@@ -55,17 +69,30 @@ class Checkpointer:
         *,
         every: int | timedelta | None = None,
         keep: int | None = 3,
+        keep_every: int | None = None,
+        start_from: StrPath | None = None,
+        reset: Iterable[str] = (),
+        incremental: bool = False,
     ) -> None:
         if not (_is_count(every) or (isinstance(every, timedelta) and every > timedelta(0))):
             raise ArgumentError(f"every is {every!r}. Give steps, a timedelta above 0, or None.")
         if not _is_count(keep):
             raise ArgumentError(f"keep is {keep!r}. Give 1 or more, or None to keep all.")
+        if not _is_count(keep_every):
+            raise ArgumentError(f"keep_every is {keep_every!r}. Give 1 or more steps, or None.")
+        if incremental not in (True, False):
+            raise ArgumentError(f"incremental is {incremental!r}. Give True or False.")
+        self._entries, self._retention = _entries.checked(state), Retention(keep, keep_every)
+        self._reset, self._incremental = _checked_reset(reset), incremental
+        self._directory = Directory(_place("directory", directory))
+        self._source = None if start_from is None else absolute(_place("start_from", start_from))
+        self._check_source()
         self._probe = Probe.attach(directory)  # under `netwright check`, which says when and where
         if self._probe is not None:
-            directory, every = self._probe.directory, None
-        self._directory = Directory(locate(directory))
-        self._entries, self._every, self._keep = _entries.checked(state), every, keep
-        self.steps, self.resumed, self.finished = 0, False, False
+            self._directory, every = Directory(self._probe.directory), None
+        self._every = every
+        self.steps, self.resumed, self.forked, self.finished = 0, False, False, False
+        self._origin: _contents.Origin | None = None
         self._open: ExitStack | None = None
 
     def __enter__(self) -> Self:
@@ -74,14 +101,11 @@ class Checkpointer:
             stack.callback(self._group.close)
             self._group.first(lambda: stack.enter_context(self._directory.claimed()))
             self._state = RunState(self._entries)
-            self._writers = Group()  # for the background thread alone
-            stack.callback(self._writers.close)
-            self._thread = stack.enter_context(ThreadPoolExecutor(1, "netwright-checkpoint"))
-            self._writing: Future[None] | None = None
-            self._buffers: dict[int, np.ndarray] = {}
-            stack.callback(self._buffers.clear)
+            self._writer = Writer(self._directory, self._retention, incremental=self._incremental)
+            stack.callback(self._writer.close)
             self._termination = stack.enter_context(Termination())
-            self._take(token="0", finished=False)  # refuse an unsavable state now
+            # This also refuses an unsavable state now, and not at the first save.
+            self._writer.note_masks(self._take(finished=False), self._state.holdings())
             self._advisor = Advisor(self._state, self._group.rank)
             self._resume()
             if self._probe is not None:
@@ -102,11 +126,12 @@ class Checkpointer:
             if error is None:
                 if self._probe is not None:
                     self._probe.finish(self.steps)
-                self._begin_save(file_name(self.steps, None), finished=True)
-                self._wait()
+                self._save(step_name(self.steps), finished=True)
                 self._exit_if(*self._group.any(self._termination.requested))
-            elif self._writing is not None and (failure := self._writing.exception()):
+            elif failure := self._writer.failure(wait=True):
                 error.add_note(f"The last checkpoint was not written either: {failure}")
+            else:
+                self._writer.warn()
 
     def step(self) -> None:
         """Count a step, and save in the background if a checkpoint is due.
@@ -123,13 +148,13 @@ class Checkpointer:
             due = time.monotonic() - self._saved_at >= self._every.total_seconds()
         else:
             due = self._every is not None and self.steps % self._every == 0
-        writing = self._writing
-        failed = writing is not None and writing.done() and writing.exception() is not None
+        failed = self._writer.failure(wait=False) is not None
         due, failed, terminated = self._group.any(due, failed, self._termination.requested)
         if due or terminated:
-            self._begin_save(file_name(self.steps, None), meanwhile=not terminated, in_step=True)
-        if failed or terminated:
-            self._wait()
+            self._save(step_name(self.steps), meanwhile=not terminated, in_step=True)
+        elif failed:
+            self._writer.wait()
+        self._writer.warn()
         self._exit_if(terminated)
 
     def save(self, name: str | None = None) -> str:
@@ -139,8 +164,7 @@ class Checkpointer:
             name: Write `NAME.safetensors`, which is never pruned or resumed from.
         """
         self._check_open("save")
-        self._begin_save(file := file_name(self.steps, name), is_step=name is None)
-        self._wait()
+        self._save(file := step_name(self.steps) if name is None else named_file(name))
         return self._directory.path(file)
 
     def _check_open(self, method: str) -> None:
@@ -151,82 +175,73 @@ class Checkpointer:
             )
 
     def _save_step_now(self) -> None:
-        self._begin_save(file_name(self.steps, None), in_step=True)
-        self._wait()
+        self._save(step_name(self.steps), in_step=True)
 
     def _exit_if(self, terminated: bool) -> None:
         if terminated:
             raise SystemExit(Termination.STATUS)
 
-    def _resume(self) -> None:
-        group, directory, damaged = self._group, self._directory, {}
-        for name in group.first(directory.checkpoints):
-            try:
-                saved, run = group.own(
-                    partial(_contents.read, directory.path(name), self._state, group)
-                )
-            except (DamageError, EmptyFileError) as error:
-                damaged[name] = str(error)
-                continue
-            group.own(partial(self._state.restore, saved, group))
-            self.steps, self.resumed, self.finished = run["steps"], True, run["finished"]
-            for cause in damaged.values():
-                warnings.warn(f"{cause} Resuming from {name} instead.", stacklevel=3)
-            group.first(lambda: list(map(directory.set_aside, damaged)))
+    def _check_source(self) -> None:
+        if self._source is None:
             return
-        if damaged:
-            raise CheckpointError(
-                f"Every checkpoint in {directory.place} is damaged. Restore one from a copy, or "
-                "move them away to start afresh.\n" + "\n".join(damaged.values())
+        folder, name = split(self._source)
+        is_own = self._directory.is_at(folder) and step_of(name) is not None
+        if is_own or self._directory.is_at(self._source):
+            raise ArgumentError(
+                f"start_from is {self._source}, which the run in {self._directory.place} would "
+                "resume past and prune. To go back to it, choose a new directory for the run."
             )
 
-    def _take(self, *, token: str, finished: bool, in_step: bool = False) -> _contents.Contents:
+    def _resume(self) -> None:
+        run = _restart.resume(self._directory, self._state, self._group)
+        self.forked = run is None and self._source is not None
+        if self._source is not None:
+            if run is None:
+                run = _restart.fork(self._source, self._reset, self._state, self._group)
+            elif "origin" not in run and self._directory.is_at(split(self._source)[0]):
+                warnings.warn(
+                    f"start_from is not used, since {self._directory.place} has checkpoints of "
+                    f"its own. To go back to {self._source}, choose a new directory for the run.",
+                    stacklevel=3,
+                )
+        if run is not None:
+            self.steps, self.resumed, self.finished = run["steps"], True, run["finished"]
+            self._origin = run.get("origin")
+
+    def _take(self, *, finished: bool, in_step: bool = False) -> _contents.Contents:
         run: _contents.Run = {"steps": self.steps, "finished": finished}
+        if self._origin is not None:
+            run["origin"] = self._origin
+        token = self._group.first(lambda: secrets.token_hex(4))
         return _contents.take(self._state, run, token, self._group, in_step=in_step)
 
-    def _begin_save(
-        self,
-        name: str,
-        *,
-        finished: bool = False,
-        is_step: bool = True,
-        meanwhile: bool = False,
-        in_step: bool = False,
+    def _save(
+        self, name: str, *, finished: bool = False, meanwhile: bool = False, in_step: bool = False
     ) -> None:
-        """Start a write. If training goes on `meanwhile`, it is of a copy of the tensors."""
-        self._wait()
-        token = self._group.first(lambda: secrets.token_hex(4))
-        contents = self._take(token=token, finished=finished, in_step=in_step)
-        for slot, snapshot in enumerate((contents.archive, contents.shard)):
-            if snapshot is not None and meanwhile:
-                self._buffers[slot] = snapshot.detach(self._buffers.get(slot))
-        self._writing = self._thread.submit(self._write, contents, name, token, is_step)
-        if is_step:
+        """Write a checkpoint, and wait for it unless training is to go on `meanwhile`."""
+        self._writer.wait()
+        contents = self._take(finished=finished, in_step=in_step)
+        self._writer.begin(name, contents, self._state.holdings(), meanwhile=meanwhile)
+        if step_of(name) is not None:
             self._saved_at = time.monotonic()
+        if not meanwhile:
+            self._writer.wait()
 
-    def _wait(self) -> None:
-        if self._writing is not None:
-            failure, self._writing = self._writing.exception(), None
-            if failure is not None:
-                raise failure
 
-    def _write(self, contents: _contents.Contents, name: str, token: str, is_step: bool) -> None:
-        group, directory, shard = self._writers, self._directory, contents.shard
-        folder = group.first(lambda: directory.stage(name, sharded=shard is not None))
-        if shard is not None:
-            group.own(
-                lambda: shard.write(directory.path(f"{folder}/{shard_name(group.rank, token)}"))
-            )
+def _place(argument: str, path: StrPath) -> str:
+    if not isinstance(path, str) and not hasattr(path, "__fspath__"):
+        raise ArgumentError(f"{argument} is a {type(path).__name__}. Give a path or a URL.")
+    return locate(path)
 
-        def commit() -> None:
-            assert contents.archive is not None
-            contents.archive.write(directory.path(f"{folder}/{INDEX}" if folder else name))
-            if folder:
-                directory.commit(folder, name, [shard_name(r, token) for r in range(group.size)])
-            if is_step:
-                directory.prune(self._keep)
 
-        group.first(commit)
+def _checked_reset(reset: Iterable[str]) -> frozenset[str]:
+    if isinstance(reset, str) or not isinstance(reset, Iterable):
+        raise ArgumentError(f"reset is {reset!r}. Give a list of names, such as ['optimizer'].")
+    names = list(reset)
+    for name in names:
+        if not isinstance(name, str):
+            raise ArgumentError(f"reset holds a {type(name).__name__}. Give names from state.")
+    return frozenset(names)
 
 
 def _is_count(value: object) -> bool:

@@ -3,35 +3,49 @@
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, TypedDict, cast
+from functools import partial
+from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
-from netwright._io.storage import is_folder
-from netwright.archive import load
-from netwright.archive._internal import INDEX, Snapshot, shard_name
-from netwright.checkpoint._entries import RESERVED
+import torch
+
+from netwright._wording import suggestion
+from netwright.archive._internal import Archive, Options, Sharded, Snapshot, shard_name
+from netwright.checkpoint._entries import RESERVED, is_reserved
 from netwright.checkpoint._group import Group
-from netwright.checkpoint._run_state import GRADIENTS, RunState, Saved, States
-from netwright.errors import ArchiveError, CheckpointError
+from netwright.checkpoint._run_state import GRADIENTS, About, RunState, Saved, States
+from netwright.errors import ArgumentError, CheckpointError, NetwrightError
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+class Origin(TypedDict):
+    """The checkpoint that a run was forked from, and the entries that it did not take."""
+
+    path: str
+    step: int
+    reset: list[str]
 
 
 class Run(TypedDict):
-    """The Checkpointer's own counters, which it adds to what is under "netwright"."""
+    """What the Checkpointer adds to the dict under "netwright"."""
 
     steps: int
     finished: bool
+    origin: NotRequired[Origin]
 
 
 @dataclass
 class Contents:
-    """What this rank writes: rank 0 the archive, and every rank its shard if there are DTensors."""
+    """What this rank writes: rank 0 the "archive", and each its "shard" if there are DTensors."""
 
-    archive: Snapshot | None
-    shard: Snapshot | None
+    parts: dict[str, Snapshot]
+    token: str  # in the names of this save's shards
 
 
 def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) -> Contents:
     """Gather the state from all ranks. The snapshots still refer to the tensors' memory."""
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, tuple[DTensor, Sharded]] = {}
 
     def capture() -> States:
         states = state.capture(in_step=in_step)
@@ -43,46 +57,72 @@ def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) 
 
     whole = state.gather(group.own(capture), group)
     cast("States", whole[RESERVED]).update(run)
-    shard = None
+    parts = {}
     if tensors:
         from netwright.checkpoint._shards import deal
 
-        shard = Snapshot(deal(tensors, shard_name(group.rank, token), group))
-    return Contents(group.own(lambda: None if group.rank else Snapshot(whole)), shard)
+        parts["shard"] = Snapshot(deal(tensors, shard_name(group.rank, token), group))
+    parts |= group.own(lambda: {} if group.rank else {"archive": Snapshot(whole)})
+    return Contents(parts, token)
 
 
 def read(
     path: str, state: RunState, group: Group, reset: Collection[str] = ()
 ) -> tuple[Saved, Run]:
     """Read and verify this rank's part of a checkpoint, but for `reset`. The run is untouched."""
-    is_sharded = is_folder(path)
-    file = f"{path}/{INDEX}" if is_sharded else path
+    with Archive(path) as archive:
+        about = _about(archive)
+        names = {name for name in about["names"] if not is_reserved(name)}
+        for name in set(reset) - names - state.entries.keys():
+            raise ArgumentError(
+                f"reset names {name!r}, which is neither in state nor in {path}. "
+                + suggestion(name, state.entries)
+            )
+        if names - set(reset) != state.entries.keys() - set(reset):
+            raise CheckpointError(
+                f"{path} holds {sorted(names)}, but state has {sorted(state.entries)}. Give the "
+                "same names for the same kinds of object, or choose another directory to start "
+                "afresh. With start_from, list the names that differ in reset."
+            )
+        devices = {tensor.device for tensor in state.holdings().tensors.values()}
+        here = partial(_device_here, devices, group.size > 1 or about["world_size"] > 1)
 
-    def get(key: str) -> object:
-        if key == RESERVED:
-            return _about(file)
-        return load(
-            file, key=key, device="cpu" if state.is_replicated(key) or key == GRADIENTS else None
-        )
+        def get(key: str) -> object:
+            is_copied = state.is_replicated(key) or key == GRADIENTS
+            return archive.load(key, Options("cpu" if is_copied else here), merge=False)
 
-    saved = Saved.read(path, get, group.rank, skip=reset)
-    if set(saved.names) - set(reset) != state.entries.keys() - set(reset):
-        raise CheckpointError(
-            f"{path} holds {sorted(saved.names)}, but state has {sorted(state.entries)}. Give the "
-            "same names for the same kinds of object, or choose another directory to start afresh."
-        )
-    if is_sharded:
+        saved = Saved.read(path, get, group.rank, skip=reset)
+    if archive.is_sharded:
         from netwright.checkpoint._shards import fill
 
         for name, value in saved.states.items():
-            saved.states[name] = fill(value, state.template(saved, name), path)
+            try:
+                template = state.template(saved, name)
+            except NetwrightError as error:  # from the user's state_dict: no sign of damage here
+                raise CheckpointError(f"state[{name!r}] cannot be read: {error}") from error
+            saved.states[name] = fill(value, template, path)
     return saved, cast("Run", saved.about)
 
 
-def _about(file: str) -> object:
-    try:
-        return load(file, key=RESERVED)
-    except ArchiveError as error:
-        if type(error) is not ArchiveError:
-            raise
-        raise CheckpointError(f"{file} is no checkpoint that can be resumed: {error}") from error
+def _device_here(used: Collection[torch.device], has_ranks: bool, saved: str) -> str:
+    """Say where a tensor goes that was saved on a device, which may have been another rank's."""
+    device = torch.device(saved)
+    if device.index is None or device in used:
+        return saved
+    if alike := sorted(str(own) for own in used if own.type == device.type):
+        return alike[0] if has_ranks else saved
+    current = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if current is None or current.type != device.type:
+        return "cpu"
+    return f"{device.type}:{torch.accelerator.current_device_index()}" if has_ranks else saved
+
+
+def _about(archive: Archive) -> About:
+    keys = [key for key, _ in archive.reader.top_level() or ()]
+    about = archive.load(RESERVED) if RESERVED in keys else None
+    if not isinstance(about, dict) or not about.keys() >= {"steps", "names", "world_size"}:
+        raise CheckpointError(
+            f"{archive.path} is no checkpoint that can be resumed: a Checkpointer did not write "
+            "it. To start from its weights, read them with nw.load before the with block."
+        )
+    return cast("About", about)

@@ -1,37 +1,76 @@
-"""Inspect, verify, diff and convert for archives."""
+"""Inspect, verify, diff and convert for archives. Each takes a run's directory too."""
 
+import os
 import pickle
 import re
-import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import safetensors
 
 import netwright
 from netwright._extras import needs_extra
 from netwright._io.files import check_writable, replacing
+from netwright._io.kinds import ARCHIVE_SUFFIX
+from netwright._io.storage import is_url
 from netwright._wording import count_text, plain, size_text
-from netwright.archive._internal import Survey, differences
+from netwright.archive._internal import (
+    Inspector,
+    Options,
+    Row,
+    differences,
+    is_run,
+    naming_dependents,
+    newest_whole,
+    read_pickle,
+    retried,
+    write_standalone,
+)
+from netwright.cli import _runs
 from netwright.cli._terminal import show, show_json, show_table
-from netwright.errors import ArchiveError
+from netwright.errors import ArchiveError, ArgumentError
+
+T = TypeVar("T")
 
 _MOST_VALUES = 8  # shown of a list of plain values
 _MOST_DIFFERENCES = 20
 _DEEPEST = 12
 
 
-def inspect(path: Path, *, as_json: bool) -> None:
-    with Survey(str(path)) as survey:
-        rows, reader = list(survey.rows()), survey.reader
-    version = reader.metadata.get("netwright.version")
-    size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+def _with(path: str, use: Callable[[Inspector], T]) -> T:
+    """Return what `use` gives for an archive, or for a run's newest whole checkpoint."""
+    is_directory = is_run(path)
+
+    def read(place: str) -> T:
+        with Inspector(place) as archive:
+            if is_directory:
+                archive.check_restores()
+            return use(archive)
+
+    if is_directory:
+        return newest_whole(path, read)
+    with naming_dependents(path):
+        return retried(lambda: read(path))
+
+
+def inspect(path: str, *, as_json: bool) -> None:
+    if is_run(path):
+        _runs.inspect(path, as_json=as_json)
+        return
+    rows, parts = _with(path, lambda archive: (list(archive.rows()), archive.parts()))
+    version, size = parts[0].links[0].version, sum(part.links[0].file.size for part in parts)
+    needs = [link.base.partition("/")[0] for link in parts[0].links if link.base]
     if as_json:
         items = [{k: v for k, v in row.items() if k not in ("depth", "label")} for row in rows]
-        show_json({"kind": "archive", "version": version, "size": size, "items": items})
+        about = {"kind": "archive", "version": version, "size": size, "depends_on": needs}
+        show_json(about | {"items": items})
         return
     kind = f"archive, version {version}" if version else "plain safetensors file"
     show(f"{plain(path)}: {kind}, {size_text(size)}")
+    if needs:
+        others = f" and {count_text(len(needs) - 1, 'earlier file')}" if needs[1:] else ""
+        show(f"incremental: it needs {plain(needs[0])}{others}")
     table, run = [], 0
     for row in rows:
         if '.__dict__["_metadata"][' in row["path"]:  # torch's version of every submodule
@@ -48,7 +87,7 @@ def inspect(path: Path, *, as_json: bool) -> None:
     show_table(table, align="<<<>")
 
 
-def _summary(row: dict[str, Any]) -> str:
+def _summary(row: Row) -> str:
     if "same_as" in row:
         return f"= {row['same_as']}"
     if "items" in row:
@@ -59,23 +98,35 @@ def _summary(row: dict[str, Any]) -> str:
     return text if len(text) <= 48 else f"{text[:45]}..."
 
 
-def verify(path: Path) -> None:
-    with Survey(str(path)) as survey:
-        survey.verify()
-        reader = survey.reader
+def verify(path: str) -> None:
+    if is_run(path):
+        _runs.verify(path)
+    else:
+        show(_with(path, _verified))
+
+
+def _verified(archive: Inspector) -> str:
+    archive.verify()
+    reader, path = archive.reader, plain(archive.path)
     try:
-        safetensors.safe_open(reader.path, "numpy")
+        if not is_url(reader.path):
+            safetensors.safe_open(reader.path, "numpy")
+    except FileNotFoundError:  # a live run has pruned it since
+        pass
     except safetensors.SafetensorError as error:
         raise reader.damaged(f"the safetensors library refuses it ({error})") from error
     if reader.table is None:
-        show(f"{plain(path)}: a well-formed safetensors file. It has no checksums to compare.")
-    else:
-        show(f"{plain(path)}: whole. Every byte matches its checksum.")
+        return f"{path}: a well-formed safetensors file. It has no checksums to compare."
+    verdict = f"{path}: whole. Every byte matches its checksum"
+    if needed := len(reader.links) - 1:
+        verdict += f", also in the {count_text(needed, 'file')} that it depends on"
+    if names := archive.unregistered():
+        verdict += f". To load it, a program must register {', '.join(map(repr, names[:10]))}"
+    return f"{verdict}."
 
 
-def diff(a: Path, b: Path, *, as_json: bool) -> bool:
-    with Survey(str(a)) as first, Survey(str(b)) as second:
-        found = list(differences(first, second))
+def diff(a: str, b: str, *, as_json: bool) -> bool:
+    found = _with(a, lambda first: _with(b, lambda second: list(differences(first, second))))
     measured = [difference for difference in found if difference.largest is not None]
     # Counters differ by more than weights ever do, so tensors come first.
     largest = max(measured, key=lambda d: ("elements" in d.what, d.largest), default=None)
@@ -100,47 +151,30 @@ def diff(a: Path, b: Path, *, as_json: bool) -> bool:
     return bool(found)
 
 
-def convert(source: Path, output: Path, *, from_pickle: bool) -> None:
+def convert(source: str, output: Path, *, from_pickle: bool) -> None:
     check_writable(output)
     if from_pickle:
-        netwright.save(_read_pickle(source), output)
-    elif output.suffix == ".safetensors":
-        with needs_extra("Rewriting an archive"):
-            import torch  # noqa: F401
-        netwright.save(netwright.load(source, device="cpu", unknown="keep"), output)
+        netwright.save(read_pickle(source), output)
     else:
-        _write_pickle(netwright.load(source, device="cpu"), source, output)
+        _with(source, lambda archive: _convert(archive, output))
     show(f"wrote {plain(output)} ({size_text(output.stat().st_size)})")
 
 
-def _read_pickle(path: Path) -> Any:
-    with needs_extra("Reading a PyTorch file"):
-        import torch
-    try:
-        # An open file, since torch would go by a path's suffix.
-        with path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        name = re.search(r"GLOBAL ([\w.]+)", str(error))
-        raise ArchiveError(
-            f"{path} holds {name[1] if name else 'something'}, which cannot be read without "
-            "running code from the file. If you trust it, load it in Python with "
-            "torch.load(path, weights_only=False) and pass the result to netwright.save."
-        ) from error
-    except Exception as error:  # a damaged pickle can raise anything
-        whole = (
-            "is no file of torch.save" if zipfile.is_zipfile(path) else "is damaged or truncated"
-        )
-        raise ArchiveError(f"{path} {whole} ({error!s:.100}). Save or copy it again.") from error
-
-
-def _write_pickle(state: Any, source: Path, output: Path) -> None:
+def _convert(archive: Inspector, output: Path) -> None:
+    for link in (link for part in archive.parts() for link in part.links):
+        if os.path.realpath(link.path) == os.path.realpath(output):
+            raise ArgumentError(f"{archive.path} needs {output}. Choose another output.")
+    if output.suffix == ARCHIVE_SUFFIX:
+        write_standalone(archive, str(output))
+        return
     with needs_extra("Writing a PyTorch file"):
         import torch
+    state = archive.load(options=Options("cpu"))
     with replacing(output) as temporary, temporary.open("wb") as file:
         try:
             torch.save(state, file)
         except (RuntimeError, pickle.PicklingError) as error:
             raise ArchiveError(
-                f"torch.save cannot write {source} to {output}: {error}. Keep it as an archive."
+                f"torch.save cannot write {archive.path} to {output}: {error}. "
+                "Keep it as an archive."
             ) from error

@@ -1,0 +1,297 @@
+"""Find which entries, and which rows of them, differ from an earlier archive.
+
+Only bytes are looked at, so a change counts however it was made. Rows are compared directly; an
+entry as a whole may be taken as unchanged by its 64-bit checksum.
+"""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import xxhash
+
+from netwright.archive._chain import Chain
+from netwright.archive._encode import Snapshot
+from netwright.archive._layout import Block
+from netwright.archive._link import as_rows
+
+_SMALLEST_PATCHED = 4096  # bytes; a smaller entry is written whole
+_SMALLEST_THREADED = 1 << 18
+_NARROWEST_ROW = 32  # bytes, where a tensor has axes to join
+_SLAB = 2 << 20  # compared at a time
+_SAMPLED = 32  # rows
+_SPREAD = np.arange(1, _SAMPLED + 1) * (math.sqrt(5) - 1) / 2 % 1  # in step with no regular pattern
+
+Rows = np.ndarray | range
+
+
+@dataclass
+class Changes:
+    """How a snapshot differs from the archive whose id is `since`.
+
+    `rows` has the ascending row numbers that changed in each entry, or None for all of it. An
+    entry that it does not name is unchanged.
+    """
+
+    since: str | None
+    rows: dict[str, np.ndarray | None] = field(default_factory=dict)
+
+
+def row_width(block: Block) -> int:
+    """Return the bytes in a row: the last axis, joined with those before it if it is short."""
+    width = block.size // math.prod(block.shape)
+    if len(block.shape) < 2:
+        return math.gcd(block.size, 16) if block.code == "U8" else width
+    for size in reversed(block.shape[1:]):
+        if (width := width * size) >= _NARROWEST_ROW:
+            break
+    return width
+
+
+def is_worth_patching(block: Block, count: int) -> bool:
+    width = row_width(block)
+    return width < 1 << 30 and count * (width + 4) < 0.8 * block.size
+
+
+def checksum(block: Block) -> str:
+    digest = xxhash.xxh3_64()
+    for chunk in block.chunks():
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+@dataclass
+class _Copy:
+    form: tuple[str, tuple[int, ...]]  # its dtype and shape
+    memory: memoryview
+    is_at_rest: bool = False  # it did not change last time, so its checksum is tried first
+    checksum: str | None = None
+
+
+class Staging:
+    """A copy of a snapshot's bytes, so that they can be written while training changes them.
+
+    The last copy is also what the next snapshot is compared with, which takes no more memory.
+
+    Attributes:
+        holds: The id of the archive that the copy equals, once the writer has set it.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[str, _Copy] = {}
+        self._spare: dict[int, list[memoryview]] = {}  # as of gradients, which come and go
+        self.holds: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._copies)
+
+    def take(self, snapshot: Snapshot) -> Changes:
+        """Copy a snapshot's bytes, and make it refer to the copy. Compare if `holds` is set."""
+        changes, self.holds = Changes(self.holds), None
+        blocks, compared = snapshot.blocks, []
+        fresh = self._allocate(blocks)
+        for block in blocks:
+            copy = self._copies[block.name]
+            if changes.since is None or block.name in fresh:
+                _fill(copy.memory, block.chunks())
+                copy.is_at_rest, changes.rows[block.name] = False, None
+            elif block.size < _SMALLEST_PATCHED:
+                before = bytes(copy.memory)
+                _fill(copy.memory, block.chunks())
+                if bytes(copy.memory) != before:
+                    changes.rows[block.name] = None
+            else:
+                compared.append(block)
+        self._compare(compared, changes)
+        blocks[:] = [
+            b._replace(chunks=[self._copies[b.name].memory].copy, is_at_hand=True) for b in blocks
+        ]
+        return changes
+
+    def _allocate(self, blocks: list[Block]) -> set[str]:
+        """Give each block a copy, and return the names of those that are new."""
+        old, self._copies, missing = self._copies, {}, []
+        for block in blocks:
+            if block.name in old and old[block.name].form == (block.code, block.shape):
+                self._copies[block.name] = old.pop(block.name)
+            else:
+                missing.append(block)
+        while old:
+            memory = old.popitem()[1].memory
+            self._spare.setdefault(len(memory), []).append(memory)
+            del memory
+        reused = [self._spare[b.size].pop() if self._spare.get(b.size) else None for b in missing]
+        wanted = sum(b.size for b, found in zip(missing, reused, strict=True) if found is None)
+        for size in sorted(self._spare):  # so the total never exceeds the largest snapshot's
+            while self._spare[size] and (wanted > 0 or size < _SMALLEST_THREADED):
+                wanted -= len(self._spare[size].pop())
+            if not self._spare[size]:
+                del self._spare[size]
+        for block, found in zip(missing, reused, strict=True):
+            found = np.empty(block.size, np.uint8).data if found is None else found
+            self._copies[block.name] = _Copy((block.code, block.shape), found)
+        return {block.name for block in missing}
+
+    def _compare(self, blocks: list[Block], changes: Changes) -> None:
+        """Comparing reads twice the bytes that copying does, so it is shared among threads."""
+        threads = min(8, os.cpu_count() or 1)
+        with ThreadPoolExecutor(threads) as pool:
+
+            def is_at_rest(block: Block) -> bool:
+                return checksum(block) == self._copies[block.name].checksum
+
+            likely = [b for b in blocks if b.is_at_hand and self._copies[b.name].is_at_rest]
+            large = [b for b in likely if b.size >= _SMALLEST_THREADED]
+            rests = pool.map(is_at_rest, large)
+            resting = {b.name for b in likely if b.size < _SMALLEST_THREADED and is_at_rest(b)}
+            resting.update(block.name for block in itertools.compress(large, rests))
+            found: dict[str, list[Iterable[Rows]]] = {}
+            for block in blocks:
+                if block.name in resting:
+                    continue
+                width, own = row_width(block), self._copies[block.name].memory
+                found[block.name], start = [], 0
+                for chunk in whole_rows(block.chunks(), width):
+                    step = max(1, 2 * _SLAB // width) * width
+                    work = partial(_update, chunk, own[start:], start // width, width, step)
+                    is_large = len(chunk) >= _SMALLEST_THREADED
+                    results = (pool.map if is_large else map)(work, range(0, len(chunk), step))
+                    # A chunk that was made for the occasion must go before the next is made.
+                    found[block.name].append(results if block.is_at_hand else list(results))
+                    start += len(chunk)
+            for block in blocks:
+                if block.name in found:
+                    slabs = [*itertools.chain.from_iterable(found.pop(block.name))]
+                    if any(map(len, slabs)):
+                        changes.rows[block.name] = _joined(block, slabs)
+                    self._copies[block.name].is_at_rest = block.name not in changes.rows
+
+    def written(self, archive: Chain) -> None:
+        """Note that the copy is now in a file."""
+        self.holds = archive.links[0].id
+        for entry in archive.entries:
+            self._copies[entry.name].checksum = entry.checksum
+
+
+def _fill(memory: memoryview, chunks: Iterable[memoryview]) -> None:
+    for chunk in chunks:
+        memory[: len(chunk)] = chunk
+        memory = memory[len(chunk) :]
+
+
+def whole_rows(chunks: Iterable[memoryview], width: int) -> Iterator[memoryview]:
+    """Yield the same bytes, in pieces that split no row."""
+    rest = b""
+    for chunk in chunks:
+        chunk = memoryview(rest + chunk) if rest else chunk
+        end = len(chunk) // width * width
+        rest = bytes(chunk[end:])
+        if end:
+            yield chunk[:end]
+
+
+def _update(
+    new: memoryview, own: memoryview, first: int, width: int, step: int, start: int
+) -> Rows:
+    """Bring one slab of the copy up to date, and return the numbers of the rows that differed."""
+    new = new[start : start + step]
+    own, first = own[start : start + len(new)], first + start // width
+    if _all_differ(new, own, width):
+        np.copyto(np.frombuffer(own, np.uint8), np.frombuffer(new, np.uint8))
+        return range(first, first + len(new) // width)
+    rows = _differing(new, own, width)
+    as_rows(own, width)[rows] = as_rows(new, width)[rows]
+    return rows + first
+
+
+def _words(memory: memoryview, width: int) -> np.ndarray:
+    size = math.gcd(width, 8)
+    return np.frombuffer(memory, f"u{size}").reshape(-1, width // size)
+
+
+def _all_differ(a: memoryview, b: memoryview, width: int) -> bool:
+    """Guess from a sample. A wrong guess only costs bytes, since unchanged rows are written."""
+    rows = _sample(len(a) // width)
+    return bool((_words(a, width)[rows, :64] != _words(b, width)[rows, :64]).any(1).all())
+
+
+def _sample(count: int) -> np.ndarray:
+    return (_SPREAD * count).astype(np.intp) if count > _SAMPLED else np.arange(count)
+
+
+def _differing(a: memoryview, b: memoryview, width: int) -> np.ndarray:
+    first, second = _words(a, width), _words(b, width)
+    differs = first != second
+    if np.count_nonzero(differs) > differs.size // 8:
+        return np.flatnonzero(differs.any(1))
+    rows = np.flatnonzero(differs) // first.shape[1]
+    return rows[np.flatnonzero(np.diff(rows, prepend=-1))]
+
+
+def _joined(block: Block, slabs: list[Rows]) -> np.ndarray | None:
+    if not is_worth_patching(block, sum(map(len, slabs))):
+        return None
+    return np.concatenate([np.arange(s.start, s.stop) if type(s) is range else s for s in slabs])
+
+
+def changes_since(snapshot: Snapshot, earlier: Chain) -> Changes:
+    """Compare a snapshot with an archive's files, in bounded memory."""
+    changes = Changes(earlier.links[0].id)
+    numbers = {entry.name: number for number, entry in enumerate(earlier.entries)}
+    matched: list[tuple[Block, int]] = []
+    for block in snapshot.blocks:
+        number = numbers.get(block.name)
+        if number is not None and earlier.entries[number][1:3] == (block.code, block.shape):
+            matched.append((block, number))
+        else:
+            changes.rows[block.name] = None
+    if _is_all_new(matched, earlier):
+        return Changes(changes.since, dict.fromkeys(block.name for block in snapshot.blocks))
+    for block, number in matched:
+        is_sampled = block.size >= _SMALLEST_THREADED and earlier.links[0].file.is_near
+        if is_sampled and all(_differs_at(block, earlier, number, at) for at in _SPREAD):
+            changes.rows[block.name] = None
+        elif checksum(block) != earlier.entries[number].checksum:
+            is_small = block.size < _SMALLEST_PATCHED
+            changes.rows[block.name] = None if is_small else _rows_since(block, earlier, number)
+    return changes
+
+
+def _is_all_new(matched: list[tuple[Block, int]], earlier: Chain) -> bool:
+    """Guess from a few rows that nearly everything changed, which saves reading the rest."""
+    ends = np.cumsum([0, *(block.size for block, _ in matched)])
+    for place in _SPREAD * ends[-1] if ends[-1] else ():
+        block, number = matched[which := int(ends.searchsorted(place, "right")) - 1]
+        if not _differs_at(block, earlier, number, (place - ends[which]) / block.size):
+            return False
+    return True
+
+
+def _differs_at(block: Block, earlier: Chain, number: int, fraction: float) -> bool:
+    """Say whether the row that far into an entry is seen to differ, by one small read."""
+    link, own, patched = earlier.source(number)
+    if patched or not block.is_at_hand:
+        return False
+    width = row_width(block)
+    start = min(int(fraction * block.size), block.size - 1) // width * width
+    (new,), old = block.chunks(), bytearray(min(width, 4096))
+    link.file.read_into(link.entries[own].start + start, memoryview(old))
+    return old != bytes(new[start : start + len(old)])
+
+
+def _rows_since(block: Block, earlier: Chain, number: int) -> np.ndarray | None:
+    width, start = row_width(block), 0
+    chunks, chunk = whole_rows(block.chunks(), width), memoryview(b"")
+    found: list[Rows] = []
+    for window in earlier.windows(number, width):
+        while window:
+            chunk = chunk or next(chunks)
+            size = min(len(chunk), len(window), max(1, _SLAB // width) * width)
+            found.append(_differing(chunk[:size], window[:size], width) + start // width)
+            chunk, window, start = chunk[size:], window[size:], start + size
+    return _joined(block, found) if any(map(len, found)) else None

@@ -1,0 +1,203 @@
+"""Write an archive as its differences from an earlier one, and make such a file stand alone."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from netwright._io.storage import is_url, writing
+from netwright.archive._chain import Chain
+from netwright.archive._changes import (
+    Changes,
+    changes_since,
+    checksum,
+    is_worth_patching,
+    row_width,
+    whole_rows,
+)
+from netwright.archive._encode import Snapshot
+from netwright.archive._layout import Block, Layout, standalone, unused_name
+from netwright.archive._link import Link, as_rows, content_id
+
+_GATHERED = 4 << 20  # bytes of rows at a time
+
+
+class Draft:
+    """A snapshot, and what it would take to write it against each file of an earlier chain.
+
+    A `depth` counts along that chain: 0 is the earlier archive itself, and 1 its base.
+
+    Args:
+        snapshot: What to write.
+        earlier: The archive to compare with, if there is one.
+        changes: The differences, if they are known. Otherwise the files are read.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, earlier: Chain | None, changes: Changes | None = None
+    ) -> None:
+        self._snapshot, self._earlier = snapshot, earlier
+        self._blocks = {block.name: block for block in snapshot.blocks}
+        self.links = earlier.links if earlier else []
+        self.full = sum(block.size for block in snapshot.blocks)
+        if earlier and (changes is None or changes.since != self.links[0].id):
+            changes = changes_since(snapshot, earlier)
+        self._changes = changes or Changes(None)
+        self._sizes: list[int] = []
+        self._unions = self._walk()
+
+    def size(self, depth: int) -> int:
+        """Return the bytes of data that it takes against the file at a depth."""
+        if depth >= len(self.links):
+            return self.full
+        while len(self._sizes) <= depth:
+            self._sizes.append(sum(self._size_of(*pair) for pair in next(self._unions).items()))
+        return self._sizes[depth]
+
+    def write(self, path: str, depth: int | None, base: str = "") -> int:
+        """Write it against the file at a depth, called `base`, or in full. Return its size."""
+        if depth is None or depth >= len(self.links):
+            return self._snapshot.write(path)
+        assert self._earlier is not None
+        snapshot, changed = self._snapshot, self._changed(depth)
+        known = {entry.name: entry.checksum for entry in self._earlier.entries}
+        checksums = [
+            checksum(b) if b.name in self._changes.rows else known[b.name] for b in snapshot.blocks
+        ]
+        stored, patches = self._stored(changed)
+        manifest = [
+            [*block[:3], digits] for block, digits in zip(snapshot.blocks, checksums, strict=True)
+        ]
+        table = zlib.compress(f"{_compact(manifest)}\n{snapshot.table}".encode(), 3)
+        stored.append(Block.of_bytes(unused_name("netwright.table", snapshot.blocks), table))
+        metadata = {
+            "netwright.id": content_id(checksums),
+            "netwright.base": base,
+            "netwright.base_id": self.links[depth].id,
+            "netwright.patches": _compact(patches),
+        }
+        return Layout(2, stored, metadata | snapshot.notes).store(path)
+
+    def _stored(self, changed: Mapping[str, np.ndarray | None]) -> tuple[list[Block], list[object]]:
+        """Return the entries to write, and which of them are the rows and values of a patch."""
+        stored: list[Block] = []
+        patches: list[object] = []
+        numberings: dict[bytes, int] = {}  # a table and its optimizer's state share theirs
+        prefix = "netwright."
+        while any(name.startswith((f"{prefix}rows.", f"{prefix}values.")) for name in self._blocks):
+            prefix += "~"
+        for name, block in self._blocks.items():
+            if name not in changed:
+                continue
+            if (rows := changed[name]) is None:
+                stored.append(block)
+                continue
+            width, count = row_width(block), len(rows)
+            code, dtype = ("U32", "<u4") if rows[-1] < 1 << 32 else ("U64", "<u8")
+            numbers = code.encode() + rows.astype(dtype).tobytes()
+            if numbers not in numberings:
+                numberings[numbers], data = len(stored), memoryview(numbers)[3:]
+                stored.append(
+                    Block(f"{prefix}rows.{len(stored)}", code, (count,), len(data), [data].copy)
+                )
+            patches.append([name, numberings[numbers], len(stored)])
+            chunks = partial(_gathered, block, rows)
+            stored.append(
+                Block(f"{prefix}values.{len(stored)}", "U8", (count, width), count * width, chunks)
+            )
+        return stored, patches
+
+    def _changed(self, depth: int) -> dict[str, np.ndarray | None]:
+        union = next(union for at, union in enumerate(self._walk()) if at == depth)
+        return {name: rows if rows is None else rows.numbers() for name, rows in union.items()}
+
+    def _size_of(self, name: str, rows: "_Rows | None") -> int:
+        block = self._blocks[name]
+        return block.size if rows is None else rows.count * (row_width(block) + 4)
+
+    def _walk(self) -> Iterator[dict[str, "_Rows | None"]]:
+        """Yield what differs from the file at each depth: its own changes, and those on the way."""
+        changed = self._changes.rows
+        union = {name: rows if rows is None else _Rows(rows) for name, rows in changed.items()}
+        for link in self.links:
+            yield union
+            union.update(dict.fromkeys(link.whole.keys() & self._blocks.keys()))
+            self._add_patches(union, link)
+
+    def _add_patches(self, union: dict[str, "_Rows | None"], link: Link) -> None:
+        read: dict[str, np.ndarray] = {}
+        for name in link.patches.keys() & self._blocks.keys():
+            block, patch = self._blocks[name], link.patches[name]
+            if (rows := union.setdefault(name, _Rows(np.empty(0, np.intp)))) is None:
+                continue
+            if patch.width == row_width(block):
+                if patch.rows.name not in read:
+                    read[patch.rows.name] = link.rows(patch, block.size)
+                rows.add(read[patch.rows.name], block.size // patch.width)
+            if patch.width != row_width(block) or not is_worth_patching(block, rows.count):
+                union[name] = None
+
+
+class _Rows:
+    """A growing set of row numbers."""
+
+    def __init__(self, numbers: np.ndarray) -> None:
+        self._first, self.count = numbers, len(numbers)
+        self._mask: np.ndarray | None = None
+
+    def add(self, numbers: np.ndarray, total: int) -> None:
+        if self._mask is None:
+            self._mask = np.zeros(total, bool)
+            self._mask[self._first] = True
+        self.count += len(numbers) - int(np.count_nonzero(self._mask[numbers]))
+        self._mask[numbers] = True
+
+    def numbers(self) -> np.ndarray:
+        return self._first if self._mask is None else np.flatnonzero(self._mask)
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def _gathered(block: Block, rows: np.ndarray) -> Iterator[memoryview]:
+    width, first = row_width(block), 0
+    step = max(1, _GATHERED // width)
+    for chunk in whole_rows(block.chunks(), width):
+        table = as_rows(chunk, width)
+        start, stop = rows.searchsorted([first, first + len(table)])
+        for at in range(start, stop, step):
+            yield table[rows[at : min(stop, at + step)] - first].view(np.uint8).data
+        first += len(table)
+
+
+def blocks_of(archive: Chain) -> list[Block]:
+    """Return an archive's entries as blocks, which read their bytes when they are written."""
+    return [
+        Block(
+            entry.name, entry.code, entry.shape, entry.size, partial(archive.windows, number), False
+        )
+        for number, entry in enumerate(archive.entries)
+    ]
+
+
+def make_standalone(path: str) -> int:
+    """Replace an incremental file by the full one with the same contents, name and time.
+
+    Files that depend on it stay valid, and it no longer needs its own base. Returns its size.
+    """
+    status = None if is_url(path) else os.stat(path)
+    with writing(path) as temporary:
+        with Chain(path) as archive:
+            table, own = archive.table or "", archive.links[0]
+
+            text = table if isinstance(table, str) else table.decode()
+            size = standalone(text, blocks_of(archive), own.notes).write(temporary)
+        if status is not None:
+            with suppress(OSError):
+                os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
+    return size

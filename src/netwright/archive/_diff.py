@@ -1,0 +1,112 @@
+"""Compare two archives bit for bit, a few million elements at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from netwright.archive._inspect import Inspector
+from netwright.archive._memory import memory_at
+from netwright.archive._table import SHARDED, Item, spell
+
+_COMPARED = 1 << 22  # elements at a time
+_MOST_REPEATS = 1 << 28  # elements that overlapping windows may add
+
+
+class Difference(NamedTuple):
+    path: str
+    what: str
+    largest: float | None = None  # between two numbers in the same place
+
+
+def differences(a: Inspector, b: Inspector) -> Iterator[Difference]:
+    """Yield the places where two archives differ, in the order of the first."""
+    seen, steps = set(), list[str]()
+    stack = [(0, "", a.reader.root, b.reader.root)]
+    while stack:
+        depth, label, left, right = stack.pop()
+        steps[depth:] = [label]
+        if type(left) is list and type(right) is list:
+            if (left[0], right[0]) in seen:
+                continue
+            seen.add((left[0], right[0]))
+        ours, theirs = a.children(left), b.children(right)
+        types = [t.replace(SHARDED, "torch.Tensor") for t in (a.type_of(left), b.type_of(right))]
+        if types[0] != types[1] or (ours is None) != (theirs is None):
+            yield Difference(spell(steps), f"type {types[0]} against {types[1]}")
+        if ours is not None and theirs is not None:
+            for side, own, other in ("first", ours, theirs), ("second", theirs, ours):
+                only = (key for key in own if key not in other)
+                yield from (Difference(spell([*steps, k]), f"only in the {side}") for k in only)
+            common = [key for key in ours if key in theirs]
+            stack.extend((depth + 1, key, ours[key], theirs[key]) for key in reversed(common))
+        elif ours is None and theirs is None and (found := _leaf_difference(a, left, b, right)):
+            yield Difference(spell(steps), *found)
+
+
+def _leaf_difference(
+    a: Inspector, left: Item, b: Inspector, right: Item
+) -> tuple[str, float | None] | None:
+    ours, theirs = a.facts(left), b.facts(right)
+    for key in ("dtype", "shape", "value", "hex", "requires_grad"):
+        x, y = ours.get(key), theirs.get(key)
+        if repr(x) != repr(y):
+            what = f"{x!r:.60} against {y!r:.60}"
+            if key == "value" and _is_number(x) and _is_number(y):
+                return what, abs(x - y)  # type: ignore[operator]
+            return f"{key} {what}", None
+    first, second = a.data(left), b.data(right)
+    if first is None or second is None:
+        return None
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return f"{first.nbytes:,} bytes against {second.nbytes:,}", None
+    if not first.nbytes:
+        return None
+    # An axis along which both only repeat themselves is compared once.
+    pairs = zip(first.strides, second.strides, strict=True)
+    core = (*(slice(None if any(strides) else 1) for strides in pairs), ...)
+    size, first, second = first.size, first[core], second[core]
+    if first.size > _MOST_REPEATS + len(_span(first)) + len(_span(second)):
+        is_same = first.strides == second.strides and _span(first) == _span(second)
+        return None if is_same else ("its memory differs, in too many elements to count", None)
+    count, largest = _compare(first, second)
+    if not count:
+        return None
+    what = f"{count * (size // first.size):,} of {size:,} elements differ"
+    if "dtype" not in ours or largest is None:
+        return what, None
+    return f"{what}, by up to {largest:.3g}", largest
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and value.bit_length() <= 64)
+
+
+def _span(array: np.ndarray) -> memoryview:
+    start, stop = byte_bounds(array)
+    return memory_at(start, stop - start)
+
+
+def _compare(first: np.ndarray, second: np.ndarray) -> tuple[int, float | None]:
+    """Count the elements whose bits differ, and find the largest distance between numbers."""
+    count, largest = 0, None
+    bits = f"u{first.itemsize}" if first.itemsize in (1, 2, 4, 8) else f"V{first.itemsize}"
+    for x, y in zip(_slabs(first), _slabs(second), strict=True):
+        differ = x.view(bits) != y.view(bits)
+        count += int(differ.sum())
+        if differ.any() and np.can_cast(x.dtype, np.complex128):
+            with np.errstate(invalid="ignore", over="ignore"):
+                gaps = np.abs(x[differ].astype(np.complex128) - y[differ].astype(np.complex128))
+            largest = max(largest or 0.0, float(np.where(np.isnan(gaps), np.inf, gaps).max()))
+    return count, largest
+
+
+def _slabs(array: np.ndarray) -> Iterator[np.ndarray]:
+    if array.size <= _COMPARED:
+        yield np.atleast_1d(array)
+    elif rows := _COMPARED * len(array) // array.size:
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from _slabs(row)

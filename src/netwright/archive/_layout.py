@@ -1,0 +1,130 @@
+"""Write a safetensors file with checksums, hashing each byte as it passes."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import xxhash
+
+from netwright._io.storage import writing
+from netwright.errors import ArchiveError
+
+HEADER_LIMIT = 100_000_000  # the safetensors library's
+BLANK = "0" * 16
+_LARGEST_TABLE_IN_HEADER = 32 << 20
+_STEP = 1 << 20
+
+
+class Block(NamedTuple):
+    """An entry to write."""
+
+    name: str
+    code: str
+    shape: tuple[int, ...]
+    size: int
+    chunks: Callable[[], Iterable[memoryview]]
+    is_at_hand: bool = True  # `chunks` gives one piece of the host's memory, and copies nothing
+
+    @classmethod
+    def of_bytes(cls, name: str, data: bytes) -> "Block":
+        return cls(name, "U8", (len(data),), len(data), lambda: [memoryview(data)])
+
+
+def unused_name(wanted: str, blocks: Sequence[Block]) -> str:
+    taken, name, count = {block.name for block in blocks}, wanted, 1
+    while name in taken:
+        name = f"{wanted}~{(count := count + 1)}"
+    return name
+
+
+def standalone(table: str, blocks: Sequence[Block], notes: Mapping[str, str]) -> "Layout":
+    """Lay out a file of version 1, which needs no other. `notes` is further metadata."""
+    if len(table) <= _LARGEST_TABLE_IN_HEADER:
+        return Layout(1, blocks, {**notes, "netwright.table": table})
+    spilled = Block.of_bytes(unused_name("netwright.table", blocks), table.encode())
+    return Layout(1, [*blocks, spilled], notes)
+
+
+class Layout:
+    """A file to write: the header but for its checksums, and the order of the blocks."""
+
+    def __init__(self, version: int, blocks: Sequence[Block], metadata: Mapping[str, str]) -> None:
+        self.blocks = blocks
+        # The library allows no padding, so alignment comes from the order alone.
+        sizes = [block.size for block in self.blocks]
+        self._order = sorted(range(len(sizes)), key=lambda i: -math.gcd(sizes[i], 64))
+        offsets, end = {}, 0
+        for index in self._order:
+            offsets[index] = end, end + sizes[index]
+            end += sizes[index]
+        own = {
+            "format": "pt",
+            "netwright.version": str(version),
+            "netwright.header": BLANK,
+            "netwright.checksums": BLANK * len(sizes),
+        }
+        header = {"__metadata__": {**own, **metadata}} | {
+            block.name: {"dtype": block.code, "shape": block.shape, "data_offsets": offsets[index]}
+            for index, block in enumerate(self.blocks)
+        }
+        text = json.dumps(
+            header, separators=(",", ":"), ensure_ascii=False, check_circular=False
+        ).encode()
+        text += b" " * (-(8 + len(text)) % 64)
+        if len(text) > HEADER_LIMIT:
+            raise ArchiveError(
+                f"{len(sizes):,} tensors need a header of {len(text):,} bytes, and safetensors "
+                f"allows {HEADER_LIMIT:,}. Stack small tensors, or save several files."
+            )
+        self._header = len(text).to_bytes(8, "little") + text
+
+    def digest(self) -> int:
+        digest = xxhash.xxh3_64(self._header)
+        for block in self.blocks:
+            for chunk in block.chunks():
+                digest.update(chunk)
+        return digest.intdigest()
+
+    def store(self, path: str) -> int:
+        """Write it so that it takes the place of `path` whole, and return its size."""
+        with writing(path) as temporary:
+            return self.write(temporary)
+
+    def write(self, path: Path) -> int:
+        checksums = [BLANK] * len(self.blocks)
+        with open(path, "wb", buffering=_STEP) as file:
+            flushed = file.seek(len(self._header))
+            for index in self._order:
+                digest = xxhash.xxh3_64()
+                for chunk in self.blocks[index].chunks():
+                    while len(chunk) > _STEP:
+                        piece, chunk = chunk[:_STEP], chunk[_STEP:]
+                        digest.update(piece)
+                        file.write(piece)
+                        flushed = _start_writeback(file, flushed)
+                    digest.update(chunk)
+                    file.write(chunk)
+                checksums[index] = digest.hexdigest()
+            header = bytearray(self._header)
+            _overwrite(header, b'"netwright.checksums":"', "".join(checksums))
+            _overwrite(header, b'"netwright.header":"', xxhash.xxh3_64_hexdigest(header))
+            file.seek(0)
+            file.write(header)
+        return len(header) + sum(block.size for block in self.blocks)
+
+
+def _start_writeback(file: BinaryIO, flushed: int) -> int:
+    """Keep the disk busy while we write, so that the final fsync finds little to do."""
+    position = file.tell()
+    if position - flushed < 16 * _STEP or not hasattr(os, "posix_fadvise"):
+        return flushed
+    os.posix_fadvise(file.fileno(), flushed, position - flushed, os.POSIX_FADV_DONTNEED)
+    return position
+
+
+def _overwrite(header: bytearray, after: bytes, text: str) -> None:
+    start = header.index(after) + len(after)
+    header[start : start + len(text)] = text.encode()
