@@ -1,15 +1,25 @@
-"""Samplers and the loader, beside torch's and torchdata's."""
+"""Samplers, shards and the loader, beside torch's, torchdata's and webdataset's.
+
+Name tables as arguments to measure only those.
+"""
 
 import itertools
+import sys
+import tarfile
+import tempfile
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
+from multiprocessing import Value, get_context
 
+import numpy as np
 import torch
+import webdataset
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import netwright as nw
 from benchmarks.harness import interleave, peak_memory, publish
@@ -31,6 +41,14 @@ class Numbers(data.Dataset):
         return index
 
 
+class Tokens(data.IterableDataset):
+    def __init__(self, numbers: Numbers) -> None:
+        self.numbers = numbers
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (torch.full((512,), self.numbers[index]) for index in range(len(self.numbers)))
+
+
 def throughput() -> list[dict]:
     size = 2_000_000
     table = data.TensorDataset(torch.randn(100_000, 32), torch.arange(100_000))
@@ -48,10 +66,12 @@ def throughput() -> list[dict]:
             n: kind(dataset, 64, shuffle=True, num_workers=workers) for n, kind in LOADERS.items()
         }
         cases.append((label, len(dataset), loaders))
+    streams = {n: kind(Tokens(Numbers(10_000, 50e-6)), 64) for n, kind in LOADERS.items()}
+    cases.append(("A stream of 512 tokens, 50 µs an item", 10_000, streams))
     rows = []
     for label, count, sources in cases:
         seconds = interleave(
-            {name: partial(deque, source, 0) for name, source in sources.items()}, rounds=7
+            {name: partial(deque, source, 0) for name, source in sources.items()}, rounds=5
         )
         rates = {f"{name}, thousand/s": count / taken / 1e3 for name, taken in seconds.items()}
         rows.append(
@@ -88,21 +108,199 @@ def resuming() -> list[dict]:
     return rows
 
 
-if __name__ == "__main__":
-    publish(
-        "data-1-throughput",
-        title="Throughput",
-        method="Samples a second over a shuffled epoch, in batches of 64. "
-        "netwright seeds three generators for each batch.",
-        rows=throughput(),
-        packages=["torch", "torchdata"],
-        plot=["Over torch ×"],
-    )
-    publish(
-        "data-2-resume",
-        title="Resuming half-way through an epoch",
-        method="""From `load_state_dict` to the first batch of 1,000, and the rise in peak
+def numbered_shard(number: int, size: int = 10_000) -> range:
+    return range(number * size, (number + 1) * size)
+
+
+def loader_of(name: str, size: int) -> data.DataLoader:
+    if name == "Shards":
+        count = size // 10_000
+        shards = nw.data.Shards(range(count), numbered_shard, sizes=[10_000] * count)
+        return nw.DataLoader(shards, 1000, seed=0)
+    if name == "MixtureSampler":
+        sampler = nw.data.MixtureSampler([size // 2] * 2, [3, 1], size, seed=0)
+        return nw.DataLoader(Numbers(size), 1000, sampler=sampler)
+    sampler = nw.data.TokenBatchSampler(log_normal(size), 256_000, seed=0)
+    return nw.DataLoader(Numbers(size), batch_sampler=sampler)
+
+
+def first_batch(loader: nw.DataLoader, position: int) -> None:
+    loader.load_state_dict(loader.state_dict() | {"position": position})
+    next(iter(loader))
+
+
+def resuming_large_runs() -> list[dict]:
+    rows = []
+    for name, largest in ("Shards", 9), ("MixtureSampler", 9), ("TokenBatchSampler", 7):
+        resumes = {}
+        for power in range(6, largest + 1):
+            loader = loader_of(name, 10**power)
+            half = len(loader) // 2 if name == "TokenBatchSampler" else 10**power // 2 + 5000
+            resumes[f"10^{power}, ms"] = partial(first_batch, loader, half)
+        seconds = interleave(resumes, rounds=21)
+        rows.append({"Source": name} | {size: taken * 1e3 for size, taken in seconds.items()})
+    return rows
+
+
+def log_normal(count: int, sigma: float = 1) -> np.ndarray:
+    return np.random.default_rng(0).lognormal(5, sigma, count).astype(int).clip(1, 4096)
+
+
+def padding() -> list[dict]:
+    rows = []
+    for count, max_tokens in (5000, 8192), (100_000, 16_384), (1_000_000, 65_536):
+        lengths = log_normal(count)
+        batches = list(nw.data.TokenBatchSampler(lengths, max_tokens, seed=0))
+        size = round(count / len(batches))
+        torch.manual_seed(0)
+        rivals = {
+            "shuffled": data.BatchSampler(data.RandomSampler(lengths), size, False),
+            "group_by_length": data.BatchSampler(
+                LengthGroupedSampler(size, lengths=lengths.tolist()), size, False
+            ),
+            "netwright": batches,
+        }
+        costs = {n: [len(b) * lengths[b].max() for b in rival] for n, rival in rivals.items()}
+        row = {"Items, max_tokens": f"{count:,}, {max_tokens:,}"}
+        row |= {f"{n}, %": 100 * (1 - lengths.sum() / sum(c)) for n, c in costs.items()}
+        rows.append(row | {"Budget used, %": 100 * np.mean(costs["netwright"]) / max_tokens})
+    return rows
+
+
+def reads_per_sample(sizes: list[int], before: tuple[int, int], after: tuple[int, int] | None):
+    """Count over a whole epoch, or over the last tenth after a resume on `after`."""
+    count = Value("q", 0)
+
+    def read(shard: int) -> Iterator[int]:
+        for sample in range(sizes[shard]):
+            with count.get_lock():
+                count.value += 1
+            yield sample
+
+    def loader(rank: int, ranks: int, workers: int) -> nw.DataLoader:
+        shards = nw.data.Shards(range(len(sizes)), read, sizes=sizes)
+        return nw.DataLoader(
+            shards, 64, num_workers=workers, collate_fn=len, seed=0, rank=rank, world_size=ranks
+        )
+
+    first = loader(0, *before)
+    if after:
+        deque(itertools.islice(first, len(first) * 9 // 10), 0)
+    count.value, delivered, topology = 0, 0, after or before
+    for rank in range(topology[0]):
+        (resumed := loader(rank, *topology)).load_state_dict(first.state_dict())
+        delivered += sum(resumed)
+    return count.value / delivered
+
+
+def reading() -> list[dict]:
+    uneven = np.random.default_rng(0).lognormal(6.5, 1, 512).astype(int).tolist()
+    cases = {
+        "128 of 1,000": [1000] * 128,
+        "512, log-normal sizes": uneven,
+        "128, log-normal sizes": uneven[:128],
+        "6 of 20,000": [20_000] * 6,
+    }
+    return [
+        {
+            "Shards": label,
+            "Whole epoch": reads_per_sample(sizes, (4, 2), None),
+            "Last tenth, resumed": reads_per_sample(sizes, (4, 2), (4, 2)),
+            "Last tenth, resumed on 3 ranks": reads_per_sample(sizes, (4, 2), (3, 2)),
+        }
+        for label, sizes in cases.items()
+    ]
+
+
+def read_tar(path: str) -> Iterator[dict[str, bytes]]:
+    """The manual's."""
+    with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r|*") as tar:
+        files = ((*m.name.rsplit(".", 1), tar.extractfile(m).read()) for m in tar if m.isfile())
+        for _, parts in itertools.groupby(files, key=lambda part: part[0]):
+            yield {suffix: content for _, suffix, content in parts}
+
+
+def write_tars(folder: str, sample_bytes: int) -> list[str]:
+    paths = [f"{folder}/{sample_bytes}-{number}.tar" for number in range(8)]
+    for path in paths:
+        with webdataset.TarWriter(path, encoder=False, format=tarfile.USTAR_FORMAT) as tar:
+            for key in range(750):
+                tar.write({"__key__": str(key), "bin": bytes(sample_bytes), "cls": b"1"})
+    return paths
+
+
+def tar_throughput() -> list[dict]:
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for size, workers in (1000, 0), (1000, 2), (50_000, 2):
+            paths = write_tars(folder, size)
+            theirs = webdataset.WebDataset(paths, shardshuffle=len(paths)).shuffle(1000)
+            ours = nw.data.Shards(paths, read_tar, sizes=[750] * len(paths), buffer=1000)
+            options = {"num_workers": workers, "collate_fn": len}
+            loaders = {
+                "webdataset": data.DataLoader(theirs, 64, **options),
+                "netwright": nw.DataLoader(ours, 64, **options),
+            }
+            seconds = interleave({name: partial(sum, it) for name, it in loaders.items()})
+            rows.append(
+                {"Samples": f"{size // 1000} kB, {workers} workers"}
+                | {f"{name}, thousand/s": len(ours) / s / 1e3 for name, s in seconds.items()}
+                | {"Over webdataset ×": seconds["webdataset"] / seconds["netwright"]}
+            )
+    return rows
+
+
+TABLES = {
+    "data-1-throughput": lambda: {
+        "title": "Throughput",
+        "method": """Samples a second over a shuffled epoch, in batches of 64. netwright seeds three
+        random number generators for each batch. It also hashes the samples of a stream that has
+        no `state_dict`, in order to check a replay.""",
+        "rows": throughput(),
+        "packages": ["torch", "torchdata"],
+        "plot": ["Over torch ×"],
+    },
+    "data-2-resume": lambda: {
+        "title": "Resuming half-way through an epoch",
+        "method": """From `load_state_dict` to the first batch of 1,000, and the rise in peak
         memory, in a new process. torchdata was not run above ten million.""",
-        rows=resuming(),
-        packages=["torch", "torchdata"],
-    )
+        "rows": resuming(),
+        "packages": ["torch", "torchdata"],
+    },
+    "data-3-resume-sources": lambda: {
+        "title": "Resuming shards, mixtures and token batches",
+        "method": """From `load_state_dict` to the first batch of about 1,000. Shards have 10,000
+        samples, and the resume falls in the middle of one. The loader is built beforehand, which
+        takes one pass over the list of shards, or one sort of the lengths. More than ten million
+        lengths were not tried.""",
+        "rows": resuming_large_runs(),
+        "packages": ["torch"],
+    },
+    "data-4-tar": lambda: {
+        "title": "Samples from tar shards",
+        "method": """An epoch of 8 local shards of 750 samples, in batches of 64, with a shuffle
+        buffer of 1,000 and no decoding. netwright reads with the manual's `read_tar`.""",
+        "rows": tar_throughput(),
+        "packages": ["torch", "webdataset"],
+    },
+    "data-5-reads": lambda: {
+        "title": "Samples read for each sample delivered",
+        "method": """Counted in `read`, over 4 ranks of 2 workers each, with batches of 64 and a
+        buffer of 1,000. To reach the middle of a shard, a worker reads it from its start. So a
+        resume costs up to one shard and one buffer for each worker, however little is left.""",
+        "rows": reading(),
+        "packages": ["torch"],
+    },
+    "data-6-padding": lambda: {
+        "title": "Padding in token batches",
+        "method": """The share of all tokens that is padding, on log-normal lengths (median 148,
+        sigma 1, at most 4,096). The peers have a fixed batch size, which gives as many batches:
+        torch's shuffle, and Transformers' `group_by_length`.""",
+        "rows": padding(),
+        "packages": ["torch", "transformers"],
+    },
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or TABLES:
+        publish(name, **TABLES[name]())

@@ -8,6 +8,8 @@ import warnings
 from functools import partial
 
 import numpy as np
+import pandas
+import PIL.Image
 import pytest
 import torch
 from torch.utils import data
@@ -181,6 +183,8 @@ SAMPLES = {
     "bfloat16": lambda n: torch.full((2, 2), n, dtype=torch.bfloat16).T,
     "sparse": lambda n: torch.eye(12)[n].to_sparse(),
     "array": lambda n: (np.arange(9999) == 5000 + n, None),
+    "image": lambda n: PIL.Image.new("RGB", (300, 300), (0, n, 0)),
+    "data frame": lambda n: pandas.DataFrame({"id": [n], "text": ["a"]}),
     "record": lambda n: Record(str(n)),
     "object": lambda n: types.SimpleNamespace(
         x=np.float32(n), _handle=random.SystemRandom().random()

@@ -269,6 +269,12 @@ def test_a_read_that_fails_once_costs_one_batch_and_names_its_shard():
     assert next(batches).tolist() == [9, 10, 11]
 
 
+def test_a_read_with_its_own_rng_is_warned_of():
+    rng = np.random.default_rng(0)
+    with pytest.warns(UserWarning, match="read.rng is a random number generator"):
+        nw.DataLoader(numbered([3], lambda shard: (x + rng.random() for x in shard)))
+
+
 def test_a_state_fits_only_the_same_shards():
     def loader(names=("a", "b"), sizes=(2, 3), **options):
         return nw.DataLoader(Shards(names, lambda _: range(9), sizes=sizes), **options)

@@ -1,5 +1,6 @@
 """Choose how a loader reads what it was given, and say so if that cannot be exact."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -50,7 +51,16 @@ def check_supported(
             "DataLoader does not shard or seed DataPipes. Wrap the pipe in a Dataset, or in an "
             "IterableDataset that shards it by get_worker_info()."
         )
-    if isinstance(dataset, Shards) and not (sampler is None and batch_sampler is None):
+    if not isinstance(dataset, Shards):
+        return
+    if rngs := DatasetState({"read": dataset._read}, rngs_only=True).capture():
+        warnings.warn(
+            f"{next(iter(rngs))} is a random number generator that a resume cannot continue, since "
+            "shards are read again from their start. Draw from torch's, NumPy's or Python's "
+            "global generator, which is seeded for each shard.",
+            stacklevel=3,
+        )
+    if sampler is not None or batch_sampler is not None:
         raise ArgumentError(
             "DataLoader takes no sampler for Shards, which have no index. Leave it out, and use "
             "loader.batches(n) to stop after n batches."

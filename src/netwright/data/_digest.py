@@ -15,9 +15,11 @@ import torch
 import xxhash
 
 _DEEPEST = 8  # also ends a cycle
+_LARGEST_WHOLE, _SAMPLED = 2**16, 2**12  # elements: an image is told by a few of its pixels
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 # webdataset notes where it read a sample from, which may change between restarts.
 _LOCATIONS = frozenset({"__url__", "__local_path__"})
+_BYTES = (bytes, bytearray, memoryview)
 _PACKED = {int: "q", float: "d"}
 
 Update = Callable[[bytes], None]
@@ -40,7 +42,7 @@ def attributes(value: object) -> dict[str, object]:
 def _feed(update: Update, value: object, depth: int) -> None:
     if isinstance(value, str):
         update(value.encode("utf-8", "surrogatepass") + b"\0")
-    elif isinstance(value, bytes | bytearray | memoryview):
+    elif isinstance(value, _BYTES):
         update(b"%d:" % len(value))
         update(bytes(value))
     elif value is None or type(value) in (int, float, bool):
@@ -49,41 +51,46 @@ def _feed(update: Update, value: object, depth: int) -> None:
         _feed_tensor(update, value)
     elif not depth:
         update(b"...")
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         _feed_sequence(update, value, depth)
-    elif isinstance(value, Mapping):
-        for key in sorted(value.keys() - _LOCATIONS, key=str):
+    elif isinstance(value, (dict, Mapping)):
+        for key in sorted(set(value.keys()) - _LOCATIONS, key=str):
             _feed(update, key, depth - 1)
             _feed(update, value[key], depth - 1)
         update(b"}")
     elif isinstance(value, Set):
         _feed(update, sorted(map(digest, value)), depth)
-    elif hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):
-        _feed_array(update, np.asarray(value), depth)  # also images and data frames
+    elif hasattr(type(value), "__array_interface__") or hasattr(type(value), "iloc"):
+        # Also PIL's and pandas' objects. Others with `__array__` may stand for a whole file.
+        _feed_array(update, np.asarray(value), depth)
     else:
         _feed_object(update, value, depth)
 
 
 def _feed_sequence(update: Update, items: list[object] | tuple[object, ...], depth: int) -> None:
     update(b"[%d:" % len(items))
-    if items and (code := _PACKED.get(type(items[0]))) and len(set(map(type, items))) == 1:
-        with suppress(struct.error):  # an integer beyond 64 bits
+    if items and (code := _PACKED.get(type(items[0]))):
+        with suppress(struct.error):  # they are not all numbers that fit
             return update(struct.pack(f"<{len(items)}{code}", *items))
     for item in items:
         _feed(update, item, depth - 1)
 
 
 def _feed_tensor(update: Update, tensor: torch.Tensor) -> None:
-    if tensor.is_nested or tensor.is_meta:
-        return
-    with suppress(TypeError):  # raised for the layouts and dtypes that NumPy lacks
-        return _feed_array(update, tensor.numpy(force=True), 0)
-    plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    _feed_array(update, plain.reshape(-1).contiguous().view(torch.uint8).numpy(force=True), 0)
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):  # a device, layout or dtype that NumPy lacks, or a gradient
+        if tensor.is_nested or tensor.is_meta:
+            return
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        array = plain.cpu().flatten().clone().view(torch.uint8).numpy()
+    _feed_array(update, array, 0)
 
 
 def _feed_array(update: Update, array: np.ndarray, depth: int) -> None:
     update(b"%r" % (array.shape,))
+    if array.size > _LARGEST_WHOLE:
+        array = array.flat[:: array.size // _SAMPLED | 1]
     if array.dtype.hasobject or array.dtype.names:  # whose bytes hold addresses, or gaps
         _feed(update, array.tolist(), depth)
     else:

@@ -44,7 +44,7 @@ def jobs(route: Route, copies: Copies, num_workers: int) -> Iterator[Job]:
     first = (
         Job(n, task, True, state) for n, state, task in zip(itertools.count(), states, route.tasks)
     )
-    rest = (Job(n, task, False, None) for n, task in enumerate(route.tasks, num_workers))
+    rest = map(Job, itertools.count(num_workers), route.tasks)
     return itertools.chain(first, rest)
 
 

@@ -18,8 +18,8 @@ class Job(NamedTuple):
 
     number: int
     task: object
-    is_first: bool  # of this worker in this pass
-    state: States | None  # for the first, what to start from; None for the state it began with
+    is_first: bool = False  # of this worker in this pass
+    state: States | None = None  # what the first starts from; None for what the worker began with
 
 
 def refuse_stop(stop: StopIteration) -> NoReturn:

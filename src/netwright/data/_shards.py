@@ -117,7 +117,12 @@ class Shards(IterableDataset[T_co]):
         names = [_plain(shard) for shard in self._shards]
         sizes = self._sizes.astype("<i8").tobytes()
         code = hashlib.sha256(b"%d" % digest(names) + sizes).hexdigest()[:16]
-        first = f", first {names[0][-60:]}" if isinstance(names[0], str) else ""
+        # A URL's query or user part may hold a secret, which must not be stored.
+        first = (
+            f", first {names[0].partition('?')[0].split('@')[-1][-60:]}"
+            if isinstance(names[0], str)
+            else ""
+        )
         return f"{len(names)} shards, {self._total} samples{first}, hash {code}"
 
 
