@@ -60,3 +60,43 @@ def test_the_edit_commands_in_a_row(cli, fork, tmp_path):
 def test_an_operator_is_never_evaluated_as_code(cli, fork, tmp_path):
     options = ["--tensor", "h", "--op", "Mul(print('hello'))", "-o", tmp_path / "out.onnx"]
     assert "literal arguments" in cli("reroute", fork, *options, status=2).stderr
+
+
+def test_diff_of_an_export_leads_with_the_outputs_and_shows_where_the_error_grows(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    model = proto(
+        "g (float[N,32] x) => (float[N,32] y) { h = MatMul(x, a) r = Neg(h) y = MatMul(r, b) }"
+    )
+    for name in "ab":
+        weight = rng.normal(size=(32, 32)).astype("f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, source := tmp_path / "model.onnx")
+    nw.export(source, small := tmp_path / "small.onnx", bits=4)
+    np.savez(batch := tmp_path / "batch.npz", x=(x := rng.normal(size=(4, 32)).astype("f")))
+    exact, rough = (outputs(nw.Net.load(path), x=x)["y"] for path in (source, small))
+    error = np.linalg.norm(rough - exact) / np.linalg.norm(exact)
+    lines = cli("diff", source, small, "--samples", batch, status=1).stdout.splitlines()
+    assert lines[1].split() == ["y", f"{error:.3g}"]
+    assert [line.split()[-1] for line in lines if "->" in line and "MatMul" in line] == ["h", "y"]
+    assert len(lines) < 16
+    found = json.loads(cli("diff", source, small, "--json", status=1).stdout)
+    assert (found["inputs"], found["outputs"]["y"]) == ("made up", pytest.approx(error, rel=0.5))
+
+
+def test_the_commands_for_whole_models_in_a_row(cli, fork, tmp_path):
+    a, b, c, d = (tmp_path / f"{name}.onnx" for name in "abcd")
+    head = "g (float[1,4] v) => (float[1,2,2] z) <int64[3] s = {1, 2, 2}> { z = Reshape(v, s) }"
+    onnx.save(proto(head, opset=11), source := tmp_path / "head.onnx")
+    assert "float32 [B, 2, 2]" in cli("set-shape", source, "--shape", "v=B,4", "-o", a).stdout
+    assert "--connect" in cli("join", fork, a, "-o", b, status=1).stderr
+    cli("join", fork, a, "--connect", "v=h", "-o", b)
+    cli("to-opset", b, "--opset", 21, "-o", c)
+    cli("metadata", c, "--set", "rule=a=b", "--set", "name=\x1b[31m", "-o", d)
+    assert "\x1b" not in cli("metadata", d).stdout
+    assert json.loads(cli("metadata", d, "--delete", "name", "-o", a, "--json").stdout) == {
+        "rule": "a=b"
+    }
+    result = nw.Net.load(a)
+    assert (result.opset, result.outputs) == (21, ["z", "y"])
+    assert_array_equal(outputs(result, x=X)["z"], (X * [1, 2, 3, 4]).reshape(2, 2, 2))
+    assert "sizes and names" in cli("set-shape", a, "--shape", "x=1,,4", "-o", b, status=2).stderr

@@ -240,6 +240,61 @@ def test_remove_in_a_body_and_what_cannot_be_removed():
         cast.remove("c")
 
 
+def test_replace_keeps_names_and_drops_the_weights_that_only_the_node_read():
+    fork = net(FORK)
+    fork.replace("scale", lambda op, x, w: op.Add(x, 1))  # its output is one of the net's
+    fork.replace(fork.producer("r"), lambda op, h: op.Neg(op.Abs(h)))
+    fork.replace("square", lambda op, h, again: h)
+    assert "w" not in fork.weights
+    assert fork.producer("r").op_type == "Neg"
+    result = outputs(fork, x=X)
+    assert_array_equal(result["h"], X + 1)
+    assert_array_equal(result["y"], X + 1 - abs(X + 1))
+    nested = net(NESTED)
+    nested.replace("grow", lambda op, total, h: op.Sub(total, h))
+    assert_array_equal(outputs(nested, x=X, flag=False)["y"], abs(4 * X))
+    nested.replace("choose", lambda op, flag: op.Where(flag, "x", 0))
+    assert_array_equal(outputs(nested, x=X, flag=True)["y"], abs(X))
+
+
+def test_replace_a_node_with_several_outputs_or_absent_inputs():
+    split = net("""g (float[N,4] x) => (float[N,2] y, float[N,2] b) <float top = {1}> {
+        [clip] c = Clip(x, , top) [s] a, b = Split<axis=1, num_outputs=2>(c) y = Add(a, b) }""")
+    for build, message in [
+        (lambda op, c: op.Slice(c, [0], [2], [1]), r"nothing for \['b'\]"),
+        (lambda op, c: (c, c, c), "returned 3 tensors"),
+        (lambda op, c: (op.Neg("a"), "b"), "own output"),
+        (lambda op, c: (op.Neg("y"), op.Abs("y")), "cycle"),
+        (lambda op, c: (op.Cast(c, to="int32"), c), "does not fit"),
+        (lambda op: "x", r"reads \['c'\]"),
+    ]:
+        with refused(split, message):
+            split.replace("s", build)
+    split.replace("clip", lambda op, x, low, top: op.Clip(x, top, low))
+    split.replace("s", lambda op, c: [op.Cast(op.Slice(c, [2], [4], [1]), to="float64")] * 2)
+    result = outputs(split, x=X)
+    assert (result["b"].dtype, result["y"].tolist()) == (np.float64, [[2, 16], [10, 2]])
+
+
+def test_metadata_survives_edits_and_takes_only_strings(tmp_path):
+    fork = net(FORK)
+    view = fork.metadata
+    fork.metadata = {"labels": "cat,dog", "gone": ""}
+    del view["gone"]
+    for key, text in ("count", 3), (3, "x"), ("bytes", "\udc80"):
+        with refused(fork, "cannot set metadata"):
+            fork.metadata[key] = text
+    fork.set_shape("x", [2, 4])
+    fork.to_opset(19)
+    view["note"] = "é\n"
+    part = nw.Net.complete(*fork.cut(outputs=["s"]).split_init())
+    nw.export(part, tmp_path / "small.onnx")
+    stored = {item.key: item.value for item in onnx.load(tmp_path / "small.onnx").metadata_props}
+    assert stored.items() >= {"labels": "cat,dog", "note": "é\n"}.items()
+    part.metadata.clear()
+    assert len(fork.metadata) == 2
+
+
 def test_weights_are_read_and_replaced():
     fork = net(FORK)
     assert_array_equal(fork.run({"x": X})["h"], H)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import numpy as np
 import onnx
@@ -57,6 +58,43 @@ def test_saving_in_place_keeps_other_nets_whole_and_leaves_no_stale_data(externa
         assert_array_equal(run_file(external), factor * X @ W + W[1])
     assert len(list(external.parent.glob("*.data"))) == 1
     assert_array_equal(part.run({"x": X})["h"], X @ W)
+
+
+@pytest.mark.parametrize("backup", ["backup.onnx", "model.onnx.bak"])
+def test_saving_keeps_the_data_that_a_copy_of_the_old_model_reads(external, backup):
+    (loaded := nw.Net.load(external)).save(external)
+    copy = shutil.copy(external, external.with_name(backup))
+    for factor in 2, 3:
+        loaded.set_weight("w", factor * W)
+        loaded.save(external)
+    assert_array_equal(run_file(copy), X @ W + W[1])
+    assert len(list(external.parent.glob("*.data"))) == 2
+    copy.unlink()
+    loaded.save(external)
+    assert len(list(external.parent.glob("*.data"))) == 1
+
+
+def test_maps_and_sequences_pass_through_edits_and_files(tmp_path):
+    model = proto(
+        """g (map(string, float) counts, seq(float[2]) more) => (seq(map(string, float)) named) {
+        x = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(counts)
+        rest = ConcatFromSequence<axis = 0, new_axis = 1>(more)
+        scores = Add(x, rest)
+        named = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "yes"]>(scores) }""",
+        imports=', "ai.onnx.ml": 3',
+    )
+    edited, feeds = nw.Net(model), {"counts": {"b": 2.0}, "more": [X[0, :2]]}
+    assert edited.to_proto().graph.input == model.graph.input
+    edited.reroute("scores", lambda op, scores: op.Neg(scores))
+    edited.reroute("more", lambda op, more: op.SequenceInsert(more, np.float32([1, 1])))
+    edited.save(tmp_path / "model.onnx")
+    assert onnx.load(tmp_path / "model.onnx").graph.output == model.graph.output
+    expected = {"named": [{"no": 2, "yes": -1}, {"no": -1, "yes": -3}]}
+    assert nw.Net.load(tmp_path / "model.onnx").run(feeds) == expected
+    halves = edited.cut(outputs=["scores"]), edited.cut(["scores"])
+    assert nw.Net.join(*halves, connect={"scores": "scores"}).run(feeds) == expected
+    with pytest.raises(GraphError, match=r"as sequence\(map\(string, float32.*as map\(string"):
+        nw.Net.join(edited, edited, connect={"counts": "named"})
 
 
 def test_data_that_changes_under_a_net_is_noticed(external):

@@ -34,6 +34,23 @@ def test_a_cut_keeps_captured_values_and_types_its_ends():
     assert (front.inputs, front.weights) == (["x"], [])
 
 
+def test_a_cut_inside_a_loop_inside_a_branch():
+    nested = net(NESTED)
+    assert nested.cut(["go", "sum", "h"]).outputs == ["again", "more"]
+    step = nested.cut(outputs=["more"])
+    assert step.inputs == ["x", "sum"]
+    assert_array_equal(outputs(step, x=X, sum=3 * X)["more"], 2 * X)
+    branch = nested.cut(["h"], [nested.consumers("two")[0].outputs[0]])
+    assert_array_equal(list(outputs(branch, h=X).values()), [2 * X])
+    for inputs, ends, message in [
+        (["h"], ["more"], r"also depend on \['sum'\]"),
+        (["sum"], ["y"], "come after node 'choose'"),
+        (None, ["more", *branch.outputs], "different subgraphs"),
+    ]:
+        with pytest.raises(GraphError, match=message):
+            nested.cut(inputs, ends)
+
+
 def test_a_cut_keeps_metadata_and_the_functions_it_calls():
     model = proto(WITH_FUNCTIONS, imports=', "my": 1')
     onnx.helper.set_model_props(model, {"labels": "cat,dog"})

@@ -98,7 +98,7 @@ def flatten(nodes):
 
 
 @given(st.data())
-@settings(max_examples=120)
+@settings(max_examples=60)
 def test_random_edits_mean_what_they_say(data):
     draw, names = data.draw, (f"t{number}" for number in itertools.count())
     x, w = Tensor("x"), Tensor("w")

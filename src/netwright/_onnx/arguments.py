@@ -1,7 +1,6 @@
 """Turn the Python arguments of `op.Name(...)` into the inputs and attributes of its schema."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,13 +17,13 @@ def signature(schema: OpSchema) -> str:
     return f"inputs {inputs} and attributes {sorted(schema.attributes)} in this net's opset"
 
 
-def data_type(dtype: Any) -> ir.DataType:
+def data_type(dtype: object) -> ir.DataType:
     """Read a dtype as NumPy spells it, or as ONNX numbers it."""
     try:
         return (
             ir.DataType(dtype)
             if isinstance(dtype, int)
-            else ir.DataType.from_numpy(np.dtype(dtype))
+            else ir.DataType.from_numpy(np.dtype(dtype))  # type: ignore[call-overload]
         )
     except (TypeError, ValueError):
         raise GraphError(
@@ -41,7 +40,7 @@ def tensor(array: np.ndarray) -> ir.TensorProtocol:
 
 
 def split(
-    schema: OpSchema, inputs: Sequence[object], keywords: Mapping[str, Any]
+    schema: OpSchema, inputs: Sequence[object], keywords: Mapping[str, object]
 ) -> tuple[tuple[object, ...], list[ir.Attr]]:
     by_position, attributes = dict(enumerate(inputs)), []
     for name, item in keywords.items():
@@ -63,7 +62,7 @@ def split(
     return tuple(map(by_position.get, range(count))), attributes
 
 
-def _attribute(schema: OpSchema, name: str, item: Any) -> ir.Attr:
+def _attribute(schema: OpSchema, name: str, item: object) -> ir.Attr:
     kind = _Type(schema.attributes[name].type.value)  # type: ignore[attr-defined]
     if name in _DTYPE_ATTRIBUTES and kind is _Type.INT:
         return ir.AttrInt64(name, data_type(item).value)

@@ -153,7 +153,7 @@ class Builder:
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
             onnx.checker.check_node(proto, context)
-        except (*inference.InferenceErrors, ValueError) as error:
+        except inference.InferenceErrors as error:
             call = f"{node.op_type}({', '.join(text(types[name_of(value)]) for value in given)})"
             reason = inference.reason(error)
             refusal = InvalidNodeError(

@@ -5,11 +5,11 @@ import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from netwright._io.files import EmptyFileError, read_head
 from netwright._onnx.walk import tensor_slots
@@ -75,7 +75,7 @@ class StoredTensor(ir.ExternalTensor):
         )
         return onnx.numpy_helper.to_array(packed)
 
-    def __array__(self, dtype: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def tobytes(self) -> bytes:

@@ -1,14 +1,21 @@
 """Batches of inputs: checked against a net, or made up."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from netwright._onnx import maps
 from netwright._onnx.walk import name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError
+
+Batch = dict[str, np.ndarray]
+
+_MOST_ELEMENTS = 2**27
 
 
 def real_inputs(model: ir.Model) -> list[ir.Value]:
@@ -17,16 +24,35 @@ def real_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def type_text(value: ir.Value) -> str:
-    if not isinstance(value.type, ir.TensorType):
-        return str(value.type or "of unknown type")
-    dtype = "string" if value.dtype == ir.DataType.STRING else value.type.dtype.numpy().name
-    if value.shape is None:
-        return dtype
-    dims = (dim if isinstance(dim, int) else dim.value or "?" for dim in value.shape)
-    return f"{dtype} [{', '.join(map(str, dims))}]"
+    return _type_text(maps.to_proto(value.type, value.shape))
 
 
-def checked(model: ir.Model, feeds: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _type_text(proto: onnx.TypeProto) -> str:
+    match proto.WhichOneof("value"):
+        case "tensor_type" | "sparse_tensor_type" as kind if getattr(proto, kind).elem_type:
+            tensor = getattr(proto, kind)
+            dims = (
+                d.dim_value if d.HasField("dim_value") else d.dim_param or "?"
+                for d in tensor.shape.dim
+            )
+            shape = f" [{', '.join(map(str, dims))}]" * tensor.HasField("shape")
+            return f"{'sparse ' * (kind != 'tensor_type')}{dtype_text(tensor.elem_type)}{shape}"
+        case "sequence_type" | "optional_type" as kind:
+            return f"{kind.removesuffix('_type')}({_type_text(getattr(proto, kind).elem_type)})"
+        case "map_type":
+            key, value = proto.map_type.key_type, proto.map_type.value_type
+            return f"map({dtype_text(key)}, {_type_text(value)})"
+    return "of unknown type"
+
+
+def dtype_text(code: int) -> str:
+    """Spell one of ONNX's data types as NumPy does."""
+    if code == ir.DataType.UNDEFINED or code not in list(ir.DataType):
+        return "unknown"
+    return "string" if code == ir.DataType.STRING else ir.DataType(code).numpy().name
+
+
+def checked(model: ir.Model, feeds: Mapping[str, object], where: str) -> dict[str, Any]:
     """Return the feeds as arrays, or explain how they differ from the net's inputs."""
     inputs = {name_of(value): value for value in model.graph.inputs}
     required = real_inputs(model)
@@ -45,7 +71,7 @@ def checked(model: ir.Model, feeds: Mapping[str, Any], where: str) -> dict[str, 
     arrays = dict(feeds)
     for name, feed in feeds.items():
         value = inputs[name]
-        if not isinstance(value.type, ir.TensorType):
+        if not isinstance(value.type, ir.TensorType) or not value.dtype:
             continue
         dtype = value.type.dtype.numpy()
         array = arrays[name] = np.asarray(feed)
@@ -81,24 +107,75 @@ def generated(
     shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     free_size: int = 16,
-) -> dict[str, np.ndarray] | None:
+) -> Batch | None:
     """Make up a batch of normal floats and of ones, if every input is a tensor of known rank."""
-    feeds = {}
-    for value in real_inputs(model):
-        shape = (shapes or {}).get(name_of(value))
-        if shape is None and value.shape is not None:
-            shape = [
-                dim if isinstance(dim, int) and dim >= 0 else free_size if axis else 2
-                for axis, dim in enumerate(value.shape)
-            ]
-        if shape is None or not isinstance(value.type, ir.TensorType):
-            return None
-        dtype = value.type.dtype
+    return Recipe(free_size).batch(model, rng, shapes)
+
+
+class Recipe(NamedTuple):
+    """How to make up inputs. Floats are normal; integers are ones, or small if `varied`."""
+
+    free_size: int  # of every free axis but the first, which has `rows`
+    varied: bool = False
+    rows: int = 2
+
+    def shapes(self, model: ir.Model) -> dict[str, list[int]]:
+        """Return the shape of each input of known rank. Axes of one name get one size."""
+        named: dict[str | None, int] = {}
+
+        def size(axis: int, dim: int | ir.SymbolicDim) -> int:
+            free = self.free_size if axis else self.rows
+            if isinstance(dim, int):
+                return dim if dim >= 0 else free
+            return named.setdefault(dim.value, free) if dim.value else free
+
+        return {
+            name_of(value): [size(axis, dim) for axis, dim in enumerate(value.shape)]
+            for value in real_inputs(model)
+            if value.shape is not None
+        }
+
+    def batch(
+        self,
+        model: ir.Model,
+        rng: np.random.Generator,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> Batch | None:
+        """Return None if an input is no tensor, has no known rank, or would fill the memory."""
+        feeds, sizes = {}, {**self.shapes(model), **(shapes or {})}
+        for value in real_inputs(model):
+            shape = sizes.get(name_of(value))
+            if shape is None or not isinstance(value.type, ir.TensorType) or not value.dtype:
+                return None
+            if math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
+                return None
+            feeds[name_of(value)] = self._array(value, shape, rng).astype(value.dtype.numpy())
+        return feeds
+
+    def _array(self, value: ir.Value, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+        dtype = value.dtype or ir.DataType.FLOAT
         if dtype == ir.DataType.STRING:
-            array = np.full(shape, "a")
-        elif dtype == ir.DataType.UINT8:
-            array = rng.integers(256, size=shape)
-        else:
-            array = rng.standard_normal(shape) if dtype.is_floating_point() else np.ones(shape)
-        feeds[name_of(value)] = np.asarray(array).astype(dtype.numpy())
-    return feeds
+            return np.full(shape, "a")
+        if dtype == ir.DataType.UINT8:
+            return np.asarray(rng.integers(256, size=shape))
+        if dtype.is_floating_point():
+            return np.asarray(rng.standard_normal(shape))
+        if not self.varied:
+            return np.ones(shape)
+        # Zeros suit masks and ids, but not counts: a division by one can end the process.
+        divides = any(node.op_type in ("Div", "Mod") for node in value.consumers())
+        is_count = dtype != ir.DataType.BOOL and (divides or len(shape) < 2)
+        array = np.asarray(rng.integers(2, size=shape) + is_count)
+        if array.ndim > 1 and shape[-1] > 1:
+            array[..., 0] = 1  # a mask keeps at least one token
+        return array
+
+
+def recipes(model: ir.Model) -> list[Recipe]:
+    """Return ways to make up inputs, to try in turn: a model may need long or plain ones."""
+    found = [Recipe(size, varied) for size in (16, 64, 224, 1024) for varied in (True, False)]
+    found += [Recipe(16, False, 1), Recipe(1, False, 1), Recipe(16, False, 16)]
+    distinct: dict[object, Recipe] = {}
+    for recipe in found:
+        distinct.setdefault((repr(recipe.shapes(model)), recipe.varied), recipe)
+    return list(distinct.values())

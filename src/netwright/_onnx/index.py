@@ -14,6 +14,7 @@ from netwright.errors import GraphError
 Place = tuple[int, ...]
 
 _GIVEN_NAMES = "netwright.given_names"
+_FORMER_MODEL = "netwright.former_model"
 _LONGEST_PLACE = 256
 
 
@@ -160,7 +161,7 @@ class Index:
             if isinstance(name, str) and name in self.nodes:
                 hint = f"That is a node, which writes {[v.name for v in self.nodes[name].outputs]}."
             raise GraphError(f"the net has no tensor named {name!r}. {hint}")
-        if isinstance(tensor, ir.Value) and found is not tensor:
+        if isinstance(tensor, ir.Value) and found is not tensor and not self._was_ours(tensor):
             raise GraphError(f"tensor {name!r} belongs to another net. Give its name instead.")
         return found
 
@@ -175,6 +176,8 @@ class Index:
         return value
 
     def node(self, node: str | ir.Node) -> ir.Node:
+        if isinstance(node, ir.Node) and self._was_ours(node):
+            node = name_of(node)
         if isinstance(node, ir.Node):
             if node not in self.places:
                 raise GraphError(
@@ -188,6 +191,18 @@ class Index:
                 hint = "That is a tensor; `producer` and `consumers` give its nodes."
             raise GraphError(f"the net has no node named {node!r}. {hint}")
         return self.nodes[node]
+
+    def _was_ours(self, item: ir.Value | ir.Node) -> bool:
+        return item.meta.get(_FORMER_MODEL) is self.model
+
+    def supersede(self, other: ir.Model) -> None:
+        """Take the contents of an edited copy. Old nodes and values then stand for their names."""
+        for item in (*self.values.values(), *self.places):
+            item.meta[_FORMER_MODEL] = self.model  # type: ignore[attr-defined]
+        self.model.graph, self.model.ir_version = other.graph, other.ir_version
+        self.model.functions.clear()
+        self.model.functions.update(other.functions)
+        keep_given_names(self.model)
 
 
 def keep_given_names(model: ir.Model) -> None:

@@ -2,16 +2,16 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 import onnx.parser
 import onnx_ir as ir
 
+from netwright._onnx import maps
 from netwright._onnx.serde import SparseTensor
 from netwright._onnx.walk import constant_of, name_of, opset_of
 
-InferenceErrors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
+InferenceErrors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
 _LARGEST_SHAPE_DATA = 256
 # Before opset 14, inference gives up on a Reshape to a computed shape, although its rank is plain.
 _NEW_RESHAPE = onnx.parser.parse_function(
@@ -48,12 +48,7 @@ def opset_ids(model: ir.Model) -> list[onnx.OperatorSetIdProto]:
 
 
 def declared_type(value: ir.Value) -> onnx.TypeProto:
-    proto = onnx.TypeProto()
-    if value.type is not None:
-        ir.serde.serialize_type_into(proto, value.type)
-        if value.shape is not None:
-            ir.serde.serialize_shape_into(proto, value.shape)
-    return proto
+    return maps.to_proto(value.type, value.shape)
 
 
 def tensor_type(tensor: ir.TensorProtocol) -> onnx.TypeProto:
@@ -88,7 +83,7 @@ class _Skeleton:
 
     def fill(self, proto: onnx.GraphProto, graph: ir.Graph) -> None:
         for value in graph.inputs:
-            self.declare(proto.input, value)
+            self.declare(proto.input.add(), value)
         for value in graph.initializers.values():
             self.add_constant(proto, value)
         if graph is not self.main:  # inference does not read the constants of outer scopes
@@ -117,9 +112,9 @@ class _Skeleton:
                     ir.serde.serialize_attribute_into(added.attribute.add(), attribute)
             for value in node.outputs:
                 if value.type is not None and not value.is_graph_output():
-                    self.declare(proto.value_info, value)
+                    self.declare(proto.value_info.add(), value)
         for value in graph.outputs:
-            self.declare(proto.output, value)
+            self.declare(proto.output.add(), value)
 
     def add_constant(self, proto: onnx.GraphProto, value: ir.Value) -> None:
         if (data := shape_data(value)) is not None:
@@ -127,11 +122,11 @@ class _Skeleton:
         if (tensor := constant_of(value)) is not None and not value.is_graph_input():
             proto.value_info.add(name=value.name, type=tensor_type(tensor))
 
-    def declare(self, infos: Any, value: ir.Value) -> None:
-        info = infos.add(name=value.name)
+    def declare(self, info: onnx.ValueInfoProto, value: ir.Value) -> None:
+        info.name = name_of(value)
         if (tensor := constant_of(value)) is not None:
             info.type.CopyFrom(tensor_type(tensor))
         elif value not in self.stale:
             info.type.CopyFrom(declared_type(value))
         elif self.keep_dtypes and value.type is not None:
-            ir.serde.serialize_type_into(info.type, value.type)
+            info.type.CopyFrom(maps.to_proto(value.type))

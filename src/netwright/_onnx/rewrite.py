@@ -3,9 +3,9 @@
 Each new node is checked, but nothing is undone after a failure: rewrite a copy. The model stays
 as it was until the block ends, so one rewrite never hides a pattern from the next.
 
->>> with Rewriter(model) as op:  # doctest: +SKIP
-...     codes = op.constant(array, "w.codes")
-...     op.replace("w", op.Mul(op.Cast(codes, to="float32"), 0.01))
+    with Rewriter(model) as op:
+        codes = op.constant(array, "w.codes")
+        op.replace("w", op.Mul(op.Cast(codes, to="float32"), 0.01))
 """
 
 from collections.abc import Iterable

@@ -26,8 +26,15 @@ _UNUSUAL_TYPE = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 class Session:
     """A loaded model, whose failures are `GraphError`s. Options are ONNX Runtime's defaults."""
 
-    def __init__(self, model: ir.Model | Path, *, optimise: bool = True) -> None:
+    def __init__(
+        self,
+        model: ir.Model | onnx.ModelProto | Path,
+        *,
+        optimise: bool = True,
+        threads: int | None = None,
+    ) -> None:
         options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
         options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimise:
@@ -44,7 +51,11 @@ class Session:
         ends = (*self._session.get_inputs(), *self.outputs)
         self._is_unusual = any(_UNUSUAL_TYPE.fullmatch(end.type) for end in ends)
 
-    def _source(self, model: ir.Model, options: Any) -> bytes | str:
+    def _source(
+        self, model: ir.Model | onnx.ModelProto, options: onnxruntime.SessionOptions
+    ) -> bytes | str:
+        if isinstance(model, onnx.ModelProto):
+            return model.SerializeToString()
         tensors = [tensor for tensor, _ in tensor_slots(model)]
         stored = [tensor for tensor in tensors if isinstance(tensor, StoredTensor)]
         if storage.fits_one_file(model):
@@ -77,14 +88,14 @@ def _reason(error: Exception) -> str:
     return " ".join(re.sub(r"\S+\.(cc|h|cpp):\d+ ([^(]*\(.*?\)( const)? )?", "", text).split())
 
 
-def _to_ort(array: np.ndarray) -> Any:
+def _to_ort(array: np.ndarray) -> onnxruntime.OrtValue:
     tensor = ir.Tensor(np.asarray(array))
     value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(array.shape), tensor.dtype.value)
     ctypes.memmove(value.data_ptr(), tensor.tobytes(), tensor.nbytes)
     return value
 
 
-def _from_ort(value: Any) -> np.ndarray:
+def _from_ort(value: onnxruntime.OrtValue) -> np.ndarray:
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     tensor = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=data)
     return np.array(onnx.numpy_helper.to_array(tensor))

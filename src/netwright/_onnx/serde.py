@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from netwright._onnx import maps, validation
 from netwright._onnx.index import original_names
 from netwright._onnx.walk import tensor_slots
 from netwright.errors import GraphError
@@ -39,10 +40,11 @@ class SparseTensor(ir.serde.TensorProtoTensor):
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Read a proto that the caller gives up: it is changed, and its tensors are shared."""
-    if not proto.HasField("graph") or not proto.ir_version:
-        raise GraphError("it is not an ONNX model: it has no graph or no IR version.")
+    validation.check(proto)
     declared, has_sparse = set(), False
-    for graph in _graphs(proto):
+    for graph in validation.bodies(proto):
+        for kind in _containers(graph):
+            maps.wrap(kind)
         has_sparse |= _wrap_sparse(graph)
         if isinstance(graph, onnx.GraphProto) and graph.initializer:
             declared |= {t.name for t in graph.initializer} & {v.name for v in graph.value_info}
@@ -77,35 +79,29 @@ def to_proto(
         proto = ir.serde.serialize_model(model)
     proto.training_info.extend(model.meta.get(TRAINING_INFO, ()))
     declared = model.meta.get(_DECLARED_WEIGHTS, ())
-    for graph in _graphs(proto):
+    for graph in validation.bodies(proto):
         if isinstance(graph, onnx.GraphProto) and graph.initializer:
             # onnx-ir repeats each weight's type as a declaration.
             repeated = {t.name for t in graph.initializer if t.name not in declared}
             kept = [v for v in graph.value_info if v.name not in repeated or v.metadata_props]
             del graph.value_info[:]
             graph.value_info.extend(kept)
+        for kind in _containers(graph):
+            maps.unwrap(kind)
         if has_sparse:
             _unwrap_sparse(graph)
     return proto
 
 
-def _graphs(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
-    for graph in pending:
-        yield graph
-        for node in graph.node:
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    pending.append(attribute.g)
-                pending += attribute.graphs
+def _containers(graph: validation.Body) -> Iterator[onnx.TypeProto]:
+    """Yield the types in a graph that are not tensors."""
+    ends = (*graph.input, *graph.output) if isinstance(graph, onnx.GraphProto) else ()
+    kinds = [info.type for info in (*ends, *graph.value_info)]
+    kinds += [a.tp for node in graph.node if node.op_type == "Optional" for a in node.attribute]
+    return (kind for kind in kinds if not kind.HasField("tensor_type"))
 
 
 def _wrapped(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
-        raise GraphError(
-            f"sparse tensor {sparse.values.name!r} is in external data, which is not supported. "
-            "Save it inside the model."
-        )
     return onnx.TensorProto(
         name=sparse.values.name,
         dims=sparse.dims,
@@ -115,7 +111,7 @@ def _wrapped(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     )
 
 
-def _wrap_sparse(graph: onnx.GraphProto | onnx.FunctionProto) -> bool:
+def _wrap_sparse(graph: validation.Body) -> bool:
     found = False
     if isinstance(graph, onnx.GraphProto) and graph.sparse_initializer:
         graph.initializer.extend(map(_wrapped, graph.sparse_initializer))
@@ -128,7 +124,7 @@ def _wrap_sparse(graph: onnx.GraphProto | onnx.FunctionProto) -> bool:
     return found
 
 
-def _unwrap_sparse(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+def _unwrap_sparse(graph: validation.Body) -> None:
     if isinstance(graph, onnx.GraphProto):
         wrapped = [n for n, t in enumerate(graph.initializer) if t.doc_string == _SPARSE_MARK]
         for number in wrapped:

@@ -1,10 +1,12 @@
 """ONNX files: loading with clear errors, and saving atomically and deterministically.
 
 A data file is named after its content. So it never overwrites the data of the old model, and the
-one rename of the model file switches from the old pair of files to the new.
+one rename of the model file switches from the old pair of files to the new. The old data file is
+then deleted, unless another model in the folder names it.
 """
 
 import contextlib
+import mmap
 import os
 import re
 from pathlib import Path
@@ -15,6 +17,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from netwright._io.files import StrPath, check_writable, read_head, replacing, temporary_name
+from netwright._io.kinds import DESCRIPTIONS, kind_of
 from netwright._onnx import external, serde
 from netwright._onnx.external import StoredTensor
 from netwright._onnx.walk import tensor_slots
@@ -25,16 +28,16 @@ FILE_LIMIT = 2**31 - 1  # protobuf's
 _INLINE_LIMIT = FILE_LIMIT - 2**26  # leaves room for the graph itself
 _SMALLEST_EXTERNAL = 1024  # shape inference reads small tensors, and only from the model file
 _ALIGNMENT = 4096
+_TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt", ".onnxjson")
 
 
 def read(path: StrPath) -> ir.Model:
     path = Path(path)
-    caffe2 = "Open it with nw.caffe2.load."
-    if path.is_dir() and any(path.glob("predict_net.pb*")):
-        raise GraphError(f"it is a folder with a Caffe2 net. {caffe2}")
-    head = read_head(path)
-    if path.suffix in (".pb", ".pbtxt") and head[0] != 0x08:
-        raise GraphError(f"it is not an ONNX model, and is named like a Caffe2 net. {caffe2}")
+    if (kind := kind_of(path)) == "caffe2":
+        raise GraphError("it is not an ONNX model, but a Caffe2 net. Open it with nw.caffe2.load.")
+    read_head(path)  # refuses a folder
+    if kind not in ("onnx", "unknown"):
+        raise GraphError(f"it is not an ONNX model, but {DESCRIPTIONS[kind]}. Check the path.")
     if path.stat().st_size > FILE_LIMIT:
         raise GraphError("it is over 2 GiB, which no ONNX file can be. Save it with external data.")
     try:
@@ -110,10 +113,32 @@ def write(model: ir.Model, path: StrPath) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(proto.SerializeToString(deterministic=True))
     ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{16}\.data")
-    for name in os.listdir(path.parent):
-        if name != data_name and ours.fullmatch(name):
-            with contextlib.suppress(OSError):  # Windows keeps a file that a net has open
-                path.with_name(name).unlink()
+    stale = [name for name in os.listdir(path.parent) if name != data_name and ours.fullmatch(name)]
+    for name in _unreferenced(path.parent, stale):
+        with contextlib.suppress(OSError):  # Windows keeps a file that a net has open
+            path.with_name(name).unlink()
+
+
+def _unreferenced(folder: Path, names: list[str]) -> list[str]:
+    """Return the data files that no model in the folder names, such as a copy of the old one."""
+    for file in folder.iterdir() if names else ():
+        try:
+            if file.is_file() and (file.suffix in _TEXT_SUFFIXES or _starts_as_onnx(file)):
+                with (
+                    file.open("rb") as stream,
+                    mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
+                ):
+                    names = [name for name in names if content.find(os.fsencode(name)) < 0]
+        except (FileNotFoundError, ValueError):  # gone meanwhile, or empty
+            continue
+        except OSError:  # it may be a model that needs them
+            return []
+    return names
+
+
+def _starts_as_onnx(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(1) == b"\x08"
 
 
 def _goes_outside(tensor: ir.TensorProtocol) -> bool:

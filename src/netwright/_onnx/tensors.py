@@ -7,6 +7,7 @@ import onnx_ir as ir
 import xxhash
 
 from netwright._onnx.external import chunks
+from netwright._onnx.feeds import dtype_text
 from netwright._onnx.walk import constant_of
 
 
@@ -21,7 +22,7 @@ def constants(graphs: Iterable[ir.Graph]) -> dict[ir.Value, ir.TensorProtocol]:
 
 
 def dtype_name(tensor: ir.TensorProtocol) -> str:
-    return "string" if tensor.dtype == ir.DataType.STRING else tensor.dtype.numpy().name
+    return dtype_text(tensor.dtype)
 
 
 def digest(tensor: ir.TensorProtocol) -> bytes:

@@ -5,17 +5,18 @@ The knowledge is kept beside the model, so that asking changes nothing and files
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from netwright._onnx import feeds as _feeds
-from netwright._onnx import inference
+from netwright._onnx import inference, maps
 from netwright._onnx.index import Index
+from netwright._onnx.passes import prune
 from netwright._onnx.runtime import Session
-from netwright._onnx.walk import bodies, constant_of, copy_model, name_of, nested_graphs, prune
+from netwright._onnx.walk import bodies, constant_of, copy_model, name_of, nested_graphs
 from netwright.errors import GraphError
 
 _UNKNOWN = "unk__"  # how inference names a size that it does not know
@@ -23,11 +24,11 @@ _UNKNOWN = "unk__"  # how inference names a size that it does not know
 
 class Types:
     def __init__(self, index: Index) -> None:
-        self._index = index
+        self._index, self.model = index, index.model
         self._known: dict[ir.Value, onnx.TypeProto] = {}
         self._symbols = itertools.count()
         # None until inferred; False for a model that fails strict inference as it stands.
-        self._is_strict: bool | None = None
+        self.is_strict: bool | None = None
 
     def of(self, value: ir.Value) -> onnx.TypeProto:
         """Return a value's type, empty if unknown. Each unknown size gets a name of its own."""
@@ -46,12 +47,24 @@ class Types:
     def note(self, value: ir.Value, found: onnx.TypeProto) -> None:
         self._known[value] = found
 
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that puts back what is declared and known now."""
+        declared = [(v, v.type, v.shape) for v in self._index.values.values()]
+        known = dict(self._known)
+
+        def put_back() -> None:
+            self._known = known
+            for value, kind, shape in declared:
+                value.type, value.shape = kind, shape
+
+        return put_back
+
     def infer_once(self) -> None:
-        if self._is_strict is not None:
+        if self.is_strict is not None:
             return
-        for self._is_strict in (True, False):
+        for self.is_strict in (True, False):
             with contextlib.suppress(*inference.InferenceErrors):
-                inferred = inference.infer(self._index.model, strict=self._is_strict)
+                inferred = inference.infer(self.model, strict=self.is_strict)
                 values = self._index.values
                 self._known |= {values[n]: found for n, found in inferred.items() if n in values}
                 return
@@ -68,19 +81,19 @@ class Types:
 
         `infer_once` must have run before the change.
         """
-        model, stale = self._index.model, self._downstream(readers)
+        model, stale = self.model, self._downstream(readers)
         (old_kind, old_shape), (new_kind, new_shape) = to_ir(old), to_ir(new)
         same_dtype = old_kind is not None and old_kind == new_kind
         same_rank = old_shape is None or new_shape is None or len(old_shape) == len(new_shape)
         try:
             by_name = inference.infer(
-                model, strict=bool(self._is_strict), stale=stale, keep_dtypes=same_dtype
+                model, strict=bool(self.is_strict), stale=stale, keep_dtypes=same_dtype
             )
         except inference.InferenceErrors as error:
             raise GraphError(_misfit(old, new, inference.reason(error))) from None
         values = self._index.values
         inferred = {values[name]: found for name, found in by_name.items() if name in values}
-        if problem := _channel_mismatch(stale, inferred):
+        if problem := channel_mismatch(stale, inferred):
             raise GraphError(_misfit(old, new, problem))
         updates = {value: to_ir(inferred.get(value, onnx.TypeProto())) for value in stale}
         outputs = [value for value in model.graph.outputs if value in updates]
@@ -88,7 +101,7 @@ class Types:
             if updates[value][1] is None and value.shape is not None and same_rank:
                 updates[value] = updates[value][0], ir.Shape([None] * len(value.shape))
         # Inference stops reporting errors at an operator that it does not know.
-        if not same_dtype and (not self._is_strict or not _has_only_known_operators(model)):
+        if not same_dtype and (not self.is_strict or not _has_only_known_operators(model)):
             try:
                 Session(_exposing(model, model.graph.outputs, updates), optimise=False)
             except GraphError as error:
@@ -110,7 +123,7 @@ class Types:
                 pending.append(self._index.owners[node.graph])
             changed = list(node.outputs)
             for body in bodies(node):  # a loop's counter and condition never change
-                changed += body.inputs[2:] if node.op_type == "Loop" else body.inputs
+                changed += list(body.inputs)[2 if node.op_type == "Loop" else 0 :]
             for value in changed:
                 stale[value] = None
                 pending += value.consumers()
@@ -121,7 +134,7 @@ class Types:
         lacking = [v for v in ends if types[v][0] is None or _lacks_rank(*types[v])]
         if not lacking:
             return
-        model = _exposing(self._index.model, lacking, types)
+        model = _exposing(self.model, lacking, types)
         with contextlib.suppress(GraphError):
             session = Session(model, optimise=False)
             for value, output in zip(lacking, session.outputs, strict=True):
@@ -144,10 +157,10 @@ Declarations = dict[ir.Value, Declaration]
 
 
 def to_ir(found: onnx.TypeProto) -> Declaration:
-    shape = ir.serde.deserialize_type_proto_for_shape(found)
+    kind, shape = maps.from_proto(found)
     if shape is not None:
         shape = ir.Shape([None if str(dim).startswith(_UNKNOWN) else dim for dim in shape])
-    return ir.serde.deserialize_type_proto_for_type(found), shape
+    return kind, shape
 
 
 def text(found: onnx.TypeProto) -> str:
@@ -190,7 +203,7 @@ def _has_only_known_operators(model: ir.Model) -> bool:
     )
 
 
-def _channel_mismatch(stale: Iterable[ir.Value], types: dict[ir.Value, onnx.TypeProto]) -> str:
+def channel_mismatch(stale: Iterable[ir.Value], types: dict[ir.Value, onnx.TypeProto]) -> str:
     """Check what inference does not: that a convolution gets the channels its weight expects."""
     for value in stale:
         node = value.producer()

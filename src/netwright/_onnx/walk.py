@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
+from importlib import import_module
 
 import onnx_ir as ir
-import xxhash
 
 Setter = Callable[[ir.TensorProtocol], None]
 
@@ -103,32 +103,6 @@ def drop_weight(value: ir.Value) -> None:
     del graph.initializers[name_of(value)]
 
 
-def prune(model: ir.Model) -> None:
-    """Drop the nodes, weights and functions that no output depends on."""
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        _prune_graph(graph, is_main=graph is model.graph)
-    called, pending = set(), [model.graph]
-    while pending:
-        for node in pending.pop().all_nodes():
-            if (key := node.op_identifier()) in model.functions and key not in called:
-                called.add(key)
-                pending.append(model.functions[key].graph)
-    for key in model.functions.keys() - called:
-        del model.functions[key]
-
-
-def _prune_graph(graph: ir.Graph, *, is_main: bool) -> None:
-    for node in reversed(graph):
-        if any(map(is_used, node.outputs)):
-            for body in bodies(node):
-                _prune_graph(body, is_main=False)
-        else:
-            detach(node)
-    for weight in list(graph.initializers.values()):
-        if not is_used(weight) and (is_main or not weight.is_graph_input()):
-            drop_weight(weight)
-
-
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     """Return the tensor of an initializer or of a Constant node."""
     if value is None:
@@ -156,20 +130,6 @@ def is_random(model: ir.Model, node: ir.Node) -> bool:
     if (function := model.functions.get(node.op_identifier())) is not None:
         inner.append(function.graph)
     return any(is_random(model, child) for graph in inner for child in graph)
-
-
-def seed_random(model: ir.Model) -> bool:
-    """Give each random operator a seed, so that new sessions agree. Say whether there is any."""
-    nodes = [node for graph in all_graphs(model) for node in graph if not node.domain]
-    drawing = [
-        n for n in nodes if n.op_type in (*RANDOM_OPERATORS, "Dropout") and is_random(model, n)
-    ]
-    for node in drawing:
-        seed = xxhash.xxh32_intdigest(name_of(node.outputs[0]).encode()) % 2**24
-        if "seed" not in node.attributes:
-            is_integer = node.op_type == "Dropout"
-            node.attributes.add((ir.AttrInt64 if is_integer else ir.AttrFloat32)("seed", seed))
-    return bool(drawing)
 
 
 def computed_from_inputs(graph: ir.Graph) -> set[ir.Value]:
@@ -203,3 +163,11 @@ def copy_model(model: ir.Model) -> ir.Model:
     copy = model.clone()
     copy.meta.update(model.meta)
     return copy
+
+
+def __getattr__(name: str) -> Callable[..., object]:
+    """`prune` and `seed_random` are in `passes`."""
+    if name not in ("prune", "seed_random"):
+        raise AttributeError(name)
+    found: Callable[..., object] = getattr(import_module("netwright._onnx.passes"), name)
+    return found

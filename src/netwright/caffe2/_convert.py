@@ -8,7 +8,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx.walk import ancestors, is_used, name_of, prune, reads
+from netwright._onnx.passes import prune
+from netwright._onnx.walk import ancestors, is_used, name_of, reads
 from netwright._wording import count_text, plain
 from netwright.caffe2 import _inputs
 from netwright.caffe2._lowering import OPERATORS

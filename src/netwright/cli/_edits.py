@@ -1,16 +1,18 @@
-"""The commands that edit a net: reroute, cut, split-init and complete."""
+"""The commands that edit a net: each loads it, makes one call and saves the result."""
 
 import ast
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import netwright
 from netwright._io.files import making_folder
-from netwright._wording import count_text, plain
+from netwright._wording import count_text, plain, suggestion
 from netwright.cli._paths import check_distinct, kind_of, load_net, save_net
-from netwright.cli._terminal import show
+from netwright.cli._terminal import show, show_json, show_table
+from netwright.errors import ArgumentError
 
 app = typer.Typer()
 
@@ -18,6 +20,8 @@ _Model = Annotated[Path, typer.Argument(help="An ONNX model or a Caffe2 net.")]
 _Output = Annotated[
     Path, typer.Option("--output", "-o", help="The file to write, or a folder for Caffe2.")
 ]
+_Onnx = Annotated[Path, typer.Argument(help="An ONNX model.")]
+_OnnxOutput = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
 
 @app.command()
@@ -44,7 +48,7 @@ def reroute(
     calls = [_parse_call(text) for text in op]
     check_distinct(output, model)
 
-    def chain(builder: Any, value: Any) -> Any:
+    def chain(builder: object, value: object) -> object:
         for name, arguments, keywords in calls:
             value = getattr(builder, name)(value, *arguments, **keywords)
         return value
@@ -55,7 +59,7 @@ def reroute(
     show(f"rerouted {count_text(count, 'consumer')} and wrote {plain(output)}")
 
 
-def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
+def _parse_call(text: str) -> tuple[str, list[object], dict[str, object]]:
     try:
         match ast.parse(text.strip(), mode="eval").body:
             case ast.Name(name) if name[0].isalpha():
@@ -132,3 +136,147 @@ def complete(
     check_distinct(output, init, predict)
     save_net(netwright.Net.complete(load_net(init), load_net(predict)), output)
     show(f"wrote {plain(output)}")
+
+
+@app.command()
+def join(
+    first: Annotated[Path, typer.Argument(help="The ONNX model that runs first.")],
+    second: Annotated[Path, typer.Argument(help="The ONNX model that reads from it.")],
+    output: _OnnxOutput,
+    connect: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT=TENSOR",
+            help="An input of the second model, and the tensor of the first that feeds it. "
+            "Repeatable. Not needed for one output and one input.",
+        ),
+    ] = None,
+) -> None:
+    """Put one model in front of another.
+
+    \b
+    Example: netwright join preprocess.onnx model.onnx --connect x=pixels -o whole.onnx
+    """
+    check_distinct(output, first, second)
+    front, back = load_net(first), load_net(second)
+    pairs = _pairs(connect or [], "--connect", "INPUT=TENSOR")
+    if not pairs and (len(front.outputs), len(back.inputs)) != (1, 1):
+        raise ArgumentError(
+            f"{first} gives {front.outputs}, and {second} takes {back.inputs}. Say what feeds "
+            "what, with --connect INPUT=TENSOR."
+        )
+    whole = netwright.Net.join(front, back, connect=pairs or {back.inputs[0]: front.outputs[0]})
+    whole.save(output)
+    show(f"wrote {plain(output)}, which computes {whole.outputs} from {whole.inputs}")
+
+
+def _pairs(options: list[str], flag: str, form: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for option in options:
+        key, equals, text = option.partition("=")
+        if not key or not equals:
+            raise typer.BadParameter(f"{option!r} is not {form}.", param_hint=flag)
+        if pairs.setdefault(key, text) != text:
+            raise typer.BadParameter(f"{key!r} is given twice.", param_hint=flag)
+    return pairs
+
+
+@app.command()
+def set_shape(
+    model: _Onnx,
+    output: _OnnxOutput,
+    shape: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME=N,3,224,224",
+            help="An input and its axes: a number fixes one, and a name or ? frees it. Repeatable.",
+        ),
+    ],
+) -> None:
+    """Free or fix inputs' axes through the whole model.
+
+    \b
+    Example: netwright set-shape model.onnx --shape x=N,3,224,224 -o dynamic.onnx
+    """
+    from netwright._onnx.feeds import real_inputs, type_text
+
+    shapes = {name: _dims(text) for name, text in _pairs(shape, "--shape", "NAME=AXES").items()}
+    check_distinct(output, model)
+    net = load_net(model)
+    for name, dims in shapes.items():
+        net.set_shape(name, dims)
+    net.save(output)
+    show(f"wrote {plain(output)}")
+    ends = {"input": real_inputs(net.ir), "output": list(net.ir.graph.outputs)}
+    rows = [(role, value.name, type_text(value)) for role in ends for value in ends[role]]
+    show_table(rows, align="<<<", indent=2)
+
+
+def _dims(text: str) -> list[int | str | None]:
+    is_sizes = re.fullmatch(r"[A-Z]?\d*(x\d+)+", text)  # as in 1x3x224x224
+    words = [word.strip() for word in text.split("x" if is_sizes else ",")] if text else []
+    if not all(re.fullmatch(r"[0-9]{1,18}|[^\W\d]\w*|\?|-1", word) for word in words):
+        raise typer.BadParameter(
+            f"{text!r} is not a list of sizes and names, as in N,3,224,224.", param_hint="--shape"
+        )
+    return [None if w in ("?", "-1") else int(w) if w.isdecimal() else w for w in words]
+
+
+@app.command()
+def to_opset(
+    model: _Onnx,
+    output: _OnnxOutput,
+    opset: Annotated[int, typer.Option(help="The version of ONNX's standard operators.")],
+) -> None:
+    """Move a model to another opset, checked by running it.
+
+    \b
+    Example: netwright to-opset model.onnx --opset 21 -o newer.onnx
+    """
+    check_distinct(output, model)
+    net = load_net(model)
+    old = net.opset
+    net.to_opset(opset)
+    net.save(output)
+    show(f"moved from opset {old} to {opset} and wrote {plain(output)}")
+
+
+@app.command()
+def metadata(
+    model: _Onnx,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write, after a change.")
+    ] = None,
+    updates: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A property to set. Repeatable."),
+    ] = None,
+    delete: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="A property to delete. Repeatable.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show or change a model's string properties.
+
+    \b
+    Example: netwright metadata model.onnx
+    Example: netwright metadata model.onnx --set labels=cat,dog -o labelled.onnx
+    """
+    pairs = _pairs(updates or [], "--set", "KEY=VALUE")
+    if bool(pairs or delete) != (output is not None):
+        raise typer.BadParameter("--set and --delete need it, and it needs one.", param_hint="-o")
+    net = load_net(model)
+    if output is not None:
+        check_distinct(output, model)
+        for key in dict.fromkeys(delete or ()):
+            if net.metadata.pop(key, None) is None:
+                hint = suggestion(key, net.metadata)
+                raise ArgumentError(f"{model} has no property {key!r} to delete. {hint}")
+        net.metadata.update(pairs)
+        net.save(output)
+    if as_json:
+        show_json(dict(net.metadata))
+        return
+    if output is not None:
+        show(f"wrote {plain(output)}")
+    show_table(net.metadata.items(), align="<<") if net.metadata else show("no metadata")

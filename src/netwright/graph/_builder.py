@@ -18,7 +18,7 @@ class NetBuilder(ModelBuilder):
         self._dialect = dialect_of(index.model)
         self._constant = self.constant
 
-    def node(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Node:  # type: ignore[override]
+    def node(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Node:
         if "_domain" in keywords:
             raise GraphError(
                 f"{op_type} has no argument '_domain'. Add such a node through net.ir."

@@ -1,8 +1,8 @@
 """One edit in progress. If anything in it fails, every step is taken back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.types import Types
-from netwright._onnx.walk import detach, drop_weight, name_of, opset_of
+from netwright._onnx.walk import add_weight, detach, drop_weight, name_of, opset_of
 from netwright.errors import GraphError
 from netwright.graph._builder import NetBuilder
 from netwright.graph._dialect import dialect_of
@@ -20,6 +20,19 @@ Use = tuple[ir.Node, int]
 
 # Their outputs' shapes depend on the contents of a float input.
 _SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
+
+
+class Swap(NamedTuple):
+    """Some uses of a value, and its place among its graph's outputs, go to another."""
+
+    old: ir.Value
+    new: ir.Value
+    uses: Sequence[Use]
+    is_output: bool
+
+    @classmethod
+    def everywhere(cls, old: ir.Value, new: ir.Value) -> Self:
+        return cls(old, new, list(old.uses()), old.is_graph_output())
 
 
 class Change:
@@ -45,31 +58,38 @@ class Change:
 
     def build(self, build: Build, *operands: ir.Value) -> ir.Value:
         """Call the user's function, and keep the nodes that its result needs."""
-        result = build(self.op, *operands)
-        if isinstance(result, np.ndarray | np.generic):
-            result = self.op.constant(np.array(result), f"{self.op.stem}_constant")
-        if not isinstance(result, str | ir.Value):
-            raise GraphError(
-                f"the function returned {type(result).__name__}. Return one tensor, as in "
-                "`lambda op, x: op.Relu(x)`."
-            )
-        value = self.op.existing(result)
-        for name, node in reversed(list(self.op.nodes.items())):
-            if not any(output is value or output.uses() for output in node.outputs):
-                detach(self.op.nodes.pop(name))
-        return value
+        return self.keep([build(self.op, *operands)])[0]
 
-    def own(self, value: ir.Value) -> ir.Value:
+    def keep(self, results: Sequence[object]) -> list[ir.Value]:
+        """Return a function's results as values, and drop the new nodes that none of them needs."""
+        values = []
+        for result in results:
+            if isinstance(result, np.ndarray | np.generic):
+                result = self.op.constant(np.array(result))
+            if not isinstance(result, str | ir.Value):
+                raise GraphError(
+                    f"the function returned {type(result).__name__}. Return one tensor, as in "
+                    "`lambda op, x: op.Relu(x)`."
+                )
+            values.append(self.op.existing(result))
+        for name, node in reversed(list(self.op.nodes.items())):
+            if not any(output in values or output.uses() for output in node.outputs):
+                detach(self.op.nodes.pop(name))
+        return values
+
+    def own(self, value: ir.Value, taken: Sequence[ir.Value] = ()) -> ir.Value:
         """Return `value` if a new node makes it, or else a copy that is free to take any name."""
-        if value.producer() in self.op.nodes.values():
+        if value.producer() in self.op.nodes.values() and value not in taken:
             return value
         return self.op.node("Identity" if self.is_onnx else "Copy", value).outputs[0]
 
-    def place(self, graph: ir.Graph, result: ir.Value, readers: Sequence[ir.Node] = ()) -> bool:
+    def place(
+        self, graph: ir.Graph, results: Sequence[ir.Value], readers: Sequence[ir.Node] = ()
+    ) -> bool:
         """Add the new nodes to `graph`. Say whether they come before all of `readers`."""
         index, nodes = self.index, list(self.op.nodes.values())
         producers = set()
-        for value in dict.fromkeys([*(v for node in nodes for v in node.inputs if v), result]):
+        for value in dict.fromkeys([*(v for node in nodes for v in node.inputs if v), *results]):
             if value.graph is None:
                 if value.const_value is not None:
                     self._add_weight(value)
@@ -103,41 +123,44 @@ class Change:
         return value.graph is graph or bool(owner and self.index.lift(owner, value.graph))
 
     def _add_weight(self, value: ir.Value) -> None:
-        model = self.index.model
-        model.graph.register_initializer(value)
-        if self.is_onnx and model.ir_version < 4:  # where each weight must be an input too
-            model.graph.inputs.append(value)
+        add_weight(self.index.model, value)
         self.index.values[name_of(value)] = value
         self.undo.callback(self.index.values.pop, name_of(value))
         self.undo.callback(drop_weight, value)
 
-    def substitute(self, old: ir.Value, new: ir.Value, uses: Sequence[Use], output: bool) -> None:
-        """Make `uses` of `old`, and its graph's outputs if `output`, take `new`."""
-        graph, readers = old.graph, list(dict.fromkeys(node for node, _ in uses))
+    def substitute(self, *swaps: Swap) -> None:
+        """Apply swaps of values of one graph together, and follow any change of type."""
+        graph = swaps[0].old.graph
         assert graph is not None
-        before, after = onnx.TypeProto(), onnx.TypeProto()
-        harmless = not self.is_onnx
-        if self.is_onnx:
+        readers = list(dict.fromkeys(node for swap in swaps for node, _ in swap.uses))
+        changes = []
+        for old, new, _, _ in swaps if self.is_onnx else ():
             before, after = self.types.of(old), self.types.of(new)
-            harmless = is_harmless(before, after, readers) or _original(old) is _original(new)
-            if not harmless:
+            if not is_harmless(before, after, readers) and _original(old) is not _original(new):
+                changes.append((before, after))
                 self.types.infer_once()
-        in_order = self.place(graph, new, readers)
-        for node, position in uses:
-            node.replace_input_with(position, new)
-            self.undo.callback(node.replace_input_with, position, old)
-        if output:
-            self.set_ends(
-                graph.outputs, [new if value is old else value for value in graph.outputs]
-            )
-            new.type, new.shape = old.type, old.shape
+        in_order = self.place(graph, [swap.new for swap in swaps], readers)
+        for old, new, uses, is_output in swaps:
+            for node, position in uses:
+                node.replace_input_with(position, new)
+                self.undo.callback(node.replace_input_with, position, old)
+            if is_output:
+                self.set_ends(graph.outputs, [new if v is old else v for v in graph.outputs])
+                new.type, new.shape = old.type, old.shape
         if not in_order:
             self._sort()
-        if not harmless:
-            source = [producer] if output and (producer := new.producer()) else []
-            self.types.recheck([*source, *readers], before, after)
+        if changes:
+            sources = [p for swap in swaps if swap.is_output and (p := swap.new.producer())]
+            changes.sort(
+                key=lambda pair: pair[0].tensor_type.elem_type == pair[1].tensor_type.elem_type
+            )
+            self.types.recheck([*sources, *readers], *changes[0])
 
-    def set_ends(self, ends: Any, values: Sequence[ir.Value]) -> None:
+    def rename(self, value: ir.Value, name: str) -> None:
+        self.undo.callback(self.index.rename, value, name_of(value))
+        self.index.rename(value, name)
+
+    def set_ends(self, ends: MutableSequence[ir.Value], values: Sequence[ir.Value]) -> None:
         """Replace a graph's inputs or outputs."""
         self.undo.callback(ends.__setitem__, slice(None), list(ends))
         ends[:] = values

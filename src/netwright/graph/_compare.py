@@ -1,42 +1,42 @@
-"""Where two nets differ: in structure, in weights, and in what they compute."""
+"""Which parts of two nets differ: inputs, outputs, opsets, metadata, weights and nodes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import NotRequired, TypedDict
 
 import onnx_ir as ir
 
 from netwright._onnx.distance import distance
 from netwright._onnx.feeds import real_inputs, type_text
-from netwright._onnx.runtime import Session
 from netwright._onnx.tensors import constants, digest, dtype_name
-from netwright._onnx.walk import (
-    all_graphs,
-    bodies,
-    computed_from_inputs,
-    copy_model,
-    name_of,
-    seed_random,
-)
+from netwright._onnx.walk import all_graphs, bodies, name_of
 from netwright.graph._dialect import dialect_of
 
-# Below this relative distance, two orders of summation differ as much.
-_ROUNDING = 1e-6
+_Parts = dict[tuple[str, str], tuple[str | None, ir.TensorProtocol | None]]
 
 
-def differences(a: ir.Model, b: ir.Model) -> Iterator[dict[str, Any]]:
+class Difference(TypedDict):
+    kind: str
+    name: str
+    a: str | None  # a description of the part, or None on a side that lacks it
+    b: str | None
+    distance: NotRequired[float]  # of two weights of one type and shape
+
+
+def differences(a: ir.Model, b: ir.Model) -> Iterator[Difference]:
     """Yield each part that differs, with a description of it on each side that has it."""
     parts_a, parts_b = _parts(a), _parts(b)
     for kind, name in parts_a | parts_b:
         left, right = (parts.get((kind, name), (None, None)) for parts in (parts_a, parts_b))
-        found: dict[str, Any] = {"kind": kind, "name": name, "a": left[0], "b": right[0]}
+        found = Difference(kind=kind, name=name, a=left[0], b=right[0])
         if left[0] != right[0]:
             yield found
-        elif kind == "weight" and digest(left[1]) != digest(right[1]):
-            yield found | {"distance": distance(left[1].numpy(), right[1].numpy())}
+        elif left[1] is not None and right[1] is not None and digest(left[1]) != digest(right[1]):
+            found["distance"] = distance(left[1].numpy(), right[1].numpy())
+            yield found
 
 
-def _parts(model: ir.Model) -> dict[tuple[str, str], tuple[str | None, Any]]:
-    parts: dict[tuple[str, str], tuple[str | None, Any]] = {}
+def _parts(model: ir.Model) -> _Parts:
+    parts: _Parts = {}
     for kind, values in ("input", real_inputs(model)), ("output", model.graph.outputs):
         for number, value in enumerate(values):
             parts[kind, name_of(value)] = f"number {number}, {type_text(value)}", None
@@ -72,32 +72,3 @@ def _node_text(node: ir.Node) -> str:
         ends = (", ".join(map(name_of, side)) for side in (body.inputs, body.outputs))
         arguments.append("<{}: {} -> {}>".format(body.name, *ends))
     return f"{node.op_type}({', '.join(arguments)})"
-
-
-def first_divergence(
-    a: ir.Model, b: ir.Model, batches: Sequence[Mapping[str, Any]]
-) -> dict[str, Any] | None:
-    """Return the first tensor that both nets compute from their inputs, and differently."""
-    computed = set(map(name_of, computed_from_inputs(b.graph) | {*b.graph.outputs}))
-    ours = computed_from_inputs(a.graph) | {*a.graph.outputs}
-    shared = [v for n in a.graph for v in n.outputs if v in ours and v.name and v.name in computed]
-    sessions = []
-    for model in map(copy_model, (a, b)):
-        values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-        model.graph.outputs[:] = [values[name_of(value)] for value in shared]
-        seed_random(model)
-        sessions.append(Session(model, optimise=False))
-    worst = dict.fromkeys(shared, 0.0)
-    for batch in batches:
-        left, right = (session.run(batch) for session in sessions)
-        for value, name in zip(shared, map(name_of, shared), strict=True):
-            worst[value] = max(worst[value], distance(left[name], right[name]))
-    for value, apart in worst.items():
-        if apart > _ROUNDING and (node := value.producer()) is not None:
-            return {
-                "tensor": value.name,
-                "node": node.name,
-                "operator": node.op_type,
-                "distance": apart,
-            }
-    return None

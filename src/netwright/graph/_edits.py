@@ -1,17 +1,31 @@
 """The edits of `Net`. Each makes all its checks before it renames or drops anything."""
 
+import inspect
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from netwright._onnx import arguments, inference, types
-from netwright._onnx.feeds import real_inputs
+from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index
-from netwright._onnx.walk import constant_of, detach, drop_weight, is_used, name_of, reads
+from netwright._onnx.walk import (
+    constant_of,
+    copy_model,
+    detach,
+    drop_weight,
+    is_used,
+    name_of,
+    reads,
+)
 from netwright.errors import GraphError
-from netwright.graph._change import Build, Change, Use, is_harmless
+from netwright.graph import _shapes
+from netwright.graph._change import Build, Change, Swap, Use, is_harmless
+
+_Item = TypeVar("_Item")
 
 
 def reroute(
@@ -31,7 +45,7 @@ def reroute(
         )
     if output:
         new = change.own(new)
-    change.substitute(old, new, uses, output)
+    change.substitute(Swap(old, new, uses, output))
     if output:
         _take_name(change.index, new, old)
     return len({node for node, _ in uses}) + output
@@ -69,7 +83,7 @@ def add_output(change: Change, name: str, build: Build, inputs: Iterable[str | i
     index, graph = change.index, change.index.model.graph
     _check_new_name(index, name)
     new = change.own(change.build(build, *map(index.top_value, as_list(inputs))))
-    change.place(graph, new)
+    change.place(graph, [new])
     change.set_ends(graph.outputs, [*graph.outputs, new])
     if change.is_onnx:
         change.types.declare([new])
@@ -81,24 +95,23 @@ def replace_input(
     tensor: str | ir.Value,
     build: Build,
     name: str | None,
-    dtype: Any,
-    shape: Sequence[int | str | None] | None,
-) -> None:
+    dtype: object,
+    shape: _shapes.Dims | None,
+) -> ir.Model | None:
+    """Return a copy to take the model's place, if an axis became free and nodes had to change."""
     index, graph = change.index, change.index.model.graph
-    old = index.value(tensor)
-    if old not in (inputs := real_inputs(index.model)):
-        raise GraphError(f"it is not an input. The inputs are {[v.name for v in inputs]}.")
+    old = _input(index, tensor)
     old_name, name = name_of(old), name_of(old) if name is None else name
     if name != old_name:
         _check_new_name(index, name)
     elif old.is_graph_output():
         raise GraphError("it is an output too, which keeps the name. Give the new input another.")
-    if shape is not None and not all(_is_dimension(dim) for dim in shape):
-        raise GraphError(f"the shape is {shape!r}. Give sizes and names, as in ['N', 224, 224, 3].")
+    shape = None if shape is None else _dims(shape)
     fresh = change.op.value(name)
     fresh.type = old.type if dtype is None else ir.TensorType(arguments.data_type(dtype))
     fresh.shape = old.shape if shape is None else ir.Shape(shape)
     new = change.own(change.build(build, fresh))
+    fixed = None
     if change.is_onnx:
         before, after = change.types.of(old), change.types.of(new)
         if types.contradict(types.to_ir(before), types.to_ir(after)):
@@ -107,26 +120,123 @@ def replace_input(
                 " there. Cast, transpose or resize the new input to that."
             )
         change.types.infer_once()
+        fixed = _as_before(change.types.of(fresh), before, after)
+        change.undo.callback(change.types.snapshot())
     position = graph.inputs.index(old)
     change.set_ends(graph.inputs, [*graph.inputs[:position], fresh, *graph.inputs[position:]])
     index.values[name_of(fresh)] = fresh
     change.undo.callback(index.values.pop, name_of(fresh))
-    change.substitute(old, new, list(old.uses()), old.is_graph_output())
-    graph.inputs.remove(old)
-    del index.values[old_name]
+    change.substitute(Swap.everywhere(old, new))
+    change.set_ends(graph.inputs, [value for value in graph.inputs if value is not old])
+    change.undo.callback(index.values.__setitem__, old_name, index.values.pop(old_name))
     if name != old_name:
-        index.rename(new, old_name)
-    index.rename(fresh, name)
+        change.rename(new, old_name)
+    change.rename(fresh, name)
+    return None if fixed is None or shape is None else _freed(index.model, fresh, fixed, shape)
 
 
-def _is_dimension(dim: object) -> bool:
-    return int(dim) >= 0 if isinstance(dim, int | np.integer) else isinstance(dim, str | None)
+def _as_before(fed: onnx.TypeProto, old: onnx.TypeProto, new: onnx.TypeProto) -> ir.Shape | None:
+    """Return a new input's shape with the sizes that the old input had, if it frees any."""
+    pairs = zip(old.tensor_type.shape.dim, new.tensor_type.shape.dim, strict=False)
+    sizes = {b.dim_param: a.dim_value for a, b in pairs if a.dim_value > 0 and b.dim_param}
+    dims, shape = fed.tensor_type.shape.dim, types.to_ir(fed)[1]
+    if shape is None or not any(dim.dim_param in sizes for dim in dims):
+        return None
+    return ir.Shape(sizes.get(dim.dim_param, own) for dim, own in zip(dims, shape, strict=True))
+
+
+def _freed(model: ir.Model, fed: ir.Value, fixed: ir.Shape, dims: _shapes.Dims) -> ir.Model | None:
+    """Free the axes as `set_shape` would. Only a result that would be wrong is refused."""
+    copy = copy_model(model)
+    copy.graph.inputs[model.graph.inputs.index(fed)].shape = fixed
+    try:
+        result, is_rewritten = _shapes.with_shape(copy, name_of(fed), dims)
+    except _shapes.MergeError:
+        raise
+    except _shapes.UncheckedError:
+        return None
+    except GraphError as error:
+        warnings.warn(f"{fed.name!r} will run only with shape {fixed}: {error}", stacklevel=4)
+        return None
+    return result if is_rewritten else None
+
+
+def set_shape(change: Change, tensor: str | ir.Value, shape: _shapes.Dims) -> ir.Model:
+    name = name_of(value := _input(change.index, tensor))
+    if not isinstance(value.type, ir.TensorType):
+        raise GraphError(f"it is {type_text(value)}, and only a tensor has axes. Choose another.")
+    return _shapes.with_shape(change.index.model, name, _dims(shape))[0]
+
+
+def _input(index: Index, tensor: str | ir.Value) -> ir.Value:
+    if (value := index.value(tensor)) not in (inputs := real_inputs(index.model)):
+        raise GraphError(f"it is not an input. The inputs are {[v.name for v in inputs]}.")
+    return value
+
+
+def _dims(shape: object) -> list[int | str | None]:
+    if isinstance(shape, Iterable) and not isinstance(shape, str | bytes):
+        dims = [dim.value if isinstance(dim, ir.SymbolicDim) else dim for dim in shape]
+        dims = [int(dim) if isinstance(dim, np.integer) else dim for dim in dims]
+        if all(0 <= d < 2**63 if isinstance(d, int) else isinstance(d, str | None) for d in dims):
+            return dims
+    raise GraphError(f"the shape is {shape!r}. Give sizes and names, as in ['N', 224, 224, 3].")
+
+
+def replace(change: Change, item: str | ir.Node, build: Build) -> None:
+    index, node = change.index, change.index.node(item)
+    inputs = list(node.inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    _check_takes(build, [None if value is None else value.name for value in inputs])
+    result = build(change.op, *inputs)
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    if len(results) > len(node.outputs):
+        raise GraphError(
+            f"the function returned {len(results)} tensors, but the node writes "
+            f"{[value.name for value in node.outputs]}. Return one for each."
+        )
+    given = {old: new for old, new in zip(node.outputs, results, strict=False) if new is not None}
+    missing = [value.name for value in node.outputs if is_used(value) and value not in given]
+    if missing or not given:
+        raise GraphError(
+            f"the function returned nothing for {missing or node.outputs[0].name}, which the net "
+            "needs. Return a tensor for each of the node's outputs, several as a tuple."
+        )
+    successors: dict[ir.Value, ir.Value] = {}
+    for old, new in zip(given, change.keep(list(given.values())), strict=True):
+        successors[old] = (
+            change.own(new, list(successors.values())) if old.is_graph_output() else new
+        )
+    built = list(change.op.nodes.values())
+    if not set(node.outputs).isdisjoint(
+        [*successors.values(), *(v for n in built for v in n.inputs)]
+    ):
+        raise GraphError("the function reads the node's own output. To build on that, use reroute.")
+    change.substitute(*(swaps := [Swap.everywhere(old, new) for old, new in successors.items()]))
+    _drop(index, node)
+    for old, new, _, _ in sorted(swaps, key=lambda swap: swap.is_output):  # an output's name wins
+        if new.producer() in built and old.name:
+            index.rename(new, old.name)
+
+
+def _check_takes(build: Build, inputs: Sequence[str | None]) -> None:
+    try:
+        signature = inspect.signature(build)
+    except (TypeError, ValueError):  # it does not say
+        return
+    try:
+        signature.bind("op", *inputs)
+    except TypeError:
+        raise GraphError(
+            f"the node reads {list(inputs)}, but the function takes {signature}. Take `op` and "
+            "then each of those, or write `lambda op, x, *rest: ...`."
+        ) from None
 
 
 def remove(change: Change, item: str | ir.Node) -> None:
     index = change.index
     node = index.node(item)
-    sources = reads(node)
     if used := [value.name for value in node.outputs[1:] if is_used(value)]:
         raise GraphError(f"its other outputs {used} are in use. Reroute those first.")
     successor = None
@@ -142,11 +252,17 @@ def remove(change: Change, item: str | ir.Node) -> None:
                 new = change.own(new)
             successor = new
             change.undo.callback(_redeclare, new, new.type, new.shape)
-        change.substitute(old, new, list(old.uses()), old.is_graph_output())
-    index.forget(node)
-    detach(node)
+        change.substitute(Swap.everywhere(old, new))
+    _drop(index, node)
     if successor is not None:
         index.rename(successor, name_of(node.outputs[0]))
+
+
+def _drop(index: Index, node: ir.Node) -> None:
+    """Take out a node that nothing reads, and the weights that only it read."""
+    sources = reads(node)
+    index.forget(node)
+    detach(node)
     for value in dict.fromkeys(sources):
         is_plain = value.graph is index.model.graph or not value.is_graph_input()
         if value.is_initializer() and not is_used(value) and is_plain:
@@ -194,7 +310,7 @@ def weight(index: Index, name: str | ir.Value) -> tuple[ir.Value, ir.TensorProto
     return value, tensor
 
 
-def set_weight(change: Change, name: str | ir.Value, array: Any) -> None:
+def set_weight(change: Change, name: str | ir.Value, array: np.ndarray) -> None:
     value, old = weight(change.index, name)
     new = arguments.tensor(np.array(array))
     if new.dtype != old.dtype:
@@ -220,6 +336,6 @@ def set_weight(change: Change, name: str | ir.Value, array: Any) -> None:
         change.types.recheck([*value.consumers(), *([owner] if owner else ())], before, after)
 
 
-def as_list(items: Any) -> list[Any]:
+def as_list(items: Iterable[_Item]) -> list[_Item]:
     """Take one name or node for a list of one."""
-    return [items] if isinstance(items, str | ir.Node | ir.Value) else list(items)
+    return [items] if isinstance(items, str | ir.Node | ir.Value) else list(items)  # type: ignore[list-item]

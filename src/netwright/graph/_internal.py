@@ -1,15 +1,18 @@
 """The private names that other packages may use."""
 
-from netwright.graph._compare import differences, first_divergence
+from netwright.graph._compare import Difference, differences
 from netwright.graph._dialect import Dialect, dialect_of
-from netwright.graph._survey import operator_counts, survey, verify
+from netwright.graph._divergence import Divergence, divergence
+from netwright.graph._summary import operator_counts, summary, verify
 
 __all__ = [
     "Dialect",
+    "Difference",
+    "Divergence",
     "dialect_of",
     "differences",
-    "first_divergence",
+    "divergence",
     "operator_counts",
-    "survey",
+    "summary",
     "verify",
 ]

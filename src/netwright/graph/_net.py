@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ import onnx
 import onnx_ir
 
 from netwright._io.files import StrPath
-from netwright._onnx import external, serde, storage
+from netwright._onnx import agreement, external, serde, storage
 from netwright._onnx import feeds as _feeds
+from netwright._onnx import opset as _opset
 from netwright._onnx.index import Index
 from netwright._onnx.runtime import Session
 from netwright._onnx.types import Types
 from netwright._onnx.walk import all_graphs, name_of, opset_of
 from netwright.errors import ArgumentError, GraphError
-from netwright.graph import _edits, _parts
+from netwright.graph import _edits, _join, _metadata, _parts
 from netwright.graph._change import Build, Change
 from netwright.graph._dialect import dialect_of
 
@@ -36,6 +37,16 @@ class Net:
     returns its output, or a tuple of them with `_outputs=2`. An input is a tensor, the name of
     one, an array, or Python numbers, which take their operand's dtype. An input may be given by
     keyword, so `op.Unsqueeze(x, axes=[1])` is right in every opset.
+
+    >>> import onnx
+    >>> net = nw.Net(onnx.parser.parse_model(
+    ...     '<ir_version: 8, opset_import: ["": 17]> g (float[1, 2] x) => (float[1, 2] y)'
+    ...     '{ y = Neg(x) }'))
+    >>> net.reroute("y", lambda op, y: op.Relu(y))
+    1
+    >>> net.set_shape("x", ["N", 2])
+    >>> net.run({"x": np.float32([[1, -2], [-3, 4]])})["y"].tolist()
+    [[0.0, 2.0], [3.0, 0.0]]
     """
 
     def __init__(self, model: onnx.ModelProto | onnx_ir.Model) -> None:
@@ -50,7 +61,7 @@ class Net:
         self._model = model
         self._session: tuple[list[object], Session] | None = None
         self._state: tuple[Index, Types] | None = None
-        self._survey()
+        self._indexed()
 
     @classmethod
     def load(cls, path: StrPath) -> Net:
@@ -90,6 +101,19 @@ class Net:
     def opset(self) -> int:
         """The version of ONNX's standard operators; 0 for a Caffe2 net."""
         return opset_of(self._model)
+
+    @property
+    def metadata(self) -> MutableMapping[str, str]:
+        """The model's string properties. Edits, cuts and exports keep them."""
+        return _metadata.Metadata(self._model)
+
+    @metadata.setter
+    def metadata(self, properties: Mapping[str, str]) -> None:
+        properties = dict(properties)
+        for key, text in properties.items():
+            _metadata.check(self._model, key, text)
+        self._model.metadata_props.clear()
+        self._model.metadata_props.update(properties)
 
     def producer(self, tensor: Tensor) -> onnx_ir.Node | None:
         """Return the node that writes a tensor, or None for an input or a weight."""
@@ -136,15 +160,52 @@ class Net:
         build: Build,
         *,
         name: str | None = None,
-        dtype: Any = None,
+        dtype: object = None,
         shape: Sequence[int | str | None] | None = None,
     ) -> None:
         """Take a new input, of which `build(op, input)` makes what the old one was.
 
-        Its name, dtype and shape default to the old input's.
+        Its name, dtype and shape default to the old input's. An axis that this frees is freed
+        through the whole net, as by `set_shape`.
         """
         with self._change("replace input", tensor) as change:
-            _edits.replace_input(change, tensor, build, name, dtype, shape)
+            edited = _edits.replace_input(change, tensor, build, name, dtype, shape)
+        self._become(edited)
+
+    def set_shape(self, tensor: Tensor, shape: Sequence[int | str | None]) -> None:
+        """Free or fix an input's axes through the whole net. A name or None frees an axis.
+
+        Sizes baked into Reshape, Expand and other constants are rewritten. For a batch axis, the
+        net is then run at another size, and each row must give what it gave alone. An axis that a
+        weight fixes is refused. Inputs whose axis has the same name, or must have the same size,
+        change too.
+        """
+        self._require_onnx("set_shape", "nw.caffe2.to_onnx(net, sample=...).set_shape")
+        with self._change("set the shape of", tensor) as change:
+            edited = _edits.set_shape(change, tensor, shape)
+        self._become(edited)
+
+    def replace(self, node: Node, build: Build) -> None:
+        """Swap a node for `build(op, *its_inputs)`, and drop the weights that only it read.
+
+        Return a tuple for a node with several outputs. The results take the old outputs' names.
+        An optional input that the node leaves out is None.
+        """
+        with self._change("replace node", node) as change:
+            _edits.replace(change, node, build)
+
+    def to_opset(self, opset: int) -> None:
+        """Move the net to another version of ONNX's standard operators, in place.
+
+        It is run before and after on made-up inputs, and refused if an output changes. If ONNX
+        Runtime cannot run it as it is, there is a warning instead.
+        """
+        self._require_onnx("to_opset", "nw.caffe2.to_onnx(net, opset=...)")
+        with Change(*self._indexed(), f"move to opset {opset!r}", ""):
+            edited = _opset.converted(self._model, opset)
+            if opset != self.opset:
+                agreement.check_same(self._model, edited, f"moving to opset {opset}")
+        self._become(edited)
 
     def remove(self, node: Node) -> None:
         """Remove a node, and the weights that only it read.
@@ -167,7 +228,10 @@ class Net:
     def cut(
         self, inputs: Iterable[Tensor] | None = None, outputs: Iterable[Tensor] | None = None
     ) -> Net:
-        """Return the part between tensors as a new net, with all that it needs and no more."""
+        """Return the part between tensors as a new net, with all that it needs and no more.
+
+        They may lie inside one branch or loop body. What a loop carries is then an input.
+        """
         starts, ends = (
             None if side is None else [name_of(self._index.value(t)) for t in _edits.as_list(side)]
             for side in (inputs, outputs)
@@ -187,6 +251,32 @@ class Net:
     def complete(cls, init: Net, predict: Net) -> Net:
         """Join an init net and a predict net into a new net, or name where they do not fit."""
         return cls(_parts.complete(init._index.model, predict._index.model))
+
+    @classmethod
+    def join(cls, first: Net, second: Net, *, connect: Mapping[str, Tensor]) -> Net:
+        """Return a new net in which `connect` feeds inputs of `second` with tensors of `first`.
+
+        It has the inputs of both that are not connected. Its outputs are those of `second`, then
+        those of `first` that are not connected. A name that clashes gets a number, the older
+        opset is raised, and a free batch stays free. Neither part is changed.
+        """
+        for part in first, second:
+            if not isinstance(part, Net):
+                raise ArgumentError(
+                    f"Net.join takes two Nets, not {type(part).__name__}. Open a file with "
+                    "Net.load(path), or wrap a model as Net(model)."
+                )
+            part._require_onnx("join", "nw.caffe2.to_onnx on it first")
+        if not isinstance(connect, Mapping):
+            raise ArgumentError(
+                f"connect is a {type(connect).__name__}. Give a dict from inputs of the second "
+                f"net, {second.inputs}, to tensors of the first, such as {first.outputs}."
+            )
+        names = {str(getattr(k, "name", k)): str(getattr(v, "name", v)) for k, v in connect.items()}
+        try:
+            return cls(_join.join(first._index.model, second._index.model, names))
+        except GraphError as error:
+            raise GraphError(f"cannot join the nets: {error}") from None
 
     def run(self, feeds: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
         """Run on ONNX Runtime's CPU provider, and return the outputs by name."""
@@ -216,17 +306,25 @@ class Net:
 
     @property
     def _index(self) -> Index:
-        return self._survey()[0]
+        return self._indexed()[0]
 
-    def _survey(self) -> tuple[Index, Types]:
+    def _indexed(self) -> tuple[Index, Types]:
         if self._state is None:
             index = Index(self._model)
             self._state = index, Types(index)
         return self._state
 
+    _survey = _indexed
+
+    def _become(self, edited: onnx_ir.Model | None) -> None:
+        """Take the contents of an edited copy of the model."""
+        if edited is not None:
+            self._index.supersede(edited)
+            self._state = None
+
     def _change(self, verb: str, subject: Tensor | Node) -> Change:
         name = getattr(subject, "name", subject)
-        return Change(*self._survey(), f"{verb} {name!r}", str(name))
+        return Change(*self._indexed(), f"{verb} {name!r}", str(name))
 
     def _require_onnx(self, method: str, instead: str) -> None:
         if not dialect_of(self._model).is_onnx:

@@ -7,8 +7,10 @@ import onnx_ir as ir
 from netwright._onnx import types as _types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index, keep_given_names
+from netwright._onnx.passes import prune
 from netwright._onnx.serde import TRAINING_INFO
 from netwright._onnx.walk import (
+    add_weight,
     bodies,
     copy_model,
     detach,
@@ -16,7 +18,6 @@ from netwright._onnx.walk import (
     is_random,
     is_used,
     name_of,
-    prune,
     reads,
 )
 from netwright.errors import GraphError
@@ -29,8 +30,12 @@ _PURE_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 
 
 def cut(model: ir.Model, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> ir.Model:
-    index = _copy(model)
+    index = copied(model)
     graph = index.model.graph
+    named = [index.value(name) for name in (*(inputs or ()), *(outputs or ()))]
+    if (body := _innermost(index, named)) is not graph:
+        outputs = [name_of(value) for value in body.outputs] if outputs is None else outputs
+        index = _flattened(index, body, named)
     fed = real_inputs(index.model)
     starts = fed if inputs is None else _distinct(index, inputs, "inputs")
     ends = list(graph.outputs) if outputs is None else _distinct(index, outputs, "outputs")
@@ -51,7 +56,64 @@ def cut(model: ir.Model, inputs: Sequence[str] | None, outputs: Sequence[str] | 
     return index.model
 
 
-def _copy(model: ir.Model) -> Index:
+def _enclosing(index: Index, graph: ir.Graph | None) -> list[ir.Graph]:
+    """Return a subgraph and those around it, without the main graph, from the inside out."""
+    found = []
+    while graph in index.owners:
+        found.append(graph)
+        graph = index.owners[graph].graph
+    return found
+
+
+def _innermost(index: Index, values: Sequence[ir.Value]) -> ir.Graph:
+    chains = {value: _enclosing(index, value.graph) for value in values}
+    deepest = max(chains.values(), key=len, default=[])
+    for value, chain in chains.items():
+        if chain and chain[0] not in deepest:
+            other = next(v for v in values if v.graph is deepest[0])
+            raise GraphError(
+                f"{other.name!r} and {value.name!r} are in different subgraphs, of nodes "
+                f"{index.owners[deepest[0]].name!r} and {index.owners[chain[0]].name!r}. "
+                "Cut inside one branch or body at a time."
+            )
+    return deepest[0] if deepest else index.model.graph
+
+
+def _flattened(index: Index, body: ir.Graph, named: Sequence[ir.Value]) -> Index:
+    """Put a subgraph's contents in the place of its node. What a loop carries becomes an input."""
+    model, types, chain = index.model, _types.Types(index), _enclosing(index, body)
+    for value in (*named, *body.outputs, *(value for graph in chain for value in graph.inputs)):
+        value.type, value.shape = _types.to_ir(types.of(value))
+    outermost = index.owners[chain[-1]]
+    later = set(outermost.outputs)  # what is computed from the node that goes
+    for node in model.graph:
+        if not later.isdisjoint(reads(node)):
+            later.update(node.outputs)
+    if after := [value.name for value in named if value in later]:
+        raise GraphError(
+            f"{after} come after node {outermost.name!r}, inside which the cut has other tensors. "
+            "Cut either inside that node or around it."
+        )
+    needed = dict.fromkeys((*named, *body.outputs))
+    model.graph.outputs.clear()
+    for graph in chain:
+        owner, nodes = index.owners[graph], list(graph)
+        fed = [value for value in graph.inputs if not value.is_initializer()]
+        weights = list(graph.initializers.values())
+        for ends in (graph.inputs, graph.outputs, graph.initializers):
+            ends.clear()
+        graph.remove(nodes)
+        assert owner.graph is not None
+        owner.graph.insert_before(owner, nodes)
+        model.graph.inputs.extend(fed)
+        for value in weights:
+            add_weight(model, value)
+    model.graph.outputs[:] = needed
+    prune(model)
+    return Index(model)
+
+
+def copied(model: ir.Model) -> Index:
     copy = copy_model(model)
     copy.meta.pop(TRAINING_INFO, None)  # it describes the whole net
     keep_given_names(copy)
@@ -93,7 +155,7 @@ def _as_input(index: Index, value: ir.Value) -> ir.Value:
 def split_init(model: ir.Model) -> tuple[ir.Model, ir.Model]:
     if not (dialect := dialect_of(model)).is_onnx:
         return dialect.split(model)
-    whole = _copy(model)
+    whole = copied(model)
     graph = whole.model.graph
     constants, once = dict.fromkeys(graph.initializers.values()), set()
     for node in graph:
@@ -105,7 +167,7 @@ def split_init(model: ir.Model) -> tuple[ir.Model, ir.Model]:
     _declare(whole, handed)
     _declare_scan_outputs(whole)
 
-    init = _copy(whole.model)
+    init = copied(whole.model)
     init.model.graph.outputs[:] = [init.values[name_of(value)] for value in handed]
     for node in graph:
         if node not in once:
@@ -144,7 +206,7 @@ def complete(init: ir.Model, predict: ir.Model) -> ir.Model:
             f"the init net is {other.name} and the predict net {dialect.name}. "
             "Give two nets of one kind."
         )
-    init, predict = _copy(init).model, _copy(predict).model
+    init, predict = copied(init).model, copied(predict).model
     if inputs := [value.name for value in real_inputs(init)]:
         raise GraphError(
             f"the init net has inputs {inputs[:5]}, but an init net has none. "
@@ -160,17 +222,23 @@ def complete(init: ir.Model, predict: ir.Model) -> ir.Model:
             "Give the two halves of one split."
         )
     init.graph.outputs.clear()
-    _move_in(init, predict, {wanted[name]: value for name, value in provided.items()})
+    move_in(init, predict, {wanted[name]: value for name, value in provided.items()})
     for key, function in init.functions.items():
         predict.functions.setdefault(key, function)
     predict.opset_imports.update(init.opset_imports)
     predict.ir_version = max(init.ir_version, predict.ir_version)
-    Index(predict)  # renames the inner tensors that clash
-    keep_given_names(predict)
+    predict.metadata_props.update(init.metadata_props | predict.metadata_props)
+    number_clashes(predict)
     return predict
 
 
-def _move_in(init: ir.Model, predict: ir.Model, sources: dict[ir.Value, ir.Value]) -> None:
+def number_clashes(model: ir.Model) -> None:
+    """Number the names that clash, of inner tensors and of nodes."""
+    Index(model)
+    keep_given_names(model)
+
+
+def move_in(init: ir.Model, predict: ir.Model, sources: dict[ir.Value, ir.Value]) -> None:
     """Put the init net's nodes and weights first in the predict net, in place of some inputs."""
     graph, nodes, weights = predict.graph, list(init.graph), list(init.graph.initializers.values())
     init.graph.remove(nodes)

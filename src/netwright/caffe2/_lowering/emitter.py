@@ -43,7 +43,7 @@ class Emitter(Builder):
         self._taken = taken
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset})
 
-    def node(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Node:  # type: ignore[override]
+    def node(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Node:
         try:
             node = super().node(op_type, *inputs, **keywords)  # type: ignore[arg-type]
         except InvalidNodeError as error:

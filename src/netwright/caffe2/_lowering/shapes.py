@@ -115,7 +115,7 @@ def _slice(
     g: Emitter, call: Call, x: Value, starts: Value | None = None, ends: Value | None = None
 ) -> Any:
     """A negative position counts from one past the end, so -1 is the end itself."""
-    bounds = []
+    bounds: list[object] = []
     for bound in _integers(g, call, "starts", starts), _integers(g, call, "ends", ends):
         if isinstance(bound, Value):
             inside = g.Where(g.Less(bound, 0), g.Add(bound, 1), bound)

@@ -3,20 +3,49 @@
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import onnx
 import onnx_ir as ir
 
 from netwright._onnx import inference, storage
 from netwright._onnx.feeds import real_inputs, type_text
+from netwright._onnx.passes import prune
 from netwright._onnx.runtime import Session
 from netwright._onnx.tensors import constants, dtype_name, duplicates
-from netwright._onnx.walk import all_graphs, copy_model, name_of, prune
+from netwright._onnx.walk import all_graphs, copy_model, name_of
 from netwright.errors import GraphError
 from netwright.graph._dialect import dialect_of
 
 _LARGEST = 10
+
+
+class _Weight(TypedDict):
+    name: str | None
+    dtype: str
+    shape: list[int]
+    bytes: int
+
+
+class _Waste(TypedDict):
+    bytes: int
+    names: list[str | None]
+
+
+class Summary(TypedDict):
+    """What `netwright inspect --json` prints."""
+
+    kind: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    opsets: dict[str, int]
+    metadata: dict[str, str]
+    operators: dict[str, int]
+    parameters: int
+    bytes: int
+    dtypes: dict[str, dict[str, int]]
+    largest: list[_Weight]
+    waste: dict[str, _Waste]
 
 
 def operator_counts(model: ir.Model) -> dict[str, int]:
@@ -29,7 +58,7 @@ def operator_counts(model: ir.Model) -> dict[str, int]:
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
 
-def survey(model: ir.Model) -> dict[str, Any]:
+def summary(model: ir.Model) -> Summary:
     tensors = constants(all_graphs(model))
     sizes = {value: storage.stored_size(tensor) for value, tensor in tensors.items()}
     dtypes: dict[str, Counter[str]] = defaultdict(Counter)
@@ -52,6 +81,7 @@ def survey(model: ir.Model) -> dict[str, Any]:
         "inputs": {name_of(value): type_text(value) for value in real_inputs(model)},
         "outputs": {name_of(value): type_text(value) for value in model.graph.outputs},
         "opsets": {domain or "ai.onnx": v for domain, v in model.opset_imports.items()},
+        "metadata": dict(model.metadata_props),
         "operators": operator_counts(model),
         "parameters": sum(tensor.size for tensor in tensors.values()),
         "bytes": sum(sizes.values()),

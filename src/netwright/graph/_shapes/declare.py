@@ -1,0 +1,171 @@
+"""Give an input a new shape. Axes of one name are one size, so other inputs with it change too."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from netwright._onnx import agreement, feeds, inference, types
+from netwright._onnx.index import Index, keep_given_names
+from netwright._onnx.passes import rename_axes
+from netwright._onnx.walk import constant_of, copy_model, name_of, values_of
+from netwright._wording import count_text
+from netwright.errors import GraphError
+from netwright.graph._shapes.free import REWRITTEN, Place, Request, freed
+
+Dims = Sequence[int | str | None]
+
+_LENGTH = re.compile(r"seq|len|time|frame|step|token|height|width|^[STLHW]$", re.IGNORECASE)
+_TEMPORARY = "netwright_axis_"
+
+
+def with_shape(model: ir.Model, name: str, dims: Dims) -> tuple[ir.Model, bool]:
+    """Return a copy in which an input has that shape, and whether any node had to change."""
+    keep_given_names(result := copy_model(model))
+    old = _input(result, name).shape
+    if old is not None and len(old) != len(dims):
+        raise GraphError(
+            f"it has {len(old)} axes, and the new shape has {len(dims)}. To change the rank, "
+            "use replace_input."
+        )
+    # First name each axis that changes, freeing it if it was fixed. Then rename or fix the names.
+    goals: dict[str, int | str | None] = {}
+    sizes: dict[str, int] = {}
+    rewritten: list[ir.Node] = []
+    for axis, dim in enumerate(dims) if old is not None else ():
+        now = (_input(result, name).shape or ir.Shape([]))[axis]
+        if isinstance(now, int) and now >= 0 and now != dim:
+            request = _request(result, name, axis, dims, sizes)
+            result, goals[request.name] = _freed(result, request), dim
+            rewritten += (own := result.meta.pop(REWRITTEN))
+            if not request.is_batch:
+                sizes[request.name] = now
+                _warn_of_guesses(request, own)
+        elif not isinstance(now, int) and now.value:
+            # A name that stands for two sizes of this input is given up.
+            goals[now.value] = dim if goals.get(now.value, dim) == dim else None
+    before = copy_model(result)
+    own_names = {key: goal for key, goal in goals.items() if goal is None and _TEMPORARY not in key}
+    kept = {value: value.shape for value in feeds.real_inputs(result)} if own_names else {}
+    rename_axes(result, goals)
+    for value, shape in kept.items():  # other inputs keep a name that this one gives up
+        if shape is not None and value.shape is not None:
+            pairs = zip(shape, value.shape, strict=True)
+            value.shape = ir.Shape(a if str(a) in own_names else b for a, b in pairs)
+    _input(result, name).shape = ir.Shape(dims)
+    is_narrower = old is None or any(
+        isinstance(d, int) and d != o for d, o in zip(dims, old, strict=True)
+    )
+    _infer_outputs(before, result)
+    if is_narrower:
+        _check_runs(before, result)
+    return result, bool(rewritten)
+
+
+def _input(model: ir.Model, name: str) -> ir.Value:
+    return next(value for value in model.graph.inputs if value.name == name)
+
+
+def _request(
+    model: ir.Model, name: str, axis: int, dims: Dims, sizes: Mapping[str, int]
+) -> Request:
+    shape, dim = _input(model, name).shape or ir.Shape([]), dims[axis]
+    size = shape[axis]
+    assert isinstance(size, int)
+    if not size:
+        raise GraphError(
+            f"axis {axis} is empty, so running the net tells nothing. Export it again."
+        )
+    is_length = isinstance(dim, str) and bool(_LENGTH.search(dim)) and "batch" not in dim.lower()
+    is_batch = (axis == 0 or size == 1 or "batch" in str(dim).lower()) and not is_length
+    places: list[Place] = [(name, axis)]
+    if isinstance(dim, str) and dim:
+        places += [
+            (name, n) for n in range(axis + 1, len(dims)) if (dims[n], shape[n]) == (dim, size)
+        ]
+        places += _axes(model, dim)
+    is_batch &= len({place[0] for place in places}) == len(places)
+    label = dim if isinstance(dim, str) and dim else f"{_TEMPORARY}{axis}"
+    wanted = dim if isinstance(dim, int) else None
+    return Request(tuple(places), label, size, is_batch, wanted, dict(sizes))
+
+
+def _warn_of_guesses(request: Request, rewritten: Sequence[ir.Node]) -> None:
+    """Only a Reshape's sizes follow from its input. Others may equal the length by chance."""
+    (name, axis), size = request.places[0], request.old_size
+    guessed = [name_of(node) for node in rewritten if node.op_type != "Reshape"]
+    if size == 1:
+        doubt = "had size 1, so what the exporter computed for one position is now used for all"
+    elif guessed:
+        more = f" and {count_text(len(guessed) - 1, 'other')}" * (len(guessed) > 1)
+        doubt = (
+            f"was {size}, which is assumed to have sized the constants of node {guessed[0]!r}{more}"
+        )
+    else:
+        return
+    warnings.warn(
+        f"axis {axis} of {name!r} {doubt}. Running the net cannot confirm that, so compare it with "
+        "the source model once, at another length.",
+        stacklevel=5,
+    )
+
+
+def _axes(model: ir.Model, dim: int | str) -> list[Place]:
+    return [
+        (name_of(value), axis)
+        for value in feeds.real_inputs(model)
+        for axis, own in enumerate(value.shape or ())
+        if own == dim
+    ]
+
+
+def _freed(model: ir.Model, request: Request) -> ir.Model:
+    try:
+        return freed(model, request)
+    except GraphError:
+        # Other inputs may have been given the wanted size already, by an earlier call.
+        name, axis = request.places[0]
+        ahead = [p for p in _axes(model, request.wanted or -1) if p[0] != name and p[1] == axis]
+        if ahead:
+            with contextlib.suppress(GraphError):
+                return freed(model, replace(request, places=(*request.places, *ahead)))
+        raise
+
+
+def _infer_outputs(before: ir.Model, model: ir.Model) -> None:
+    """Refuse sizes that do not fit further on, and declare those of the outputs that follow."""
+    stale = {v for v in values_of(model.graph) if v.producer() and constant_of(v) is None}
+    (known := types.Types(Index(before))).infer_once()
+    try:
+        inferred = inference.infer(
+            model, strict=bool(known.is_strict), stale=stale, keep_dtypes=True
+        )
+    except inference.InferenceErrors as error:
+        raise GraphError(
+            f"it does not fit further on: {inference.reason(error)}. Choose sizes that the "
+            "weights of that node allow."
+        ) from None
+    by_value = {v: inferred[name_of(v)] for v in values_of(model.graph) if v.name in inferred}
+    if problem := types.channel_mismatch(stale, by_value):
+        raise GraphError(f"it does not fit further on: {problem}. Keep that size.")
+    for value in model.graph.outputs:
+        found = types.to_ir(by_value[value])[1] if value in by_value else None
+        if found is not None and value.shape is not None and len(found) == len(value.shape):
+            value.shape = ir.Shape(
+                new if isinstance(new, int) or str(old) == "None" else old
+                for old, new in zip(value.shape, found, strict=True)
+            )
+
+
+def _check_runs(before: ir.Model, model: ir.Model) -> None:
+    try:
+        agreement.first_run(model)
+    except GraphError as error:
+        try:
+            agreement.first_run(before)
+        except GraphError:
+            return  # made-up inputs tell nothing about this net
+        raise GraphError(f"{error} Choose sizes that the weights of that node allow.") from None

@@ -1,0 +1,269 @@
+"""`set_shape`: each row of a batch gives what the old model gave for it alone."""
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import netwright as nw
+from tests.graph.models import net, outputs, proto, refused
+from tests.operator_cases import run
+
+RNG = np.random.default_rng(0)
+
+
+def model(text, opset=18, **weights):
+    """Parse a graph. A list is an int64 constant, and a tuple the shape of a random weight."""
+    result = proto(f"g {text}", opset=opset, imports=', "my": 1')
+    for name, given in weights.items():
+        array = RNG.normal(size=given).astype("f") if isinstance(given, tuple) else given
+        result.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return result
+
+
+def draw(shape):
+    return RNG.normal(size=shape).astype("f")
+
+
+def shape_of(edited, name):
+    graph = edited.ir.graph
+    (value,) = {v for v in (*graph.inputs, *graph.outputs) if v.name == name}
+    return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+
+
+ATTENTION = model(
+    """(float[1,6,8] x) => (float[1,6,8] y) {
+    a = MatMul(x, w) b = Reshape(a, heads) c = Transpose<perm=[0,2,1,3]>(b) q = Reshape(c, merged)
+    k = Transpose<perm=[0,2,1]>(q) s = MatMul(q, k) t = Add(s, bias) p = Softmax(t) v = MatMul(p, q)
+    d = Reshape(v, apart) e = Transpose<perm=[0,2,1,3]>(d) y = Reshape(e, whole) }""",
+    w=(8, 8),
+    bias=(2, 1, 1),
+    heads=[1, 6, 2, 4],
+    merged=[2, 6, 4],
+    apart=[1, 2, 6, 4],
+    whole=[1, -1, 8],
+)
+BATCHED = {
+    "heads merged with the batch": ATTENTION,
+    "a flat view": model("(float[1,4,8] x) => (float[1,32] y) { y = Reshape(x, s) }", s=[1, -1]),
+    "Flatten": model("(float[1,4,2] x) => (float[1,8] y) { y = Flatten<axis=0>(x) }"),
+    "the batch after the length": model(
+        """(float[1,6,8] x) => (float[1,6,8] y) {
+        a = Transpose<perm=[1,0,2]>(x) b = Reshape(a, rows) c = Gemm(b, w) d = Reshape(c, heads)
+        q = Transpose<perm=[1,0,2]>(d) k = Transpose<perm=[1,2,0]>(d) s = MatMul(q, k)
+        v = MatMul(s, q) e = Transpose<perm=[1,0,2]>(v) f = Reshape(e, back)
+        y = Transpose<perm=[1,0,2]>(f) }""",
+        w=(8, 8),
+        rows=[6, 8],
+        heads=[6, 2, 4],
+        back=[6, 1, 8],
+    ),
+    "a merge that only a later node decides": model(
+        """(float[1,4,4] x) => (float[1,4,4] y) {
+        a = Transpose<perm=[1,0,2]>(x) b = Reshape(a, s) c = Transpose(b) d = MatMul(c, w)
+        y = Reshape(d, back) }""",
+        w=(4, 4),
+        s=[4, 4],
+        back=[1, 4, 4],
+    ),
+    "a class token": model(
+        """(float[1,3,4] x) => (float[1,5,4] y) {
+        a = Expand(token, s) y = Concat<axis=1>(a, token, x) }""",
+        token=(1, 1, 4),
+        s=[1, 1, 4],
+    ),
+    "a constant that two shapes share": model(
+        """(float[1,6] x) => (float[1,2,3] y) {
+        a = Reshape(x, s) b = Reshape(w, s) y = Mul(a, b) }""",
+        w=(6,),
+        s=[1, 2, 3],
+    ),
+    "first states": model(
+        """(float[1,5,3] x) => (float[1,4] y) {
+        a = Transpose<perm=[1,0,2]>(x) all, h = GRU<hidden_size=4>(a, w, r, , , h0)
+        y = Squeeze(h, zero) }""",
+        w=(1, 12, 3),
+        r=(1, 12, 4),
+        h0=(1, 1, 4),
+        zero=[0],
+    ),
+    "Resize and Slice": model(
+        """(float[1,2,3,3] x) => (float[1,1,6,6] y) {
+        a = Resize(x, , , sizes) y = Slice(a, starts, ends) }""",
+        sizes=[1, 2, 6, 6],
+        starts=[0, 0],
+        ends=[1, 1],
+    ),
+    "folded row numbers": model(
+        """(float[1,4] x) => (float[1,4] y) {
+        a = GatherND(x, picks) y = ScatterND(x, places, a) }""",
+        picks=[[[0, 3], [0, 1]]],
+        places=[[[0, 0], [0, 2]]],
+    ),
+    "both branches": model(
+        """(float[1,2,3] x, bool flag) => (float[1,6] y) { y = If(flag) <
+        then_branch = a () => (float[1,6] p) { p = Reshape(x, s) },
+        else_branch = b () => (float[1,6] q) { n = Neg(x) q = Reshape(n, s) }> }""",
+        s=[1, -1],
+    ),
+    "a loop": model(
+        """(float[1,2,3] x) => (float[1,6] y) { y = Loop(trips, , start) <body =
+        b (int64 i, bool go, float[1,6] sum) => (bool again, float[1,6] more) {
+        again = Identity(go) flat = Reshape(x, s) more = Add(sum, flat) }> }""",
+        trips=3,
+        start=(1, 6),
+        s=[1, 6],
+    ),
+    "a function": model(
+        """(float[1,2,3] x) => (float[1,6] y) { y = my.Flat(x) }
+        <domain: "my", opset_import: ["": 18]> Flat (v) => (w)
+        { s = Constant<value_ints=[1,-1]>() w = Reshape(v, s) }"""
+    ),
+    "a batch of four": model(
+        """(float[4,2,3] x) => (float[4,3,3] y) {
+        a = Reshape(x, rows) b = MatMul(a, w) c = Reshape(b, back) t = Expand(token, s)
+        y = Concat<axis=1>(t, c) }""",
+        w=(3, 3),
+        token=(1, 1, 3),
+        rows=[8, 3],
+        back=[4, 2, 3],
+        s=[4, 1, 3],
+    ),
+    "an old opset": model(
+        "(float[1,3] x) => (float[1,2,3] y) { a = Reshape(x, s) y = Concat<axis=1>(a, t) }",
+        opset=9,
+        s=[1, 1, -1],
+        t=(1, 1, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("title", BATCHED)
+def test_each_row_gives_what_it_gave_alone(title):
+    edited = nw.Net(source := BATCHED[title])
+    old, result = shape_of(edited, "x"), shape_of(edited, "y")
+    edited.set_shape("x", ["N", *old[1:]])
+    assert shape_of(edited, "y") == ["N", *result[1:]]
+    rows = [draw(old) for _ in range(5)]
+    for more in ({"flag": np.array(flag)} for flag in (True, False)) if "branch" in title else [{}]:
+        expected = np.concatenate([run(source, {"x": row, **more})["y"] for row in rows])
+        for count in 1, len(expected):
+            actual = outputs(edited, x=np.concatenate(rows)[:count], **more)["y"]
+            assert_allclose(actual, expected[:count], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[mean] m = ReduceMean(x, zero) y = Sub(x, m)", "node 'mean' would merge the rows"),
+        ("[soft] s = Softmax<axis=0>(x) y = Mul(x, s)", "node 'soft' would merge the rows"),
+        ("[first] y = Gather(x, zero)", None),  # which is x[arange(1)]
+        ("[drop] a = Squeeze(x, zero) y = Unsqueeze(a, zero)", "node 'drop' does not run"),
+        ("[left] y = MatMul(one, x)", "node 'left' does not run"),
+    ],
+)
+def test_a_batch_that_the_net_does_not_keep_apart_is_refused(text, message):
+    edited = nw.Net(model(f"(float[1,4] x) => (float[1,4] y) {{ {text} }}", zero=[0], one=(1, 1)))
+    if message is None:
+        edited.set_shape("x", ["N", 4])
+        assert_array_equal(outputs(edited, x=(x := draw((3, 4))))["y"], x)
+        return
+    with refused(edited, message):
+        edited.set_shape("x", ["N", 4])
+
+
+@pytest.mark.parametrize("shape", [[2, "width"], [2, 5], ["N", 4]])
+def test_an_axis_that_a_weight_fixes_is_refused(shape):
+    text = "(float[2,4] x) => (float[2,3] y) { [dense] a = MatMul(x, w) [shift] y = Add(a, b) }"
+    edited = nw.Net(model(text, w=(4, 3), b=(2, 3)))
+    with refused(edited, r"'shift'.*'b' \[2, 3\]" if "N" in shape else r"'dense'.*'w' \[4, 3\]"):
+        edited.set_shape("x", shape)
+
+
+def test_a_length_and_a_batch_are_freed_in_either_order_and_fixed_again():
+    x = draw((3, 5, 8))
+    a = (x @ nw.Net(ATTENTION).weight("w")).reshape(3, 5, 2, 4).transpose(0, 2, 1, 3)
+    scores = np.exp((s := a @ a.swapaxes(2, 3)) - s.max(-1, keepdims=True))
+    expected = (scores / scores.sum(-1, keepdims=True) @ a).transpose(0, 2, 1, 3).reshape(3, 5, 8)
+    for steps in [[1, "S", 8], ["N", "S", 8]], [[None, None, 8], [3, 5, 8]], [[3, 5, 8]]:
+        edited = nw.Net(ATTENTION)
+        for shape in steps:
+            edited.set_shape("x", shape)
+        assert shape_of(edited, "x") == shape
+        assert_allclose(outputs(edited, x=x)["y"], expected, atol=1e-4)
+
+
+def test_the_height_and_width_that_were_merged_come_apart_rightly():
+    text = """(float[1,2,4,4] x) => (float[1,2,4,4] y) {
+        a = Reshape(x, flat) b = Softmax(a) y = Reshape(b, image) }"""
+    edited = nw.Net(model(text, flat=[1, 2, 16], image=[1, 2, 4, 4]))
+    edited.set_shape("x", ["N", 2, "H", "W"])
+    x = draw((2, 2, 3, 5))
+    assert_allclose(
+        outputs(edited, x=x)["y"], np.exp(x) / np.exp(x).sum((2, 3), keepdims=True), 1e-5
+    )
+    assert shape_of(edited, "y") == ["N", 2, "H", "W"]
+
+
+def test_positions_are_counted_anew_with_a_warning():
+    text = "(float[1,4,2] x) => (float[1,4,2] y) { [where] p = Gather(table, at) y = Add(x, p) }"
+    edited = nw.Net(model(text, table=(6, 2), at=[[0, 1, 2, 3]]))
+    with pytest.warns(UserWarning, match="node 'where'"):
+        edited.set_shape("x", [1, "tokens", 2])
+    x = draw((1, 6, 2))
+    assert_array_equal(outputs(edited, x=x)["y"], x + edited.weight("table"))
+
+
+def test_another_input_follows_only_if_it_must():
+    edited = net("""g (float[1,2] x, float[1,3] extra, float[1,5] gain) => (float[1,5] y) {
+        a = Concat<axis=1>(x, extra) y = Mul(a, gain) }""")
+    edited.set_shape("x", ["N", 2])
+    assert [shape_of(edited, name) for name in edited.inputs] == [["N", 2], ["N", 3], [1, 5]]
+    edited.set_shape("gain", ["N", 5])
+    edited.set_shape("extra", [7, 3])
+    assert [shape_of(edited, name)[0] for name in (*edited.inputs, "y")] == [7] * 4
+    for name, width in ("x", 2), ("extra", 3), ("gain", 5):
+        edited.set_shape(name, [2, width])
+    feeds = {"x": draw((2, 2)), "extra": draw((2, 3)), "gain": draw((2, 5))}
+    expected = np.hstack([feeds["x"], feeds["extra"]]) * feeds["gain"]
+    assert_array_equal(outputs(edited, **feeds)["y"], expected)
+
+
+def test_fixing_declares_the_outputs_and_refuses_what_cannot_run():
+    text = "(float[N,1,H,W] x) => (float[N,2,A,B] y) { y = Conv<strides=[2,2]>(x, w) }"
+    edited = nw.Net(model(text, w=(2, 1, 3, 3)))
+    for shape, message in [([1, 2, 9, 9], "Conv"), ([1, 9], "4 axes"), ("N", "Give sizes")]:
+        with refused(edited, message):
+            edited.set_shape("x", shape)
+    node = edited.producer("y")
+    edited.set_shape("x", [4, 1, 9, 7])
+    assert shape_of(edited, "y") == [4, 2, 4, 3]
+    edited.rename(node, "still ours")
+    split = nw.Net(model("(float[N] x) => (float[M,3] y) { y = Reshape(x, s) }", s=[-1, 2]))
+    with refused(split, "Reshape"):
+        split.set_shape("x", [5])
+
+
+def test_a_net_that_cannot_be_run_is_not_freed():
+    edited = nw.Net(model("(float[1,4] x) => (float[1,4] y) { y = my.Unknown(x) }"))
+    with refused(edited, "checked by running"):
+        edited.set_shape("x", ["N", 4])
+    edited.replace_input("x", lambda op, x: op.Neg(x), shape=["N", 4])
+
+
+def test_a_new_input_frees_its_batch_through_the_net():
+    def scaled(op, image):
+        return op.Div(op.Cast(op.Transpose(image, perm=[0, 2, 1]), to="float32"), 255)
+
+    edited, image = nw.Net(BATCHED["a flat view"]), RNG.integers(256, size=(3, 8, 4), dtype="u1")
+    edited.replace_input("x", scaled, name="image", dtype="uint8", shape=[None, 8, 4])
+    assert_allclose(
+        outputs(edited, image=image)["y"], image.swapaxes(1, 2).reshape(3, 32) / 255, 1e-6
+    )
+    mixing = net("g (float[1,4] x) => (float[1,4] y) <int64 a = {0}> { [total] y = CumSum(x, a) }")
+    with refused(mixing, "'total' would merge"):
+        mixing.replace_input("x", lambda op, x: op.Neg(x), name="z", shape=["N", 4])
+    assert mixing.consumers("x")[0].name == "total"
+    fixed = nw.Net(model("(float[1,4] x) => (float[4] y) { y = Squeeze(x, a) }", a=[0]))
+    with pytest.warns(UserWarning, match=r"only with shape \[1,4\]"):
+        fixed.replace_input("x", lambda op, x: op.Neg(x), shape=["N", 4])
