@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 
+import netwright as nw
 from tests.graph.models import proto
 from tests.operator_cases import run
 
@@ -40,6 +41,10 @@ def batches(count=16, seed=0, dtype=np.float32):
         }
         for n in range(count)
     ]
+
+
+def export(model, folder, **options):
+    return nw.export(nw.Net(model), path := folder / "a.onnx", **options), path
 
 
 def error(original, path, samples):

@@ -7,14 +7,12 @@ from onnxruntime.quantization import quantize_dynamic
 
 import netwright as nw
 from netwright.errors import ArgumentError, ExportError
-from tests.exporter.models import batches, error, mlp, normal, with_weights
+from tests.exporter.models import batches, error, export, mlp, normal, with_weights
 from tests.operator_cases import run
 
+pytestmark = pytest.mark.usefixtures("no_costs")
+
 PARAMETERS = 64 * 128 + 96 * 128 + 96 * 48
-
-
-def export(model, folder, **options):
-    return nw.export(nw.Net(model), path := folder / "a.onnx", **options), path
 
 
 def bits_of(report):
@@ -85,8 +83,8 @@ def test_a_metric_replaces_the_distance(tmp_path):
         pairs = zip(expected, actual, strict=True)
         return np.mean([e["y"].argmax(1) != a["y"].argmax(1) for e, a in pairs])
 
-    report, path = export(mlp(), tmp_path, max_error=0.05, samples=batches(), metric=changed)
-    outputs = ([run(model, batch) for batch in batches()] for model in (mlp(), onnx.load(path)))
+    report, path = export(mlp(), tmp_path, max_error=0.05, samples=batches(32), metric=changed)
+    outputs = ([run(model, batch) for batch in batches(32)] for model in (mlp(), onnx.load(path)))
     assert report.error == changed(*outputs) <= 0.05
     assert report.size < PARAMETERS * 1.2
 
@@ -110,7 +108,7 @@ def test_masks_infinities_and_excluded_weights_stay_exact(tmp_path):
         export(with_weights(text, weights), tmp_path, bits=4, exclude=["kept_w"])
 
 
-def test_a_tied_table_is_rounded_once_and_unread_rows_are_kept(tmp_path):
+def test_a_tied_table_is_quantised_once_and_unread_rows_are_kept(tmp_path):
     text = """g (int64[N] ids) => (float[N,64] rows, float[N,500] scores) {
         rows = Gather(table, ids)  head = Transpose(table)  scores = MatMul(rows, head) }"""
     model = with_weights(text, {"table": normal(500, 64)})
@@ -121,7 +119,7 @@ def test_a_tied_table_is_rounded_once_and_unread_rows_are_kept(tmp_path):
     assert error(model, path, [{"ids": np.arange(100, 500)}]) < 0.033
 
 
-def test_a_weight_in_a_subgraph_is_rounded(tmp_path):
+def test_a_weight_in_a_subgraph_is_quantised(tmp_path):
     text = """g (float[N,64] x, bool flag) => (float[N,256] y) {
         y = If(flag) <then_branch = yes () => (float[N,256] t) { t = MatMul(x, inner) },
             else_branch = no () => (float[N,256] e) { e = MatMul(x, outer) }> }"""

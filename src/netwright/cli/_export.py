@@ -1,12 +1,14 @@
 """The export command."""
 
+from collections.abc import Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import netwright
-from netwright._extras import needs_extra
+from netwright._io.kinds import kind_of
 from netwright.cli._paths import check_distinct, require_net
 from netwright.cli._terminal import progress, show, show_json
 from netwright.errors import ArgumentError
@@ -14,20 +16,54 @@ from netwright.errors import ArgumentError
 app = typer.Typer()
 
 
+class Objective(StrEnum):
+    size = "size"
+    speed = "speed"
+
+
+class Metric(StrEnum):
+    accuracy = "accuracy"
+
+
 @app.command(context_settings={"allow_extra_args": True})
 def export(
     context: typer.Context,
-    model: Annotated[Path, typer.Argument(help="An ONNX model or a Caffe2 net.")],
+    model: Annotated[
+        Path, typer.Argument(help="An ONNX model, a Caffe2 net or a Transformers folder.")
+    ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The .onnx file, or a folder to stay Caffe2.")
+        Path,
+        typer.Option(
+            "--output", "-o", help="The .onnx file, or a folder for Caffe2 and Transformers."
+        ),
     ],
     max_error: Annotated[
         float | None, typer.Option(help="The error to stay within. Needs --samples.")
     ] = None,
     bits: Annotated[int | None, typer.Option(help="One width for all: 2 to 8, or 16.")] = None,
+    optimize: Annotated[
+        Objective, typer.Option(help="Find the smallest file, or the fastest.")
+    ] = Objective.size,
     samples: Annotated[
         list[Path] | None,
-        typer.Option(help="One or more .npz files, each a batch of real inputs by name."),
+        typer.Option(
+            help="One or more .npz files, each a batch of real inputs by name. For a Transformers "
+            "folder, also text files with one text a line."
+        ),
+    ] = None,
+    metric: Annotated[
+        Metric | None, typer.Option(help="Measure the loss of top-1 accuracy. Needs --labels.")
+    ] = None,
+    labels: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="The name of the class numbers in each --samples file, or .npy files of them: "
+            "one for each batch, or one for all."
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Outputs to keep, with commas between."),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -39,16 +75,18 @@ def export(
         list[str] | None, typer.Option(help="A weight to keep exact; * is a wildcard. Repeatable.")
     ] = None,
     opset: Annotated[int | None, typer.Option(help="The ONNX opset to convert to.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw size against error here.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw size, or time, against error here.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Shrink a model, losslessly unless told otherwise.
+    """Make a model smaller or faster; losslessly, unless told otherwise.
 
     \b
     Example: netwright export model.onnx -o small.onnx --max-error 0.02 --samples batch*.npz
-    Example: netwright export model.onnx -o small.onnx --bits 8
+    Example: netwright export model.onnx -o fast.onnx --bits 8 --optimize speed
     """
-    from netwright.cli._samples import read_batch, read_shapes
+    from netwright.cli._samples import read_batch, read_shapes, read_texts, take_labels
 
     if context.args and not samples:
         raise typer.BadParameter(f"{context.args[0]!r} is one argument too many.")
@@ -56,36 +94,98 @@ def export(
         raise typer.BadParameter(
             "it needs --samples, and excludes --bits.", param_hint="--max-error"
         )
-    files, shapes = [*(samples or ()), *map(Path, context.args)], read_shapes(shape or ())
-    require_net(model)
-    check_distinct(output, model, *files)
+    if (metric or labels) and not samples:
+        raise typer.BadParameter("they need --samples.", param_hint="--metric and --labels")
+    if optimize is Objective.speed and max_error is None and bits is None:
+        raise typer.BadParameter("speed needs --max-error or --bits.", param_hint="--optimize")
+    files, label_options = _sorted_out(samples or [], labels or [], context.args)
+    shapes = read_shapes(shape or ())
+    is_pretrained = any(Path(model, f"{s}config.json").is_file() for s in ("", "adapter_"))
+    if not is_pretrained and kind_of(model) != "pickle":  # the exporter has advice on those
+        require_net(model)
+    check_distinct(output, model, *files, *map(Path, label_options))
     if plot is not None:
-        with needs_extra("--plot"):
-            from netwright.exporter._internal import check_target
-        check_target(plot)
-        if not files:
-            raise ArgumentError("--plot draws a measured error. Give --samples too.")
-    try:
-        with progress() as update:
-            report = netwright.export(
+        _check_plot(plot, files)
+    with progress() as update:
+        if is_pretrained:
+            _refuse_for_folder(context, "metric", "labels", "outputs", "shape", "exclude", "opset")
+            items = [
+                item
+                for file in files
+                for item in ([read_batch(file)] if file.suffix == ".npz" else read_texts(file))
+            ]
+            from netwright.integrations._internal import export_folder
+
+            report = export_folder(
                 model,
                 output,
-                samples=[read_batch(file) for file in files] or None,
+                samples=items if files else None,
                 max_error=max_error,
                 bits=bits,
-                exclude=exclude or (),
-                opset=opset,
-                shapes=shapes,
+                optimize=optimize.value,
                 progress=update,
             )
-    except ArgumentError as error:
-        message = str(error)
-        for number, file in enumerate(files):
-            message = message.replace(f"samples[{number}]", str(file))
-        raise ArgumentError(message) from None
+        else:
+            batches = [read_batch(file) for file in files]
+            classes = None
+            if metric or labels:
+                classes = take_labels(label_options or ["labels"], batches)
+            try:
+                report = netwright.export(
+                    model,
+                    output,
+                    samples=batches or None,
+                    max_error=max_error,
+                    bits=bits,
+                    optimize="speed" if optimize is Objective.speed else "size",
+                    metric=None if classes is None else "accuracy",
+                    labels=classes,
+                    outputs=",".join(outputs).split(",") if outputs else None,
+                    exclude=exclude or (),
+                    opset=opset,
+                    shapes=shapes,
+                    progress=update,
+                )
+            except ArgumentError as error:
+                raise _naming_files(error, files) from None
     if plot is not None:
         report.plot(plot)
     if as_json:
         show_json(report.to_dict())
     else:
         show(str(report))
+
+
+def _sorted_out(
+    samples: Sequence[Path], labels: Sequence[str], extras: Sequence[str]
+) -> tuple[list[Path], list[str]]:
+    """Give the further files of a shell's `*.npz` and `*.npy` to their options."""
+    more_labels = [name for name in extras if labels and name.endswith(".npy")]
+    more_samples = [Path(name) for name in extras if name not in more_labels]
+    return [*samples, *more_samples], [*labels, *more_labels]
+
+
+def _check_plot(plot: Path, files: Sequence[Path]) -> None:
+    from netwright.exporter._internal import check_target
+
+    check_target(plot)
+    if not files:
+        raise ArgumentError("--plot draws a measured error. Give --samples too.")
+
+
+def _refuse_for_folder(context: typer.Context, *options: str) -> None:
+    for name in options:
+        if context.params[name]:
+            raise typer.BadParameter(
+                "it is not for a Transformers folder. Export that first, and then its "
+                "onnx/model.onnx.",
+                param_hint=f"--{name}",
+            )
+
+
+def _naming_files(error: ArgumentError, files: Sequence[Path]) -> ArgumentError:
+    message = str(error)
+    for number, file in enumerate(files):
+        message = message.replace(f"samples[{number}]", str(file))
+        message = message.replace(f"labels[{number}]", f"the array of labels for {file}")
+    return ArgumentError(message)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,14 @@ import onnx_ir as ir
 
 from netwright._io.files import StrPath
 from netwright.errors import ArgumentError
-from netwright.exporter._capture._source import Source, keeping, open_source, size_of
+from netwright.exporter._capture._source import (
+    Source,
+    from_torch,
+    keeping,
+    open_source,
+    quantisable,
+    size_of,
+)
 from netwright.exporter._schemes import SCHEMES
 from netwright.exporter._search._accuracy import Accuracy
 from netwright.exporter._search._calibration import Progress
@@ -116,8 +124,13 @@ def _run(source: Source, path: Path, goal: Goal, progress: Progress | None) -> R
 
         kind = Caffe2Target
     kind.check(path)
+    source = quantisable(source) if goal.is_lossy else source
     target, progress = kind(path, source), progress or (lambda stage, done, total: None)
-    return write(propose(source, target.schemes(goal), goal, progress), target, progress)
+    proposal = propose(source, target.schemes(goal), goal, progress)
+    report = write(proposal, target, progress)
+    for doubt in proposal.doubts:
+        warnings.warn(f"{path}: {doubt}.", stacklevel=3)
+    return report
 
 
 def _names(names: Iterable[str]) -> list[str]:
@@ -159,8 +172,8 @@ def _check_metric(metric: object, samples: object, labels: object) -> None:
         raise ArgumentError('labels are only for metric="accuracy". Pass that, or leave them out.')
 
 
-def _checked_labels(labels: Iterable[Any], batches: int) -> list[np.ndarray]:
-    found = [np.asarray(a.numpy(force=True) if hasattr(a, "detach") else a) for a in labels]
+def _checked_labels(labels: Iterable[object], batches: int) -> list[np.ndarray]:
+    found = [np.asarray(from_torch(item)) for item in labels]
     if len(found) != batches:
         raise ArgumentError(
             f"labels has {len(found):,} items, but samples has {batches:,}. Give one array of "

@@ -4,29 +4,35 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx.index import Index
+from netwright._onnx.passes import prune, with_outputs
+from netwright._onnx.runtime import Session
 from netwright._onnx.serde import SparseTensor
 from netwright._onnx.storage import stored_size
 from netwright._onnx.tensors import constants, digest, duplicates
 from netwright._onnx.walk import (
+    ancestors,
+    computed_from_inputs,
     constant_of,
     detach,
     drop_weight,
+    is_random,
     name_of,
     nested_graphs,
-    prune,
     tensor_slots,
 )
+from netwright.errors import GraphError
 
-_SMALLEST_TRANSPOSE = 256  # bytes; below, the node costs more than the copy
+_SMALLEST = 256  # bytes; below, a rewrite costs about what it saves
 
 
 def shrink(model: ir.Model) -> dict[str, str]:
-    """Drop what is dead, and keep equal or transposed weights once.
+    """Drop what is dead, keep equal or transposed weights once, and fold QuantizeLinear.
 
     Return the name of the weight that stands in for each one that went.
     """
     merged = {}
     prune(model)
+    _fold_quantisers(model)
     index = Index(model)  # unique names let a weight move out of its subgraph
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for copy, original in duplicates(_replaceable(model, root)).items():
@@ -44,6 +50,39 @@ def shrink(model: ir.Model) -> dict[str, str]:
     return {name: transposed.get(kept, kept) for name, kept in merged.items()} | transposed
 
 
+def _fold_quantisers(model: ir.Model) -> None:
+    """Store the codes of each weight that only QuantizeLinear reads, as after training with it."""
+    nodes = [node for node in model.graph if node.op_type == "QuantizeLinear" and not node.domain]
+    if not nodes:
+        return
+    certain, dynamic = _replaceable(model, model.graph), computed_from_inputs(model.graph)
+    sources = {n: ancestors(n.outputs) for n in nodes if n.outputs[0] not in dynamic}
+    inside = {value.producer() for values in sources.values() for value in values}
+
+    def is_fixed(value: ir.Value) -> bool:
+        node = value.producer()
+        return value in certain or (node is not None and not is_random(model, node))
+
+    def freed(values: set[ir.Value]) -> int:
+        own = [v for v in values if v in certain and inside.issuperset(v.consumers())]
+        return sum(certain[value].nbytes for value in own)
+
+    gains = {n.outputs[0]: freed(own) for n, own in sources.items() if all(map(is_fixed, own))}
+    codes = [v for v, gain in gains.items() if gain >= _SMALLEST and not v.is_graph_output()]
+    if not codes:
+        return
+    part = with_outputs(model, codes)
+    part.graph.inputs[:] = [value for value in part.graph.inputs if value.is_initializer()]
+    try:
+        arrays = Session(part, optimise=False).run({})
+    except GraphError:
+        return
+    for value in codes:
+        if (tensor := ir.tensor(arrays[name_of(value)])).nbytes < gains[value]:
+            _to_weight(model, value, tensor)
+    prune(model)
+
+
 def _replaceable(model: ir.Model, root: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
     """Return the weights whose values are certain: a caller can feed one that is an input."""
     return {
@@ -58,9 +97,13 @@ def hoist(model: ir.Model, value: ir.Value) -> None:
     """Turn a Constant's output, or a subgraph's weight, into a weight of the main graph."""
     if value.is_initializer() and value.graph is model.graph:
         return
-    tensor, node = constant_of(value), value.producer()
+    tensor = constant_of(value)
     assert tensor is not None
-    if node is None:
+    _to_weight(model, value, tensor)
+
+
+def _to_weight(model: ir.Model, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    if (node := value.producer()) is None:
         drop_weight(value)
     else:
         _release(node, value)
@@ -89,7 +132,7 @@ def _share_transposes(model: ir.Model, index: Index) -> dict[str, str]:
         for value, tensor in _replaceable(model, model.graph).items()
         if len(tensor.shape) == 2
         and tensor.dtype.name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8")
-        and tensor.nbytes >= _SMALLEST_TRANSPOSE
+        and tensor.nbytes >= _SMALLEST
         and not value.is_graph_output()
     }
     kept: dict[tuple[object, ...], list[ir.Value]] = {}

@@ -18,6 +18,7 @@ from netwright._onnx.passes import with_outputs
 from netwright._onnx.walk import ancestors, name_of, opset_of, tensor_slots
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ExportError
+from netwright.exporter import _bfloat16
 from netwright.exporter._capture._torch import capture_module
 from netwright.graph import Net
 from netwright.graph._internal import dialect_of
@@ -36,6 +37,7 @@ class Source:
     shapes: Shapes = field(default_factory=dict)  # of inputs that are generated
     timed: Mapping[str, object] | None = None  # the call whose time counts, if not a sample
     is_opset_fixed: bool = False
+    was_bfloat16: bool = False
 
 
 def open_source(
@@ -63,8 +65,12 @@ def open_source(
         )
     if dialect_of(net.ir).is_onnx:
         found = Source(net.ir, batches, size_of(net.ir, file), file)
+        if (wide := _bfloat16.computing_in_float32(net.ir)) is not None:
+            found = replace(found, model=wide, file=None, was_bfloat16=True)
+            found.notes.append("ONNX Runtime lacks bfloat16, so the file takes and gives float32")
+            batches = [{name: _wide(array) for name, array in b.items()} for b in batches]
         if opset is not None and opset != net.opset:
-            found.model, found.file = converted(net.ir, opset), None
+            found.model, found.file = converted(found.model, opset), None
             found.notes.append(f"converted from opset {net.opset} to {opset}, as asked")
     else:
         from netwright.exporter._capture._caffe2 import lowered
@@ -74,6 +80,12 @@ def open_source(
     found.batches = [feeds.checked(found.model, b, f"samples[{n}]") for n, b in enumerate(batches)]
     found.shapes, found.is_opset_fixed = shapes, opset is not None
     return found
+
+
+def quantisable(source: Source) -> Source:
+    """Return the source with its bfloat16 weights as float32, which is what schemes take."""
+    wide = _bfloat16.with_wide_weights(source.model)
+    return source if wide is None else replace(source, model=wide, was_bfloat16=True)
 
 
 def keeping(source: Source, outputs: Sequence[str]) -> Source:
@@ -132,7 +144,21 @@ def _by_name(net: Net, batch: Any, number: int) -> dict[str, Any]:
                 "Give one for each input, without labels."
             )
         batch = dict(zip(net.inputs, items, strict=True))
-    return {n: a.numpy(force=True) if hasattr(a, "detach") else a for n, a in batch.items()}
+    return {name: from_torch(item) for name, item in batch.items()}
+
+
+def from_torch(item: Any) -> object:
+    """Return a tensor as an array, and anything else as it is."""
+    if not hasattr(item, "detach"):
+        return item
+    if str(item.dtype) == "torch.bfloat16":
+        return item.float().numpy(force=True).astype(ir.DataType.BFLOAT16.numpy())
+    return item.numpy(force=True)
+
+
+def _wide(item: object) -> object:
+    is_narrow = isinstance(item, np.ndarray) and item.dtype.name == "bfloat16"
+    return np.asarray(item, np.float32) if is_narrow else item
 
 
 def size_of(model: ir.Model, file: Path | None = None) -> int:

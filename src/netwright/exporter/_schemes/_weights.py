@@ -18,7 +18,7 @@ from netwright.errors import ArgumentError
 from netwright.exporter._lossless import hoist
 from netwright.exporter._spill import Spill
 
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, ir.DataType.BFLOAT16)
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _FEWEST_ELEMENTS = 128
 _REARRANGING = {"Reshape", "Slice", "Expand", "Squeeze", "Unsqueeze", "Concat", "Split", "Pad"}
 _REARRANGING |= {"Tile", "Flatten", "Transpose"}
@@ -131,7 +131,8 @@ def find(model: ir.Model, excluded: set[str]) -> tuple[list[Weight], dict[str, s
         if value.name in excluded:
             exact[name_of(value)] = "exclude names it"
         elif not _is_matrix(tensor):
-            continue
+            if tensor.dtype == ir.DataType.BFLOAT16 and tensor.size >= _FEWEST_ELEMENTS:
+                exact[name_of(value)] = "it is read as bfloat16"
         elif isinstance(weight := _study(value, tensor, dynamic), str):
             exact[name_of(value)] = weight
         else:
@@ -152,8 +153,6 @@ def _is_matrix(tensor: ir.TensorProtocol) -> bool:
 
 def _looks_exact(array: np.ndarray) -> bool:
     """Tell masks and tables of whole numbers, whose values mean more than their size."""
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
     with np.errstate(over="ignore"):
         if not np.isfinite(array.astype(np.float32, copy=False)).all():
             return True

@@ -11,6 +11,8 @@ from netwright.exporter._search._metrics import (
     Metric,
     Outputs,
     Result,
+    are_probabilities,
+    as_logits,
     magnification,
     too_few,
 )
@@ -26,7 +28,7 @@ class Accuracy(Metric):
     name = "loss of top-1 accuracy"
 
     def __init__(self, labels: Sequence[np.ndarray]) -> None:
-        self._labels, self._validated = labels, 0
+        self._labels, self._validated, self._are_probabilities = labels, 0, True
 
     def split(self, count: int) -> tuple[list[int], list[int]]:
         """Counting answers takes many more samples than calibrating does."""
@@ -53,11 +55,14 @@ class Accuracy(Metric):
                 f"{name!r}, of shape {list(expected[name].shape)}. Give one class number for each "
                 "row of scores, or put the scores first in outputs."
             )
-        real = own[own != _IGNORED]
-        if scores.dtype.kind == "f" and ((real < 0) | (real >= scores.shape[-1])).any():
+        if scores.dtype.kind != "f":
+            return
+        self._are_probabilities &= are_probabilities(scores)
+        real, classes = own[own != _IGNORED], max(2, scores.shape[-1])
+        if ((real < 0) | (real >= classes)).any():
             raise ArgumentError(
                 f"{where} has classes {real.min()} to {real.max()}, but {name!r} scores "
-                f"{scores.shape[-1]}. Number them from 0; {_IGNORED} marks what to ignore."
+                f"{classes}. Number them from 0; {_IGNORED} marks what to ignore."
             )
 
     def _own(self, expected: Outputs) -> np.ndarray:
@@ -78,6 +83,10 @@ class Accuracy(Metric):
             old, new = before[:, 0], after[:, 0]
             reach = np.where(old != new, 1, np.inf)
         else:
+            if self._are_probabilities:
+                before, after = as_logits(before), as_logits(after)
+            if before.shape[1] == 1:  # one score, for two classes
+                before, after = (np.pad(a, [(0, 0), (1, 0)]) for a in (before, after))
             old, new = before.argmax(1), after.argmax(1)
             margins, now = (
                 np.take_along_axis(a, old[:, None], 1) - a.astype(np.float64)
@@ -112,6 +121,10 @@ class Accuracy(Metric):
         needed = math.ceil(_margin(0) / (budget or 1) / _VALIDATING)
         return [too_few(self._validated, budget, needed)]
 
+    def remarks(self, unseen: Sequence[Outputs], budget: float) -> list[str]:
+        others = list(unseen[0])[1:]
+        return [f"the budget does not cover the other outputs, {others}"] if others else []
+
 
 def _margin(events: int | np.integer) -> float:
     """Return how far above a count of rare events its expectation may lie (the score bound)."""
@@ -119,13 +132,11 @@ def _margin(events: int | np.integer) -> float:
 
 
 def _class_scores(scores: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
-    """Return the scores as [*labels.shape, classes], or the class numbers as [*labels.shape, 1]."""
+    """Return the scores as [*labels.shape, classes], where class numbers count as one."""
+    if scores.size == labels.size and len(scores) == len(labels):
+        return scores.reshape(*labels.shape, 1)
     if scores.dtype.kind != "f":
-        return scores.reshape(*labels.shape, 1) if scores.size == labels.size else None
-    if scores.size == labels.size and scores.shape[0] == len(labels):
-        scores = scores.reshape(*labels.shape, 1)  # one logit or probability, for two classes
-        middle = 0.5 if scores.size and scores.min() >= 0 and scores.max() <= 1 else 0.0
-        return np.concatenate([np.full_like(scores, middle), scores], axis=-1)
+        return None
     if scores.shape[:-1] == labels.shape:
         return scores
     if scores.shape[:1] + scores.shape[2:] == labels.shape:  # classes second, as in segmentation

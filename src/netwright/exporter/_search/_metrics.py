@@ -25,6 +25,7 @@ MetricFunction = Callable[[list[Any], list[Any]], float]
 _DOUBT, _SLACK = 3, 1.05
 # A budget that allows this many changed answers among the samples can be measured by counting.
 COUNTABLE = 16
+_UNSEEN = 0.375  # of the samples
 
 
 class Outputs(dict[str, Any]):
@@ -103,6 +104,20 @@ class Metric:
         """Return warnings on what the samples could not show."""
         return []
 
+    def remarks(self, unseen: Sequence[Outputs], budget: float) -> list[str]:
+        """Return notes on outputs of whole numbers, whose changes can only be counted."""
+        counts = {
+            name: sum(outputs[name].size for outputs in unseen)
+            for name, first in unseen[0].items()
+            if isinstance(first, np.ndarray) and first.dtype.kind in "biu"
+        }
+        return [
+            f"{count:,} validation elements of {name!r} are too few to count a share of "
+            f"{budget:g}. Give samples with {math.ceil(COUNTABLE / budget / _UNSEEN):,} or more"
+            for name, count in counts.items()
+            if 0 < count * budget < COUNTABLE / 2
+        ][:1]
+
 
 @dataclass
 class Custom(Metric):
@@ -155,7 +170,7 @@ class Custom(Metric):
     def doubts(self, budget: float) -> list[str]:
         if not self._too_few or self._is_smooth:
             return []
-        return [too_few(self._too_few, budget, math.ceil(COUNTABLE / (budget or 1) / 0.375))]
+        return [too_few(self._too_few, budget, math.ceil(COUNTABLE / (budget or 1) / _UNSEEN))]
 
 
 def magnification(answers: int, budget: float) -> float:
@@ -178,14 +193,33 @@ def _answers(outputs: Batch) -> int:
     return min((math.prod(a.shape[: max(1, a.ndim - 1)]) for a in arrays), default=0)
 
 
+def are_probabilities(scores: np.ndarray) -> bool:
+    return bool(((scores >= 0) & (scores <= 1)).all())
+
+
+def as_logits(shares: np.ndarray) -> np.ndarray:
+    """Undo a sigmoid. Near 0 and 1 it hides how large a change is."""
+    clipped = shares.astype(np.float64).clip(1e-30, 1 - 1e-7)
+    logits: np.ndarray = np.log(clipped / (1 - clipped))
+    return logits
+
+
+def _moved(before: np.ndarray, after: np.ndarray, factor: float) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        if factor > 1 and are_probabilities(before) and are_probabilities(after):
+            old, new = as_logits(before), as_logits(after)
+            moved = (1 / (1 + np.exp(-old - factor * (new - old)))).astype(after.dtype)
+        else:
+            moved = before + factor * (after - before)
+    return np.where(np.isfinite(moved), moved, after)
+
+
 def _magnified(result: Result, factor: float) -> Result:
     def actual() -> Batch:
         expected, found = result.expected(), dict(result.actual())
         for name, array in found.items():
             if isinstance(array, np.ndarray) and array.dtype.kind == "f":
-                with np.errstate(all="ignore"):
-                    moved = expected[name] + factor * (array - expected[name])
-                found[name] = np.where(np.isfinite(moved), moved, array)
+                found[name] = _moved(expected[name], array, factor)
         return found
 
     return Result(result.sums, result.tally, result.expected, actual)

@@ -1,7 +1,6 @@
 """From a source, schemes and a goal to the plans that the next stage writes and verifies."""
 
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -41,6 +40,10 @@ class Goal:
     metric: Metric = field(default_factory=Metric)
     exclude: Sequence[str] = ()
 
+    @property
+    def is_lossy(self) -> bool:
+        return self.bits is not None or self.max_error is not None
+
 
 @dataclass
 class Proposal:
@@ -54,6 +57,7 @@ class Proposal:
     is_estimate: bool  # the evaluator's inputs were generated
     kept_exact: dict[str, str]  # why, by name
     notes: list[str]
+    doubts: list[str]  # notes on what the samples could not show; these are warnings too
     plans: list[Plan] = field(default_factory=list)
     rivals: list[Plan] = field(default_factory=list)  # fixed widths, whose files may be smaller
     tried: list[tuple[Plan, float]] = field(default_factory=list)
@@ -64,12 +68,6 @@ def propose(
     source: Source, kinds: Sequence[type[Scheme]], goal: Goal, progress: Progress
 ) -> Proposal:
     return _Planner(source, kinds, goal, progress).proposal
-
-
-def warn(notes: list[str], text: str) -> None:
-    """Put a limit of the measurement in the report, and tell whoever does not read that."""
-    notes.append(text)
-    warnings.warn(f"export: {text}.", stacklevel=2)
 
 
 def unmet(budget: float, best: float, cause: str) -> ExportError:
@@ -85,13 +83,13 @@ class _Planner:
     ) -> None:
         self.source, self.goal, self.progress = source, goal, progress
         self.notes = list(source.notes)
-        is_lossy = goal.bits is not None or goal.max_error is not None
+        self.doubts: list[str] = []
         model = copy_model(source.model)
         excluded = _weights.matching(goal.exclude, [*map(name_of, constants(all_graphs(model)))])
         merged = _lossless.shrink(model)
         excluded |= {kept for name, kept in merged.items() if name in excluded}
         lossless = copy_model(model)
-        for kind in kinds if is_lossy else ():
+        for kind in kinds if goal.is_lossy else ():
             kind.prepare(model)
         self.model, (weights, kept_exact) = model, _weights.find(model, excluded)
         evaluator, is_estimate = self._evaluator()
@@ -102,7 +100,7 @@ class _Planner:
         self.schemes = [kind(workload) for kind in kinds]
         self.weights = weights
         self.candidates = Candidates(model, weights, self.schemes)
-        self.objective = OBJECTIVES[goal.optimize if is_lossy else "size"](
+        self.objective = OBJECTIVES[goal.optimize if goal.is_lossy else "size"](
             weights, self.schemes, workload
         )
         self.workload = workload
@@ -115,6 +113,7 @@ class _Planner:
             is_estimate,
             kept_exact,
             self.notes,
+            self.doubts,
         )
         if goal.max_error is not None:
             self._within(goal.max_error)
@@ -127,16 +126,13 @@ class _Planner:
         if source.batches:
             self.progress("running the original", 0, 1)
             evaluator = Evaluator(source.model, source.batches, goal.metric)
-            is_lossless = goal.bits is None and goal.max_error is None
-            if is_lossless or not evaluator.is_blind:
-                if evaluator.blank_outputs and not is_lossless:
-                    blank = _listed(sorted(evaluator.blank_outputs))
-                    warn(self.notes, f"{blank} is empty or NaN on every sample, so not measured")
+            if not goal.is_lossy:
                 return evaluator, False
-            warn(
-                self.notes,
-                "the samples measure nothing: every output is empty or NaN. Give other samples",
-            )
+            if not evaluator.is_blind:
+                if blank := _listed(sorted(evaluator.blank_outputs)):
+                    self.doubts.append(f"{blank} is empty or NaN on every sample, so not measured")
+                return evaluator, False
+            self.doubts.append("the samples measure nothing: every output is empty or NaN")
         if goal.bits is None:
             return None, False
         try:
@@ -241,8 +237,9 @@ class _Planner:
                 f"the samples do not show the effect of {_listed(unreached)}, so the error leaves "
                 "it out, and it keeps 8 bits or more"
             )
-        for doubt in evaluator.metric.doubts(budget):
-            warn(self.notes, doubt)
+        self.doubts += evaluator.metric.doubts(budget)
+        unseen = [evaluator.expected[index]() for part in evaluator.unseen for index in part]
+        self.notes += evaluator.metric.remarks(unseen, budget)
 
     def _rivals(self, search: Search, budget: float) -> list[Plan]:
         """Return the fixed widths that meet the budget, and may be smaller than the best plan."""

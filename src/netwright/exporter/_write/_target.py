@@ -14,7 +14,7 @@ from netwright._io.files import check_writable, replacing
 from netwright._onnx import storage
 from netwright._onnx.index import keep_given_names, original_names
 from netwright._onnx.walk import copy_model, nested_graphs
-from netwright.exporter import _lossless
+from netwright.exporter import _bfloat16, _lossless
 from netwright.exporter._capture._source import Source, size_of
 from netwright.exporter._schemes import SCHEMES
 from netwright.exporter._schemes._scheme import Quantised, Scheme
@@ -49,8 +49,10 @@ class Target:
         result = proposal.candidates.rewritten(chosen) if chosen else copy_model(proposal.lossless)
         if chosen:
             _lossless.shrink(result)
+        if self.source.was_bfloat16:
+            _bfloat16.store_narrow(result)
         self._unname_nodes(result)
-        file, operators = folder / "model.onnx", operator_counts(result)
+        file, operators = folder / self.path.name, operator_counts(result)
         if not storage.fits_one_file(result):
             storage.write(result, file)
             written = storage.read(file)

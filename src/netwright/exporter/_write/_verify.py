@@ -20,7 +20,7 @@ from netwright.exporter._schemes._scheme import Description, Plan, Quantised
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._search._calibration import Progress
 from netwright.exporter._search._evaluator import Trial
-from netwright.exporter._search._propose import Proposal, unmet, warn
+from netwright.exporter._search._propose import Proposal, unmet
 from netwright.exporter._write._measure import costs
 from netwright.exporter._write._report import Report, TensorReport
 from netwright.exporter._write._target import Staged, Target
@@ -116,7 +116,6 @@ class _Writer:
         quantised = {weight.name for weight in file.plan}
         sizes = {name_of(v): t.nbytes for v, t in constants(all_graphs(proposal.lossless)).items()}
         exact = sorted(proposal.kept_exact.keys() - quantised, key=lambda n: (-sizes.get(n, 0), n))
-        is_lossy = goal.bits is not None or goal.max_error is not None
         report = Report(
             path=str(self.target.path),
             size=file.staged.size,
@@ -124,12 +123,12 @@ class _Writer:
             max_error=goal.max_error,
             optimize=goal.optimize,
             tensors=self._tensors(file),
-            kept_exact={name: proposal.kept_exact[name] for name in exact if is_lossy},
+            kept_exact={name: proposal.kept_exact[name] for name in exact if goal.is_lossy},
             operators=file.staged.operators,
             trials=[(rest + proposal.objective.size(p), error) for p, error in proposal.tried],
-            notes=self.notes,
         )
-        return report if file.trial is None else self._with_errors(report, file, file.trial)
+        report = report if file.trial is None else self._with_errors(report, file, file.trial)
+        return replace(report, notes=[*proposal.doubts, *self.notes])
 
     def _tensors(self, file: _File) -> list[TensorReport]:
         errors = {w: self.proposal.errors.get((w, f), 0.0) for w, f in file.plan.items()}
@@ -162,7 +161,7 @@ class _Writer:
             self.notes.append("random operators were seeded for measuring, not in the file")
         if evaluator.floats and not any(distances.values()) and _has_changed(file):
             inputs = "generated inputs" if self.proposal.is_estimate else "samples"
-            warn(self.notes, f"the {inputs} measure nothing: no quantised weight affects them")
+            self.proposal.doubts.append(f"the {inputs} measure nothing: no output changed at all")
         elif self.proposal.is_estimate:
             report = replace(report, estimated_error=error, output_errors=distances)
         else:
