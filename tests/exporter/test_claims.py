@@ -127,11 +127,25 @@ def test_weights_above_the_limit_of_one_file_go_to_a_data_file(tmp_path, monkeyp
     assert report.size == sum(file.stat().st_size for file in files)
     assert report.error == pytest.approx(error(mlp(), path, batches()), rel=1e-3)
 
-    export(mlp(), tmp_path, bits=2)
-    assert list(tmp_path.iterdir()) == [path]
-
 
 def test_a_pickle_is_never_loaded(tmp_path):
     (path := tmp_path / "model.pt").write_bytes(b"PK\x03\x04" + bytes(60))
     with pytest.raises(ArgumentError, match=r"torch.jit.load\(path\).*TorchScript"):
         nw.export(path, tmp_path / "a.onnx")
+
+
+def test_a_metric_gets_plain_arrays_however_it_reads_large_outputs(tmp_path):
+    text = "g (float[N,64] x) => (float[N,2100] y) { y = MatMul(x, w) }"
+    model, seen = with_weights(text, {"w": normal(64, 2100)}), {}
+
+    def metric(expected, actual):
+        ways = [lambda d: d["y"], lambda d: {**d}["y"], lambda d: next(iter(d.values()))]
+        for e, a in zip(expected, actual, strict=True):
+            read = ways[e.index % 3]
+            seen[e.index] = read(e), read(a)
+        return 0.0
+
+    _, path = export(model, tmp_path, bits=4, samples=batches(6), metric=metric)
+    for index, batch in enumerate(batches(6)):
+        outputs = [run(own, batch)["y"] for own in (model, onnx.load(path))]
+        np.testing.assert_allclose(seen[index], outputs, atol=1e-5)

@@ -3,25 +3,32 @@
 The file has no name, so nothing is left behind if the process is killed.
 """
 
-import mmap
+import dataclasses
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import IO, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-T = TypeVar("T")
+from netwright.errors import FileError
 
-_SMALLEST = 1 << 20  # bytes
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T")
+Record = TypeVar("Record", bound="DataclassInstance")
+
+_SMALLEST = 1 << 18  # bytes
+_RECENT = 2  # arrays that stay in memory, so that reading one again and again costs nothing
 
 
 class Spill:
-    """`keep(array)` returns a function that gives the array back."""
+    """`keep(item)` returns a function that gives the item back."""
 
     def __init__(self) -> None:
-        self._mapped: Callable[[], mmap.mmap | None] = lambda: None
+        self._recent: dict[int, np.ndarray] = {}
 
     @cached_property
     def _file(self) -> IO[bytes]:
@@ -33,16 +40,53 @@ class Spill:
         """Store a large array of numbers. Anything else stays in memory."""
         if not isinstance(item, np.ndarray) or item.nbytes < _SMALLEST or item.dtype.hasobject:
             return lambda: item
-        shape, dtype, file = item.shape, item.dtype, self._file
-        start = file.seek(-file.seek(0, 2) % 64, 2)
-        file.write(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
-        file.flush()
-        self._mapped = lambda: None
-        return lambda: cast(T, np.ndarray(shape, dtype, self._map(), start))
+        shape, dtype = item.shape, item.dtype
+        try:
+            start = self._file.seek(0, 2)
+            self._file.write(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
+            self._file.flush()
+        except OSError as error:
+            raise FileError(
+                f"the export cannot write to {tempfile.gettempdir()}: {error.strerror}. Make room "
+                "there, or set TMPDIR to another folder."
+            ) from None
+        return lambda: cast(T, self._read(start, shape, dtype))
 
-    def _map(self) -> mmap.mmap:
-        """Map the file for as long as any array reads it."""
-        if (mapped := self._mapped()) is None:
-            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
-            self._mapped = weakref.ref(mapped)
-        return mapped
+    def keep_fields(self, record: Record) -> Callable[[], Record]:
+        """Store the large arrays among a dataclass's fields."""
+        names = [field.name for field in dataclasses.fields(record) if field.init]
+        kind, kept = type(record), {name: self.keep(getattr(record, name)) for name in names}
+        return lambda: kind(**{name: load() for name, load in kept.items()})
+
+    def keep_all(self, arrays: Mapping[str, object]) -> dict[str, "Kept"]:
+        """Store the values for a `LazyDict`."""
+        return {name: Kept(self.keep(array)) for name, array in arrays.items()}
+
+    def _read(self, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if (array := self._recent.pop(start, None)) is None:
+            array = np.empty(shape, dtype)
+            self._file.seek(start)
+            self._file.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+        self._recent = dict([*self._recent.items(), (start, array)][-_RECENT:])
+        return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    load: Callable[[], object]
+
+
+class LazyDict(dict[str, Any]):
+    """A dict that loads a `Kept` value when it is read, so a metric holds only what it uses."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return value.load() if isinstance(value, Kept) else value
+
+    def __iter__(self) -> Iterator[str]:  # makes `dict(self)` go through `__getitem__`
+        return super().__iter__()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("get", "items", "values", "copy", "pop", "popitem", "setdefault"):
+            self.update({key: self[key] for key in self})
+        return super().__getattribute__(name)

@@ -26,7 +26,7 @@ _LARGEST_UNPACKED = 32 << 20  # bytes
 _MOSTLY_LOOKUPS = 0.4
 _NODE_BYTES = 70
 _ROWS_AT_ONCE = 4096
-_SAMPLED_ELEMENTS = 1 << 16
+_CACHED_ELEMENTS = _SAMPLED_ELEMENTS = 1 << 16
 
 
 class Folded(Scheme):
@@ -132,6 +132,12 @@ def _fits_half(weight: Weight) -> bool:
 
 
 def _scales(matrix: np.ndarray, format: Format) -> np.ndarray:
+    step = max(1, _CACHED_ELEMENTS // matrix.shape[1])
+    starts = range(0, len(matrix), step if matrix.flags.c_contiguous else len(matrix))
+    return np.concatenate([_searched(matrix[n : n + starts.step], format) for n in starts])
+
+
+def _searched(matrix: np.ndarray, format: Format) -> np.ndarray:
     blocks = matrix.reshape(len(matrix), -1, format.block)
     low, high, limit = blocks.min(2), blocks.max(2), 2 ** (format.bits - 1)
     if format.bits >= 8:

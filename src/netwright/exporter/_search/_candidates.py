@@ -1,6 +1,6 @@
 """Turn plans into models, and run them, in memory that follows the model and not the plans."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,15 +15,15 @@ from netwright.exporter._schemes._scheme import Format, Plan, Quantised, Scheme
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._search._evaluator import Evaluator, Run, Trial
 from netwright.exporter._search._metrics import Batch
-
-_KEPT = 2  # formats of each weight; the next plan tried mostly has one of the last two
+from netwright.exporter._spill import Spill
 
 
 class Candidates:
     def __init__(self, model: ir.Model, weights: Sequence[Weight], schemes: Sequence[Scheme]):
         self.model, self.weights, self.schemes = model, weights, schemes
         self._at_opset = {opset_of(model): model}
-        self._quantised: dict[Weight, dict[Format, Quantised]] = {w: {} for w in weights}
+        self._quantised: dict[tuple[Weight, Format], Callable[[], Quantised]] = {}
+        self._spill = Spill()
         self._originals: dict[str, np.ndarray] = {}
         self._session: Session | None = None
 
@@ -42,12 +42,10 @@ class Candidates:
         return self._at_opset[opset]
 
     def quantised(self, weight: Weight, format: Format) -> Quantised:
-        cache = self._quantised[weight]
-        is_known = format in cache
-        cache[format] = cache.pop(format) if is_known else format.scheme.quantise(weight, format)
-        if len(cache) > _KEPT:
-            del cache[next(iter(cache))]
-        return cache[format]
+        if (weight, format) not in self._quantised:
+            found = format.scheme.quantise(weight, format)
+            self._quantised[weight, format] = self._spill.keep_fields(found)
+        return self._quantised[weight, format]()
 
     def chosen(self, plan: Plan) -> dict[Weight, Quantised]:
         return {weight: self.quantised(weight, format) for weight, format in plan.items()}

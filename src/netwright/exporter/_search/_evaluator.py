@@ -4,6 +4,7 @@ Large outputs are kept in a temporary file, so memory does not grow with the sam
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from netwright._onnx.runtime import Session
 from netwright._onnx.walk import copy_model, name_of
 from netwright.errors import ExportError, GraphError
 from netwright.exporter._search._metrics import Batch, Metric, Outputs, Result, Rows, distances
-from netwright.exporter._spill import Spill
+from netwright.exporter._spill import LazyDict, Spill
 
 Run = Callable[[Batch], Batch]
 
@@ -42,12 +43,12 @@ class Trial:
         sums = {n: (*squared_distance(a, outputs[n]), is_float(a)) for n, a in expected.items()}
         if any(apart == np.inf for apart, _, _ in sums.values()):
             return False
-        kept = {n: self._spill.keep(outputs[n]) for n in sums if self._metric.keeps_outputs}
+        kept = self._spill.keep_all({n: outputs[n] for n in sums if self._metric.keeps_outputs})
         self._results[index] = Result(
             sums,
             self._metric.tally(expected, outputs),
             self._evaluator.expected[index],
-            lambda: {name: load() for name, load in kept.items()},
+            partial(LazyDict, kept),
         )
         return True
 
@@ -110,7 +111,9 @@ class Evaluator:
                 filled = {name for name in self.names if not _is_blank(outputs[name])}
                 self.blank_outputs -= filled
                 blank |= set() if filled else {index}
-                self.expected[index] = _kept(outputs, self.names, pieces[index], spill)
+                kept = spill.keep_all({name: outputs[name] for name in self.names})
+                inputs, sample, rows = pieces[index]
+                self.expected[index] = partial(Outputs, kept, sample, inputs, rows)
                 if filled:
                     self.metric.check(self.expected[index]())
         return blank
@@ -136,15 +139,6 @@ class Evaluator:
                 except GraphError:  # quantising changed a size that the model cannot go on with
                     return trial
         return trial
-
-
-def _kept(
-    outputs: Batch, names: Sequence[str], piece: _Piece, spill: Spill
-) -> Callable[[], Outputs]:
-    kept = {name: spill.keep(outputs[name]) for name in names}
-    return lambda: Outputs(
-        {name: load() for name, load in kept.items()}, piece.sample, piece.inputs, piece.rows
-    )
 
 
 def _is_blank(output: object) -> bool:

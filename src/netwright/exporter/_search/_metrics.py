@@ -15,6 +15,7 @@ import numpy as np
 
 from netwright._onnx.distance import from_sums
 from netwright.errors import ExportError
+from netwright.exporter._spill import LazyDict
 
 Batch = Mapping[str, Any]
 Rows = tuple[slice, int]  # a piece of a batch that was divided, and how many rows the whole has
@@ -28,7 +29,7 @@ COUNTABLE = 16
 _UNSEEN = 0.375  # of the samples
 
 
-class Outputs(dict[str, Any]):
+class Outputs(LazyDict):
     """The original's outputs for `samples[index]`, whose arrays are `inputs`."""
 
     def __init__(self, outputs: Batch, index: int, inputs: Batch, rows: Rows | None) -> None:
