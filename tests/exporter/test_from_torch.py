@@ -192,10 +192,26 @@ def test_another_path_at_size_one_is_in_the_file_with_the_same_weights(path):
 
 
 def test_another_rank_at_size_one_is_a_warning(path):
-    with pytest.warns(UserWarning, match=r"size 1.*has shape \[1, 4\], not \[4\]"):
+    with pytest.warns(UserWarning, match=r"another path.*has shape \[1, 4\], not \[4\]"):
         nw.export(
             Function(lambda x: -x[0] if x.shape[0] == 1 else -x), path, samples=[torch.ones(3, 4)]
         )
+
+
+def test_a_table_that_would_grow_is_a_warning_and_bfloat16_code_is_followed(path):
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Buffer(torch.arange(9.0))
+
+        def forward(self, x):
+            places = torch.arange(x.shape[0])
+            table = self.table if x.shape[0] <= 9 else places.float()
+            return x.bfloat16() * table[places].bfloat16()
+
+    with pytest.warns(UserWarning, match=r"fails on x \[10\]"):
+        nw.export(Positions(), path, samples=[torch.randn(4)])
+    assert torch.equal(run(path, x := torch.randn(9))["output"], Positions()(x).float())
 
 
 def test_every_sample_is_compared(path):

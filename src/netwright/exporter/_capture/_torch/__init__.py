@@ -22,12 +22,16 @@ def capture_module(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     opset: int | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> Captured:
-    """Return the module in eval mode as a net that was compared with it, or refuse."""
+    """Return the module in eval mode as a net that was compared with it, or refuse.
+
+    The net has every output. `outputs` are those that the caller will keep, if not all.
+    """
     with needs_extra("exporting a PyTorch module"):
         from netwright.exporter._capture._torch._module import capture
 
-    return capture(module, samples, dynamic_shapes, input_names, output_names, opset)
+    return capture(module, samples, dynamic_shapes, input_names, output_names, opset, outputs)
 
 
 def trace(

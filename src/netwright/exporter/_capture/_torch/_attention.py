@@ -5,13 +5,16 @@ average of all values, or NaN, which the next layer spreads to the real tokens.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
 _FIRST_OPSET_WITH_ATTENTION = 23
+
+op: Any = opset18  # typed for eager tensors, though it takes a graph's values while torch exports
 
 
 def translations(opset: int) -> dict[Callable[..., object], Callable[..., object]]:

@@ -117,7 +117,7 @@ class FlatCall(nn.Module):
         return {name: _plain(call.arguments[name]) for name in parameters if name in call.arguments}
 
     def _name(self, path: pytree.KeyPath) -> str:
-        parts = [str(dataclasses.astuple(key)[0]) for key in path]
+        parts = [str(dataclasses.astuple(key)[0]) for key in path]  # type: ignore[call-overload]
         packed = self._signature.parameters[parts[0]].kind is inspect.Parameter.VAR_KEYWORD
         return "_".join(parts[1:] if packed else parts)
 

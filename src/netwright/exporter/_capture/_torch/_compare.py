@@ -14,10 +14,11 @@ from netwright.exporter._capture._torch._call import FlatCall
 
 
 class Mismatch(NamedTuple):
-    """How the graph fails on a batch. With `only_rank`, its values are right."""
+    """How the graph fails on a batch. With `only_rank` its values are right."""
 
     text: str
     only_rank: bool = False
+    raises: bool = False
 
 
 class Comparison:
@@ -29,7 +30,7 @@ class Comparison:
         except GraphError as error:
             raise ExportError(
                 f"{type(call.module).__name__} was traced, but {error}\nIf its code asks for a "
-                "dtype that the operator lacks, such as bfloat16 or float64, use float32 there."
+                "dtype that the operator lacks, such as float64, use float32 there."
             ) from None
 
     def expected(self, batch: Sequence[Tensor]) -> list[np.ndarray] | None:
@@ -45,7 +46,7 @@ class Comparison:
         try:
             actual = self._session.run(feeds)
         except GraphError as error:
-            return Mismatch(f"fails on {where}: {error}")
+            return Mismatch(f"fails on {where}: {error}", raises=True)
         if len(actual) != len(expected):
             return Mismatch(
                 f"is wrong on {where}: it has {len(actual)} outputs, not {len(expected)}"

@@ -33,6 +33,7 @@ def capture(
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
     opset: int | None,
+    outputs: Sequence[str] | None,
 ) -> Captured:
     if not samples:
         raise ArgumentError(
@@ -58,7 +59,7 @@ def capture(
         tracer = _Tracer(call, names, opset or _OLDEST_OPSET)
         model = tracer.checked(batches, axes)
         notes += [*call.notes, *_fast_path_notes(call, batches)]
-    cautions = [*tracer.cautions, *_label_notes(model)]
+    cautions = [*tracer.cautions, *_label_notes(model, outputs or names)]
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
     return Captured(Net(model), [call.feeds(batch) for batch in batches], notes + cautions)
@@ -100,7 +101,8 @@ class _Tracer:
         self._require(comparison, example)
         for group, probes in _axes.probes(example, bounds):
             single = probes.pop(1, None)
-            taken = [self._require(comparison, batch) for batch in probes.values()]
+            limit = min(bounds[axis].upper for axis in group)
+            taken = [self._require(comparison, batch, n > limit) for n, batch in probes.items()]
             axis = group[0]
             sizes = {batch[axis.input].shape[axis.number] for batch in (*batches, example)}
             if axis.required and len(sizes) == 1 and not any(taken):
@@ -136,14 +138,17 @@ class _Tracer:
                     raise
         return _script.trace(self._call, named, axes, self._output_names, self._opset)
 
-    def _require(self, comparison: Comparison, batch: Batch) -> bool:
-        """Refuse a graph that differs from the module. Say whether the module takes the batch."""
+    def _require(self, comparison: Comparison, batch: Batch, may_raise: bool = False) -> bool:
+        """Refuse a graph that differs from the module. Say whether the module takes the batch.
+
+        Past the size of a table that the module would grow, it is enough that the graph raises.
+        """
         if (expected := comparison.expected(batch)) is None:
             return False
         mismatch = comparison.mismatch(batch, expected)
         if mismatch is None:
             return True
-        if mismatch.only_rank:
+        if mismatch.only_rank or (may_raise and mismatch.raises):
             self._caution(mismatch)
             return True
         raise ExportError(
@@ -152,7 +157,7 @@ class _Tracer:
         )
 
     def _caution(self, mismatch: Mismatch) -> None:
-        caution = f"the module treats an axis of size 1 differently, and the file {mismatch.text}"
+        caution = f"the module takes another path at some sizes, so the file {mismatch.text}"
         if caution not in self.cautions:
             self.cautions.append(caution)
 
@@ -172,9 +177,9 @@ def _fast_path_notes(call: FlatCall, batches: Sequence[Batch]) -> Iterator[str]:
             return
 
 
-def _label_notes(model: ir.Model) -> Iterator[str]:
+def _label_notes(model: ir.Model, kept: Sequence[str]) -> Iterator[str]:
     """Name the inputs that are there for a loss: a collator's batches hold them."""
-    outputs = model.graph.outputs
+    outputs = [value for value in model.graph.outputs if value.name in kept]
     losses = [v for v in outputs if "loss" in str(v.name) or (v.shape is not None and not v.shape)]
     if not losses or len(losses) == len(outputs):
         return

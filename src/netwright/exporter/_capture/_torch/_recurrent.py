@@ -33,7 +33,7 @@ def padded_packing(module: nn.Module, opset: int) -> Iterator[None]:
     layers = [
         layer
         for layer in module.modules()
-        if type(layer).forward in stock and "forward" not in vars(layer)
+        if isinstance(layer, nn.RNNBase) and getattr(layer.forward, "__func__", None) in stock
     ]
     with _PaddedPacking() as packing:
         for layer in layers:

@@ -30,7 +30,7 @@ def signature(module: nn.Module) -> inspect.Signature:
                 if argument.has_default_value()
                 else inspect.Parameter.empty,
             )
-            for argument in module.forward.schema.arguments[1:]
+            for argument in module._c._get_method("forward").schema.arguments[1:]
         ]
     )
 

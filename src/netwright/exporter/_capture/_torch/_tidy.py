@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
-from netwright._onnx.walk import name_of
+from netwright._onnx.walk import bodies, name_of
 
 
 def tidy(model: ir.Model) -> None:
@@ -16,6 +16,9 @@ def tidy(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         _divide(node)
     optimizer.optimize_ir(model)
+    for node in list(model.graph.all_nodes()):
+        _widen(node)
+    passes.NameFixPass()(model)
     taken = set(ir.convenience.create_value_mapping(model.graph))
     for name, weight in list(model.graph.initializers.items()):
         if (short := name.removeprefix("module.")) not in taken:
@@ -39,6 +42,24 @@ def _fold_transpose(weight: ir.Value) -> None:
     weight.shape = ir.Shape(array.shape)
     node.outputs[0].replace_all_uses_with(weight)
     node.graph.remove(node, safe=True)
+
+
+def _widen(node: ir.Node) -> None:
+    """Compute in float32 and round the result, as PyTorch does where code asks for bfloat16."""
+    narrow, wide = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+    if node.op_type == "Cast" or bodies(node):
+        return
+    inputs = [(n, v) for n, v in enumerate(node.inputs) if v is not None and v.dtype == narrow]
+    for position, value in inputs:
+        node.prepend(cast := ir.node("Cast", [value], {"to": wide}))
+        node.replace_input_with(position, cast.outputs[0])
+    for value in node.outputs:
+        if inputs and value.dtype == narrow:
+            readers, value.type = value.uses(), ir.TensorType(wide)
+            node.append(cast := ir.node("Cast", [value], {"to": narrow}))
+            cast.outputs[0].dtype = narrow
+            for reader, position in readers:
+                reader.replace_input_with(position, cast.outputs[0])
 
 
 def _divide(node: ir.Node) -> None:

@@ -89,7 +89,8 @@ def _untraceable(name: str, error: BaseException) -> ExportError:
     root = cause
     while root.__cause__ is not None:
         root = root.__cause__
-    reason = str(root).strip().partition("\n")[0]
+    first, _, rest = str(root).strip().partition("\n")
+    reason = " ".join([first, *rest.splitlines()[: first.endswith(":")]])
     if "No ONNX function found" in reason:
         return ExportError(
             f"PyTorch cannot translate an operator of {name} to ONNX: {reason}\n"
