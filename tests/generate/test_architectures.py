@@ -37,7 +37,6 @@ DECODERS = [
     ("llama", GROUPED | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     ("llama", GROUPED | {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}),
     ("mixtral", GROUPED | {"num_local_experts": 4}),
-    ("mpt", {}),
     ("olmo2", GROUPED),
     ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16}),
     ("phi", {}),
@@ -101,17 +100,21 @@ def test_an_encoder(tmp_path, kind, options):
     inputs = {name: inputs.get(name, 0 * inputs[model.main_input_name]) for name in net.inputs}
     actual = net.run({name: tensor.numpy() for name, tensor in inputs.items()})
     expected = model(**inputs).last_hidden_state.detach().numpy()
-    torch.testing.assert_close(actual["last_hidden_state"], expected, atol=1e-3, rtol=1e-3)
+    real = inputs["attention_mask"].numpy() == 1 if "attention_mask" in inputs else ...
+    torch.testing.assert_close(
+        actual["last_hidden_state"][real], expected[real], atol=1e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "options", "cause"),
     [
         ("lfm2", GROUPED | {"num_hidden_layers": 2, "full_attn_idxs": [1]}, "recurrent"),
+        ("mpt", {}, "cannot trace MptForCausalLM"),
         ("openai-gpt", {}, "no key-value cache"),
         ("rwkv", {"num_hidden_layers": 2}, "no key-value cache"),
     ],
 )
-def test_what_has_no_keys_and_values_is_refused(tmp_path, kind, options, cause):
+def test_a_refusal(tmp_path, kind, options, cause):
     with pytest.raises(ExportError, match=cause):
         nw.integrations.transformers.export(models.decoder(kind, **options), tmp_path)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -22,6 +23,7 @@ from netwright.errors import ArgumentError, ExportError
 from netwright.integrations.transformers import export
 from tests.generate import models
 from tests.generate.models import GROUPED, SIZES
+from tests.processes import finish, started, wait_for
 
 HERE = Path(__file__).parent
 TOKENIZER = models.tokenizer()
@@ -120,8 +122,21 @@ def test_an_encoder_takes_any_batch(exported):
     torch.testing.assert_close(torch.from_numpy(logits), model(**PADDED).logits)
 
 
-@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
-def test_transformers_js_generates_the_same_tokens(exported):
+@pytest.fixture(scope="module")
+def node():
+    """Run Node.js where it finds transformers.js, and return what it prints."""
+    if not shutil.which("npm"):
+        pytest.skip("needs Node.js")
+    install = ["npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
+    subprocess.run(install, cwd=HERE, check=True)
+
+    def run(*args, text):
+        return subprocess.check_output(["node", *args], input=text, text=True, cwd=HERE)
+
+    return run
+
+
+def test_transformers_js_generates_the_same_tokens(exported, node):
     chat = {"role": "user", "content": "Hi"}
     jobs = [("decoder", name, PROMPTS, PADDED) for name in DECODERS]
     jobs += [
@@ -130,10 +145,8 @@ def test_transformers_js_generates_the_same_tokens(exported):
         ("whisper", "whisper", SOUND.tolist(), listener()(SOUND, return_tensors="pt")),
         ("classifier", "classifier", PROMPTS[0], None),
     ]
-    install = ["npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
-    subprocess.run(install, cwd=HERE, check=True)
     request = json.dumps([(task, str(exported(name)[0]), given) for task, name, given, _ in jobs])
-    answer = subprocess.check_output(["node", HERE / "generate.js"], input=request, text=True)
+    answer = node("generate.js", text=request)
 
     *generated, [label] = json.loads(answer.splitlines()[-1])
     for (_, name, _, inputs), rows in zip(jobs, generated, strict=False):
@@ -141,6 +154,20 @@ def test_transformers_js_generates_the_same_tokens(exported):
         assert [row[-10:] for row in rows] == expected.tolist(), name
     scores = exported("classifier")[1](PADDED.input_ids[:1]).logits.softmax(-1)
     assert label["score"] == pytest.approx(scores.max().item(), abs=1e-4)
+
+
+def test_the_manual_s_javascript_generates_the_same_tokens(exported, node):
+    folder, model = exported("llama")
+    page = (HERE.parents[1] / "docs/language-models.md").read_text(encoding="utf-8")
+    page = re.sub(r'"(models/)?chat', f'"{folder}', page)
+    pipeline, loop = re.findall(r"```js\n(.*?)```", page, re.DOTALL)
+
+    chat = [{"role": "user", "content": "What is 2 plus 2?"}]
+    tokens, _ = models.generate(model, TOKENIZER.apply_chat_template(chat, return_tensors="pt"), 8)
+    reply = TOKENIZER.decode(tokens[0], skip_special_tokens=True)
+    assert node("--input-type=module", text=pipeline).strip() == reply.strip()
+    tokens, _ = models.generate(model, {"input_ids": torch.tensor([[34, 81, 216]])}, 8)
+    assert node("--input-type=module", text=loop).split()[3:] == list(map(str, tokens[0].tolist()))
 
 
 def divergence(expected, actual):
@@ -198,9 +225,31 @@ def test_a_wrong_graph_leaves_an_earlier_export_alone(exported, tmp_path):
     folder, model = exported("gpt2")
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    (killed := tmp_path / ".export.0123456789ab.nw-tmp").mkdir()
+    (killed / "export.lock").touch()
     with pytest.raises(ExportError, match=r"Forgetful differs from the model by 0\.99% at step 2"):
         export(Forgetful(model.config), tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_a_saved_adapter_replaces_an_earlier_export_from_the_command_line(exported, tmp_path, cli):
+    base = models.decoder("gpt2")
+    base.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False)
+    model = peft.get_peft_model(base, lora).eval()
+    for part in model, TOKENIZER:
+        part.save_pretrained(tmp_path / "adapter")
+    folder = shutil.copytree(exported("t5")[0], tmp_path / "out")
+    (folder / "notes.txt").write_text("\n".join(PROMPTS))
+
+    options = ["-o", folder, "--samples", folder / "notes.txt", "--json"]
+    report = json.loads(cli("export", tmp_path / "adapter", *options, preload="frameworks").stdout)
+
+    assert report["error"] < 1e-6
+    assert [file.name for file in folder.glob("onnx/*")] == ["model.onnx"]
+    assert (folder / "notes.txt").exists()
+    models.assert_same_decoding(folder, model, PADDED)
 
 
 def prompt_tuned():
@@ -227,3 +276,19 @@ def test_a_refusal_gives_its_cause_and_writes_nothing(tmp_path, model, options, 
     with pytest.raises(error, match=message):
         export(model() if model else models.decoder("gpt2"), tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.soak
+def test_the_example_is_killed_resumes_and_answers(tmp_path):
+    script, options = HERE.parents[1] / "examples/tiny_chat.py", ["--out", tmp_path, "--steps", 20]
+    models.decoder("llama", **GROUPED, max_position_embeddings=256).save_pretrained(
+        tmp_path / "base"
+    )
+    TOKENIZER.save_pretrained(tmp_path / "base")
+    options += ["--model", tmp_path / "base", "--samples", 16]
+    with started(script, *options) as process:
+        wait_for(process, "{'loss'", 3)
+    printed = finish(script, *options)
+    assert 0 < printed.count("{'loss'") < 4
+    reply = printed.partition("\n> ")[2]
+    assert finish(script, "--out", tmp_path, "--ask", reply.partition("\n")[0]) == f"\n> {reply}"

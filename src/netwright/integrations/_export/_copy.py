@@ -36,7 +36,8 @@ def reference(model: nn.Module) -> PreTrainedModel:
             vars(layer).pop("forward", None)
     twin.disable_input_require_grads()
     _attention.use(twin, traced=False)
-    return twin.eval()
+    twin.eval()
+    return twin
 
 
 def traceable(model: PreTrainedModel, notes: list[str]) -> PreTrainedModel:

@@ -27,6 +27,9 @@ def export_decoder(job: Job) -> Report:
     check = Check(job.model, {})
     job.progress("tracing the decoder", 0, 1)
     graph = decoder_graph(_copy.traceable(job.model, job.notes), {})
+    job.model.to(
+        "meta"
+    )  # the graph and the check hold all that is needed, and the search needs room
     empty = partial(empty_cache, graph)
     if not job.is_exact:  # refuse a wrong graph before the long search
         check.run(job.session(graph), None, empty, is_exact=True)

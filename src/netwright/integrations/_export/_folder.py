@@ -9,48 +9,53 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
 from transformers import PreTrainedModel
 
-from netwright._io.files import making_folder, sync_file, sync_folder, temporary_name
-from netwright.errors import FileError
+from netwright._io.files import is_temporary, making_folder, sync_file, sync_folder, temporary_name
+from netwright._io.locks import BusyError, locked
+from netwright._io.storage import local
 from netwright.integrations._export._samples import Processor, tokenizer_of
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 _JS_CONFIG = "transformers.js_config"
+_LOCK = "export.lock"
 
 
 @contextmanager
 def staging(directory: Path) -> Iterator[Path]:
     """Yield an empty folder with `onnx/` in it, whose files move to `directory` on success."""
-    is_new = not directory.exists()
-    home = directory.parent if is_new else directory
-    with making_folder(home):
-        stage = home / temporary_name(directory.name)
-        try:
-            (stage / "onnx").mkdir(parents=True)
-            yield stage
-            files = sorted((p for p in stage.rglob("*") if p.is_file()), key=_is_graph)
-            for file in files:
-                sync_file(file)
-            if is_new:
-                stage.rename(directory)
-            else:
-                _move_into(directory, stage, files)
-            sync_folder(directory / "onnx")
-            sync_folder(home)
-        except FileError:
-            raise
-        except OSError as error:
-            raise FileError(
-                f"{directory} cannot be written: {error.strerror or error}. Free some space, or "
-                "choose another path."
-            ) from error
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
+    home = directory if directory.exists() else directory.parent
+    with making_folder(home), local(str(directory), "written"), _scratch(home) as scratch:
+        (stage := scratch / "folder").joinpath("onnx").mkdir(parents=True)
+        yield stage
+        files = sorted((path for path in stage.rglob("*") if path.is_file()), key=_is_graph)
+        for file in files:
+            sync_file(file)
+        if directory.exists():
+            _move_into(directory, stage, files)
+        else:
+            stage.rename(directory)
+        for folder in directory / "onnx", directory, home:
+            sync_folder(folder)
+
+
+@contextmanager
+def _scratch(home: Path) -> Iterator[Path]:
+    """Yield a hidden folder. Those of killed exports are removed: nothing holds their lock."""
+    for lock in home.glob(f".*/{_LOCK}"):
+        if is_temporary(lock.parent.name):
+            with suppress(BusyError, OSError), locked(str(lock)):
+                shutil.rmtree(lock.parent)
+    (scratch := home / temporary_name("export")).mkdir()
+    try:
+        with locked(str(scratch / _LOCK)):
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _is_graph(file: Path) -> bool:

@@ -32,13 +32,12 @@ def load(folder: Path) -> tuple[nn.Module, Processor | None]:
 def _model(folder: Path) -> nn.Module:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     name = (config.architectures or [""])[0]
-    kind = getattr(transformers, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    if not (name and hasattr(getattr(transformers, name, None), "can_generate")):
         raise ExportError(
             f"{folder / 'config.json'} names the architecture {name!r}, which Transformers does "
             "not have. Load the model in Python, and call nw.integrations.transformers.export."
         )
-    model, found = kind.from_pretrained(folder, output_loading_info=True)
+    model, found = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
     if missing := sorted(found["missing_keys"]):
         raise ExportError(
             f"{folder} lacks {len(missing)} of the weights of {name}, such as {missing[0]!r}, "
@@ -62,6 +61,6 @@ def _adapted(folder: Path) -> nn.Module:
         "TOKEN_CLS": peft.AutoPeftModelForTokenClassification,
         "QUESTION_ANS": peft.AutoPeftModelForQuestionAnswering,
         "FEATURE_EXTRACTION": peft.AutoPeftModelForFeatureExtraction,
-    }.get(task, peft.AutoPeftModel)
+    }.get(task or "", peft.AutoPeftModel)
     model: nn.Module = loader.from_pretrained(str(folder), trust_remote_code=False)
     return model

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ _GENERATED = 32  # tokens, for a sample without a target
 _HIDDEN = "last_hidden_state"
 # The errors of the two files add up only roughly. The decoder's share shrinks until they fit.
 _RETREATS = (0.95, 0.6, 0.3, 0.0)
+
+_Number = TypeVar("_Number", int, float)
 
 
 def export_seq2seq(job: Job) -> Report:
@@ -153,21 +156,24 @@ def _target(job: Job, sample: Batch, source: Batch) -> Tensor:
 
 def _both(encoder: Report, decoder: Report) -> Report:
     """Add up what two files cost. The latency is that of encoding and one step of decoding."""
-    names = [
-        prefix + name for name in ("size", "latency", "memory") for prefix in ("", "original_")
-    ]
-    parts = {name: (getattr(encoder, name), getattr(decoder, name)) for name in names}
+    parts, base = {"encoder": encoder, "decoder": decoder}, encoder.error or 0
     return replace(
         decoder,
-        **{name: None if None in pair else pair[0] + pair[1] for name, pair in parts.items()},
-        tensors=[
-            *(replace(t, name=f"encoder: {t.name}") for t in encoder.tensors),
-            *(replace(t, name=f"decoder: {t.name}") for t in decoder.tensors),
-        ],
-        operators=dict(Counter(encoder.operators) + Counter(decoder.operators)),
-        trials=[
-            (encoder.size + size, (encoder.error or 0) + nats) for size, nats in decoder.trials
-        ],
+        size=encoder.size + decoder.size,
+        original_size=encoder.original_size + decoder.original_size,
         estimated_error=None,
-        notes=list(dict.fromkeys([*encoder.notes, *decoder.notes])),
+        latency=_sum(encoder.latency, decoder.latency),
+        original_latency=_sum(encoder.original_latency, decoder.original_latency),
+        memory=_sum(encoder.memory, decoder.memory),
+        original_memory=_sum(encoder.original_memory, decoder.original_memory),
+        tensors=[replace(t, name=f"{p}: {t.name}") for p, r in parts.items() for t in r.tensors],
+        kept_exact={f"{p}: {n}": why for p, r in parts.items() for n, why in r.kept_exact.items()},
+        operators=dict(Counter(encoder.operators) + Counter(decoder.operators)),
+        trials=[(encoder.size + size, base + nats) for size, nats in decoder.trials],
+        timed_trials=[(seconds, base + nats) for seconds, nats in decoder.timed_trials],
+        notes=[f"{part}: {note}" for part, report in parts.items() for note in report.notes],
     )
+
+
+def _sum(first: _Number | None, second: _Number | None) -> _Number | None:
+    return None if first is None or second is None else first + second

@@ -83,7 +83,7 @@ class _Layer(DynamicLayer):
     """Starts from given keys and values, and appends at most `room` more."""
 
     def __init__(self, keys: Tensor, values: Tensor, room: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values, self.is_initialized = keys, values, True
         self.device, self.dtype, self._room = keys.device, keys.dtype, room
 
