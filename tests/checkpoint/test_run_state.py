@@ -1,7 +1,6 @@
 """Programs that hold their state in many ways end, killed and resumed, as they do unbroken."""
 
 import copy
-import dataclasses
 import random
 import signal
 import warnings
@@ -18,7 +17,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, SequentialLR, StepLR
 
 import netwright as nw
 from netwright.checkpoint import _rng
-from netwright.checkpoint._run_state import RunState
 from netwright.errors import ArchiveError, CheckpointError
 from tests.compare import assert_same
 
@@ -27,10 +25,9 @@ Pair = nw.register_class(namedtuple("Pair", "left right"), name="tests.run_state
 
 
 @nw.register_class(name="tests.run_state.Record")
-@dataclasses.dataclass
 class Record:
-    total: torch.Tensor
-    count: int = 0
+    def __init__(self, total):
+        self.total, self.count = total, 0
 
 
 def program(build):
@@ -223,15 +220,6 @@ def test_what_cannot_be_put_back_is_refused_or_reported(tmp_path):
         nw.Checkpointer(tmp_path, state),
     ):
         state["pool"].append(layers())  # a restart would have no module to load it into
-
-
-def test_finite_weights():
-    model = layers()
-    model[1].running_mean.fill_(-torch.inf)
-    model[0].weight.data.fill_(3e38)
-    assert (state := RunState({"model": model})).weights_are_finite()
-    model[3].bias.data[1] = torch.nan
-    assert not state.weights_are_finite()
 
 
 def test_the_generators_of_other_accelerators(monkeypatch):

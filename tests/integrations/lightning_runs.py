@@ -1,5 +1,7 @@
 """A small Lightning run in which every hook, batch and validation draws random numbers."""
 
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,14 +14,14 @@ from netwright.integrations.lightning import ArchiveIO, ExactResume
 
 
 class Noisy(torch.utils.data.Dataset):
-    def __init__(self, size=20):
-        self.size = size
+    def __init__(self, size=20, shift=0):
+        self.size, self.shift = size, shift
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        return torch.full((4,), index / 10) + torch.randn(4)
+        return torch.full((4,), index / 10 + self.shift) + torch.randn(4)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -31,6 +33,7 @@ LOADERS = {
     "sized": lambda: nw.DataLoader(Noisy(), 4, shuffle=True),
     "unsized": lambda: nw.DataLoader(Stream(), 4),
     "two": lambda: [nw.DataLoader(Noisy(size), 4, shuffle=True) for size in (20, 8)],
+    "stock": lambda: torch.utils.data.DataLoader(Noisy(), 4),
 }
 
 
@@ -61,7 +64,8 @@ class Model(pl.LightningModule):
     on_train_epoch_end = on_train_start = on_train_epoch_start
 
     def configure_optimizers(self):
-        optimizer, schedulers = torch.optim.Adam(self.parameters(), 0.01), torch.optim.lr_scheduler
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer, schedulers = torch.optim.Adam(trained, 0.01), torch.optim.lr_scheduler
         if self.hparams.schedule == "plateau":
             scheduler = schedulers.ReduceLROnPlateau(
                 optimizer, patience=0, threshold=0.99, factor=0.5
@@ -72,15 +76,11 @@ class Model(pl.LightningModule):
                 optimizer, 0.01, self.trainer.estimated_stepping_batches
             )
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-        return [optimizer], [
-            {
-                "scheduler": schedulers.ExponentialLR(optimizer, 0.9),
-                "interval": self.hparams.schedule,
-            }
-        ]
+        scheduler = schedulers.ExponentialLR(optimizer, 0.9)
+        return [optimizer], [{"scheduler": scheduler, "interval": self.hparams.schedule}]
 
 
-class EveryBatch(pl.Callback):
+class EveryBatch(pl.callbacks.Checkpoint):
     """Saves between the optimizer's steps too, as a checkpoint by time can."""
 
     def __init__(self, folder):
@@ -90,28 +90,52 @@ class EveryBatch(pl.Callback):
         trainer.save_checkpoint(self.folder / f"batch-{trainer.current_epoch}-{index}.ckpt")
 
 
-def fit(folder, resume=None, *, loader="sized", schedule="step", exact=True, **options):
-    pl.seed_everything(1 if resume else 0, verbose=False)
-    every = {"dirpath": folder, "save_top_k": -1}
-    savers = [
+class Signal(pl.Callback):
+    """Signals the last rank between the backward pass and the optimizer's step."""
+
+    def __init__(self, number, step):
+        self.number, self.step = number, step
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == self.step and trainer.global_rank == trainer.world_size - 1:
+            os.kill(os.getpid(), self.number)
+
+
+def savers(folder):
+    every = {"dirpath": folder, "save_top_k": -1, "auto_insert_metric_name": False}
+    validation = {"every_n_train_steps": 0, "every_n_epochs": 1, "monitor": "loss"}
+    return [
         EveryBatch(folder),
         ModelCheckpoint(filename="epoch-{epoch}", save_on_train_epoch_end=True, **every),
         ModelCheckpoint(
-            filename="val-{step}",
-            save_on_train_epoch_end=False,
-            every_n_train_steps=0,
-            every_n_epochs=1,
-            monitor="loss",
-            **every,
+            filename="val-{epoch}-{step}", save_on_train_epoch_end=False, **validation, **every
         ),
     ]
+
+
+def last(folder):
+    return [ModelCheckpoint(folder, save_last=True, save_top_k=0)]
+
+
+def fit(folder, resume=None, *, kind=Model, exact=True, extra=list, save=savers, **options):
+    pl.seed_everything(1 if resume else 0, verbose=False)
+    model = kind(**{name: options.pop(name) for name in ("loader", "schedule") if name in options})
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = ({} if "max_steps" in options else {"max_epochs": 3}) | options
-    callbacks = [*([ExactResume()] if exact else []), *savers]
+    callbacks = [*([ExactResume()] if exact else []), *extra(), *(save(folder) if save else [])]
+    plugins = [
+        ArchiveIO(incremental=options.pop("incremental", False)),
+        *options.pop("plugins", ()),
+    ]
     trainer = pl.Trainer(
-        accelerator="cpu", plugins=[ArchiveIO()], callbacks=callbacks, **quiet, **options
+        accelerator="cpu",
+        plugins=plugins,
+        callbacks=callbacks,
+        enable_checkpointing=bool(save),
+        default_root_dir=folder,
+        **quiet | options,
     )
-    trainer.fit(model := Model(loader, schedule), ckpt_path=resume)
+    trainer.fit(model, ckpt_path=resume)
     return model.state_dict()
 
 
@@ -119,8 +143,13 @@ if __name__ == "__main__":  # under torchrun
     folder, ddp = Path(sys.argv[1]), {"devices": 2, "strategy": "ddp", "accumulate_grad_batches": 2}
     expected = fit(folder / "whole", **ddp)
     assert len(list(folder.glob("whole/batch-0-*"))) == 3  # 20 samples, sharded once
-    for file in sorted(folder.glob("whole/*")):
-        torch.testing.assert_close(fit(folder / file.name, file, **ddp), expected, rtol=0, atol=0)
+    try:
+        fit(folder / "stopped", save=last, extra=lambda: [Signal(signal.SIGTERM, 2)], **ddp)
+    except SystemExit:
+        print("stopped", nw.load(folder / "stopped/last.ckpt", key="global_step"))
+    for name in "whole/batch-1-0", "whole/val-0-2", "whole/epoch-1", "stopped/last":
+        resumed = fit(folder / "again", folder / f"{name}.ckpt", save=None, **ddp)
+        torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
     try:
         fit(folder / "unaided", exact=False, **ddp)
     except nw.NetwrightError as error:

@@ -1,18 +1,48 @@
+import logging
 import shutil
+import signal
+import time
 
+import datasets
 import pytest
 import torch
 import transformers
+from transformers.trainer_callback import ExportableState
 
 from netwright.errors import CheckpointError
+from netwright.integrations import _versions
+from netwright.integrations.transformers import Trainer
 from tests.integrations import trainer_runs
-from tests.integrations.trainer_runs import assert_identical, stream, train
+from tests.integrations.trainer_runs import Signal, assert_identical, stream, train
 from tests.processes import finish
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+
+class Scheduling(transformers.TrainerCallback, ExportableState):
+    """Changes the run by a count of its own, which it resets when training begins."""
+
+    def on_train_begin(self, *_, **__):
+        self.count = 0
+
+    def on_epoch_begin(self, *_, optimizer, **__):
+        optimizer.param_groups[0]["eps"] *= 100
+
+    def on_step_end(self, *_, model, **__):
+        self.count += 1
+        if self.count == 2:
+            model.transformer.wpe.requires_grad_(False)
+            model.transformer.drop.p = 0.5
+        model.transformer.ln_f.bias.data += 0.01 * self.count
+
+    def state(self):
+        return {"args": {}, "attributes": {"count": getattr(self, "count", 0)}}
+
+
+PATIENT = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
 RUNS = {
-    "steps": {},
+    "a callback's state": {"extra": lambda: [Scheduling()]},
+    "out of patience": PATIENT | {"extra": lambda: [transformers.EarlyStoppingCallback(4, 99)]},
     "epochs": {"save_strategy": "epoch", "eval_strategy": "epoch", "num_train_epochs": 3},
     "evaluation after the checkpoint": {"eval_strategy": "epoch"},
     "max_steps": {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 2},
@@ -23,13 +53,141 @@ RUNS = {
 }
 
 
+@pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("run", RUNS)
-def test_every_checkpoint_resumes_bit_for_bit(run, tmp_path):
+def test_checkpoints_resume_bit_for_bit(run, thorough, tmp_path):
     expected = train(tmp_path / "whole", **RUNS[run])
     folders = sorted(tmp_path.glob("whole/checkpoint-*"))
     assert len(folders) > 2
-    for folder in folders:
-        assert_identical(train(tmp_path / folder.name, folder, **RUNS[run]), expected)
+    steps = sorted(int(folder.name.partition("-")[2]) for folder in folders)
+    for step in steps if thorough else {4, 5, steps[-1]} & set(steps):  # an epoch has 4
+        options = RUNS[run] | ({} if thorough else {"save_strategy": "no"})
+        resumed = train(tmp_path / str(step), tmp_path / f"whole/checkpoint-{step}", **options)
+        assert_identical(resumed, expected)
+
+
+class Stopping(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == 5  # as a time limit does
+
+
+class Waiting(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, *_, **__):
+        time.sleep(0.1)  # for the timer that requests a just-in-time checkpoint
+
+
+def test_a_signal_within_a_step_saves_after_it(tmp_path, monkeypatch):
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch"}
+    expected = train(tmp_path / "whole", **options)
+    signals = (signal.SIGTERM, "on_substep_end", 1), (signal.SIGUSR1, "on_epoch_end", 4)
+    for (number, hook, step), saved in zip(signals, (2, 4), strict=True):
+        with pytest.raises(SystemExit, match="143"):
+            train(tmp_path, step > 1 or None, extra=lambda: [Signal(number, hook, step)], **options)  # noqa: B023
+        assert max(tmp_path.glob("checkpoint-*")).name == f"checkpoint-{saved}"
+    from transformers.trainer_jit_checkpoint import CheckpointManager
+
+    monkeypatch.setattr(CheckpointManager.__init__, "__defaults__", (0,))
+    extra = [Signal(signal.SIGTERM, "on_step_begin", 5), Waiting()]
+    train(tmp_path, True, enable_jit_checkpoint=True, extra=lambda: extra, **options)
+    assert not (tmp_path / "checkpoint-8").exists()
+    assert_identical(train(tmp_path, True, **options), expected)
+    assert signal.getsignal(signal.SIGTERM) == signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_only_early_stopping_is_final(tmp_path):
+    def steps(callback, **options):
+        train(tmp_path, True, extra=lambda: [callback], **options)
+        return max(tmp_path.glob("checkpoint-*")).name
+
+    for patience, last in (1, 2), (1, 2), (2, 3):
+        assert steps(transformers.EarlyStoppingCallback(patience, 99), **PATIENT)[-1] == str(last)
+    assert [steps(Stopping()), steps(Stopping())] == ["checkpoint-5", "checkpoint-8"]
+
+
+class Table(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = torch.nn.Embedding(20_000, 16)
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.rows(input_ids).square().mean()}
+
+
+def test_incremental_folders_share_a_base_and_each_stands_alone(tmp_path):
+    def trained(folder):
+        torch.manual_seed(0)
+        args = transformers.TrainingArguments(folder, **SMALL | {"save_steps": 1})
+        trainer = Trainer(Table(), args, train_dataset=trainer_runs.Texts(), incremental=True)
+        trainer.train(resume_from_checkpoint=True)
+        return trainer.model.state_dict()
+
+    expected = trained(tmp_path / "a")
+    (base,) = tmp_path.glob("a/checkpoint-3/base-*")
+    assert base.stat().st_nlink == 4
+    assert base.with_name("resume.safetensors").stat().st_size < base.stat().st_size / 10
+    shutil.copytree(base.parent, tmp_path / "b/checkpoint-3")
+    shutil.rmtree(tmp_path / "a")
+    assert_identical(trained(tmp_path / "b"), expected)
+
+
+def seq2seq(folder):
+    class Both(Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    sizes = {"vocab_size": 32, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    args = transformers.Seq2SeqTrainingArguments(folder, predict_with_generate=True, **SMALL)
+    model = transformers.T5ForConditionalGeneration(config)
+    return Both(model, args, train_dataset=trainer_runs.Texts())
+
+
+def sft(folder):
+    import peft
+    import tokenizers
+    import trl
+
+    class Both(Trainer, trl.SFTTrainer):
+        pass
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(32)}, "1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return Both(
+        trainer_runs.model(0),
+        trl.SFTConfig(folder, bf16=False, max_length=8, **SMALL),
+        train_dataset=datasets.Dataset.from_dict({"text": [f"{n} 3 {n % 5} " for n in range(20)]}),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, eos_token="0", pad_token="2"
+        ),
+        peft_config=peft.LoraConfig(r=2, lora_dropout=0.3, task_type="CAUSAL_LM"),
+    )
+
+
+SMALL = {"max_steps": 4, "save_steps": 2, "use_cpu": True, "learning_rate": 0.1, "logging_steps": 3}
+
+
+@pytest.mark.parametrize("build", [seq2seq, sft])
+def test_other_trainers_combine_with_ours(build, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CI", "1")  # TRL then sends no telemetry
+    caplog.set_level(logging.INFO, "netwright")
+    trainers = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        trainers.append(build(str(tmp_path)))
+        trainers[-1].train(resume_from_checkpoint=True)
+        shutil.rmtree(tmp_path / "checkpoint-4")
+    assert f"Saved {tmp_path}/checkpoint-2 (" in caplog.text
+    assert f"Restored {tmp_path}/checkpoint-2 (step 2)" in caplog.text
+    assert_identical(*(trainer.model.state_dict() for trainer in trainers))
+    assert len({trainer.state.log_history[0]["loss"] for trainer in trainers}) == 1
+
+
+def test_other_versions(tmp_path, monkeypatch):
+    monkeypatch.setitem(_versions.TESTED, "transformers", "4.0")
+    with pytest.warns(UserWarning, match="tested with transformers 4.0, not"):
+        train(tmp_path, max_steps=1)
+    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
+    with pytest.raises(CheckpointError, match="has no Trainer._run_epoch"):
+        train(tmp_path)
 
 
 def test_the_stock_trainer_does_not_and_its_checkpoints_are_refused(tmp_path):
@@ -67,5 +225,6 @@ def test_accelerate(tmp_path):
 
 
 def test_two_ranks(tmp_path):
-    finish(trainer_runs.__file__, tmp_path, ranks=2)
+    printed = finish(trainer_runs.__file__, tmp_path, ranks=2)
+    assert printed.count("stopped 143 checkpoint-2 checkpoint-3") == 4
     assert (tmp_path / "again/checkpoint-4/resume.safetensors").exists()

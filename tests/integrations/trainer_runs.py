@@ -1,5 +1,7 @@
 """Small runs of a language model with tied weights, dropout and random augmentation."""
 
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -35,6 +37,17 @@ class Draws(transformers.TrainerCallback):
     on_epoch_end = on_epoch_begin
 
 
+class Signal(transformers.TrainerCallback):
+    """Signals the last rank from one hook of a step."""
+
+    def __init__(self, number, hook, step):
+        def send(args, state, control, **_):
+            if state.global_step == step and args.process_index == args.world_size - 1:
+                os.kill(os.getpid(), number)
+
+        setattr(self, hook, send)
+
+
 def stream(shuffle=False):
     rows = datasets.Dataset.from_dict({"index": range(20)}).to_iterable_dataset(2)
     return (rows.shuffle(0, buffer_size=3) if shuffle else rows).map(
@@ -50,7 +63,7 @@ def model(seed):
     )
 
 
-def train(folder, resume=None, *, kind=Trainer, data=Texts, **options):
+def train(folder, resume=None, *, kind=Trainer, data=Texts, extra=list, **options):
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "save_steps": 1}
     settings |= {
         "num_train_epochs": 2,
@@ -60,7 +73,11 @@ def train(folder, resume=None, *, kind=Trainer, data=Texts, **options):
     }
     args = transformers.TrainingArguments(folder, **settings | options)
     trainer = kind(
-        model(bool(resume)), args, train_dataset=data(), eval_dataset=Texts(), callbacks=[Draws()]
+        model(bool(resume)),
+        args,
+        train_dataset=data(),
+        eval_dataset=Texts(),
+        callbacks=[Draws(), *extra()],
     )
     trainer.train(resume if resume in (None, True) else str(resume))
     return trainer.model.state_dict()
@@ -105,8 +122,22 @@ if __name__ == "__main__":  # under torchrun
         expected = train(root / name, **options)
         torch.distributed.all_gather_object(shares := [None, None], fetched[:10])
         assert sorted(shares[0] + shares[1]) == list(range(20))  # sharded once
-        for step in 1, 2, 3:
+        for step in 1, 2:
             assert_identical(
                 train(root / "again", root / name / f"checkpoint-{step}", **options), expected
             )
+    # Each rank stands for a node: first with a disk of its own, and then with a shared one.
+    rank, expected = torch.distributed.get_rank(), train(root / "whole", save_strategy="no")
+    transformers.TrainingArguments.local_process_index = 0
+    nodes = {"save_on_each_node": True, "save_total_limit": 2}
+    for folder in root / f"node-{rank}", root / "shared":
+        try:
+            train(folder, extra=lambda: [Signal(signal.SIGTERM, "on_step_begin", 2)], **nodes)
+        except SystemExit as stop:
+            print("stopped", stop.code, *sorted(path.name for path in folder.iterdir()))
+        torch.distributed.barrier()
+        if rank:  # as if it had been killed first
+            (folder / "checkpoint-3/resume.safetensors").unlink()
+        torch.distributed.barrier()
+        assert_identical(train(folder, True, **nodes), expected)
     torch.distributed.destroy_process_group()

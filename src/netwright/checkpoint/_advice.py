@@ -67,8 +67,8 @@ def _omissions(state: RunState) -> Iterator[str]:
     others = [p for p in parts if _tree.is_stateful(p) and not isinstance(p, nn.Module | Optimizer)]
     stored = [value for other in others for _, value in _tree.walk(other.state_dict())]
     reached = reachable(others)
-    tensors = [p for module in held.modules.values() for p in module.parameters(recurse=False)]
-    tensors += [t for t in (*parts, *stored, *reached.values()) if isinstance(t, torch.Tensor)]
+    tensors = [t for t in (*parts, *stored, *reached.values()) if isinstance(t, torch.Tensor)]
+    tensors += [p for module in held.modules.values() for p in module.parameters(recurse=False)]
     owned = set(map(_memory, tensors))
     for name, optimizer in held.optimizers.items():
         parameters = _optimizers.parameters_of(optimizer)

@@ -109,14 +109,13 @@ class HiddenState:
 
     def __init__(self, held: Holdings) -> None:
         # Most non-persistent buffers are constant masks and tables, not worth storing.
-        self._unchanged = {n: _stamp(a.value) for n, a in _buffers(held, persistent=False).items()}
+        self._unchanged = {name: _stamp(value) for name, value in _mostly_constant(held).items()}
 
     def read(self, held: Holdings) -> dict[str, object]:
         found = {
-            name: attribute.value
-            for name, attribute in _buffers(held, persistent=False).items()
-            if self._unchanged.get(name) != _stamp(attribute.value)
-            and type(attribute.value) is torch.Tensor
+            name: value
+            for name, value in _mostly_constant(held).items()
+            if self._unchanged.get(name) != _stamp(value)
         }
         for name, module in held.modules.items():
             for attribute in _modules.hidden_state(module):
@@ -144,11 +143,21 @@ class HiddenState:
                 setattr(module, attribute, value)
 
 
-def _stamp(buffer: object) -> tuple[int, int, int]:
-    """Return what differs once a buffer was replaced or written to."""
-    if type(buffer) is not torch.Tensor or buffer.layout is not torch.strided:
-        return id(buffer), 0, 0
-    return id(buffer), buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version
+def _mostly_constant(held: Holdings) -> dict[str, object]:
+    buffers = {name: a.value for name, a in _buffers(held, persistent=False).items()}
+    return {name: value for name, value in buffers.items() if type(value) is torch.Tensor} | {
+        f"{name}.{setting.name}": setting.value
+        for name, module in held.modules.items()
+        for setting in _modules.settings(module)
+    }
+
+
+def _stamp(value: object) -> tuple[object, ...]:
+    """Return what differs once a setting has changed, or a buffer was replaced or written to."""
+    if not isinstance(value, torch.Tensor):
+        return (value,)
+    address = value.data_ptr() if value.layout is torch.strided else 0
+    return id(value), address, 0 if value.is_inference() else value._version
 
 
 def _detached(value: object) -> object:

@@ -10,7 +10,7 @@ import itertools
 import sys
 import sysconfig
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, ModuleType, NoneType
@@ -27,14 +27,14 @@ from netwright.checkpoint._entries import dotted
 from netwright.checkpoint._records import Fingerprints, Variable
 from netwright.checkpoint._run_state import ATTRIBUTES, GRADIENTS, LAYOUT, RunState
 
-_SCALARS = NoneType | bool | int | float | str
+_SCALARS = NoneType, bool, int, float, str
 _SAMPLED = 4096  # elements of a tensor outside the state
 _LONGEST_LIST = 64  # whose plain values are listed one by one
 _DEEPEST, _WIDEST, _MOST_VARIABLES = 4, 32, 2000
 
 
-def of_state(state: RunState) -> Fingerprints:
-    states = state.capture()
+def of_state(state: RunState, skip: Collection[str]) -> Fingerprints:
+    states = state.capture(skip=skip)
     del states[LAYOUT]
     found: Fingerprints = {}
     for name, value in states.items():
@@ -71,8 +71,8 @@ def _fingerprint(value: object, *, sampled: bool = False) -> str:
         text = repr(value)
         return text if len(text) <= 40 else _hash(text.encode())
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OT":
-        flat = value.flat[:: value.size // _SAMPLED + 1] if sampled else value
-        return _hash(flat.tobytes(), value.shape, value.dtype)
+        array = value.flat[:: value.size // _SAMPLED + 1] if sampled else value
+        return _hash(array.tobytes(), value.shape, value.dtype)
     if not isinstance(value, torch.Tensor):
         return f"#{Snapshot(_tree.storable(value)).digest():x}"
     if nn.parameter.is_lazy(value) or value.is_meta:
@@ -99,7 +99,7 @@ def of_variables(state: RunState, others: Mapping[str, object]) -> dict[str, Var
     queue = deque((name, value, 0) for name, value in _variables())
     queue += [(name, value, 0) for name, value in others.items()]
     queue += [(name, module, 1) for name, module in search.held.modules.items()]
-    found: dict[str, Variable] = {"": search.weights()}
+    found: dict[str, Variable] = {}
     seen: dict[int, object] = {}
     while queue and len(seen) < _MOST_VARIABLES:
         name, value, depth = queue.popleft()
@@ -130,7 +130,7 @@ def _variables() -> Iterator[tuple[str, object]]:
 @functools.cache
 def _is_users(file: str) -> bool:
     path = Path(file)
-    libraries = Path(__file__).parents[1], sysconfig.get_path("stdlib")
+    libraries = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
     return not (
         is_installed or file.startswith("<frozen") or any(map(path.is_relative_to, libraries))
@@ -149,15 +149,12 @@ class _Search:
         self.held = held = state.holdings()
         parts = [part for parts in held.parts.values() for part in parts.values()]
         self._covered = set(map(id, [*parts, *held.modules.values(), *held.optimizers.values()]))
-        self._weights = [t for m in held.modules.values() for t in m.parameters(recurse=False)]
-        self._weights += [t for t in parts if isinstance(t, torch.Tensor)]
-        self._weights += [t for m in held.modules.values() for t in m.buffers(recurse=False)]
-        self._memory = set(map(_address, self._weights))
+        weights = [t for t in parts if isinstance(t, torch.Tensor)]
+        weights += [t for m in held.modules.values() for t in m.parameters(recurse=False)]
+        weights += [t for m in held.modules.values() for t in m.buffers(recurse=False)]
+        self._memory = set(map(_address, weights))
+        self._updated = set(map(id, held.tensors.values()))
         self._shapes = Counter(t.shape for t in held.distinct().values() if _is_trained(t))
-
-    def weights(self) -> Variable:
-        """Return the state's own tensors, sampled as those outside are, to recognise copies."""
-        return _variable("state", self, dict(enumerate(self._weights)), "")
 
     def describe(self, name: str, value: object) -> Variable | None:
         if id(value) in self._covered or id(_optimizers.inner(value)) in self._covered:
@@ -176,6 +173,9 @@ class _Search:
             return _variable(kind, value, content, name)
         if isinstance(value, torch.utils.data.DataLoader):
             return _variable("loader", value, content, name) if content is not value else None
+        if isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad:
+            is_updated = id(value) in self._updated and _address(value) not in self._memory
+            return _variable("parameter", value, value, name) if is_updated else None
         if self._is_like_weights(content):
             return _variable("weights", value, content, name)
         if content is not value and content:

@@ -19,12 +19,16 @@ def _timeout() -> timedelta | None:
     return max((option._timeout for option in options if option is not None), default=None)
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
 class Group:
     """Talks over a gloo group of its own, so it never interleaves with training's collectives."""
 
     def __init__(self) -> None:
-        running = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if running else (0, 1)
+        self.size = world_size()
+        self.rank = dist.get_rank() if self.size > 1 else 0
         self.handle: dist.ProcessGroup | None = None
         if self.size > 1:
             self.handle = dist.new_group(backend="gloo", timeout=_timeout())

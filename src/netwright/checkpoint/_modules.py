@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from netwright.checkpoint._tree import GENERATORS
+from netwright.checkpoint._tree import is_generator
 
 _COMPILED = "_orig_mod"
 
@@ -82,6 +82,14 @@ def buffers(module: nn.Module, *, persistent: bool) -> Iterator[Attribute]:
             yield Attribute(module, name)
 
 
+def settings(module: nn.Module) -> Iterator[Attribute]:
+    """Yield the settings of torch's own layers that schedules and fine-tuning change."""
+    if isinstance(module, nn.modules.batchnorm._NormBase):
+        yield from (Attribute(module, name) for name in ("momentum", "track_running_stats"))
+    elif isinstance(module, nn.modules.dropout._DropoutNd):
+        yield Attribute(module, "p")
+
+
 def is_metric(module: nn.Module) -> bool:
     """Recognise a metric of torchmetrics, without importing that."""
     return {"_defaults", "_persistent", "_update_count"} <= vars(module).keys()
@@ -90,7 +98,7 @@ def is_metric(module: nn.Module) -> bool:
 def hidden_state(module: nn.Module) -> Iterator[Attribute]:
     """Yield a module's own random number generators, and a metric's running sums."""
     attributes = vars(module)
-    names = [name for name, value in attributes.items() if isinstance(value, GENERATORS)]
+    names = [name for name, value in attributes.items() if is_generator(value)]
     if is_metric(module):
         names += [*attributes["_defaults"], "_update_count"]
     return (Attribute(module, name) for name in names)

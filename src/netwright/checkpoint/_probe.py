@@ -7,12 +7,11 @@ halts the script where the command's plan says. Outside that command, `Probe.att
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
 import psutil
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from netwright.checkpoint import _advice, _fingerprints
@@ -46,9 +45,23 @@ class Probe:
         return cls(json.loads(os.environ[PLAN]), directory) if cls.is_active() else None
 
     def start(
-        self, state: RunState, group: Group, steps: int, others: Mapping[str, object] | None = None
+        self,
+        state: RunState,
+        group: Group,
+        steps: int,
+        others: Mapping[str, object] | None = None,
+        skip: Collection[str] = (),
     ) -> None:
-        """Note the restored or fresh state. `others` are searched like the script's variables."""
+        """Note the restored or fresh state.
+
+        Args:
+            state: The run's.
+            group: Its ranks.
+            steps: How many it has taken.
+            others: Objects to search like the script's variables.
+            skip: Entries that may differ between equal runs.
+        """
+        self._skip = skip
         self._state, self._group, self._others = state, group, others or {}
         self._first, self._updated = steps, False
         self._epoch: int | None = None
@@ -60,37 +73,41 @@ class Probe:
 
     def step(self, steps: int, save: Callable[[], None], epoch: int | None = None) -> None:
         """Record a step. If the plan ends here, `save` if it says so, and never return."""
-        if Probe._checked is None:
-            Probe._checked, self._began = self, time.monotonic()
-            self._write(self._opening)
-        if Probe._checked is not self:
+        if not self._claim():
             return
         self._write(record := self._record("step", steps, epoch))
         if self._epoch not in (None, record["epoch"]) and self._epoch_ended is None:
             self._epoch_ended = steps
         self._updated, self._epoch = False, record["epoch"]
-        if steps == self._plan["kill_at"]:
-            save()
-            self._halt(steps)
         if self._group.any(self._is_far_enough(steps))[0]:
+            if self._plan["saves"]:
+                save()
             self._halt(steps)
 
     def finish(self, steps: int) -> None:
         """Record the end of the run, and halt before the script ships anything."""
-        if Probe._checked is self:
+        if Probe._checked is self or (steps == self._plan["resumes_at"] and self._claim()):
             self._write(self._record("end", steps, None))
             self._halt(steps)
+
+    def _claim(self) -> bool:
+        if Probe._checked is None:
+            Probe._checked, self._began = self, time.monotonic()
+            self._write(self._opening)
+        return Probe._checked is self
 
     def _is_far_enough(self, steps: int) -> bool:
         if self._plan["stop_at"] is not None:
             return steps >= self._plan["stop_at"]
         taken, seconds = steps - self._first, time.monotonic() - (self._began or 0)
+        if self._plan["steps"] is not None:
+            return taken >= self._plan["steps"]
         has_passed = self._epoch_ended and steps >= self._epoch_ended + _STEPS_AFTER_EPOCH
         limit = _SECONDS if has_passed or self._epoch is None else _SECONDS_FOR_EPOCH
         return taken >= _MOST_STEPS or (taken >= _FEWEST_STEPS and seconds > limit)
 
     def _record(self, event: str, steps: int, epoch: int | None) -> Record:
-        state = _fingerprints.of_state(self._state)
+        state = _fingerprints.of_state(self._state, self._skip)
         outside = _fingerprints.of_variables(self._state, self._others)
         is_early = steps <= self._first + 3  # finding them takes a pass over all objects
         yielded = [it._num_yielded for it in _advice.torch_iterators()] if is_early else []
@@ -103,7 +120,6 @@ class Probe:
             "epoch": epoch,
             "accumulating": not self._updated,
             "directory": self._real_directory,
-            "threads": torch.get_num_threads(),
             "state": state,
             "rng": _fingerprints.of_rng(),
             "outside": outside,

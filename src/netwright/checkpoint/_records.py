@@ -10,8 +10,10 @@ Fingerprints = dict[str, str]  # by dotted name: a short value as it is, or a ha
 class Plan(TypedDict):
     checkpoints: str  # stands in for the run's directory
     records: str  # the folder where each rank appends its `Record`s
-    kill_at: int | None
-    stop_at: int | None  # None lets the script go as far as is cheap
+    resumes_at: int | None  # the step after which the last start was killed
+    stop_at: int | None  # the step after which to halt
+    steps: int | None  # or how many to take; without either, as many as are cheap
+    saves: bool  # before it halts
     command: int  # the process that waits for it
 
 
@@ -29,7 +31,6 @@ class Record(TypedDict, total=False):
     epoch: int | None
     accumulating: bool  # no optimizer was stepped in this step
     directory: str
-    threads: int
     state: Fingerprints
     rng: Fingerprints
     outside: dict[str, Variable]

@@ -20,7 +20,7 @@ from netwright._warmup import warm_up
 from netwright.archive._internal import Snapshot
 from netwright.checkpoint import _attributes, _environment, _modules, _optimizers, _rng, _tree
 from netwright.checkpoint._entries import RESERVED, Entry, Holdings, checked, dotted, is_reserved
-from netwright.checkpoint._group import Group
+from netwright.checkpoint._group import Group, world_size
 from netwright.checkpoint._tree import Keys, Stateful
 from netwright.errors import CheckpointError
 
@@ -39,6 +39,7 @@ class About(TypedDict):
     names: list[str]
     per_rank: list[str]
     sharded: NotRequired[list[str]]  # what only the same number of ranks can use
+    shared: NotRequired[list[str]]  # of which another number of ranks all take rank 0's
     environment: NotRequired[_environment.Environment]
 
 
@@ -72,8 +73,12 @@ class Saved:
                 f"up to version {VERSION}. Upgrade netwright."
             )
         own = get(f"{RESERVED}.rank.{rank if rank < about['world_size'] else 0}")
+        common = about.get("shared", ()) if about["world_size"] != world_size() else ()
+        first = get(f"{RESERVED}.rank.0")["state"] if common else {}
+        own_states = {n: state for n, state in own["state"].items() if n not in common}
+        own_states |= {name: first[name] for name in common if name in first}
         states = {
-            name: own["state"][name] if name in own["state"] else get(name)
+            name: own_states[name] if name in own_states else get(name)
             for name in about["names"]
             if name not in skip
         }
@@ -85,6 +90,12 @@ class Saved:
                 for number, item in pending["state"].items()
             }
         return cls(source, states, own["generators"], about, rank=rank)
+
+    @classmethod
+    def of(cls, source: str, states: States, rng: _rng.RngState, rank: int, ranks: int) -> "Saved":
+        """Make one from what a trainer stored in a layout of its own, in version 1."""
+        about: About = {"version": 1, "world_size": ranks, "names": [*states], "per_rank": []}
+        return cls(source, states, rng, about, rank=rank)
 
     @property
     def names(self) -> list[str]:
@@ -138,8 +149,22 @@ class RunState:
             LAYOUT: layout,
         }
 
-    def gather(self, states: States, group: Group) -> States:
-        """Join what every rank has captured. Only rank 0's result is whole, and is to be stored."""
+    def gather(
+        self,
+        states: States,
+        group: Group,
+        *,
+        everywhere: bool = False,
+        rng: _rng.RngState | None = None,
+    ) -> States:
+        """Join what every rank has captured into what is to be stored.
+
+        Args:
+            states: This rank's.
+            group: The ranks of the run, which all make this call.
+            everywhere: Whether every rank's result is whole, or only rank 0's.
+            rng: An earlier RNG state to store.
+        """
         own: States = {}
         different: list[str] = []
         sharded = [name for name in states if _is_flat_sharded(self._root(name))]
@@ -148,16 +173,20 @@ class RunState:
             different = _differing(group, lambda: {n: self._sample(n) for n in states})
             compared = [n for n in states if n in different + sharded or not self.is_replicated(n)]
             different = _differing(group, lambda: {name: states[name] for name in compared})
-            own = {name: states[name] for name in different if group.rank}
+            own = {name: states[name] for name in different if group.rank or everywhere}
             if BUFFERS not in different:
                 del states[BUFFERS]
-        ranks = group.gather({"generators": _rng.capture(), "state": own})
+        part = {"generators": rng or _rng.capture(), "state": own}
+        ranks = group.each(lambda: part) if everywhere else group.gather(part)
         about: About = {
             "version": VERSION,
             "world_size": group.size,
             "names": [*states],
             "per_rank": different,
             "sharded": [name for name in sharded if name in different],
+            "shared": [
+                n for n in different if not getattr(self._root(n), "_state_is_per_rank", True)
+            ],
             "environment": _environment.describe(),
         }
         return states | {RESERVED: about} | {f"{RESERVED}.rank.{r}": v for r, v in enumerate(ranks)}
@@ -173,15 +202,6 @@ class RunState:
         """Return a few values of each parameter, which show cheaply that ranks are no replicas."""
         flat = (p.detach().flatten() for p in _parameters(self._root(name)) if _is_dense(p))
         return [values[:: len(values) // 16 + 1].clone() for values in flat]
-
-    def weights_are_finite(self) -> bool:
-        """Say whether this rank's parameters are free of NaN and infinity. It reads them all."""
-        held = self.holdings()
-        updated = {id(p) for optimizer in held.optimizers.values() for p in _parameters(optimizer)}
-        for tensor in held.distinct().values():
-            if (isinstance(tensor, nn.Parameter) or id(tensor) in updated) and not _finite(tensor):
-                return False
-        return True
 
     def template(self, saved: Saved, name: str) -> Callable[[Keys], object]:
         """Return a function that finds the run's own tensor for a place in a saved entry."""
@@ -275,7 +295,8 @@ class RunState:
             )
         if group.rank:
             return
-        per_rank = [n for n in saved.about["per_rank"] if n not in (*reset, BUFFERS, LAYOUT)]
+        harmless = *reset, *saved.about.get("shared", ()), BUFFERS, LAYOUT
+        per_rank = [name for name in saved.about["per_rank"] if name not in harmless]
         if size != before and per_rank:
             warnings.warn(
                 f"{saved.source}: {per_rank} differed between the {before} saved ranks, and there "
@@ -313,13 +334,3 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _is_flat_sharded(root: object) -> bool:
     """Recognise the parameters of the older FullyShardedDataParallel."""
     return any(getattr(parameter, "_fsdp_flattened", False) for parameter in _parameters(root))
-
-
-def _finite(tensor: torch.Tensor) -> bool:
-    if nn.parameter.is_lazy(tensor):
-        return True
-    values = getattr(tensor, "_local_tensor", tensor).detach()
-    if not (_is_dense(values) and values.is_floating_point()) or values.is_meta:
-        return True
-    values = values.float() if values.itemsize == 1 else values
-    return bool(values.sum().isfinite() or values.isfinite().all())  # the sum is much faster

@@ -17,6 +17,8 @@ from typing import Any, Protocol, TypeGuard
 import numpy as np
 import torch
 
+from netwright.archive._internal import stored_by_fields
+
 Keys = tuple[object, ...]
 Moves = Mapping[Keys, Keys | None]
 
@@ -44,7 +46,8 @@ def is_stateful(value: object) -> TypeGuard[Stateful]:
 
 
 def _is_namespace(value: object) -> bool:
-    is_record = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    has_fields = stored_by_fields(type(value)) or dataclasses.is_dataclass(type(value))
+    is_record = has_fields and hasattr(value, "__dict__") and not hasattr(value, "__slots__")
     return is_record or isinstance(value, SimpleNamespace | argparse.Namespace)
 
 
@@ -103,7 +106,7 @@ def _with_items(container: object, items: Mapping[object, object]) -> object:
         container.clear()
         container.extend(items.values())
     else:
-        mapping = container if isinstance(container, dict) else vars(container)
+        mapping: dict[Any, object] = container if isinstance(container, dict) else vars(container)
         mapping.clear()
         for key, item in items.items():
             mapping[key] = item
@@ -155,8 +158,8 @@ def fill(
 
     def resolve(node: object) -> object:
         if id(node) not in kept and isinstance(node, tuple):
-            items = {key: resolve(child) for key, child in enumerate(node)}
-            if any(items[key] is not child for key, child in enumerate(node)):
+            items = {key: resolve(child) for key, child in children(node)}
+            if any(items[key] is not child for key, child in children(node)):
                 return _with_items(node, items)
         return kept.get(id(node), node)
 
@@ -202,6 +205,12 @@ def fill_tensor(own: torch.Tensor, saved: torch.Tensor) -> bool:
     return True
 
 
+def is_generator(value: object) -> bool:
+    """Recognise a random number generator that has a state to store."""
+    is_subclass = isinstance(value, random.Random) and type(value) is not random.Random
+    return isinstance(value, GENERATORS) and not is_subclass
+
+
 def storable(generator: object) -> object:
     """Return a random number generator in a form that archives hold."""
     return generator.getstate() if type(generator) is random.Random else generator
@@ -218,7 +227,8 @@ def fill_generator(own: object, saved: object) -> bool:
     elif isinstance(own, np.random.Generator) and isinstance(saved, np.random.Generator):
         return fill_generator(own.bit_generator, saved.bit_generator)
     elif isinstance(own, np.random.BitGenerator) and type(own) is type(saved):
-        own.__setstate__(saved.__getstate__())  # with the seed sequence, which `spawn` advances
+        # This includes the seed sequence, which `spawn` advances.
+        own.__setstate__(saved.__getstate__())  # type: ignore[attr-defined]
     else:
         return False
     return True

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import netwright
-from netwright.cli import _any_file, _edits, _export
+from netwright.cli import _any_file, _check, _edits, _export
 from netwright.cli._terminal import LogHandler, note
 from netwright.errors import NetwrightError
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _commands in (_any_file, _export, _edits):
+for _commands in (_check, _any_file, _export, _edits):
     app.add_typer(_commands.app)
 
 

@@ -1,42 +1,66 @@
-"""Transformers' Trainer on `nw.DataLoader`, with one archive in place of its pickles."""
+"""Transformers' Trainer on `nw.DataLoader`, with one archive in place of its pickles.
+
+It saves only between two steps of the optimizer, whenever a signal arrives.
+"""
 
 import contextlib
-import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
-from transformers.trainer_utils import rotate_checkpoints
+from transformers.trainer_utils import has_length, rotate_checkpoints
 
+from netwright._warmup import warm_up
 from netwright.archive import load, save
-from netwright.checkpoint._internal import Group, capture, reseed, restore
+from netwright.archive._internal import SharedBase
+from netwright.checkpoint._internal import Group, Probe, Saved, Termination
 from netwright.data import DataLoader
 from netwright.errors import ArgumentError, CheckpointError
+from netwright.integrations import _trainer_data, _trainer_state, _versions
 from netwright.integrations import _trainer_folders as folders
-from netwright.integrations._accelerate import AcceleratorProgress
+from netwright.integrations._log import log, log_saved
 
-_VERSION = 1
+_PRIVATE = (
+    *("_init_training_state", "_prepare_for_training", "_run_epoch", "_maybe_log_save_evaluate"),
+    *("_save", "_save_checkpoint", "_save_optimizer_and_scheduler", "_save_scaler"),
+    *("_save_rng_state", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state"),
+    *("_get_output_dir", "_get_train_sampler", "_remove_unused_columns"),
+    *("_get_collator_with_removed_columns", "get_resumed_dataloader"),
+    *("set_initial_training_values", "get_total_train_batch_size"),
+)
 
 
 class _Epochs(transformers.TrainerCallback):
-    """Knows whether an epoch's closing hooks have run, and restores generators for the next."""
+    """Knows whether an epoch's closing hooks have run, and finishes a restore late."""
 
     is_open = False
-    generators: dict[str, Any] | None = None
+    pending: Callable[[], None] | None = None
 
-    def restore(self) -> None:
-        if self.generators is not None:
-            restore(self.generators)
-        self.generators = None
+    def __init__(self) -> None:
+        self._settings: list[tuple[dict[str, object], dict[str, object]]] = []
 
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        if not self.is_open:
-            self.restore()
+    def finish_restoring(self, *_: object, **__: object) -> None:
+        while self._settings:
+            group, settings = self._settings.pop()
+            group.update(settings)
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            pending()
+
+    on_train_end = finish_restoring
+
+    def on_epoch_begin(self, *_: object, **parts: Any) -> None:
+        if self.is_open:  # the other callbacks begin this epoch a second time
+            self._settings = [(group, dict(group)) for group in parts["optimizer"].param_groups]
+        else:
+            self.finish_restoring()
         self.is_open = True
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_epoch_end(self, *_: object, **__: object) -> None:
         self.is_open = False
 
 
@@ -45,8 +69,31 @@ class Trainer(transformers.Trainer):
 
     A checkpoint folder still opens with `from_pretrained`, and holds no pickle. A folder that a
     kill left unfinished is passed over. `train(resume_from_checkpoint=True)` starts afresh if
-    there is no checkpoint yet. DeepSpeed, FSDP and tensor parallelism are refused.
+    there is no checkpoint yet. DeepSpeed, FSDP and tensor parallelism are refused. To combine it
+    with another subclass, such as TRL's `SFTTrainer`, inherit from both, with this one first.
+
+    Args:
+        *args: As for Transformers' Trainer, like the other keywords.
+        incremental: Store the optimizer's state as its changes from a base, which the folders
+            share by a hard link. The weights stay whole, for `from_pretrained`.
+
+    >>> import transformers
+    >>> class Seq2SeqTrainer(nw.integrations.transformers.Trainer, transformers.Seq2SeqTrainer):
+    ...     pass
     """
+
+    def __init__(self, *args: Any, incremental: bool = False, **kwargs: Any) -> None:
+        self._bases = SharedBase() if incremental else None
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Check the version of Transformers. The constructor calls this before it writes."""
+        _versions.require("transformers", transformers.__version__, transformers.Trainer, _PRIVATE)
+        self._probe, self._own_folder = Probe.attach(self.args.output_dir), self.args.output_dir
+        if self._probe is not None:
+            self.args.output_dir = self._probe.directory
+            self.args.report_to, self.args.push_to_hub = [], False
+        super().create_accelerator_and_postprocess()
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
@@ -58,66 +105,54 @@ class Trainer(transformers.Trainer):
                 "netwright's Trainer saves a model that every rank holds whole. For a sharded "
                 "one, use FSDP2 with nw.Checkpointer."
             )
-        folder: Any = resume_from_checkpoint
-        if folder is True:
-            folder = folders.latest(Path(str(self.args.output_dir)))
-        if folder and not Path(folder, folders.ARCHIVE).exists():
+        warm_up()
+        with contextlib.ExitStack() as stack:
+            self._group = stack.enter_context(contextlib.closing(Group()))
+            self._folder = self._folder_to_resume(resume_from_checkpoint)
+            self._archive: dict[str, Any] = {}
+            if self._folder is not None:
+                self._archive = load(self._folder / folders.ARCHIVE, device="cpu")
+            self._epochs, self._epoch, self._epoch_offset = _Epochs(), 0, 0
+            self._stopped_early = self._preempted = False
+            self._saved_at: tuple[int, bool] | None = None
+            self._listen(stack)
+            self.callback_handler.callbacks.insert(0, self._epochs)
+            stack.callback(self.remove_callback, self._epochs)
+            self._callbacks = _trainer_state.Callbacks(self)
+            result = super().train(self._folder and str(self._folder), *args, **kwargs)
+            if self._probe is not None:
+                self._probe.finish(self.state.global_step)
+            if self._group.any(self._termination.requested)[0]:
+                raise SystemExit(Termination.STATUS)
+            return result
+
+    def _folder_to_resume(self, given: str | bool | None) -> Path | None:
+        folder = Path(given) if given and given is not True else None
+        if self._probe is not None and folder is not None:
+            own = Path(str(self._own_folder)).absolute()
+            folder = None if folder.absolute().is_relative_to(own) else folder
+        if given is True or self._probe is not None:
+            folder = folders.latest(Path(str(self.args.output_dir)), self._group) or folder
+        if folder is not None and not (folder / folders.ARCHIVE).exists():
             raise CheckpointError(
                 f"{folder} has no {folders.ARCHIVE}: it is unfinished, or from the stock Trainer. "
                 "Finish that run with the stock one, or start from its weights in a new output_dir."
             )
-        self._saved: Any = load(Path(folder, folders.ARCHIVE), device="cpu") if folder else None
-        self._epochs, self._epoch, self._epoch_offset = _Epochs(), 0, 0
-        self.callback_handler.callbacks.insert(0, self._epochs)
-        try:
-            with contextlib.closing(Group()) as self._group:
-                return super().train(str(folder) if folder else None, *args, **kwargs)
-        finally:
-            self.remove_callback(self._epochs)
+        return folder
+
+    def _listen(self, stack: contextlib.ExitStack) -> None:
+        """Hear of preemption, and keep the stock just-in-time callback from saving mid-step."""
+        self._termination, self._jit = Termination(take_over=False), None
+        if self.args.save_strategy != "no" and not self.args.save_only_model:
+            stack.enter_context(self._termination)
+        for callback in self.callback_handler.callbacks:
+            if (manager := getattr(callback, "jit_manager", None)) is not None:
+                self._jit, callback.jit_manager = manager, None
+                stack.callback(_hand_back, callback, manager)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Return the training data as a `nw.DataLoader`. An override must return one too."""
-        args, collator = self.args, self.data_collator
-        dataset: Any = self.train_dataset
-        datasets: Any = sys.modules.get("datasets")
-        if dataset is None:
-            raise ArgumentError("The Trainer has no train_dataset. Give it one.")
-        if datasets and isinstance(dataset, datasets.Dataset):
-            dataset = self._remove_unused_columns(dataset, description="Training")
-        else:
-            collator = self._get_collator_with_removed_columns(collator, description="Training")
-        sampler: Any = None
-        is_stream, shuffle = isinstance(dataset, torch.utils.data.IterableDataset), False
-        if not is_stream:
-            sampler = self._get_train_sampler(dataset)
-            shuffle = type(sampler) is torch.utils.data.RandomSampler and _is_plain(sampler)
-            if shuffle or type(sampler) is torch.utils.data.SequentialSampler:
-                sampler = None
-        if args.world_size > 1 and datasets and isinstance(dataset, datasets.IterableDataset):
-            if dataset._distributed is None:
-                from datasets.distributed import split_dataset_by_node
-
-                dataset = split_dataset_by_node(dataset, args.process_index, args.world_size)
-        elif args.world_size > 1 and (is_stream or sampler is not None):
-            raise ArgumentError(
-                f"{type(sampler or dataset).__name__} would give every rank the same samples. "
-                "Shard it by rank, and return it in a nw.DataLoader from get_train_dataloader."
-            )
-        is_batched = type(sampler).__name__ == "BatchRebalanceSampler"
-        order = {"sampler": sampler, "shuffle": shuffle, "drop_last": args.dataloader_drop_last}
-        order |= {"batch_size": self._train_batch_size}
-        return DataLoader(
-            dataset,
-            collate_fn=collator,
-            num_workers=args.dataloader_num_workers,
-            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
-            persistent_workers=args.dataloader_persistent_workers,
-            prefetch_factor=args.dataloader_prefetch_factor,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
-            in_order=args.dataloader_in_order,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            **({"batch_sampler": sampler} if is_batched else order),
-        )
+        return _trainer_data.train_loader(self)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if not isinstance(dataloader, DataLoader):
@@ -125,99 +160,189 @@ class Trainer(transformers.Trainer):
                 f"get_train_dataloader returned a {type(dataloader).__name__}, which cannot be "
                 "resumed. Return a nw.DataLoader."
             )
-        self._loader: DataLoader[Any] = dataloader
+        self._loader: DataLoader[object] = dataloader
         return super().set_initial_training_values(args, dataloader)
 
-    def _init_training_state(self, max_steps: int, per_epoch: int, epochs: int, *rest: Any) -> Any:
+    def _init_training_state(
+        self, max_steps: int, per_epoch: int, epochs: int, *rest: object
+    ) -> tuple[int, int]:
         first, batches = super()._init_training_state(max_steps, per_epoch, epochs, *rest)
-        if (saved := self._saved) is None:
+        if not (saved := self._archive):
             return first, batches
-        self._restore_ranks(saved)
+        if saved["batch_size"] != (size := self.get_total_train_batch_size(self.args)):
+            raise CheckpointError(
+                f"{self._folder} took {saved['batch_size']} samples a step and this run takes "
+                f"{size}, so its count of steps would be wrong. Keep the product of ranks, batch "
+                "size and gradient_accumulation_steps."
+            )
+        for callback in self.callback_handler.callbacks:  # the stock method expects each's entry
+            if isinstance(callback, transformers.trainer_callback.ExportableState):
+                self.state.stateful_callbacks.setdefault(type(callback).__name__, {})
+        if saved.get("stopped_by") == self._callbacks.settings():
+            log.info("%s stopped early. Change or remove that callback to go on", self._folder)
+            return epochs, 0
         if self.state.global_step >= max_steps:
             return epochs, 0
         self._epochs.is_open = saved["in_epoch"]
-        if not transformers.trainer_utils.has_length(self._loader):
+        if not has_length(self._loader):
             # The Trainer takes a stream to be in its first epoch, however often it has ended.
             self._epoch_offset = saved["epoch"] + (not saved["in_epoch"])
         elif saved["in_epoch"] and first > saved["epoch"]:  # only its closing hooks are left
             return first - 1, per_epoch * self.args.gradient_accumulation_steps
         return first, batches
 
-    def _restore_ranks(self, saved: dict[str, Any]) -> None:
-        ranks, rank = saved["ranks"], self._group.rank
-        if saved["version"] > _VERSION:
-            raise CheckpointError("The checkpoint is from a later netwright. Upgrade it.")
-        if saved["batch_size"] != (size := self.get_total_train_batch_size(self.args)):
-            raise CheckpointError(
-                f"The checkpoint took {saved['batch_size']} samples a step and this run takes "
-                f"{size}, so its count of steps would be wrong. Keep the product of ranks, batch "
-                "size and gradient_accumulation_steps."
-            )
-        own = ranks[rank % len(ranks)]
-        self._loader.load_state_dict(own["loader"])
-        self._epochs.generators = own["generators"]
-        if rank >= len(ranks):
-            reseed(own["generators"], rank)
-            self._epochs.generators = capture()
+    def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        loss = _trainer_state.RunningLoss(self)
+        self._run = _trainer_state.run_state(self, self._loader, self._callbacks, loss)
+        if self._archive:
+            source, exported = str(self._folder), self.state.stateful_callbacks or {}
+            saved = _trainer_state.read(source, self._archive, exported, self._group.rank)
+            self._run.restore(saved, self._group)
+            self._archive = {}
+            self._epochs.pending = lambda: self._finish_restoring(saved, loss)
+            if not self._group.rank:
+                log.info("Restored %s (step %d)", source, self.state.global_step)
+        self._is_first_epoch = True
+        return prepared
 
-    def _run_epoch(self, *, epoch: int, epochs_trained: int, **rest: Any) -> Any:  # type: ignore[override]
-        self._epochs.restore()
+    def _finish_restoring(self, saved: Saved, loss: _trainer_state.RunningLoss) -> None:
+        """Undo what the hooks that open a run, or an epoch that had begun, did a second time."""
+        self._callbacks.apply()
+        loss.apply()
+        saved.restore_rng()
+
+    def _run_epoch(self, *, epoch: int, epochs_trained: int, **rest: object) -> None:  # type: ignore[override]
+        self._epochs.finish_restoring()
+        if self._probe is not None and self._is_first_epoch:
+            others = self._callbacks.named()
+            self._probe.start(self._run, self._group, self.state.global_step, others)
+        self._is_first_epoch = False
         self._epoch, first = epoch + self._epoch_offset, epochs_trained + self._epoch_offset
-        return super()._run_epoch(epoch=self._epoch, epochs_trained=first, **rest)  # type: ignore[no-untyped-call]
+        super()._run_epoch(epoch=self._epoch, epochs_trained=first, **rest)  # type: ignore[no-untyped-call]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """The loader is in place already, unless its stream ended within the last step."""
+        """Return the loader without skipping batches: its position was restored.
+
+        A stream that ended within the last step has no batches left in this epoch.
+        """
         return dataloader if self._loader._cursor.now.epoch == self._epoch else ()
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(self._saved.pop(name))
+    def _maybe_log_save_evaluate(  # type: ignore[override]
+        self, loss: torch.Tensor, norm: Any, model: torch.nn.Module, trial: Any, *a: Any, **k: Any
+    ) -> None:
+        """Run after each step and each epoch, which is where a checkpoint can be taken."""
+        if self._preempted:  # the epoch is not really over
+            return
+        self._was_stopping = self.control.should_training_stop
+        super()._maybe_log_save_evaluate(loss, norm, model, trial, *a, **k)
+        self._note_early_stop()
+        self._was_stopping = True
 
-    def _parts(self) -> dict[str, Any]:
-        progress = AcceleratorProgress(self.accelerator)
-        return {
-            "optimizer": self.optimizer,
-            "scheduler": self.lr_scheduler,
-            "accelerator": progress,
-        }
+        def save_now() -> None:
+            if self._saved_at != (self.state.global_step, self._epochs.is_open):
+                self._save_checkpoint(model, trial)
 
-    def _held_by_the_archive(self, *_: Any) -> None:
+        if self._probe is not None and self._epochs.is_open:
+            self._probe.step(self.state.global_step, save_now, self._epoch)
+        jit = self._jit is not None and self._jit.is_checkpoint_requested
+        jit, terminated = self._group.any(jit, self._termination.requested)
+        if jit or terminated:
+            save_now()
+        if terminated:
+            raise SystemExit(Termination.STATUS)
+        if jit and not self.control.should_training_stop:
+            self.control.should_training_stop = self._preempted = True
+            self.state.best_model_checkpoint = None  # or the new one could be removed for it
+
+    _was_stopping = True
+
+    def _note_early_stop(self) -> None:
+        """A stop that logged or evaluated figures decided is final. A time limit's is not."""
+        self._stopped_early |= self.control.should_training_stop and not self._was_stopping
+
+    def _held_by_the_archive(self, *_: object) -> None:
         """Replace the stock methods that each write or read a pickle."""
 
     _save_optimizer_and_scheduler: Callable[..., None] = _held_by_the_archive
+    _load_optimizer_and_scheduler: Callable[..., None] = _held_by_the_archive
     _save_scaler: Callable[..., None] = _held_by_the_archive
     _load_scaler: Callable[..., None] = _held_by_the_archive
     _save_rng_state: Callable[..., None] = _held_by_the_archive
     _load_rng_state: Callable[..., None] = _held_by_the_archive
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        super()._save(output_dir, state_dict)
+        with _saving_on_each_node() if self.args.save_on_each_node else contextlib.nullcontext():
+            super()._save(output_dir, state_dict)
         if self.args.should_save:
             folder = Path(output_dir or str(self.args.output_dir))
             (folder / "training_args.bin").unlink(missing_ok=True)
             (folder / "training_args.json").write_text(self.args.to_json_string(), "utf-8")
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        args, run = self.args, self._get_output_dir(trial=trial)
-        folder, limit = Path(run, f"checkpoint-{self.state.global_step}"), args.save_total_limit
-        loader = self._loader.state_dict()
-        ranks = self._group.gather({"generators": capture(), "loader": loader})
-        with folders.rewriting(folder) if ranks else contextlib.nullcontext():
-            args.save_total_limit = None  # no old checkpoint goes before this one is whole
-            try:
-                super()._save_checkpoint(model, trial)
-            finally:
-                args.save_total_limit = limit
-            if ranks and not args.save_only_model:
-                folders.make_durable(folder)
-                state = {name: part.state_dict() for name, part in self._parts().items()}
-                state |= {"version": _VERSION, "ranks": ranks, "epoch": self._epoch}
-                state["in_epoch"] = self._epochs.is_open
-                state["batch_size"] = self.get_total_train_batch_size(args)
-                save(state, folder / folders.ARCHIVE)
-        if args.should_save:
-            rotate_checkpoints(run, limit, self.state.best_model_checkpoint, use_mtime=True)
+        args, run, began = self.args, Path(self._get_output_dir(trial=trial)), time.monotonic()
+        folder, limit = run / f"checkpoint-{self.state.global_step}", args.save_total_limit
+        archive = None if args.save_only_model else self._gather()
+        self._on_writers(lambda: folders.clear(folder))
+        args.save_total_limit = None  # no old checkpoint goes before this one is whole
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            args.save_total_limit = limit
+
+        def commit() -> None:
+            if archive is None:
+                return
+            folders.make_durable(folder)
+            if self._bases is None:
+                save(archive, folder / folders.ARCHIVE)
+            elif not (folder / folders.ARCHIVE).exists():  # a node on the same disk was first
+                after = self._folder and self._folder / folders.ARCHIVE
+                self._bases.save(archive, folder / folders.ARCHIVE, after=after)
+
+        def prune() -> None:
+            folders.remove_replaced(run)
+            before = set(run.glob("checkpoint-*"))
+            rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint, use_mtime=True)
+            for old in () if self._group.rank else sorted(before - set(run.glob("checkpoint-*"))):
+                log.info("Pruned %s", old)
+
+        self._group.own(lambda: None)  # on a shared disk, another node may still be writing
+        self._on_writers(commit)
+        if not self._group.rank:
+            log_saved(str(folder), began)
+        self._on_writers(prune)
+        self._saved_at = self.state.global_step, self._epochs.is_open
+
+    def _gather(self) -> dict[str, object]:
+        self._note_early_stop()
+        in_step = self._epochs.is_open and self.model.training
+        states = self._group.own(lambda: self._run.capture(skip=["model"], in_step=in_step))
+        return self._run.gather(states, self._group, everywhere=self.args.save_on_each_node) | {
+            "version": _trainer_state.VERSION,
+            "epoch": self._epoch,
+            "in_epoch": self._epochs.is_open,
+            "batch_size": self.get_total_train_batch_size(self.args),
+            "stopped_by": self._callbacks.settings() if self._stopped_early else None,
+        }
+
+    def _on_writers(self, work: Callable[[], None]) -> None:
+        """Run `work` on rank 0, and then on the other nodes, which may find it done."""
+        self._group.first(work)
+        if self.args.save_on_each_node:
+            self._group.own(lambda: work() if self._group.rank and self.args.should_save else None)
 
 
-def _is_plain(sampler: Any) -> bool:
-    return not sampler.replacement and sampler._num_samples is None
+def _saving_on_each_node() -> contextlib.AbstractContextManager[object]:
+    """Overrule `save_pretrained`, which writes on rank 0 alone whatever the Trainer asks for."""
+    return patch.object(
+        transformers.PreTrainedModel,
+        "should_save_on_this_rank",
+        lambda _, asked: asked,
+        create=True,
+    )
+
+
+def _hand_back(callback: Any, manager: Any) -> None:
+    callback.jit_manager, manager.is_checkpoint_requested = manager, False
+    callback.on_train_end(None, None, None)  # it puts back the program's handler of SIGTERM

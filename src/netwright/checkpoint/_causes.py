@@ -1,0 +1,240 @@
+"""Compare what runs of a script recorded: where they first part, and the likely cause."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
+from typing import NamedTuple
+
+from netwright.checkpoint._advice import TORCH_LOADER
+from netwright.checkpoint._records import Fingerprints, Record, Variable
+
+Trace = dict[int, list[Record]]  # by rank
+
+_ABSENT = "nothing"
+_MOST_NAMED = 5
+_SEEDS = {
+    "torch": ("torch's", "torch.manual_seed(0)"),
+    "numpy": ("NumPy's", "numpy.random.seed(0)"),
+    "python": ("Python's", "random.seed(0)"),
+}
+_ADD = "so it starts afresh on a resume. Add it to state."
+# By kind of variable, from the likeliest cause down.
+_REMEDIES = {
+    "scheduler": f"The scheduler {{}} is not in state, {_ADD}",
+    "optimizer": f"The optimizer {{}} is not in state, {_ADD}",
+    "loader": f"The loader {{}} is not in state, {_ADD}",
+    "generator": f"The random number generator {{}} is not in state, {_ADD}",
+    "parameter": f"The parameter {{}} is not in state, {_ADD}",
+    "module": f"The model {{}}, such as an averaged one, changes and is not in state, {_ADD}",
+    "weights": f"The copy of the weights {{}}, such as an average, is not in state, {_ADD}",
+    "stateful": f"{{}} has a state_dict and is not in state, {_ADD}",
+}
+_RESULTS = "scheduler", "optimizer", "parameter", "module", "weights"
+
+
+class Difference(NamedTuple):
+    step: int
+    rank: int
+    entry: str
+    values: tuple[str, str]
+
+
+@dataclass
+class Runs:
+    """Two unbroken runs, and one that was killed and resumed, without its later starts."""
+
+    first: Trace
+    second: Trace
+    resumed: Trace
+    restarts: dict[int, Mapping[int, Record]] = field(default_factory=dict)  # by step, then rank
+
+    def add(self, ranks: Trace, killed_after: int | None) -> None:
+        for rank, records in compared(ranks).items():
+            self.resumed.setdefault(rank, []).extend(records[killed_after is not None :])
+        if killed_after is not None:
+            self.restarts[killed_after] = {r: x[0] for r, x in compared(ranks).items() if x}
+
+
+def compared(ranks: Trace) -> Trace:
+    return {rank: [r for r in records if "state" in r] for rank, records in sorted(ranks.items())}
+
+
+def _differing(a: Fingerprints, b: Fingerprints) -> list[str]:
+    return [name for name in a | b if a.get(name) != b.get(name)]
+
+
+def first_difference(a: Trace, b: Trace, *, partial: bool = False) -> Difference | None:
+    """Compare the states after each step. A `partial` second run may have fewer steps so far."""
+    found = (_first_of_rank(rank, a[rank], b.get(rank, []), partial) for rank in a)
+    return min(filter(None, found), default=None)
+
+
+def _first_of_rank(rank: int, a: list[Record], b: list[Record], partial: bool) -> Difference | None:
+    for x, y in zip_longest(a[1:], b[1:]):
+        if y is None and partial:
+            break
+        if x is None or y is None or (x["event"], x["step"]) != (y["event"], y["step"]):
+            record = x or y
+            step = record["step"] + (record["event"] == "end")
+            return Difference(step, rank, "steps", (_where(x), _where(y)))
+        for name in _differing(x["state"], y["state"]):
+            values = x["state"].get(name, _ABSENT), y["state"].get(name, _ABSENT)
+            return Difference(x["step"], rank, name, values)
+    return None
+
+
+def _where(record: Record | None) -> str:
+    return "the end" if record is None or record["event"] == "end" else f"step {record['step']}"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:_MOST_NAMED])
+
+
+def of_nondeterminism(runs: Runs, found: Difference) -> str:
+    a, b = runs.first[found.rank], runs.second[found.rank]
+    until = [(x, y) for x, y in zip(a, b, strict=False) if x["step"] <= found.step]
+    at_start = _differing(a[0]["state"], b[0]["state"])
+    unseeded = [name for name in _SEEDS if a[0]["rng"][name] != b[0]["rng"][name]]
+    drawn = [n for n in unseeded if a[0]["rng"][n] != until[-1][0]["rng"][n]]
+    variables = {
+        name: variable["kind"]
+        for x, y in until
+        for name, variable in x["outside"].items()
+        if variable != y["outside"].get(name, variable)
+    }
+    changed = {
+        name for x, y in zip(a, b, strict=False) for name in _differing(x["state"], y["state"])
+    }
+    if all(a[-1]["state"].get(n, "")[:1] != "#" for n in changed) and not (drawn or at_start):
+        return (
+            "Only plain values differ, and no tensor does. If one is a time or a name, take it out "
+            "of state; otherwise seed what it is drawn from."
+        )
+    if "torch" in drawn or (at_start and "torch" in unseeded):
+        drawn = ["torch", *(name for name in drawn if name != "torch")]
+    if drawn:
+        owners, calls = zip(*map(_SEEDS.__getitem__, drawn), strict=True)
+        return (
+            f"The script uses {' and '.join(owners)} global random number generator unseeded. Call "
+            f"{' and '.join(calls)} before building anything."
+        )
+    if generators := [name for name, kind in variables.items() if kind == "generator"]:
+        return f"The random number generator {_listed(generators)} is unseeded. Give it a seed."
+    held = a[0]["outside"].items()
+    built = [n for n, v in held if n in variables and "#" in "".join(v["values"].values())]
+    if early := at_start + built:
+        calls = tuple(_SEEDS[name][1] for name in unseeded)
+        return (
+            f"{_listed(early[:1])} differs before the first step, so it comes from an unseeded "
+            "random number generator, the clock, or the order of a set or a folder. Seed or sort "
+            f"its source{': the script lacks ' if calls else ''}{' and '.join(calls)}."
+        )
+    return (
+        "The two runs began alike, with the same seeds. That leaves a nondeterministic kernel: "
+        "call torch.use_deterministic_algorithms(True). Or an input differs: from an unseeded "
+        "generator made on the spot, the clock, or the order of a set or a folder."
+    )
+
+
+def _lost(runs: Runs, rank: int) -> Iterator[tuple[Record, str, Variable, Variable, bool]]:
+    """Yield the variables that only a resume makes differ, and whether that step changed them."""
+    first, second, resumed = runs.first[rank], runs.second[rank], runs.resumed[rank]
+    for (before, x), y, z in zip(pairwise(first), second[1:], resumed[1:], strict=False):
+        for name, variable in x["outside"].items():
+            other = z["outside"].get(name)
+            if other is not None and variable == y["outside"].get(name) != other:
+                yield x, name, variable, other, variable != before["outside"].get(name)
+
+
+def of_divergence(runs: Runs, found: Difference) -> str:
+    first, killed = runs.first[found.rank], max(runs.restarts)
+    restart = runs.restarts[killed].get(found.rank)
+    if restart is not None and restart["step"] != killed:
+        return (
+            f"Killed after step {killed}, the script began again at step {restart['step']}. "
+            "It must save its whole state, and leave its checkpoints alone when it starts."
+        )
+    lost: dict[str, list[str]] = {}
+    for record, name, variable, _, has_changed in _lost(runs, found.rank):
+        # A loader for validation is harmless, and stands still at most steps.
+        is_idle = variable["kind"] == "loader" and not (has_changed and _always_moves(first, name))
+        if record["step"] <= found.step and not is_idle:
+            names = lost.setdefault(variable["kind"], [])
+            names += [] if name in names else [name]
+    causes = [
+        text.format(_listed(lost[kind][:1])) for kind, text in _REMEDIES.items() if kind in lost
+    ]
+    if any(sum(x["torch_loaders"]) < sum(y["torch_loaders"]) for x, y in pairwise(first[1:4])):
+        causes.insert(0, f"{TORCH_LOADER}, and put it in state.")
+    if causes:
+        return " ".join(causes[:2])
+    if counters := sorted(_plain(lost.get("counter", [])), key=lambda name: "." in name):
+        return (
+            f"A counter is kept in a plain variable, which starts afresh on a resume: "
+            f"{_listed(counters)}. Count with checkpoints.steps, loader.batch_index and "
+            "loader.epochs(n) in place of enumerate and range, or keep it in a dict in state."
+        )
+    if found.entry == "steps":
+        return "The loop counts from 0 again. Write it with loader.epochs(n) or loader.batches(n)."
+    saved = next(record for record in first if record["step"] == killed)
+    if restart is not None and found.entry in _differing(saved["state"], restart["state"]):
+        return f"`{found.entry}` does not get its saved value back. Look at its load_state_dict."
+    variables = _plain(lost.get("value", []))
+    return (
+        "Either code before the batch loop runs a second time on a resume, and changes the state "
+        "or draws random numbers, or something that changes is not in state"
+        + (f". These variables differ, and may be it: {_listed(variables)}." if variables else ".")
+    )
+
+
+def _always_moves(records: list[Record], name: str) -> bool:
+    steps = [record["outside"].get(name) for record in records if record["event"] == "step"]
+    return all(x != y for x, y in pairwise(steps))
+
+
+def _plain(names: list[str]) -> list[str]:
+    """Leave out the private attributes of other people's classes, and `_`."""
+    return [name for name in names if name != "_" and "._" not in name]
+
+
+def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
+    """Find a result that is not in the state and has no effect on it, such as an averaged model.
+
+    A scratch copy is told apart by being right again whenever the script updates it.
+    """
+    for rank in runs.first:
+        for record, name, variable, other, has_changed in _lost(runs, rank):
+            if has_changed and variable["kind"] in _RESULTS:
+                ours, theirs = variable["values"], other["values"]
+                entry = next(iter(_differing(ours, theirs)), name)
+                values = ours.get(entry, _ABSENT), theirs.get(entry, _ABSENT)
+                cause = _REMEDIES[variable["kind"]].format(_listed([name]))
+                return Difference(record["step"], rank, entry, values), cause
+    return None
+
+
+def notes(runs: Runs) -> list[str]:
+    """Say what differed without effect in these steps, and might have one later."""
+    found = []
+    names = [name for _, name, variable, *_ in _lost(runs, 0) if variable["kind"] != "loader"]
+    if names := sorted(_plain(list(dict.fromkeys(names))), key=lambda name: "." in name):
+        found.append(
+            f"These variables differ after a resume: {_listed(names)}. That is harmless if they "
+            "are only printed. If they end the loop or steer later steps, put them in state."
+        )
+    a, b, c = runs.first[0], runs.second[0], runs.resumed[0]
+    if any(
+        x["rng"]["torch"] == y["rng"]["torch"] != z["rng"]["torch"]
+        for x, y, z in zip(a, b, c, strict=False)
+    ):
+        found.append(
+            "Torch's global generator differs after a resume, because code before the batch loop "
+            "draws from it again. No step that was checked used it."
+        )
+    if a[0]["directory"] != b[0]["directory"]:
+        found.append(
+            f"The script chooses a new directory at each start ({a[0]['directory']}, then "
+            f"{b[0]['directory']}), so a real restart would find no checkpoint."
+        )
+    return found

@@ -1,0 +1,79 @@
+"""The command that checks whether a training script resumes bit for bit."""
+
+import dataclasses
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from netwright._extras import needs_extra
+from netwright._wording import count_text, plain
+from netwright.cli._terminal import progress, show, show_json
+
+if TYPE_CHECKING:
+    from netwright.checkpoint._internal import Report
+
+app = typer.Typer()
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def check(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND ...", help="What starts the training.")
+    ],
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=2, help="How many steps to compare. By default 20 to 200, as time allows."
+        ),
+    ] = None,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            min=1, help="Seconds to wait for a step, or a third of that while the script is idle."
+        ),
+    ] = 120,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check that a training script resumes bit for bit, and say what differs if not.
+
+    The script runs for a few steps: twice unbroken, and once killed and resumed at several points.
+    Its own checkpoints are left alone. The exit status is 0 only for the verdict "exact".
+    """
+    with needs_extra("netwright check"):
+        from netwright.checkpoint._internal import check as check_script
+
+    for name in "SIGTERM", "SIGHUP":  # an exit ends the script's processes too
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    with progress() as update:
+        report = check_script(command, steps, timeout, update)
+    if as_json:
+        show_json(dataclasses.asdict(report))
+    else:
+        show("\n".join(map(plain, _describe(report))))
+    raise typer.Exit(report.verdict != "exact")
+
+
+def _describe(report: "Report") -> list[str]:
+    kills = ", ".join(map(str, report.kills))
+    killed = f"killed and resumed after step{'s' * (len(report.kills) > 1)} {kills}"
+    if report.verdict == "exact":
+        reach = "No epoch ended within them; raise --steps to reach one."
+        if report.epoch_end is not None:
+            reach = f"An epoch ended at step {report.epoch_end}."
+        return [
+            f"exact for {count_text(report.steps, 'step')}, {killed}.",
+            f"Later steps were not checked. {reach}",
+            *(f"note: {note}" for note in report.notes),
+        ]
+    runs = (
+        "two unbroken runs part" if report.verdict == "nondeterministic" else f"{killed}, it parts"
+    )
+    rank = f" on rank {report.rank}" if report.rank else ""
+    values = f" ({' against '.join(report.values)})" if report.values else ""
+    return [
+        f"{report.verdict}: {runs} at step {report.step}, in {report.entry}{rank}{values}.",
+        f"Likely cause: {report.cause}",
+    ]

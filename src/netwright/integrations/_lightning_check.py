@@ -1,0 +1,41 @@
+"""Under `netwright check`, keep a Lightning run out of its folders, and resume it from ours."""
+
+import functools
+import os
+from weakref import WeakKeyDictionary
+
+import lightning.pytorch as pl
+from lightning.pytorch.loggers.logger import DummyLogger
+
+from netwright.checkpoint._internal import Probe
+
+PROBES: WeakKeyDictionary[pl.Trainer, Probe] = WeakKeyDictionary()
+
+
+def checkpoint_of(probe: Probe) -> str:
+    return os.path.join(probe.directory, "check.ckpt")
+
+
+def redirect(trainer: pl.Trainer, probe: Probe) -> None:
+    trainer._default_root_dir = probe.directory
+    for number, callback in enumerate(trainer.checkpoint_callbacks):
+        if hasattr(callback, "dirpath"):
+            callback.dirpath = os.path.join(probe.directory, str(number))
+
+
+def install() -> None:
+    """Step in before `fit` looks for its checkpoint, which is earlier than any callback's hook."""
+    original = pl.Trainer._fit_impl
+
+    @functools.wraps(original)
+    def fit(trainer: pl.Trainer, *arguments: object) -> None:
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        probe = PROBES.get(trainer) or Probe.attach(folder)
+        assert probe is not None
+        PROBES[trainer] = probe
+        redirect(trainer, probe)
+        trainer.loggers = [DummyLogger()] if trainer.loggers else []
+        path = checkpoint_of(probe) if os.path.exists(checkpoint_of(probe)) else None
+        original(trainer, *arguments[:4], path, *arguments[5:])  # type: ignore[arg-type]
+
+    pl.Trainer._fit_impl = fit  # type: ignore[method-assign,assignment]

@@ -1,0 +1,106 @@
+"""`netwright check` on a correct script, and on the same script with one mistake each."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.processes import run, started
+
+SCRIPT = Path(__file__).with_name("mistakes.py")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SOAK = pytest.mark.soak
+
+
+def check(*command, options=("--json",), preload="torch", **settings):
+    arguments = "-m", "netwright", "check", *options, "--", sys.executable, *command
+    return run(*arguments, preload=preload, fork_children=True, **settings)
+
+
+def survivors(folder):
+    return [p for p in psutil.process_iter(["cmdline"]) if str(folder) in (p.info["cmdline"] or ())]
+
+
+def test_a_correct_script_is_exact_and_its_files_are_left_alone(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    (folder / "step-000000005.safetensors").write_text("no checkpoint")
+    (scratch := tmp_path / "scratch").mkdir()
+    result = check(SCRIPT, folder, options=(), env=os.environ | {"TMPDIR": str(scratch)})
+    assert result.stdout.startswith("exact for 21 steps, killed and resumed after steps 3, 7, 1")
+    assert "An epoch ended at step 7." in result.stdout
+    assert "`index`, `printed`" in result.stdout or "`printed`, `index`" in result.stdout
+    assert "resumed after step 7" in result.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"run", "scratch"}
+    assert os.listdir(folder) == ["step-000000005.safetensors"]
+    assert not list(scratch.glob("netwright*"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "verdict", "step", "entry", "cause"),
+    [
+        ("enumerate", "differs", 4, "model.0.weight", "plain variable"),
+        ("torch loader", "differs", 4, "model.0.weight", "torch DataLoader"),
+        ("noise", "differs", 4, "model.0.weight", "generator `noise`"),
+        ("average", "differs", 4, "average.n_averaged", "`average`, such as an averaged"),
+        ("slow scheduler", "differs", 8, "scheduler._step_count", "scheduler `scheduler`"),
+        ("unseeded", "nondeterministic", 1, "model.0.weight", "torch.manual_seed"),
+        ("python", "nondeterministic", 1, "model.0.weight.grad", "random.seed"),
+        ("clock", "nondeterministic", 1, "model.0.weight.grad", "nondeterministic kernel"),
+        pytest.param("scheduler", "differs", 15, "model.0.weight", "`scheduler`", marks=SOAK),
+        pytest.param("loader", "differs", 4, "model.0.weight", "loader `loader`", marks=SOAK),
+        pytest.param("gain", "differs", 4, "model.0.weight", "parameter `gain`", marks=SOAK),
+        pytest.param("shadow", "differs", 4, "shadow.0.weight", "`shadow`", marks=SOAK),
+        pytest.param("range", "differs", 22, "steps", "loader.epochs", marks=SOAK),
+        pytest.param("time", "nondeterministic", 1, "log.time", "a time", marks=SOAK),
+        pytest.param("unseeded noise", "nondeterministic", 1, "noise", "`noise`", marks=SOAK),
+    ],
+)
+def test_a_mistake_is_found_and_named(tmp_path, mistake, verdict, step, entry, cause):
+    report = json.loads(check(SCRIPT, tmp_path / "run", mistake, status=1).stdout)
+    assert (report["verdict"], report["step"], report["entry"]) == (verdict, step, entry), report
+    assert cause in report["cause"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("crash", "failed with status 3 after step 2"),
+        ("hang", "hangs, idle, after step 2"),
+        ("no step", "ended before its first step. Call"),
+    ],
+)
+def test_a_script_that_does_not_get_there(tmp_path, mistake, message):
+    options = ("--timeout", 18) if mistake == "hang" else ()
+    result = check(SCRIPT, tmp_path, mistake, options=options, status=1)
+    assert message in result.stderr
+    assert mistake == "no step" or "| the last words \\x1b[31m" in result.stderr
+    assert survivors(tmp_path) == []
+
+
+def test_ctrl_c_leaves_no_process(tmp_path):
+    command = "-m", "netwright", "check", "--", sys.executable, SCRIPT, tmp_path, "hang"
+    with started(*command, preload="torch", fork_children=True) as process:
+        while not any(p.cmdline()[0] != "env" and not p.children() for p in survivors(tmp_path)):
+            assert process.poll() is None, process.errors()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 130
+        assert survivors(tmp_path) == []
+
+
+def test_under_torchrun(tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    result = check(*torchrun, SCRIPT, tmp_path / "run", options=("--json", "--steps", 3))
+    report = json.loads(result.stdout)
+    assert (report["verdict"], report["step"], report["entry"]) == ("exact", None, None)
+    assert (report["steps"], len(report["kills"]) > 0) == (3, True)
+
+
+@pytest.mark.parametrize("example", ["with_lightning.py", "with_transformers.py"])
+def test_in_a_trainer(tmp_path, example):
+    options = {"options": ("--steps", 3), "preload": "frameworks", "cwd": tmp_path}
+    assert check(EXAMPLES / example, **options).stdout.startswith("exact for 3 steps")
+    assert os.listdir(tmp_path) == []
