@@ -23,7 +23,7 @@ average, scratch = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(mod
 shadow = {name: value.clone() for name, value in model.state_dict().items()}
 gain = nn.Parameter(torch.ones(4))
 optimizer = torch.optim.AdamW([*model.parameters(), gain])
-scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000 if mistake == "slow scheduler" else 1)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000 if mistake == "slow scheduler" else 3)
 noise = np.random.default_rng(None if mistake == "unseeded noise" else 0)
 kind = torch.utils.data.DataLoader if mistake == "torch loader" else nw.DataLoader
 loader, validation = kind(torch.randn(56, 4), 8, shuffle=True), nw.DataLoader(torch.eye(4), 4)
@@ -43,7 +43,7 @@ with nw.Checkpointer(folder, state, every=1000) as checkpoints:
     for _ in range(3) if mistake in ("torch loader", "range") else loader.epochs(3):
         printed = 0.0
         for index, batch in enumerate(loader):
-            inputs = batch + noise.random() + (mistake == "python") * random.random()
+            inputs = batch + noise.random() + (random.random() if mistake == "python" else 0)
             if mistake == "clock":
                 inputs += time.time() % 1
             loss = (gain * model(inputs) - batch).square().mean()

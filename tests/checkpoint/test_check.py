@@ -45,12 +45,16 @@ def test_a_correct_script_is_exact_and_its_files_are_left_alone(tmp_path):
         ("enumerate", "differs", 4, "model.0.weight", "plain variable"),
         ("torch loader", "differs", 4, "model.0.weight", "torch DataLoader"),
         ("noise", "differs", 4, "model.0.weight", "generator `noise`"),
-        ("average", "differs", 4, "average.n_averaged", "`average`, such as an averaged"),
-        ("slow scheduler", "differs", 8, "scheduler._step_count", "scheduler `scheduler`"),
+        ("average", "differs", 4, "average.module.0.weight", "`average`, such as an averaged"),
+        pytest.param(
+            "slow scheduler", "differs", 18, "scheduler.last_epoch", "`scheduler`", marks=SOAK
+        ),
         ("unseeded", "nondeterministic", 1, "model.0.weight", "torch.manual_seed"),
-        ("python", "nondeterministic", 1, "model.0.weight.grad", "random.seed"),
+        pytest.param(
+            "python", "nondeterministic", 1, "model.0.weight.grad", "random.seed", marks=SOAK
+        ),
         ("clock", "nondeterministic", 1, "model.0.weight.grad", "nondeterministic kernel"),
-        pytest.param("scheduler", "differs", 15, "model.0.weight", "`scheduler`", marks=SOAK),
+        ("scheduler", "differs", 21, "optimizer.param_groups.0.lr", "scheduler `scheduler`"),
         pytest.param("loader", "differs", 4, "model.0.weight", "loader `loader`", marks=SOAK),
         pytest.param("gain", "differs", 4, "model.0.weight", "parameter `gain`", marks=SOAK),
         pytest.param("shadow", "differs", 4, "shadow.0.weight", "`shadow`", marks=SOAK),
@@ -93,14 +97,16 @@ def test_ctrl_c_leaves_no_process(tmp_path):
 
 def test_under_torchrun(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    result = check(*torchrun, SCRIPT, tmp_path / "run", options=("--json", "--steps", 3))
+    result = check(
+        *torchrun, SCRIPT, tmp_path / "run", options=("--json", "--steps", 2), status=None
+    )
     report = json.loads(result.stdout)
-    assert (report["verdict"], report["step"], report["entry"]) == ("exact", None, None)
-    assert (report["steps"], len(report["kills"]) > 0) == (3, True)
+    assert (report["verdict"], report["step"], report["entry"]) == ("exact", None, None), report
+    assert (result.returncode, report["steps"], report["kills"]) == (0, 2, [1])
 
 
 @pytest.mark.parametrize("example", ["with_lightning.py", "with_transformers.py"])
 def test_in_a_trainer(tmp_path, example):
-    options = {"options": ("--steps", 3), "preload": "frameworks", "cwd": tmp_path}
-    assert check(EXAMPLES / example, **options).stdout.startswith("exact for 3 steps")
+    options = {"options": ("--steps", 2), "preload": "frameworks", "cwd": tmp_path}
+    assert check(EXAMPLES / example, **options).stdout.startswith("exact for 2 steps")
     assert os.listdir(tmp_path) == []

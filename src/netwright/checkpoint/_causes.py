@@ -29,7 +29,7 @@ _REMEDIES = {
     "weights": f"The copy of the weights {{}}, such as an average, is not in state, {_ADD}",
     "stateful": f"{{}} has a state_dict and is not in state, {_ADD}",
 }
-_RESULTS = "scheduler", "optimizer", "parameter", "module", "weights"
+_COPIES, _TRAINED = ("module", "weights"), ("scheduler", "optimizer", "parameter")
 
 
 class Difference(NamedTuple):
@@ -106,21 +106,23 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
     changed = {
         name for x, y in zip(a, b, strict=False) for name in _differing(x["state"], y["state"])
     }
-    if all(a[-1]["state"].get(n, "")[:1] != "#" for n in changed) and not (drawn or at_start):
+    if all(a[-1]["state"].get(n, "")[:1] != "#" for n in changed) and not at_start:
         return (
             "Only plain values differ, and no tensor does. If one is a time or a name, take it out "
             "of state; otherwise seed what it is drawn from."
         )
     if "torch" in drawn or (at_start and "torch" in unseeded):
         drawn = ["torch", *(name for name in drawn if name != "torch")]
-    if drawn:
+    if "torch" not in drawn and (
+        generators := [n for n in variables if variables[n] == "generator"]
+    ):
+        return f"The random number generator {_listed(generators)} is unseeded. Give it a seed."
+    if drawn and ("torch" in drawn or not at_start):
         owners, calls = zip(*map(_SEEDS.__getitem__, drawn), strict=True)
         return (
             f"The script uses {' and '.join(owners)} global random number generator unseeded. Call "
             f"{' and '.join(calls)} before building anything."
         )
-    if generators := [name for name, kind in variables.items() if kind == "generator"]:
-        return f"The random number generator {_listed(generators)} is unseeded. Give it a seed."
     held = a[0]["outside"].items()
     built = [n for n, v in held if n in variables and "#" in "".join(v["values"].values())]
     if early := at_start + built:
@@ -155,12 +157,16 @@ def of_divergence(runs: Runs, found: Difference) -> str:
             f"Killed after step {killed}, the script began again at step {restart['step']}. "
             "It must save its whole state, and leave its checkpoints alone when it starts."
         )
+    if found.entry == "steps":
+        return "The loop counts from 0 again. Write it with loader.epochs(n) or loader.batches(n)."
     lost: dict[str, list[str]] = {}
     for record, name, variable, _, has_changed in _lost(runs, found.rank):
         # A loader for validation is harmless, and stands still at most steps.
         is_idle = variable["kind"] == "loader" and not (has_changed and _always_moves(first, name))
         if record["step"] <= found.step and not is_idle:
-            names = lost.setdefault(variable["kind"], [])
+            # A copy that has not been updated since the restart may be mere scratch space.
+            is_stale = variable["kind"] in _COPIES and not has_changed
+            names = lost.setdefault("value" if is_stale else variable["kind"], [])
             names += [] if name in names else [name]
     causes = [
         text.format(_listed(lost[kind][:1])) for kind, text in _REMEDIES.items() if kind in lost
@@ -175,16 +181,16 @@ def of_divergence(runs: Runs, found: Difference) -> str:
             f"{_listed(counters)}. Count with checkpoints.steps, loader.batch_index and "
             "loader.epochs(n) in place of enumerate and range, or keep it in a dict in state."
         )
-    if found.entry == "steps":
-        return "The loop counts from 0 again. Write it with loader.epochs(n) or loader.batches(n)."
     saved = next(record for record in first if record["step"] == killed)
     if restart is not None and found.entry in _differing(saved["state"], restart["state"]):
         return f"`{found.entry}` does not get its saved value back. Look at its load_state_dict."
-    variables = _plain(lost.get("value", []))
+    # What differs as soon as the script has started again is a cause, and the rest are effects.
+    held = restart["outside"] if restart is not None else {}
+    variables = sorted(_plain(lost.get("value", [])), key=lambda name: name not in held)
     return (
         "Either code before the batch loop runs a second time on a resume, and changes the state "
         "or draws random numbers, or something that changes is not in state"
-        + (f". These variables differ, and may be it: {_listed(variables)}." if variables else ".")
+        + (f". It may be among these variables: {_listed(variables)}." if variables else ".")
     )
 
 
@@ -204,12 +210,15 @@ def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
     A scratch copy is told apart by being right again whenever the script updates it.
     """
     for rank in runs.first:
-        for record, name, variable, other, has_changed in _lost(runs, rank):
-            if has_changed and variable["kind"] in _RESULTS:
+        lost = list(_lost(runs, rank))
+        for_good = {name for record, name, *_ in lost if record is runs.first[rank][-1]}
+        for record, name, variable, other, has_changed in lost:
+            kind = variable["kind"]
+            if (kind in _COPIES and has_changed) or (kind in _TRAINED and name in for_good):
                 ours, theirs = variable["values"], other["values"]
                 entry = next(iter(_differing(ours, theirs)), name)
                 values = ours.get(entry, _ABSENT), theirs.get(entry, _ABSENT)
-                cause = _REMEDIES[variable["kind"]].format(_listed([name]))
+                cause = _REMEDIES[kind].format(_listed([name]))
                 return Difference(record["step"], rank, entry, values), cause
     return None
 

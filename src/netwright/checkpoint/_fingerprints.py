@@ -168,9 +168,11 @@ class _Search:
             own = {_modules.plain(k): t for k, t in named if _address(t) not in self._memory}
             return _variable("module", value, own, name) if own else None
         content = value.state_dict() if _tree.is_stateful(value) else value
-        if isinstance(value, LRScheduler | torch.optim.Optimizer):
-            kind = "scheduler" if isinstance(value, LRScheduler) else "optimizer"
-            return _variable(kind, value, content, name)
+        if isinstance(value, LRScheduler):  # one that is made anew at the right epoch is as good
+            public = {k: v for k, v in value.state_dict().items() if not k.startswith("_")}
+            return _variable("scheduler", value, public, name)
+        if isinstance(value, torch.optim.Optimizer):
+            return _variable("optimizer", value, content, name)
         if isinstance(value, torch.utils.data.DataLoader):
             return _variable("loader", value, content, name) if content is not value else None
         if isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad:
@@ -196,7 +198,7 @@ class _Search:
         return [(k, v) for k, v in items if not (is_covered and isinstance(v, _SCALARS))]
 
     def _is_like_weights(self, content: object) -> bool:
-        """Say whether something holds tensors in the shapes of most of the trained weights."""
+        """Say whether something holds tensors in the shapes of a model's weights."""
         if isinstance(content, dict | list | tuple) and len(content) > _MOST_VARIABLES:
             return False
         nodes = itertools.islice(_tree.walk(content), _MOST_VARIABLES)
@@ -204,11 +206,13 @@ class _Search:
         if any(_address(tensor) in self._memory for tensor in tensors):
             return False
         shapes = Counter(t.shape for t in tensors if t.is_floating_point() and t.is_leaf)
-        common, whole = (
-            sum(shape.numel() for shape in counts.elements())
-            for counts in (shapes & self._shapes, self._shapes)
-        )
-        return 2 * common > whole
+        common = shapes & self._shapes
+        is_all = bool(common) and common.keys() == self._shapes.keys()
+        return is_all or (len(common) > 1 and 2 * _size(common) > _size(shapes))
+
+
+def _size(shapes: Counter[torch.Size]) -> int:
+    return sum(shape.numel() for shape in shapes.elements())
 
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}

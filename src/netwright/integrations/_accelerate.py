@@ -7,7 +7,13 @@ from accelerate import Accelerator
 
 
 class AcceleratorProgress:
-    """An entry for `nw.Checkpointer`: the place in `accumulate`, and the loss scale if any."""
+    """An entry for `nw.Checkpointer`: the place in `accumulate`, and the loss scale if any.
+
+    >>> from accelerate import Accelerator
+    >>> progress = nw.integrations.transformers.AcceleratorProgress(Accelerator(cpu=True))
+    >>> progress.state_dict()
+    {'step': 0, 'scaler': None}
+    """
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from netwright.errors import CheckpointError
 
-TESTED = {"lightning": "2.6", "transformers": "5.27"}
+TESTED = {"lightning": ["2.5", "2.6"], "transformers": ["5.25", "5.26", "5.27"]}
 
 
 def require(package: str, version: str, owner: object, names: Iterable[str]) -> None:
@@ -18,11 +18,12 @@ def require(package: str, version: str, owner: object, names: Iterable[str]) -> 
         except AttributeError:
             raise CheckpointError(
                 f"{package} {version} has no Trainer.{name}, which netwright needs to resume a run "
-                f'exactly. Run pip install "{package}=={tested}.*".'
+                f'exactly. Run pip install "{package}=={tested[-1]}.*".'
             ) from None
-    if version.split(".")[:2] != tested.split("."):
+    if ".".join(version.split(".")[:2]) not in tested:
         warnings.warn(
-            f"netwright uses private methods of {package}, and is tested with {package} {tested}, "
-            f"not {version}. Run `netwright check` on your script to see that it resumes exactly.",
+            f"netwright uses private methods of {package}, and is tested with {tested[0]} to "
+            f"{tested[-1]}, not {version}. Run `netwright check` on your script to see that it "
+            "resumes exactly.",
             stacklevel=3,
         )
