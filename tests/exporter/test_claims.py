@@ -9,6 +9,7 @@ import netwright as nw
 from netwright._onnx import storage
 from netwright.errors import ArgumentError
 from netwright.exporter._schemes import _codes, _moments
+from netwright.exporter._search import _calibration
 from tests.exporter.models import batches, error, export, mlp, normal, with_weights
 from tests.operator_cases import run
 
@@ -149,3 +150,16 @@ def test_a_metric_gets_plain_arrays_however_it_reads_large_outputs(tmp_path):
     for index, batch in enumerate(batches(6)):
         outputs = [run(own, batch)["y"] for own in (model, onnx.load(path))]
         np.testing.assert_allclose(seen[index], outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"opset": 21}, {"bits": 4, "optimize": "speed"}])
+def test_metadata_is_kept(options, tmp_path):
+    onnx.helper.set_model_props(model := mlp(), {"classes": "a,b"})
+    _, path = export(model, tmp_path, outputs=["y"], **options)
+    assert {item.key: item.value for item in onnx.load(path).metadata_props} == {"classes": "a,b"}
+
+
+def test_a_large_models_layers_are_calibrated_in_turns(tmp_path, monkeypatch):
+    at_once = export(mlp(), tmp_path, bits=4, samples=batches(8))[1].read_bytes()
+    monkeypatch.setattr(_calibration, "_BYTES_AT_ONCE", 30_000)
+    assert export(mlp(), tmp_path, bits=4, samples=batches(8))[1].read_bytes() == at_once

@@ -132,6 +132,8 @@ def test_a_weight_in_a_subgraph_is_quantised(tmp_path):
     report, path = export(model, tmp_path, max_error=0.1, samples=taken)
     assert bits_of(report)["inner"] < 8 <= bits_of(report)["outer"]
     assert max(error(model, path, taken), error(model, path, other)) <= 0.1
+    for own in report, export(model, tmp_path, bits=4, samples=taken)[0]:
+        assert any("never reach 'outer'," in note for note in own.notes)
 
 
 def test_float16_and_quantised_models(tmp_path):

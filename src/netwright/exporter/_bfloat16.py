@@ -71,5 +71,5 @@ def store_narrow(model: ir.Model) -> None:
                     op.replace(value, op.Cast(stored, to="float32"))
 
 
-def _wide(tensor: ir.TensorProtocol) -> ir.Tensor:
+def _wide(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)

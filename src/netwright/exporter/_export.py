@@ -14,15 +14,15 @@ from netwright._io.files import StrPath
 from netwright.errors import ArgumentError
 from netwright.exporter._capture._source import (
     Source,
+    TorchOptions,
     from_torch,
-    keeping,
     open_source,
     quantisable,
     size_of,
 )
 from netwright.exporter._schemes import SCHEMES
 from netwright.exporter._search._accuracy import Accuracy
-from netwright.exporter._search._calibration import Progress
+from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import Batch, Custom, Metric, MetricFunction
 from netwright.exporter._search._propose import WIDTHS, Goal, propose
 from netwright.exporter._write._report import Report
@@ -82,12 +82,11 @@ def export(
     path = Path(path)
     if path.suffix == ".onnx":
         Target.check(path)
-    for_torch = {"dynamic_shapes": dynamic_shapes, "input_names": input_names}
-    origin = open_source(
-        source, samples, shapes or {}, opset, output_names=output_names, **for_torch
+    for_torch = TorchOptions(
+        dynamic_shapes=dynamic_shapes, input_names=input_names, output_names=output_names
     )
-    if outputs is not None:
-        origin = keeping(origin, _names(outputs))
+    kept = None if outputs is None else _names(outputs)
+    origin = open_source(source, samples, shapes or {}, opset, kept, for_torch)
     measure = Custom(metric) if callable(metric) else Metric()
     if labels is not None:
         measure = Accuracy(_checked_labels(labels, len(origin.batches)))

@@ -2,7 +2,7 @@
 
 from netwright.exporter._capture._torch import capture_module, trace
 from netwright.exporter._export import check_options, export_graph
-from netwright.exporter._search._calibration import Progress
+from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import Custom, Metric, NextTokenKL, Outputs, kl
 from netwright.exporter._write._plot import check_target
 

@@ -5,19 +5,20 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from netwright._io.kinds import kind_of
-from netwright._onnx import feeds, serde, storage
+from netwright._onnx import feeds, storage
+from netwright._onnx import opset as opsets
 from netwright._onnx.external import StoredTensor
 from netwright._onnx.passes import with_outputs
-from netwright._onnx.walk import ancestors, name_of, opset_of, tensor_slots
+from netwright._onnx.walk import ancestors, name_of, tensor_slots
 from netwright._wording import suggestion
-from netwright.errors import ArgumentError, ExportError
+from netwright.errors import ArgumentError, ExportError, GraphError
 from netwright.exporter import _bfloat16
 from netwright.exporter._capture._torch import capture_module
 from netwright.graph import Net
@@ -40,8 +41,19 @@ class Source:
     was_bfloat16: bool = False
 
 
+class TorchOptions(TypedDict):
+    dynamic_shapes: object
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+
+
 def open_source(
-    source: Any, samples: Iterable[Any] | None, shapes: Shapes, opset: int | None, **for_torch: Any
+    source: object,
+    samples: Iterable[object] | None,
+    shapes: Shapes,
+    opset: int | None,
+    outputs: Sequence[str] | None,
+    for_torch: TorchOptions,
 ) -> Source:
     if isinstance(samples, Mapping | str | np.ndarray) or hasattr(samples, "detach"):
         raise ArgumentError(
@@ -52,11 +64,19 @@ def open_source(
     if samples is not None and not given:
         raise ArgumentError("samples is empty. Give at least one batch, or leave it out.")
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        net, batches, notes = capture_module(source, given, opset=opset, **for_torch)
-        size, is_fixed = size_of(net.ir), opset is not None
-        return Source(net.ir, batches, size, notes=list(notes), is_opset_fixed=is_fixed)
-    if named := [name for name, value in for_torch.items() if value is not None]:
+        net, batches, notes = capture_module(
+            source, given, opset=opset, outputs=outputs, **for_torch
+        )
+        found = Source(net.ir, batches, size_of(net.ir), notes=list(notes))
+    elif named := [name for name, value in for_torch.items() if value is not None]:
         raise ArgumentError(f"{named[0]} is for PyTorch modules. Leave it out, or use Net.rename.")
+    else:
+        found = _from_net(source, given, shapes, opset)
+    found.shapes, found.is_opset_fixed = shapes, opset is not None
+    return found if outputs is None else _keeping(found, outputs)
+
+
+def _from_net(source: object, given: Sequence[object], shapes: Shapes, opset: int | None) -> Source:
     net, file = _open(source)
     batches = [_by_name(net, batch, number) for number, batch in enumerate(given)]
     for name in shapes.keys() - set(net.inputs):
@@ -78,7 +98,6 @@ def open_source(
         model, size = lowered(net, batches, shapes, opset)
         found = Source(model, batches, size, caffe2=net)
     found.batches = [feeds.checked(found.model, b, f"samples[{n}]") for n, b in enumerate(batches)]
-    found.shapes, found.is_opset_fixed = shapes, opset is not None
     return found
 
 
@@ -88,7 +107,7 @@ def quantisable(source: Source) -> Source:
     return source if wide is None else replace(source, model=wide, was_bfloat16=True)
 
 
-def keeping(source: Source, outputs: Sequence[str]) -> Source:
+def _keeping(source: Source, outputs: Sequence[str]) -> Source:
     """Return the source with only these outputs, and only the inputs that they need."""
     names = [name_of(value) for value in source.model.graph.outputs]
     if not outputs or len(set(outputs)) < len(outputs):
@@ -111,7 +130,7 @@ def keeping(source: Source, outputs: Sequence[str]) -> Source:
     return replace(source, model=model, batches=batches, file=None, caffe2=caffe2, notes=notes)
 
 
-def _open(source: Any) -> tuple[Net, Path | None]:
+def _open(source: object) -> tuple[Net, Path | None]:
     if isinstance(source, Net):
         return source, None
     if isinstance(source, onnx.ModelProto):
@@ -135,7 +154,7 @@ def _open(source: Any) -> tuple[Net, Path | None]:
     return Net.load(path), path
 
 
-def _by_name(net: Net, batch: Any, number: int) -> dict[str, Any]:
+def _by_name(net: Net, batch: object, number: int) -> dict[str, object]:
     if not isinstance(batch, Mapping):
         items = batch if isinstance(batch, tuple | list) else (batch,)
         if len(items) != len(net.inputs):
@@ -174,13 +193,6 @@ def size_of(model: ir.Model, file: Path | None = None) -> int:
 
 def converted(model: ir.Model, opset: int) -> ir.Model:
     try:
-        proto = onnx.version_converter.convert_version(storage.inlined(model), opset)
-    except (RuntimeError, ValueError, onnx.version_converter.ConvertError) as error:
-        reason = str(error).rpartition("failed: ")[2]
-        raise ExportError(
-            f"ONNX cannot convert the net from opset {opset_of(model)} to {opset}: {reason}. "
-            "Leave out opset."
-        ) from None
-    needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
-    proto.ir_version = max(proto.ir_version, needed)
-    return serde.from_proto(proto)
+        return opsets.converted(model, opset)
+    except GraphError as error:
+        raise ExportError(f"the net cannot go to opset {opset}: {error}") from None

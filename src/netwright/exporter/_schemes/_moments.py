@@ -19,7 +19,7 @@ class Moments(Statistic):
 
     def __init__(self, weight: Weight) -> None:
         self.values = [product.activation for product in weight.products]
-        self.count = 0
+        self.count, self.nbytes = 0, 4 * weight.columns**2
         self._weight, self._is_shared = weight, bool(weight.lookups or weight.has_other_uses)
         self._sum: np.ndarray | float = 0.0
         self._factor: Callable[[], Compensation | None] | None = None

@@ -43,6 +43,7 @@ class Statistic(ABC):
     """
 
     values: Sequence[ir.Value]
+    nbytes = 0  # that it holds until `finish`, if that is much
 
     @property
     def key(self) -> Hashable:

@@ -26,6 +26,7 @@ class Accuracy(Metric):
     """Top-1 accuracy of the first output. A tally has a row for each labelled example."""
 
     name = "loss of top-1 accuracy"
+    aim, close_enough = 0.95, 0.85  # counts are too coarse to come closer
 
     def __init__(self, labels: Sequence[np.ndarray]) -> None:
         self._labels, self._validated, self._are_probabilities = labels, 0, True
@@ -35,6 +36,10 @@ class Accuracy(Metric):
         if count < 4:
             return super().split(count)
         return list(range(1, count, 8)), [n for n in range(count) if n % 4 and n % 8 != 1]
+
+    def enough(self, batches: Sequence[Batch]) -> int:
+        rows = np.cumsum([max(map(len, map(np.atleast_1d, batch.values()))) for batch in batches])
+        return int(np.searchsorted(rows, 64)) + 1
 
     def guides(self, floats: int, others: int) -> list[bool]:
         return [not floats]

@@ -1,8 +1,7 @@
-"""Watch the samples pass through a model: gather what the schemes ask for, and see which rows of
-each table are read.
-"""
+"""Run the samples to gather what the schemes ask for, and to see which rows of tables are read."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +10,11 @@ from netwright._onnx.passes import with_outputs
 from netwright._onnx.runtime import Session
 from netwright._onnx.walk import name_of
 from netwright.exporter._schemes._weights import Statistic, Weight
+from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import Batch
 from netwright.exporter._spill import Spill
 
-Progress = Callable[[str, int, int], None]
+_BYTES_AT_ONCE = 3 << 29
 
 
 def measure_coverage(model: ir.Model, weights: Sequence[Weight], batches: Sequence[Batch]) -> None:
@@ -47,14 +47,19 @@ def gather(
         for wanted in own:
             if all(value.graph is model.graph for value in wanted.values):
                 weight.statistics.append(shared.setdefault((type(wanted), wanted.key), wanted))
-    if not shared:
-        return
-    session = Session(with_outputs(model, [v for found in shared.values() for v in found.values]))
+    rounds: dict[int, list[Statistic]] = {}  # a large model's layers take turns
+    for statistic, end in zip(
+        shared.values(), accumulate(s.nbytes for s in shared.values()), strict=True
+    ):
+        rounds.setdefault(end // _BYTES_AT_ONCE, []).append(statistic)
     rng, spill = np.random.default_rng(0), Spill()
-    for number, batch in enumerate(batches):
-        progress("calibrating", number, len(batches))
-        seen = session.run(batch)
-        for statistic in shared.values():
-            statistic.add([seen[name_of(value)] for value in statistic.values], len(batches), rng)
-    for statistic in shared.values():
-        statistic.finish(spill)
+    for turn, group in enumerate(rounds.values()):
+        session = Session(with_outputs(model, [value for own in group for value in own.values]))
+        for number, batch in enumerate(batches):
+            progress("calibrating", turn * len(batches) + number, len(rounds) * len(batches))
+            seen = session.run(batch)
+            for statistic in group:
+                statistic.add([seen[name_of(v)] for v in statistic.values], len(batches), rng)
+        del session, seen
+        for statistic in group:
+            statistic.finish(spill)

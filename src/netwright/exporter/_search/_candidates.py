@@ -32,7 +32,7 @@ class Candidates:
         try:
             self._base([scheme])
         except ExportError as error:
-            return str(error).removesuffix(" Leave out opset.").rstrip(".")
+            return str(error).rstrip(".")
         return None
 
     def _base(self, schemes: Collection[Scheme]) -> ir.Model:

@@ -3,6 +3,7 @@
 Large outputs are kept in a temporary file, so memory does not grow with the samples.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from netwright.errors import ExportError, GraphError
 from netwright.exporter._search._metrics import Batch, Metric, Outputs, Result, Rows, distances
 from netwright.exporter._spill import LazyDict, Spill
 
+Progress = Callable[[str, int, int], None]
 Run = Callable[[Batch], Batch]
 
 _PARTS = 8
@@ -78,8 +80,10 @@ class Evaluator:
     only ever accepts or rejects a whole plan.
     """
 
-    def __init__(self, model: ir.Model, batches: Sequence[Batch], metric: Metric) -> None:
-        self.metric, self._model = metric, copy_model(model)
+    def __init__(
+        self, model: ir.Model, batches: Sequence[Batch], metric: Metric, progress: Progress
+    ) -> None:
+        self.metric, self._model, self._progress = metric, copy_model(model), progress
         self.is_random = seed_random(self._model)
         self.names = list(metric.outputs or map(name_of, model.graph.outputs))
         session = Session(self._model)
@@ -104,6 +108,7 @@ class Evaluator:
         for part in self.parts:
             session = Session(self._model) if self.is_random else session
             for index in part:
+                self._progress("running the original", len(self.expected), len(pieces))
                 try:
                     outputs = session.run(self.batches[index])
                 except GraphError as error:
@@ -127,12 +132,16 @@ class Evaluator:
         """The parts that no quantiser learns from."""
         return self.parts[1:] or [self.all]
 
-    def trial(self, start: Callable[[], Run], parts: Sequence[Sequence[int]]) -> Trial:
+    def trial(
+        self, start: Callable[[], Run], parts: Sequence[Sequence[int]], stage: str | None = None
+    ) -> Trial:
         """Run a candidate. A seeded operator repeats its draws only in a new session."""
-        trial, run = Trial(self), None
+        trial, run, done = Trial(self), None, itertools.count()
         for part in parts:
             run = start() if run is None or self.is_random else run
             for index in part:
+                if stage:
+                    self._progress(stage, next(done), sum(map(len, parts)))
                 try:
                     if not trial.add(index, run(self.batches[index])):
                         return trial

@@ -1,7 +1,7 @@
 """From a source, schemes and a goal to the plans that the next stage writes and verifies."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -19,9 +19,9 @@ from netwright.exporter._schemes import _weights
 from netwright.exporter._schemes._scheme import Format, Plan, Scheme
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._schemes._workload import Workload
-from netwright.exporter._search._calibration import Progress, gather, measure_coverage
+from netwright.exporter._search._calibration import gather, measure_coverage
 from netwright.exporter._search._candidates import Candidates
-from netwright.exporter._search._evaluator import Evaluator
+from netwright.exporter._search._evaluator import Evaluator, Progress
 from netwright.exporter._search._knapsack import OBJECTIVES, Size
 from netwright.exporter._search._metrics import Batch, Metric
 from netwright.exporter._search._search import Search
@@ -124,8 +124,7 @@ class _Planner:
     def _evaluator(self) -> tuple[Evaluator | None, bool]:
         source, goal = self.source, self.goal
         if source.batches:
-            self.progress("running the original", 0, 1)
-            evaluator = Evaluator(source.model, source.batches, goal.metric)
+            evaluator = Evaluator(source.model, source.batches, goal.metric, self.progress)
             if not goal.is_lossy:
                 return evaluator, False
             if not evaluator.is_blind:
@@ -136,7 +135,7 @@ class _Planner:
         if goal.bits is None:
             return None, False
         try:
-            evaluator = Evaluator(source.model, generated_batches(source), Metric())
+            evaluator = Evaluator(source.model, generated_batches(source), Metric(), self.progress)
             if not evaluator.is_blind:
                 return evaluator, True
             cause = "the outputs are empty or NaN"
@@ -188,15 +187,23 @@ class _Planner:
 
     def _share_out(self, plan: Plan, evaluator: Evaluator) -> None:
         """Measure each weight's part of the error on one batch, for the report, if it is quick."""
-        prober, errors = Prober(self.candidates, evaluator, 1), {}
-        guide = evaluator.metric.guides(len(evaluator.floats), 1)[0]
+        prober, effects = Prober(self.candidates, evaluator, 1), {}
         start = time.perf_counter()
         for number, (weight, format) in enumerate(plan.items()):
             self.progress("measuring each layer's error", number, len(plan))
-            errors[weight, format] = float(prober.effect(weight, format)[int(guide)])
+            effects[weight] = prober.effect(weight, format)
             if number and (time.perf_counter() - start) * len(plan) / (number + 1) > _PATIENCE:
-                return
-        self.proposal.errors = errors
+                break
+        else:
+            guide = int(evaluator.metric.guides(len(evaluator.floats), 1)[0])
+            self.proposal.errors = {(w, plan[w]): float(e[guide]) for w, e in effects.items()}
+        silent = {w: plan[w] for w, effect in effects.items() if prober.is_nothing(effect)}
+        if silent and len(silent) < len(plan) and prober.are_unreached(silent):
+            self._note_unreached(silent)
+
+    def _note_unreached(self, weights: Iterable[Weight]) -> None:
+        if names := _listed([weight.name for weight in dict.fromkeys(weights)]):
+            self.notes.append(f"the samples never reach {names}, so the error leaves that out")
 
     def _within(self, budget: float) -> None:
         if (evaluator := self.samples) is None:
@@ -225,6 +232,8 @@ class _Planner:
             for weight, format in plan.items()
             if (error := search.predicted(weight, format)) is not None
         }
+        if proposal.plans and not proposal.errors:
+            self._share_out(proposal.plans[0], evaluator)
         for weight, own in formats.items():
             why = "it is too sensitive for the budget, for what it would gain"
             if weight in search.protected:
@@ -232,11 +241,7 @@ class _Planner:
             elif not own:
                 why = f"no format gains {self.goal.optimize} there"
             proposal.kept_exact[weight.name] = why
-        if unreached := [weight.name for weight in dict.fromkeys(search.unreached)]:
-            self.notes.append(
-                f"the samples do not show the effect of {_listed(unreached)}, so the error leaves "
-                "it out, and it keeps 8 bits or more"
-            )
+        self._note_unreached(search.unreached)
         self.doubts += evaluator.metric.doubts(budget)
         unseen = [evaluator.expected[index]() for part in evaluator.unseen for index in part]
         self.notes += evaluator.metric.remarks(unseen, budget)

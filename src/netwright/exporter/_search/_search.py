@@ -12,9 +12,8 @@ import numpy as np
 
 from netwright.exporter._schemes._scheme import Format, Plan
 from netwright.exporter._schemes._weights import Weight
-from netwright.exporter._search._calibration import Progress
 from netwright.exporter._search._candidates import Candidates
-from netwright.exporter._search._evaluator import Evaluator
+from netwright.exporter._search._evaluator import Evaluator, Progress
 from netwright.exporter._search._knapsack import Errors, Size, cheapest
 from netwright.exporter._search._sensitivity import Prober
 
@@ -45,6 +44,8 @@ class Search:
         """Return the plans that met the budget on samples that no quantiser saw, best first."""
         fixed = self._protect_shapes()
         weights = [weight for weight, own in self._formats.items() if own]
+        if weights and (plan := self._unbeatable(weights, fixed)):
+            return [plan]
         for errors in self._predictions(weights) if weights else ():
             self._errors = self._errors or errors
             self._descend(errors, fixed)
@@ -62,6 +63,16 @@ class Search:
         if weight not in self._errors or format not in self._formats[weight]:
             return None
         return float(self._errors[weight][self._formats[weight].index(format)])
+
+    def _unbeatable(self, weights: Sequence[Weight], fixed: Plan) -> Plan:
+        """Return the cheapest plan of all if it meets the budget, which spares every probe."""
+        free = {weight: np.zeros(len(self._formats[weight])) for weight in weights}
+        plan = {**cheapest(self._objective, self._formats, free, 1)[0], **fixed}
+        if not plan or any(format.bits < self.least_bits for format in plan.values()):
+            return {}  # narrow codes everywhere hardly ever pass
+        self._progress("trying plans", 0, _TRIALS)
+        self.tried.append((plan, error := self.error(plan)))
+        return plan if error <= self._budget else {}
 
     def _protect_shapes(self) -> Plan:
         """Settle the weights that decide sizes, if quantising them at all changes an output's."""

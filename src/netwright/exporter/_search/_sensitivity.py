@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from netwright.exporter._schemes._scheme import Format, Quantised
+from netwright.exporter._schemes._scheme import Format, Plan, Quantised
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._search._candidates import Candidates
 from netwright.exporter._search._evaluator import Evaluator
@@ -28,6 +28,14 @@ class Prober:
         """Say whether an effect shows that the samples never reach the weight."""
         is_still = effect[0] <= 1e-14 + self._floor[0] and not effect[1] > 1e-12
         return bool(is_still and self._evaluator.floats)
+
+    def are_unreached(self, plan: Plan) -> bool:
+        """Say whether quantising these weights changes no output on any batch."""
+        evaluator, chosen = self._evaluator, self._candidates.chosen(plan)
+        trial = self._candidates.probe(evaluator, chosen, evaluator.parts)
+        return max(trial.distances(evaluator.all).values()) ** 2 <= 1e-14 + 4 * float(
+            self._floor[0]
+        )
 
     def _measure(self, chosen: Mapping[Weight, Quantised]) -> np.ndarray:
         trial = self._candidates.probe(self._evaluator, chosen, [self._part])

@@ -18,14 +18,14 @@ from netwright._onnx.walk import all_graphs, name_of, opset_of
 from netwright.errors import ExportError, GraphError
 from netwright.exporter._schemes._scheme import Description, Plan, Quantised
 from netwright.exporter._schemes._weights import Weight
-from netwright.exporter._search._calibration import Progress
-from netwright.exporter._search._evaluator import Trial
+from netwright.exporter._search._evaluator import Progress, Trial
 from netwright.exporter._search._propose import Proposal, unmet
 from netwright.exporter._write._measure import costs
 from netwright.exporter._write._report import Report, TensorReport
 from netwright.exporter._write._target import Staged, Target
 
 _UNOPTIMISED_SLACK = 1.1  # without its fusions, as in a browser, a runtime may compute otherwise
+_STAGE = "checking the file"
 _SLOWER = 1.05
 
 
@@ -70,7 +70,7 @@ class _Writer:
         return best
 
     def _staged(self, plan: Plan) -> _File:
-        self.progress("checking the file", 0, 1)
+        self.progress(_STAGE, 0, 1)
         chosen, folder = self.proposal.candidates.chosen(plan), tempfile.mkdtemp(dir=self.folder)
         return _File(plan, chosen, self.target.stage(self.proposal, chosen, Path(folder)))
 
@@ -87,7 +87,7 @@ class _Writer:
             if (evaluator := self.evaluator) is None:
                 Session(loadable)
             else:
-                file.trial = evaluator.trial(lambda: Session(loadable).run, evaluator.parts)
+                file.trial = evaluator.trial(lambda: Session(loadable).run, evaluator.parts, _STAGE)
         except GraphError as error:
             raise ExportError(f"nothing was written. {error}") from None
         return file
