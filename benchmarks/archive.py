@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 
 import netwright as nw
 from benchmarks.harness import interleave, peak_memory, publish, release_memory
+
+RATIO = "Speed over the best peer ×"
 
 
 def large(scale: int = 1) -> dict:
@@ -47,37 +50,52 @@ def write_raw(state: dict, path: Path) -> None:
             file.write(tensor.numpy())
 
 
-def measure(name: str, folder: Path) -> tuple[dict, dict]:
-    state, has_tensors = STATES[name](), STATES[name] is not plain
-    ours, pickled, official, raw = (folder / n for n in ("ours", "torch", "official", "raw"))
-    savers = {
-        "netwright": lambda: nw.save(state, folder / "new"),
-        "torch": lambda: synced(torch.save, state, folder / "new"),
-    }
-    loaders = {"netwright": lambda: nw.load(ours), "torch": lambda: torch.load(pickled)}
+def saving(name: str, folder: Path) -> dict:
+    state, new = STATES[name](), folder / "new"
+    rivals = {"netwright": partial(nw.save, state, new)}
+    peers = {"torch": torch.save}
+    if STATES[name] is not plain:
+        peers |= {"safetensors": safetensors.torch.save_file, "plain I/O": write_raw}
+    rivals |= {peer: partial(synced, save, state, new) for peer, save in peers.items()}
+    seconds = interleave(rivals, rounds=7, before=lambda: new.unlink(missing_ok=True))
+    return compared(name, seconds, seconds.pop("netwright"))
+
+
+def compared(label: str, peers: dict, own: float) -> dict:
+    best = min(seconds for peer, seconds in peers.items() if peer != "plain I/O")
+    row = {"State": label, "netwright, ms": own * 1e3, RATIO: best / own}
+    return row | {f"{peer}, ms": seconds * 1e3 for peer, seconds in peers.items()}
+
+
+def used(state: dict) -> dict:
+    """Touch every page, which is when a mapped file is read."""
+    for tensor in state.values():
+        if isinstance(tensor, torch.Tensor) and tensor.nbytes > 4096:
+            tensor.view(-1)[::1024].sum()
+    return state
+
+
+def loading(name: str, folder: Path) -> list[dict]:
+    state = STATES[name]()
+    ours, pickled, official = (folder / n for n in ("ours", "torch", "official"))
     nw.save(state, ours)
     torch.save(state, pickled)
-    if has_tensors:
+    peers = {
+        "torch, mmap": lambda: used(torch.load(pickled, mmap=True)),
+        "torch": lambda: used(torch.load(pickled)),
+    }
+    if STATES[name] is not plain:
         safetensors.torch.save_file(state, official)
-        write_raw(state, raw)
-        savers["safetensors"] = lambda: synced(safetensors.torch.save_file, state, folder / "new")
-        savers["plain I/O"] = lambda: synced(write_raw, state, folder / "new")
-        loaders["safetensors"] = lambda: safetensors.torch.load_file(official)
-        loaders["plain I/O"] = raw.read_bytes
+        peers["safetensors"] = lambda: used(safetensors.torch.load_file(official))
+    own = {name: lambda: used(nw.load(ours))}
     if STATES[name] is large:
-        loaders["mmap"] = lambda: nw.load(ours, mmap=True)
-        loaders["mmap, unverified"] = lambda: nw.load(ours, mmap=True, verify=False)
+        own = {
+            f"{name}: mmap, unverified": lambda: used(nw.load(ours, mmap=True, verify=False)),
+            f"{name}: mmap": lambda: used(nw.load(ours, mmap=True)),
+        } | own
     os.sync()
-    saving = interleave(savers, rounds=11, before=lambda: (folder / "new").unlink(missing_ok=True))
-    loading = interleave(loaders, rounds=11, before=release_memory)
-
-    def row(label: str, seconds: dict, own: str = "netwright") -> dict:
-        peers = {f"{k}, ms": seconds[k] * 1e3 for k in savers if k != "netwright"}
-        speed = {"Speed over torch ×": seconds["torch"] / seconds[own]}
-        return {"State": label, "netwright, ms": seconds[own] * 1e3} | speed | peers
-
-    mapped = [row(f"{name}, {own}", loading, own) for own in loaders if "mmap" in own]
-    return row(name, saving), [row(name, loading), *mapped]
+    seconds = interleave(own | peers, before=release_memory)
+    return [compared(label, {p: seconds[p] for p in peers}, seconds[label]) for label in own]
 
 
 def scaling(name: str, folder: Path) -> dict:
@@ -101,36 +119,48 @@ def extra_memory(folder: Path) -> float:
     return (peak_memory() - before) / 1e6
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            extra = pool.apply(extra_memory, [folder])
-        saves, loads = zip(*(measure(state, folder) for state in STATES), strict=True)
-        growth = [scaling(state, folder) for state in STATES]
-    options = {"packages": ["torch", "safetensors"], "plot": ["Speed over torch ×"]}
+def publish_saving(folder: Path) -> None:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        extra = pool.apply(extra_memory, [folder])
     publish(
         "archive-1-save",
         title="Save",
         method=f"""Every rival ends with an fsync, and netwright's checksums are on. Saving the
         500 MB state raised peak memory by {extra:.1f} MB.""",
-        rows=saves,
-        **options,
+        rows=[saving(name, folder) for name in STATES],
+        packages=["torch", "safetensors"],
+        plot=[RATIO],
     )
+
+
+def publish_loading(folder: Path) -> None:
     publish(
         "archive-2-load",
         title="Load",
-        method="""From the page cache into fresh memory, as when a run starts. netwright
-        compares checksums, mapped or not, unless the row says otherwise.
-        safetensors maps the file and reads nothing yet.""",
-        rows=[row for rows in loads for row in rows],
-        **options,
+        method="""From the page cache, until every page of every tensor has been touched.
+        safetensors and `torch.load(mmap=True)` map the file and check nothing, so the first row
+        is the like-for-like one. In the other rows netwright compares every byte with its
+        checksum, and without `mmap` it also copies into fresh memory, as plain `torch.load`
+        does.""",
+        rows=[row for name in STATES for row in loading(name, folder)],
+        packages=["torch", "safetensors"],
+        plot=[RATIO],
     )
+
+
+def publish_growth(folder: Path) -> None:
     publish(
         "archive-3-growth",
         title="Ten times the size",
         method="""How many times longer a state ten times as large takes; 10 is linear. At 5 GB the
         disk and the page faults decide, so plain I/O stands beside it.""",
-        rows=growth,
+        rows=[scaling(name, folder) for name in STATES],
         packages=["torch"],
     )
+
+
+if __name__ == "__main__":
+    tables = {"save": publish_saving, "load": publish_loading, "growth": publish_growth}
+    with tempfile.TemporaryDirectory() as scratch:
+        for table in sys.argv[1:] or tables:
+            tables[table](Path(scratch))

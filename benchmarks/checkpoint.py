@@ -1,15 +1,17 @@
-"""How long a checkpoint holds up training, and sharded ones beside torch.distributed.checkpoint."""
+"""How long a checkpoint holds up training, and sharded ones, beside torch's own."""
 
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -21,28 +23,61 @@ def model_of(layers: int) -> torch.nn.Module:
     return torch.nn.Sequential(*(torch.nn.Linear(2500, 2500) for _ in range(layers)))
 
 
+class AsyncSaver:
+    """`dcp.async_save`, by default with a stager that keeps its buffers."""
+
+    def __init__(self, folder: Path, state: dict, *, reuses: bool = True) -> None:
+        self.folder, self._state, self._saving = folder, state, None
+        self._stager = DefaultStager(StagingOptions(False, False, False, False)) if reuses else None
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+    def save(self) -> None:
+        states = {name: entry.state_dict() for name, entry in self._state.items()}
+        self._saving = dcp.async_save(
+            states, checkpoint_id=self.folder / "new", async_stager=self._stager, no_dist=True
+        )
+
+    def wait(self) -> None:
+        if self._saving is not None:
+            self._saving, _ = None, self._saving.result()
+            shutil.rmtree(self.folder / "last", ignore_errors=True)
+            (self.folder / "new").rename(self.folder / "last")
+
+
 def stall(folder: Path) -> None:
-    model = model_of(20)
+    state = {"model": model_of(20)}
+    tuned, default = AsyncSaver(folder / "a", state), AsyncSaver(folder / "b", state, reuses=False)
 
     def stock() -> None:
         with open(folder / "model.pt", "wb") as file:
-            torch.save(model.state_dict(), file)
+            torch.save(state["model"].state_dict(), file)
             file.flush()
             os.fsync(file.fileno())
 
-    with nw.Checkpointer(folder / "run", {"model": model}, every=1) as checkpoints:
-        rivals = {"torch": stock, "netwright": checkpoints.step}
-        seconds = interleave(rivals, before=checkpoints._wait)
-    row = {"State": "500 MB", "`torch.save` and fsync, ms": seconds["torch"] * 1e3}
-    row |= {
-        "`step()`, ms": seconds["netwright"] * 1e3,
-        "Shorter ×": seconds["torch"] / seconds["netwright"],
-    }
+    with nw.Checkpointer(folder / "run", state, every=1, keep=1) as checkpoints:
+        rivals = {
+            "`dcp.async_save`, reusing its buffers": tuned.save,
+            "`dcp.async_save`, by default": default.save,
+            "`torch.save` and fsync": stock,
+        }
+        waits = tuned.wait, default.wait, checkpoints._writer.wait
+        seconds = interleave(
+            rivals | {"ours": checkpoints.step}, before=lambda: [w() for w in waits]
+        )
     publish(
         "checkpoint-1-stall",
         title="The loop's stall",
-        method="The time in a `step()` that saves, once the write before it has finished.",
-        rows=[row],
+        method="""How long a save of 500 MB holds up training, once the write before it has
+        finished. Ours is a `step()` that saves. The tensors are on the CPU.""",
+        rows=[
+            {
+                "Peer": name,
+                "Peer, ms": seconds[name] * 1e3,
+                "netwright, ms": seconds["ours"] * 1e3,
+                "Shorter ×": seconds[name] / seconds["ours"],
+            }
+            for name in rivals
+        ],
         packages=["torch"],
     )
 
@@ -110,3 +145,4 @@ if __name__ == "__main__":
             subprocess.run(
                 [sys.executable, *launch, "-m", "benchmarks.checkpoint", scratch], check=True
             )
+        subprocess.run([sys.executable, "-m", "benchmarks.incremental"], check=True)

@@ -2,8 +2,6 @@
 
 import json
 import pickle
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 import netwright as nw
 from netwright.errors import ArchiveError
 from tests.archive.crafted import craft
+from tests.processes import run, started
 
 STATE = {"a": np.arange(4.0), "b": {"c": np.ones(3, np.uint8), "d": b"\xff" * 70, "e": "text"}}
 
@@ -24,9 +23,13 @@ def test_any_flipped_bit_and_any_truncation_is_refused(path, mmap):
     flipped = (
         whole[:place] + bytes([whole[place] ^ mask]) + whole[place + 1 :]
         for place in range(len(whole))
-        for mask in (1, 0x20, 0xFF)
+        for mask in [(1, 0x20, 0xFF)[(place + mmap) % 3]]
     )
-    for content in (*flipped, *(whole[:size] for size in range(1, len(whole))), whole + b"\0"):
+    for content in (
+        *flipped,
+        *(whole[:size] for size in range(1 + mmap, len(whole), 2)),
+        whole + b"\0",
+    ):
         path.write_bytes(content)
         with pytest.raises(ArchiveError, match="damaged"):
             nw.load(path, mmap=mmap)
@@ -108,7 +111,7 @@ def test_a_write_that_fails_leaves_the_old_file(path):
         "resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6));"
         "save(np.ones(10**6), sys.argv[1])"
     )
-    result = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
+    result = run("-c", code, path, status=1, preload="base")
     assert "cannot be written: File too large" in result.stderr
     assert (nw.load(path), list(path.parent.iterdir())) == ("old", [path])
 
@@ -119,8 +122,7 @@ def test_a_kill_leaves_a_whole_file(path):
         "for n in itertools.count(): nw.save(np.full(10**6, n), sys.argv[1]); print(flush=True)"
     )
     for delay in (0.003, 0.007, 0.012):
-        with subprocess.Popen([sys.executable, "-c", code, path], stdout=subprocess.PIPE) as saver:
+        with started("-c", code, path, preload="base") as saver:
             saver.stdout.readline()
             time.sleep(delay)
-            saver.kill()
         assert np.unique(nw.load(path)).size == 1

@@ -2,8 +2,6 @@
 
 import dataclasses
 import enum
-import subprocess
-import sys
 from typing import NamedTuple
 
 import pytest
@@ -11,6 +9,7 @@ import torch
 
 import netwright as nw
 from netwright.errors import ArchiveError, ArgumentError
+from tests.processes import finish
 
 
 @nw.register_class(name="test.Config")
@@ -101,9 +100,9 @@ kept = nw.load(sys.argv[1], unknown="keep")
 print(nw.load(sys.argv[1], key="step"), kept["config"].name, kept["config"].fields["rate"])
 nw.save(kept, sys.argv[1])
 """
-    refusal, rest = subprocess.check_output([sys.executable, "-c", code, path]).splitlines()
-    assert b"state[\"config\"] cannot be loaded: its type, 'test.Config', is not reg" in refusal
-    assert rest == b"3 test.Config 0.1"
+    refusal, rest = finish("-c", code, path).splitlines()
+    assert "state[\"config\"] cannot be loaded: its type, 'test.Config', is not reg" in refusal
+    assert rest == "3 test.Config 0.1"
     assert path.read_bytes() == before
 
 

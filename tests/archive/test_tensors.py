@@ -1,8 +1,8 @@
 """Tensors keep their values, layout and sharing, and the file is a safetensors file."""
 
 import inspect
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import netwright as nw
+from netwright.archive import _torch_types
+from netwright.archive._internal import Snapshot
 from netwright.errors import ArchiveError
 from tests.compare import assert_same
+from tests.processes import finish
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
@@ -200,6 +203,30 @@ def test_devices(round_trip, path):
         nw.load(path, device="cuda:99")
 
 
+def test_on_a_device_only_views_of_one_buffer_share_memory(round_trip, monkeypatch):
+    """Two storages at overlapping addresses stand for MPS's, whose pointers are only handles."""
+    monkeypatch.setattr(_torch_types, "_is_on_host", lambda _: False)
+    memory = np.arange(100, dtype="f")
+    first, second = torch.from_numpy(memory[:60]), torch.from_numpy(memory[4:]).reshape(8, 12)
+    state = [first, first[50:], second.T, second[2:5, ::2]]
+    loaded = round_trip(state)
+    assert_same(loaded, state)
+    storages = [tensor.untyped_storage().data_ptr() for tensor in loaded]
+    assert storages[0] == storages[1] != storages[2] == storages[3]
+
+
+def test_a_write_in_another_thread_waits_for_the_callers_stream(path, monkeypatch):
+    tensor = torch.zeros(4)
+    monkeypatch.setattr(_torch_types, "_is_on_host", lambda _: False)
+    with monkeypatch.context() as patch:
+        stream = SimpleNamespace(synchronize=lambda: tensor.fill_(1))  # a kernel still queued
+        patch.setattr(_torch_types, "_stream_of", lambda _: stream)
+        snapshot = Snapshot(tensor)
+    with ThreadPoolExecutor() as thread:
+        thread.submit(snapshot.write, str(path)).result()
+    assert nw.load(path).tolist() == [1] * 4
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_tensors_and_generators(round_trip, path):
     weight, generator = torch.randn(8, 8, device="cuda"), torch.Generator("cuda").manual_seed(1)
@@ -216,7 +243,7 @@ def test_numpy_needs_no_torch(path):
         "import sys, netwright as nw; s = nw.load(sys.argv[1], framework='numpy');"
         "print(s['w'].dtype, s['size'], s['s']['shape'], s['dtype'], 'torch' in sys.modules)"
     )
-    printed = subprocess.check_output([sys.executable, "-c", code, path], text=True)
+    printed = finish("-c", code, path, preload="base")
     assert printed == "bfloat16 (2,) [2, 2] float16 False\n"
 
 

@@ -1,6 +1,7 @@
 """Kill a run at random moments, and compare its end with an unbroken run's.
 
-`python -m tests.checkpoint.kills 200` does so 200 times; add `--ranks 2` for DDP.
+`python -m tests.checkpoint.kills 200` does so 200 times; add `--ranks 2` for DDP, and
+`--incremental` or `--fsdp` for those modes.
 """
 
 import argparse
@@ -32,14 +33,17 @@ def assert_survives(folder, kills, *options, ranks=0):
     output = finish(TRAIN, folder / "killed", *options, ranks=ranks)
     assert not output.startswith("step 1\n")
     assert_same(nw.load(newest(folder / "killed")), nw.load(newest(folder / "unbroken")))
-    assert len(list((folder / "killed").iterdir())) == 3 + 1  # and the lock
+    left = sorted((folder / "killed").iterdir())[1:]  # but for the lock
+    assert len(left) == 3 or ("--incremental" in options and 3 < len(left) < 30)
+    for path in left:
+        assert nw.load(path, key="netwright")["steps"] == int(path.name[5:14])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kills", type=int)
     parser.add_argument("--ranks", type=int, default=0)
-    args = parser.parse_args()
+    args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:
-        assert_survives(Path(name), args.kills, ranks=args.ranks)
+        assert_survives(Path(name), args.kills, *options, ranks=args.ranks)
     print(f"identical after {args.kills} kills")

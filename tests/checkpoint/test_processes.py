@@ -1,5 +1,6 @@
 """Real runs, with real signals and real ranks."""
 
+import json
 import os
 import shutil
 import signal
@@ -15,9 +16,20 @@ from tests.compare import assert_same
 from tests.processes import finish, started, wait_for
 
 
-@pytest.mark.parametrize(("ranks", "kills"), [(0, 8), (2, 2)], ids=["alone", "ddp"])
-def test_a_killed_run_ends_on_identical_state(tmp_path, ranks, kills):
-    assert_survives(tmp_path, kills, ranks=ranks)
+@pytest.mark.parametrize(
+    ("ranks", "kills", "options"),
+    [
+        (0, 3, ""),
+        (0, 4, "--incremental"),
+        (2, 1, "--incremental"),
+        pytest.param(0, 200, "", marks=pytest.mark.soak),
+        pytest.param(0, 200, "--incremental", marks=pytest.mark.soak),
+        pytest.param(2, 20, "", marks=pytest.mark.soak),
+        pytest.param(2, 20, "--incremental --fsdp", marks=pytest.mark.soak),
+    ],
+)
+def test_a_killed_run_ends_on_identical_state(tmp_path, ranks, kills, options):
+    assert_survives(tmp_path, kills, *options.split(), ranks=ranks)
 
 
 def test_sigterm_to_the_group_saves_and_exits(tmp_path):
@@ -50,14 +62,18 @@ def test_sigterm_to_one_rank_stops_all_and_other_world_sizes_go_on(tmp_path):
 
 
 def test_shards_resume_on_other_world_sizes_and_merge(tmp_path, cli):
-    options = "--fsdp", "--epochs", 1
+    options = "--fsdp", "--epochs", 1, "--incremental"
     finish(TRAIN, tmp_path / "two", *options, "--stop", 12, ranks=2)
     folder = newest(tmp_path / "two")
     saved = nw.load(folder)
     assert saved["optimizer"]["state"][0]["exp_avg"].shape == (101, 16)
     for shard in folder.glob("rank-*"):
         assert len(next(iter(nw.load(shard).values()))) in (50, 51)
-    cli("verify", folder)
+        assert shard.stat().st_size < saved["table"].nbytes / 2 * 0.8
+    rows = json.loads(cli("inspect", folder.parent, "--json").stdout)["checkpoints"]
+    assert (rows[0]["step"] > 1, rows[0]["base"]) == (True, None)  # it has been rebased
+    assert rows[-1]["base"] is not None
+    cli("verify", folder.parent)
     cli("convert", folder, "-o", tmp_path / "merged.safetensors")
     assert_same(nw.load(tmp_path / "merged.safetensors"), saved)
     for ranks in (0, 3):  # the epoch is over, so these only load and save
@@ -65,5 +81,6 @@ def test_shards_resume_on_other_world_sizes_and_merge(tmp_path, cli):
         finish(TRAIN, tmp_path / str(ranks), *options[not ranks :], ranks=ranks)
         end = nw.load(newest(tmp_path / str(ranks)))
         assert end["netwright"]["world_size"] == max(1, ranks)
+        assert_same(end["table"], saved["table"])
         assert_same(dict(end["model"]), dict(saved["model"]))
         assert_same(end["optimizer"]["state"], saved["optimizer"]["state"])

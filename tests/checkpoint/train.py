@@ -31,6 +31,7 @@ parser.add_argument("--every", type=int, default=1)
 parser.add_argument("--pause", type=float, default=0.0)
 parser.add_argument("--stop", type=int, help="save and leave at this step")
 parser.add_argument("--fsdp", action="store_true")
+parser.add_argument("--incremental", action="store_true")
 args = parser.parse_args()
 
 torch.set_num_threads(1)
@@ -55,8 +56,17 @@ per_epoch = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
 log = {"seen": [], "loss": 0.0}
 state = {"model": model, "optimizer": optimizer, "loader": loader, "log": log}
 state |= {"per_step": per_step, "per_epoch": per_epoch}
+table = own_rows = torch.zeros(6000, 16)  # of which each step changes a few rows
+if args.fsdp:
+    from torch.distributed.tensor import Shard, distribute_tensor
 
-with nw.Checkpointer(args.folder, state, every=args.every) as checkpoints:
+    table = distribute_tensor(table, model[0].weight.device_mesh, [Shard(0)])
+    own_rows = table.to_local()
+state["table"] = table
+
+with nw.Checkpointer(
+    args.folder, state, every=args.every, incremental=args.incremental
+) as checkpoints:
     for _ in loader.epochs(args.epochs):
         for inputs, targets, indices in loader:
             is_last = (loader.batch_index + 1) % 3 == 0
@@ -68,6 +78,7 @@ with nw.Checkpointer(args.folder, state, every=args.every) as checkpoints:
                 optimizer.step()
                 optimizer.zero_grad()
                 per_step.step()
+            own_rows[torch.randint(len(own_rows), (300,))] += loss.item()
             log["loss"] += loss.item()
             log["seen"] += indices.tolist()
             time.sleep(args.pause)

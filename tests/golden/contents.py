@@ -20,8 +20,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import netwright as nw
+from netwright.archive._internal import SharedBase
 
 
 @nw.register_class(name="golden.Config", version=2)
@@ -157,6 +159,41 @@ def write_sharded(folder):
     dist.destroy_process_group()
 
 
+def add_rows(folder, steps):
+    """Change a row at each step. At step 3 a tensor appears, and at step 4 another goes."""
+    state = {"table": torch.arange(4096.0).reshape(256, 16), "passing": torch.ones(3)}
+    if dist.is_initialized():
+        state["table"] = distribute_tensor(
+            state["table"], init_device_mesh("cpu", (2,)), [Shard(0)]
+        )
+    with nw.Checkpointer(folder, {"state": state}, every=1, incremental=True) as checkpoints:
+        while (step := checkpoints.steps + 1) <= steps:
+            rows = getattr(state["table"], "_local_tensor", state["table"])
+            rows[step * 7] = -step
+            state.update({"late": torch.arange(5)} if step == 3 else {})
+            state.pop("passing" if step == 4 else None, None)
+            checkpoints.step()
+    return state
+
+
+def write_2(folder):
+    """Write what is new in version 2: incremental files, and the checkpoints' further keys."""
+    from tests.processes import finish
+
+    train(folder / "run", 3)
+    add_rows(folder / "incremental", 4)
+    finish("-m", "tests.golden.contents", folder / "sharded", "--rank-2", ranks=2)
+    SharedBase().save({"w": torch.arange(6.0), "step": 1}, folder / "shared.ckpt")
+    for lock in folder.glob("*/.lock"):
+        lock.unlink()
+
+
+def write_sharded_2(folder):
+    dist.init_process_group("gloo")
+    add_rows(folder, 2)
+    dist.destroy_process_group()
+
+
 def write(folder):
     from tests.integrations import lightning_runs, trainer_runs
     from tests.processes import finish
@@ -184,4 +221,5 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    (write_sharded if "--rank" in sys.argv else write)(pathlib.Path(sys.argv[1]))
+    writers = {"--rank": write_sharded, "--2": write_2, "--rank-2": write_sharded_2}
+    writers.get(sys.argv[-1], write)(pathlib.Path(sys.argv[1]))

@@ -17,6 +17,24 @@ def golden(request, tmp_path):
     return shutil.copytree(Path(__file__).parent / request.param, tmp_path / "golden")
 
 
+@pytest.fixture
+def second(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "v2/checkpoint", tmp_path / "second")
+
+
+def test_incremental_files_open_and_their_run_continues(second, tmp_path):
+    for step in range(1, 5):
+        found = nw.load(second / f"incremental/step-{step:09d}.safetensors", key="state")
+        expected = torch.arange(4096.0).reshape(256, 16)
+        expected[7 : 7 * step + 1 : 7] = -torch.arange(1.0, step + 1)[:, None]
+        assert_same(found["table"], expected)
+        assert ("late" in found, "passing" in found) == (step >= 3, step < 4)
+    assert_same(contents.add_rows(second / "incremental", 6), contents.add_rows(tmp_path / "a", 6))
+    negative = nw.load(second / "sharded", key="state")["table"][:, 0] < 0
+    assert negative.nonzero().flatten().tolist() == [7, 14, 128 + 7, 128 + 14]
+    assert_same(nw.load(second / "shared.ckpt"), {"w": torch.arange(6.0), "step": 1})
+
+
 def test_archive(golden):
     found = nw.load(golden / "archive.safetensors")
     for ours, fresh in zip(found.pop("generators"), contents.generators(), strict=True):
@@ -41,8 +59,9 @@ def test_a_sampler_continues_the_same_order(golden, name):
     assert contents.draw(unbroken, 15)[3:] == saved["next"]
 
 
-def test_a_run_continues_as_if_unbroken(golden, tmp_path):
-    assert contents.train(golden / "run", 8) == (True, *contents.train(tmp_path / "whole", 8)[1:])
+def test_a_run_continues_as_if_unbroken(golden, second, tmp_path):
+    expected = True, *contents.train(tmp_path / "whole", 8)[1:]
+    assert contents.train(golden / "run", 8) == contents.train(second / "run", 8) == expected
 
 
 def test_a_sharded_run(golden):

@@ -4,7 +4,6 @@ Every path is literal: no character in one is a pattern. That rules out fsspec's
 `glob`, and its default `mv`. Whatever fails is a `FileError`.
 """
 
-import io
 import mmap
 import os
 import re
@@ -13,7 +12,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -227,7 +226,7 @@ def writing(path: str) -> Iterator[Path]:
 
 
 class LocalFile:
-    """A file that threads can read at once. After `close`, each read opens it anew."""
+    """A file that threads can read at once while it is open. Later, each read opens it anew."""
 
     step = 1 << 20  # read at a time: the bytes are still in the cache when they are hashed
     is_near = True  # a small read costs little
@@ -251,34 +250,43 @@ class LocalFile:
         except OSError:
             return False
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep it open for the block. One that was closed must not have changed since."""
+        if not self._file.closed:
+            yield
+            return
         try:
-            if not self._file.closed:
-                self._read(self._file, offset, buffer)
-            elif buffer:
-                with open(self._path, "rb", buffering=0) as file:
-                    if _version(os.fstat(file.fileno())) != self._version:
-                        raise ChangedError(
-                            f"{self._path} changed while it was read. Load it again."
-                        )
-                    self._read(file, offset, buffer)
-        except FileError:
+            self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
+        except OSError:
+            read_head(self._path)
             raise
-        except OSError as error:
-            kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-            raise kind(f"{self._path} cannot be read: {error.strerror}. Check the disk.") from error
+        with self._file:
+            if _version(os.fstat(self._file.fileno())) != self._version:
+                raise ChangedError(f"{self._path} changed while it was read. Load it again.")
+            yield
 
-    def _read(self, file: io.FileIO, offset: int, buffer: memoryview) -> None:
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if self._file.closed:
+            with self.held():
+                return self.read_into(offset, buffer)
         while buffer:
-            if hasattr(os, "preadv"):
-                count = os.preadv(file.fileno(), [buffer], offset)
-            else:
-                with self._lock:
-                    file.seek(offset)
-                    count = file.readinto(buffer) or 0
+            try:
+                count = self._read_some(offset, buffer)
+            except OSError as error:
+                raise FileError(f"{self._path} cannot be read: {error}. Check the disk.") from error
             if not count:
                 raise ChangedError(f"{self._path} shrank while it was read. Load it again.")
+            if count == len(buffer):
+                break
             offset, buffer = offset + count, buffer[count:]
+
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(buffer) or 0
 
     def map(self) -> memoryview | None:
         """Map the file, if it is open and the system can. Writes to the mapping stay private."""
@@ -313,6 +321,9 @@ class RemoteFile:
             if len(data) != len(buffer):
                 raise ChangedError(f"{self._url} shrank while it was read. Load it again.")
             buffer[:] = data
+
+    def held(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def is_current(self) -> bool:
         """Take it to be so, since asking would cost a request."""

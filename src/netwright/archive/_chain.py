@@ -7,29 +7,29 @@ another file of that name, or leads back to the start is refused before any data
 import json
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Self
 
-import numpy as np
 import xxhash
 
 from netwright._io.files import EmptyFileError
 from netwright._io.storage import is_url
-from netwright.archive._container import DamageError, Entry
+from netwright.archive._container import DamageError, Entry, in_threads
 from netwright.archive._dtypes import BITS_OF_CODE
-from netwright.archive._link import Link, as_rows, content_id
+from netwright.archive._link import Link, Neighbours, content_id
 from netwright.archive._memory import is_shape
+from netwright.archive._patching import RowNumbers, patched
 from netwright.errors import MissingFileError
 
 LONGEST = 1000  # files in a chain
-_WINDOW = 8 << 20
 
 
 class Source(NamedTuple):
-    """An entry is number `index` of `link`, with the rows of the `patched` written over it."""
+    """An entry is entry `number` of `link`, with the rows of the `patched` written over it."""
 
     link: Link
-    index: int  # type: ignore[assignment]
+    number: int
     patched: list[Link]  # from the oldest
 
 
@@ -81,10 +81,9 @@ class Chain:
     def read(self, targets: Mapping[int, memoryview], *, verify: bool) -> None:
         """Fill a buffer for each of some entries, reading no byte of another."""
         # A store's object can be replaced between two requests, and only checksums would tell.
-        verify = verify or (self._sources is not None and is_url(self.path))
-        for link, own in self._by_link(targets).items():
-            link.read(own, verify=verify)
-        self._patch(targets)
+        self._fill(
+            targets, is_mapped=False, verify=verify or (bool(self._sources) and is_url(self.path))
+        )
 
     def map(self, indices: Collection[int], *, verify: bool) -> dict[int, memoryview]:
         """Return private mappings of those of the entries that can be mapped, and stay aligned."""
@@ -96,9 +95,7 @@ class Chain:
             entry = link.entries[own]
             if file is not None and entry.size and entry.start % 16 == 0:
                 mapped[index] = file[entry.start : entry.stop]
-        for link, windows in self._by_link(mapped).items() if verify else ():
-            link.check(windows)
-        self._patch(mapped)
+        self._fill(mapped, is_mapped=True, verify=verify)
         return mapped
 
     def read_bytes(self, index: int) -> bytearray:
@@ -111,28 +108,14 @@ class Chain:
 
         Each window is valid until the next, and its length is a multiple of `multiple`.
         """
-        entry, (link, own, patched) = self.entries[index], self.source(index)
-        patches = [(p, p.patches[entry.name]) for p in patched]
-        numbers = [holder.rows(patch, entry.size) for holder, patch in patches]
-        unit = math.lcm(multiple, *(patch.width for _, patch in patches))
-        size = min(max(1, entry.size), max(1, max(_WINDOW, link.file.step) // unit) * unit)
-        digest, start = xxhash.xxh3_64(), 0
-        for window in link.windows(link.entries[own], np.empty(size, np.uint8).data):
-            for (holder, patch), rows in zip(patches, numbers, strict=True):
-                width = patch.width
-                ends = np.array([start, start + len(window)], np.uint64) // width
-                first, last = map(int, rows.searchsorted(ends.astype(rows.dtype)))
-                values = np.empty((last - first) * width, np.uint8).data
-                holder.file.read_into(patch.values.start + first * width, values)
-                as_rows(window, width)[rows[first:last] - start // width] = as_rows(values, width)
-            if patches:
-                digest.update(window)
-            start += len(window)
-            yield window
-        found = digest.hexdigest() if patches else link.entries[own].checksum
-        if found != entry.checksum:
-            for holder in patched:
-                holder.check_all()
+        entry, (link, own, later) = self.entries[index], self.source(index)
+        digest = xxhash.xxh3_64()
+        with _held([link, *later]):
+            for window in patched(entry, (link, link.entries[own]), later, {}, multiple=multiple):
+                if later:
+                    digest.update(window)
+                yield window
+        if later and digest.hexdigest() != entry.checksum:
             raise self.damaged(f"the parts of {entry.name!r} do not add up to its checksum")
 
     def check_entries(self) -> None:
@@ -143,31 +126,41 @@ class Chain:
             for _ in self.windows(index):
                 pass
 
-    def _by_link(self, targets: Mapping[int, memoryview]) -> dict[Link, Mapping[int, memoryview]]:
-        if self._sources is None:
-            return {self.links[0]: targets}
-        found: dict[Link, dict[int, memoryview]] = {}
-        for index, memory in targets.items():
-            link, own, _ = self._sources[index]
-            found.setdefault(link, {})[own] = memory
-        return {**found}
-
-    def _patch(self, targets: Mapping[int, memoryview]) -> None:
-        wanted: dict[Link, dict[str, memoryview]] = {}
+    def _fill(self, targets: Mapping[int, memoryview], *, is_mapped: bool, verify: bool) -> None:
+        whole: dict[Link, dict[int, memoryview]] = {}
+        pieced: dict[int, Source] = {}
         for index, memory in targets.items() if self._sources else ():
-            for link in self.source(index).patched:
-                wanted.setdefault(link, {})[self.entries[index].name] = memory
-        for link in reversed(self.links):
-            if link in wanted:
-                link.apply(wanted[link])
+            if (source := self.source(index)).patched:
+                pieced[index] = source
+            else:
+                whole.setdefault(source.link, {})[source.number] = memory
+        for link, own in whole.items() if self._sources else [(self.links[0], targets)]:
+            if not is_mapped:
+                with link.file.held():
+                    link.read(own, verify=verify)
+            elif verify:
+                link.check(own)
+        known: RowNumbers = {}
+
+        def piece_together(index: int) -> None:
+            link, own, later = pieced[index]
+            root, entry, into = (link, link.entries[own]), self.entries[index], targets[index]
+            for _ in patched(
+                entry, root, later, known, into=into, is_mapped=is_mapped, verify=verify
+            ):
+                pass
+
+        if pieced:
+            with _held({link for s in pieced.values() for link in (s.link, *s.patched)}):
+                in_threads(piece_together, {index: len(targets[index]) for index in pieced}.items())
 
     def _follow(self, opener: Callable[[str], Link]) -> None:
-        seen = set()
+        seen, neighbours = set[str](), Neighbours(self.path)
         while (link := self.links[-1]).base is not None:
             if link.base in seen or len(seen) > LONGEST:
                 raise self.damaged(f"the files that it depends on form a circle, by {link.base}")
             seen.add(link.base)
-            path = link.base_path()
+            path = neighbours.base_of(link)
             try:
                 self.links.append(base := opener(path))
             except MissingFileError:
@@ -215,9 +208,17 @@ class Chain:
                 pending[name].append(link)
         for entry in self.entries:
             source = found.get(entry.name)
-            stored = source and source.link.entries[source.index]
+            stored = source and source.link.entries[source.number]
             if not source or not stored or stored[1:3] != entry[1:3]:
                 raise self.damaged(f"none of the files that it depends on holds {entry.name!r}")
             if not source.patched and stored.checksum != entry.checksum:
                 raise self.damaged(f"its base holds other bytes for {entry.name!r}")
         return [found[entry.name] for entry in self.entries]
+
+
+@contextmanager
+def _held(links: Iterable[Link]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for link in links:
+            stack.enter_context(link.file.held())
+        yield

@@ -206,7 +206,8 @@ def _update(
         return range(first, first + len(new) // width)
     rows = _differing(new, own, width)
     as_rows(own, width)[rows] = as_rows(new, width)[rows]
-    return rows + first
+    rows += first
+    return rows
 
 
 def _words(memory: memoryview, width: int) -> np.ndarray:
@@ -230,7 +231,7 @@ def _differing(a: memoryview, b: memoryview, width: int) -> np.ndarray:
     if np.count_nonzero(differs) > differs.size // 8:
         return np.flatnonzero(differs.any(1))
     rows = np.flatnonzero(differs) // first.shape[1]
-    return rows[np.flatnonzero(np.diff(rows, prepend=-1))]
+    return rows.compress(np.diff(rows, prepend=-1) != 0)
 
 
 def _joined(block: Block, slabs: list[Rows]) -> np.ndarray | None:

@@ -208,7 +208,7 @@ def _plain_codec(cls: type, upgrade: Upgrade | None) -> Codec:
         fill=fill,
         upgrade=_lifted(upgrade),
         by_fields=True,
-        hashes_items=bool(declared) and cls.__hash__ not in (None, object.__hash__),
+        hashes_items=bool(declared) and vars(cls).get("__hash__") is not None,
     )
 
 

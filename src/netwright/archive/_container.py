@@ -8,9 +8,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
@@ -21,6 +21,8 @@ from netwright.archive._dtypes import BITS_OF_CODE
 from netwright.archive._layout import BLANK, HEADER_LIMIT
 from netwright.archive._memory import is_shape
 from netwright.errors import ArchiveError
+
+T = TypeVar("T")
 
 VERSIONS = ("1", "2")
 _STEP = 1 << 20
@@ -80,7 +82,7 @@ class Container:
         jobs = sorted(
             ((self.entries[i], to) for i, to in targets.items()), key=lambda j: j[0].start
         )
-        _in_threads(lambda run: self._read_run(run, verify), list(_runs(jobs, self.file.step)))
+        in_threads(lambda run: self._read_run(run, verify), _weighed(_runs(jobs, self.file.step)))
 
     def check(self, mapped: Mapping[int, memoryview]) -> None:
         """Compare entries that are already in memory with their checksums."""
@@ -90,24 +92,18 @@ class Container:
             for entry, memory in run:
                 self.compare(entry, xxhash.xxh3_64(memory))
 
-        _in_threads(check_run, list(_runs(jobs, _STEP)))
+        in_threads(check_run, _weighed(_runs(jobs, _STEP)))
 
     def check_all(self) -> None:
         """Compare every entry with its checksum, in constant memory."""
         buffer = memoryview(bytearray(min(self.file.step, self.file.size)))
         for entry in self.entries:
-            for _ in self.windows(entry, buffer):
-                pass
-
-    def windows(self, entry: Entry, buffer: memoryview) -> Iterator[memoryview]:
-        """Yield an entry's bytes a bufferful at a time, and then compare their checksum."""
-        digest = xxhash.xxh3_64()
-        for start in range(entry.start, entry.stop, len(buffer)):
-            piece = buffer[: entry.stop - start]
-            self.file.read_into(start, piece)
-            digest.update(piece)
-            yield piece
-        self.compare(entry, digest)
+            digest = xxhash.xxh3_64()
+            for start in range(entry.start, entry.stop, len(buffer)):
+                piece = buffer[: entry.stop - start]
+                self.file.read_into(start, piece)
+                digest.update(piece)
+            self.compare(entry, digest)
 
     def _read_run(self, run: "_Run", verify: bool) -> None:
         first, step = run[0][0].start, self.file.step
@@ -228,15 +224,20 @@ def _runs(jobs: _Run, limit: int) -> Iterator[_Run]:
         yield run
 
 
-def _in_threads(work: Callable[[_Run], None], runs: list[_Run]) -> None:
-    """Share out the large entries. Small ones hold the interpreter's lock, and gain nothing."""
-    large = [run for run in runs if len(run) == 1 and len(run[0][1]) >= _STEP]
+def _weighed(runs: Iterator[_Run]) -> list[tuple[_Run, int]]:
+    return [(run, len(run[0][1]) if len(run) == 1 else 0) for run in runs]
+
+
+def in_threads(work: Callable[[T], None], jobs: Collection[tuple[T, int]]) -> None:
+    """Share out the large jobs. Small ones hold the interpreter's lock, and gain nothing."""
+    large = [job for job, size in jobs if size >= _STEP]
     if len(large) < 2:
-        list(map(work, runs))
+        for job, _ in jobs:
+            work(job)
         return
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(8, 2 * (os.cpu_count() or 1))) as pool:
         results = pool.map(work, large)
-        for run in runs:
-            if len(run) > 1 or len(run[0][1]) < _STEP:
-                work(run)
+        for job, size in jobs:
+            if size < _STEP:
+                work(job)
         list(results)

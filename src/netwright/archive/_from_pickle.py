@@ -123,7 +123,7 @@ class _Rebuilder:
         elif type(value) is tuple:
             result = tuple(map(self.finished, value))
         elif isinstance(result, np.ndarray) and result.dtype.kind == "O":
-            result.flat = np.fromiter(map(self.finished, result.flat), object, result.size)
+            result.flat[:] = np.fromiter(map(self.finished, result.flat), object, result.size)
         if id(value) in self._finishers:
             result = self._finishers[id(value)][1](value)
         self._done[id(value)] = value, result

@@ -7,7 +7,7 @@ of the directory, whatever the file says.
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ from netwright.archive._container import Container, DamageError, Entry
 NOTE = "netwright.note."  # starts the keys of metadata that stays with a file's contents
 SHARD = re.compile(r"rank-(\d+)-\w+\.safetensors")
 _NAME = re.compile(r"[\w-][\w.=+ -]*", re.ASCII)
-_READ_AT_ONCE = 4 << 20
 
 
 def content_id(checksums: Iterable[str | None]) -> str:
@@ -33,10 +32,7 @@ class Patch(NamedTuple):
 
     rows: Entry
     values: Entry
-
-    @property
-    def width(self) -> int:
-        return self.values.size // self.rows.shape[0]
+    width: int
 
 
 class Link(Container):
@@ -70,74 +66,26 @@ class Link(Container):
     def notes(self) -> dict[str, str]:
         return {key: text for key, text in self.metadata.items() if key.startswith(NOTE)}
 
-    def base_path(self) -> str:
-        """Return where the base is. The parts of a sharded checkpoint name another's parts."""
-        assert self.base is not None
-        folder, name = split(self.path if is_url(self.path) else _without_links(self.path))
-        *owner, file = self.base.split("/")
-        is_allowed = all(map(_NAME.fullmatch, (*owner, file)))
-        if owner:
-            is_allowed &= len(owner) == 1 and owner[0].endswith(ARCHIVE_SUFFIX)
-            is_allowed &= all(n == INDEX or bool(SHARD.fullmatch(n)) for n in (name, file))
-            is_allowed &= split(folder)[1].endswith(ARCHIVE_SUFFIX)
-            folder = split(folder)[0]
-        path = join(folder, self.base)
-        if is_allowed and not is_url(path):
-            links = [path, *(join(folder, name) for name in owner)]
-            is_allowed = not any(map(os.path.islink, links))
-        if not is_allowed:
-            raise DamageError(
-                f"{self.path} depends on {self.base!r:.200}, which is not a file in its own "
-                "directory. Put a copy of the whole directory in one place, with no links in it.",
-                self.path,
-            )
-        return path
-
-    def rows(self, patch: Patch, size: int, data: memoryview | None = None) -> np.ndarray:
+    def rows(self, patch: Patch, size: int) -> np.ndarray:
         """Return a patch's row numbers, checked against an entry of `size` bytes."""
-        if data is None:
-            (data,) = self.windows(patch.rows, memoryview(bytearray(patch.rows.size)))
-        rows = np.frombuffer(data, "<u4" if patch.rows.code == "U32" else "<u8")
-        if size % patch.width or rows[-1] >= size // patch.width or (rows[1:] <= rows[:-1]).any():
+        rows = np.empty(patch.rows.shape, "<u4" if patch.rows.code == "U32" else "<i8")
+        self.file.read_into(patch.rows.start, rows.data.cast("B"))
+        self.compare(patch.rows, xxhash.xxh3_64(rows.data))
+        is_inside = not size % patch.width and 0 <= rows[0] <= rows[-1] < size // patch.width
+        if not is_inside or np.count_nonzero(rows[1:] <= rows[:-1]):
             raise self.damaged(f"{patch.rows.name!r} numbers rows that its tensor does not have")
         return rows
-
-    def apply(self, targets: dict[str, memoryview]) -> None:
-        """Write this file's rows into the entries of those names."""
-        patches = [self.patches[name] for name in targets]
-        entries = {entry for patch in patches for entry in patch}
-        start, stop = min(e.start for e in entries), max(e.stop for e in entries)
-        fetched = {}
-        if stop - start <= _READ_AT_ONCE:
-            span = np.empty(stop - start, np.uint8).data
-            self.file.read_into(start, span)
-            for entry in entries:
-                fetched[entry] = span[entry.start - start : entry.stop - start]
-                self.compare(entry, xxhash.xxh3_64(fetched[entry]))
-        checked: dict[tuple[Entry, int, int], np.ndarray] = {}  # tensors often share their rows
-        for patch, memory in zip(patches, targets.values(), strict=True):
-            if (key := (patch.rows, len(memory), patch.width)) not in checked:
-                rows = self.rows(patch, len(memory), fetched.get(patch.rows))
-                checked[key] = rows.astype(np.intp)
-            rows, table = checked[key], as_rows(memory, patch.width)
-            for window in [fetched[patch.values]] if fetched else self._values(patch):
-                values = as_rows(window, patch.width)
-                table[rows[: len(values)]] = values
-                rows = rows[len(values) :]
-
-    def _values(self, patch: Patch) -> Iterator[memoryview]:
-        size = min(patch.values.size, max(1, self.file.step // patch.width) * patch.width)
-        return self.windows(patch.values, np.empty(size, np.uint8).data)
 
     def _read_references(self) -> None:
         try:
             self.base, self.id = self.metadata["netwright.base"], self.metadata["netwright.id"]
             self.base_id = self.metadata["netwright.base_id"]
             for name, rows, values in json.loads(self.metadata["netwright.patches"]):
-                patch = self.patches[name] = Patch(self.entries[rows], self.entries[values])
-                (count,) = patch.rows.shape
-                is_valid = patch.rows.code in ("U32", "U64") and count and type(name) is str
-                if not is_valid or patch.values.size % count or not 0 < patch.width < 1 << 31:
+                count, width = self.entries[values].shape
+                patch = self.patches[name] = Patch(self.entries[rows], self.entries[values], width)
+                is_valid = patch.rows.code in ("U32", "U64") and patch.values.code == "U8"
+                is_valid &= patch.rows.shape == (count,) and type(name) is str
+                if not is_valid or not count or not 0 < width < 1 << 31:
                     raise ValueError(f"{name!r:.60} has rows of no whole size")
                 self.whole.pop(patch.rows.name, None)
                 self.whole.pop(patch.values.name, None)
@@ -152,8 +100,41 @@ def as_rows(memory: memoryview, width: int) -> np.ndarray:
     return np.frombuffer(memory, f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
 
 
-def _without_links(path: str) -> str:
-    """Follow a link such as `latest`, whether to the file or to a sharded checkpoint's folder."""
-    if os.path.islink(path) or not split(path)[0] or os.path.islink(split(path)[0]):
-        return os.path.realpath(path)
-    return os.path.abspath(path) if split(split(path)[0])[1] in (".", "..") else path
+class Neighbours:
+    """The files that an archive at `path` may depend on: those of its own directory.
+
+    A part of a sharded checkpoint may also name a part of another such checkpoint there.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._is_local = not is_url(path)
+        self._folder, name = split(path)
+        # A link such as `latest` may lead to the file, or to a sharded checkpoint's folder.
+        if self._is_local and (os.path.islink(path) or _is_part(name)):
+            self._folder, name = split(os.path.realpath(path))
+        self._is_part = _is_part(name) and self._folder.endswith(ARCHIVE_SUFFIX)
+
+    def base_of(self, link: Link) -> str:
+        """Return the path of a link's base, which is where the next reference starts from."""
+        assert link.base is not None
+        owner, slash, name = link.base.rpartition("/")
+        is_allowed, folder = _NAME.fullmatch(name) is not None, self._folder
+        if slash:
+            is_allowed &= self._is_part and _is_part(name) and owner.endswith(ARCHIVE_SUFFIX)
+            folder = join(split(folder)[0], owner)
+            is_allowed = is_allowed and bool(_NAME.fullmatch(owner)) and not self._is_link(folder)
+        if not is_allowed or self._is_link(path := join(folder, name)):
+            raise DamageError(
+                f"{link.path} depends on {link.base!r:.200}, which is not a file in its own "
+                "directory. Put a copy of the whole directory in one place, with no links in it.",
+                link.path,
+            )
+        self._folder = folder
+        return path
+
+    def _is_link(self, path: str) -> bool:
+        return self._is_local and os.path.islink(path)
+
+
+def _is_part(name: str) -> bool:
+    return name == INDEX or SHARD.fullmatch(name) is not None

@@ -46,7 +46,10 @@ def dense_strides(shape: Shape, itemsize: int, order: Shape | None = None) -> Sh
 
 
 def is_shape(sizes: Sequence[object]) -> bool:
-    return len(sizes) < 66 and all(type(n) is int and 0 <= n < 1 << 63 for n in sizes)
+    for size in sizes:
+        if type(size) is not int or not 0 <= size < 1 << 63:
+            return False
+    return len(sizes) < 66
 
 
 def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:

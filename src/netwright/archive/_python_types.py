@@ -11,7 +11,7 @@ import types
 import uuid
 import zoneinfo
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -221,7 +221,7 @@ add_record("timezone", dt.timezone, lambda zone: zone.__reduce__()[1], dt.timezo
 for _clock in (dt.datetime, dt.time):
     add_record(
         _clock.__name__,
-        _clock,
+        cast("type[dt.time]", _clock),
         lambda value: (value.replace(tzinfo=None).isoformat(), value.tzinfo, value.fold),
         lambda text, zone, fold, cls=_clock: cls.fromisoformat(text).replace(
             tzinfo=zone, fold=fold

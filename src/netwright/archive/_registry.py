@@ -94,7 +94,7 @@ def add_text(
 
 def add_singletons(name: str, cls: type, instances: Mapping[str, object]) -> None:
     """Register a built-in leaf that stands for one of a few named instances."""
-    names = {id(instance): text for text, instance in reversed(instances.items())}
+    names = {id(instance): text for text, instance in reversed([*instances.items()])}
 
     def to_text(value: object) -> str:
         if id(value) not in names:

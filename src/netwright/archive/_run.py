@@ -65,7 +65,7 @@ def retried(read: Callable[[], T]) -> T:
     return read()
 
 
-def newest_whole(folder: str, read: Callable[[str], T], *, warn: bool = True) -> T:
+def newest_whole(folder: str, read: Callable[[str], T]) -> T:
     """Return what `read` gives for the path of the newest checkpoint that is not damaged."""
     for _ in range(_ATTEMPTS):
         if not (names := checkpoints_in(folder)):
@@ -82,8 +82,8 @@ def newest_whole(folder: str, read: Callable[[str], T], *, warn: bool = True) ->
                     break
                 causes.append(str(error if causes else with_dependents(error, path)))
                 continue
-            if causes and warn:
-                warnings.warn(f"{causes[0]} Reading {name} instead.", stacklevel=4)
+            if causes:
+                warnings.warn(f"{causes[0]} Reading {name} instead.", stacklevel=3)
             return result
         else:
             raise DamageError(f"Every checkpoint in {folder} is damaged. {causes[0]}")

@@ -12,11 +12,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 # Sizes are in full checkpoints.
-_BUDGET = 0.95  # for a chain's differences, with what each file costs to open
-_MOST_STORED = 2.15
+_MOST_ADDED = 1.05  # to the disk by a chain's differences
+_MOST_STORED = 2.15  # just after a merge, while both chains are kept
 _NEARLY_ALL = 0.8  # with this much changed, a file that stands alone is worth the rest
 _NEARLY_FREE = 1.1  # a merge that adds no more than this factor is always made
-_FEWEST_FILES, _MOST_FILES = 12, 128  # that the budget allows, however small or large the state
+_FEWEST_FILES, _MOST_FILES = 12, 128  # that a chain may have, however small or large the state
+
+# Time is counted in the bytes of a full checkpoint that could be read meanwhile.
+_ANY_RESTORE = 4_000_000
+_PER_BYTE = 0.75  # of differences
+_SCATTERED, _MOST_SCATTERED = 0.5, 300_000  # more for each byte of a small file, and for a file
 
 
 class Plan(NamedTuple):
@@ -53,14 +58,14 @@ def plan(
     """
     if nearest >= len(chain) or size(nearest) >= _NEARLY_ALL * full:
         return Plan(None)
-    budget = _BUDGET * full
-    opening = min(opening, int(budget / _FEWEST_FILES))
+    allowed = full + _ANY_RESTORE
+    opening = min(opening, allowed // (2 * _FEWEST_FILES))
 
     def load(base: int, root: int = len(chain) - 1) -> float:
-        """Return how much of the budget the new chain would take."""
-        files = 1 + root - base
-        weight = size(base) + sum(chain[base:root]) + opening * files
-        return max(weight / budget, files / _MOST_FILES)
+        """Return how near the new chain would be to its tightest limit, which is at 1."""
+        sizes = [size(base), *chain[base:root]]
+        time = sum(opening + _PER_BYTE * n + min(_SCATTERED * n, _MOST_SCATTERED) for n in sizes)
+        return max(time / allowed, sum(sizes) / (_MOST_ADDED * full), len(sizes) / _MOST_FILES)
 
     base = nearest
     while base + 1 < len(chain) and size(base + 1) <= _NEARLY_FREE * size(nearest):
@@ -74,9 +79,12 @@ def plan(
     is_rebasable = oldest_kept is not None and nearest <= oldest_kept < len(chain) - 1
     if oldest_kept is not None and is_rebasable and before < 2 and load(nearest, oldest_kept) < 0.7:
         best = Plan(nearest, oldest_kept)
+    # A rebase right after a merge would free nothing, while the files merged away are still kept.
+    room = 3 * load(nearest, nearest) if best.rebase is not None else 0
     for deeper in range(base + 1, len(chain)):
         if sum(chain) + size(deeper) > _MOST_STORED * full or size(deeper) >= _NEARLY_ALL * full:
             break
-        if load(deeper) <= 1 and (own := (before - load(deeper)) / max(1, size(deeper))) > gain:
+        own = (before - load(deeper)) / max(1, size(deeper))
+        if own > gain and load(deeper) <= 1 - room:
             best, gain = Plan(deeper), own
     return best

@@ -16,7 +16,7 @@ from netwright.archive._internal import Block, Snapshot
 from netwright.checkpoint._entries import Holdings
 
 # For each dtype, the integers of its size and the bits of its infinity. Above those lie the NaNs.
-_INFINITY = {
+_INFINITY: dict[str, tuple[type[np.unsignedinteger], int]] = {
     "F16": (np.uint16, 0x7C00),
     "BF16": (np.uint16, 0x7F80),
     "F32": (np.uint32, 0x7F80_0000),

@@ -31,7 +31,7 @@ from netwright.errors import MissingFileError
 UNREADABLE = (DamageError, EmptyFileError, MissingFileError, ChangedError)
 
 # What opening a file and patching a tensor from it cost, in bytes that could be read meanwhile.
-_OPENING, _OPENING_REMOTE, _PATCHING = 100_000, 8_000_000, 15_000
+_OPENING, _OPENING_REMOTE, _PATCHING = 130_000, 8_000_000, 35_000
 _log = logging.getLogger("netwright")
 
 

@@ -58,7 +58,9 @@ def diff(
     b: _File,
     samples: Annotated[
         list[Path] | None,
-        typer.Option(help="An .npz batch of inputs, to find where two nets diverge. Repeatable."),
+        typer.Option(
+            help="An .npz batch to compare two nets on; by default one is made up. Repeatable."
+        ),
     ] = None,
     as_json: _Json = False,
 ) -> None:
@@ -80,9 +82,9 @@ def diff(
             raise ArgumentError(f"{a} is an archive, which cannot be run. Leave out --samples.")
         differ = _archives.diff(locate(a), locate(b), as_json=as_json)
     else:
-        from netwright.cli import _nets
+        from netwright.cli import _diff
 
-        differ = _nets.diff(Path(a), Path(b), samples=samples or [], as_json=as_json)
+        differ = _diff.diff(Path(a), Path(b), samples=samples or [], as_json=as_json)
     raise typer.Exit(int(differ))
 
 

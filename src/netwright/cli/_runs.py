@@ -1,11 +1,11 @@
 """Inspect and verify a run's directory, while its run may be saving and pruning in it."""
 
-from contextlib import suppress
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
 
 from netwright._io.kinds import ARCHIVE_SUFFIX, step_of
-from netwright._io.storage import Listed, join, listing, split
+from netwright._io.storage import ChangedError, Listed, join, listing
 from netwright._wording import count_text, plain, size_text
 from netwright.archive._internal import (
     NON_FINITE,
@@ -15,7 +15,6 @@ from netwright.archive._internal import (
     Options,
     base_of,
     checkpoints_in,
-    newest_whole,
     retried,
     with_dependents,
 )
@@ -37,80 +36,90 @@ def _checkpoints(folder: str) -> dict[str, Listed]:
     return dict(reversed(checkpoints_in(folder).items())) | named
 
 
-def inspect(folder: str, *, as_json: bool) -> None:
-    restart = None
-    with suppress(ArchiveError, FileError):  # each row says what is wrong
-        restart = newest_whole(folder, _restorable, warn=False)
-    rows = []
-    for name, item in _checkpoints(folder).items():
-        when = item.modified and datetime.fromtimestamp(item.modified).astimezone()
-        row: dict[str, object] = {"name": name, "step": step_of(name), "size": item.size}
-        row["time"] = when.isoformat(timespec="seconds") if when else None
-        row |= dict.fromkeys(["origin", "base", "finite", "finished", "error"])
-        try:
-            row |= retried(partial(_facts, join(folder, name)))
-        except (ArchiveError, FileError) as error:
-            if name not in listing(folder):
-                continue
-            row["error"] = str(error)
-        rows.append(row)
-    steps = [row for row in rows if step_of(str(row["name"])) is not None]
-    if steps and all(row["name"] != restart for row in steps) and restart is not None:
-        restart = next((str(row["name"]) for row in steps[::-1] if not row["error"]), None)
-    if as_json:
-        show_json({"kind": "run", "restart": restart, "checkpoints": rows})
-        return
-    size = size_text(sum(int(str(row["size"])) for row in rows))
-    show(f"{plain(folder)}: a run with {count_text(len(rows), 'checkpoint')}, {size}")
-    table = [("checkpoint", "step", "time", "size", "origin", "")]
-    show_table([*table, *(_cells(row, restart) for row in rows)], align="<><><<")
-    if restart is not None:
-        show(f"A restart would use {restart}.")
-    else:
-        show(
-            "A restart would be refused: none is whole." if steps else "A restart would begin anew."
+@dataclass
+class _Row:
+    """One checkpoint. `origin` has the `path` and `step` that its run was forked from."""
+
+    name: str
+    step: int | None
+    time: str | None
+    size: int
+    origin: dict[str, str | int] | None = None
+    base: str | None = None
+    finite: bool = True
+    finished: bool = False
+    error: str | None = None
+
+    def read(self, path: str, *, checks: bool) -> None:
+        with Inspector(path) as archive:
+            own = archive.reader.links[0]
+            self.base, self.finite = base_of(own), NON_FINITE not in own.metadata
+            self.size = sum(part.links[0].file.size for part in archive.parts())
+            if any(key == "netwright" for key, _ in archive.reader.top_level() or ()):
+                self._note(archive.load("netwright", Options(as_numpy=True, keep_unknown=True)))
+            if checks:
+                archive.check_restores()
+
+    def _note(self, about: object) -> None:
+        if isinstance(about, dict) and type(about.get("steps")) is int:
+            self.step, self.finished = about["steps"], about.get("finished") is True
+            match about.get("origin"):
+                case {"path": str(path), "step": int(step)}:
+                    self.origin = {"path": path, "step": step}
+
+    def cells(self, restart: str | None) -> tuple[str, ...]:
+        notes = {
+            "damaged": self.error,
+            f"needs {self.base}": self.base,
+            "weights are not finite": not self.finite,
+            "finished": self.finished,
+            "<- restart": self.name == restart,
+        }
+        return (
+            self.name,
+            "" if self.step is None else str(self.step),
+            (self.time or "")[:19].replace("T", " "),
+            size_text(self.size),
+            f"{self.origin['path']} (step {self.origin['step']})" if self.origin else "",
+            ", ".join(text for text, applies in notes.items() if applies),
         )
 
 
-def _restorable(path: str) -> str:
-    with Inspector(path) as archive:
-        archive.check_restores()
-    return split(path)[1]
+def _rows(folder: str) -> tuple[list[_Row], str | None]:
+    """Describe each checkpoint, and name the newest whole one. Only that far is data checked."""
+    rows, restart = list[_Row](), None
+    for name, item in reversed(_checkpoints(folder).items()):
+        time = datetime.fromtimestamp(item.modified).astimezone() if item.modified else None
+        row = _Row(name, step_of(name), time.isoformat("T", "seconds") if time else None, item.size)
+        is_candidate = restart is None and row.step is not None
+        try:
+            retried(partial(row.read, join(folder, name), checks=is_candidate))
+            restart = name if is_candidate else restart
+        except (ArchiveError, FileError) as error:
+            if name not in listing(folder):
+                if is_candidate:
+                    raise ChangedError(f"{name} was pruned while {folder} was read.") from error
+                continue
+            row.error = str(error)
+        rows.append(row)
+    return rows[::-1], restart
 
 
-def _facts(path: str) -> dict[str, object]:
-    with Inspector(path) as archive:
-        own = archive.reader.links[0]
-        facts: dict[str, object] = {"base": base_of(own), "finite": NON_FINITE not in own.metadata}
-        facts["size"] = sum(part.links[0].file.size for part in archive.parts())
-        if any(key == "netwright" for key, _ in archive.reader.top_level() or ()):
-            about = archive.load("netwright", Options(as_numpy=True, keep_unknown=True))
-            if isinstance(about, dict) and type(about.get("steps")) is int:
-                facts |= {"step": about["steps"], "finished": about.get("finished") is True}
-                if isinstance(origin := about.get("origin"), dict):
-                    path, step = origin.get("path"), origin.get("step")
-                    if type(path) is str and type(step) is int:
-                        facts["origin"] = {"path": path, "step": step}
-    return facts
-
-
-def _cells(row: dict[str, object], restart: str | None) -> tuple[str, ...]:
-    origin = row["origin"]
-    notes = {
-        "damaged": row["error"],
-        f"needs {row['base']}": row["base"],
-        "weights are not finite": row["finite"] is False,
-        "finished": row["finished"],
-        "<- restart": row["name"] == restart,
-    }
-    return (
-        str(row["name"]),
-        "" if row["step"] is None else str(row["step"]),
-        str(row["time"] or "")[:19].replace("T", " "),
-        size_text(int(str(row["size"]))),
-        f"{origin['path']} (step {origin['step']})" if isinstance(origin, dict) else "",
-        ", ".join(text for text, applies in notes.items() if applies),
-    )
+def inspect(folder: str, *, as_json: bool) -> None:
+    rows, restart = retried(partial(_rows, folder))
+    if as_json:
+        show_json({"kind": "run", "restart": restart, "checkpoints": [*map(asdict, rows)]})
+        return
+    size = size_text(sum(row.size for row in rows))
+    show(f"{plain(folder)}: a run with {count_text(len(rows), 'checkpoint')}, {size}")
+    heading = "checkpoint", "step", "time", "size", "origin", ""
+    show_table([heading, *(row.cells(restart) for row in rows)], align="<><><<")
+    if restart is not None:
+        show(f"A restart would use {restart}.")
+    elif any(step_of(row.name) is not None for row in rows):
+        show("A restart would be refused, since no checkpoint of a step is whole.")
+    else:
+        show("A restart would begin anew.")
 
 
 def verify(folder: str) -> None:
