@@ -18,7 +18,7 @@ def generated_batches(source: Source) -> list[dict[str, np.ndarray]]:
     rng, model = np.random.default_rng(0), source.model
     batches = [b for _ in range(4) if (b := feeds.generated(model, rng, source.shapes)) is not None]
     if not batches:
-        raise ExportError("an input is no tensor, or its rank is unknown")
+        raise ExportError("an input is no tensor, is too large, or has no known rank")
     for value in feeds.real_inputs(model):
         if rows := _rows_looked_up(value):
             for batch in batches:

@@ -87,7 +87,7 @@ class Candidates:
         model = self.rewritten(rest)
         feeds = {n: a for n, a in feeds.items() if n in model.graph.initializers}
         model = _with_fed(model, feeds)
-        return evaluator.trial(lambda: _feeding(Session(model), feeds), parts)
+        return evaluator.trial(lambda: _feeding(Session(model, optimise=False), feeds), parts)
 
     def _start(self, anew: bool, feeds: Batch) -> Run:
         if self._session is None or anew:

@@ -181,7 +181,7 @@ def magnification(answers: int, budget: float) -> float:
 
 def too_few(answers: int, budget: float, needed: int) -> str:
     if not budget:
-        return f"no answer of {answers:,} changed, but only a lossless file promises that for all"
+        return f"{answers:,} examples cannot show that no answer changes; only a lossless file can"
     return (
         f"{answers:,} validation examples are too few to count a loss of {budget:g}, so it was "
         f"extrapolated, with a margin. Give {needed:,} samples or more to have it counted"

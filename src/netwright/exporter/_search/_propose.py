@@ -176,7 +176,7 @@ class _Planner:
             self.progress("quantising", number, len(plan))
             self.candidates.quantised(weight, format)
         self.proposal.plans = [plan]
-        self._explain(plan, f"{bits} bits would not make it smaller, or do not fit its layer")
+        self._explain(f"{bits} bits would not make it smaller, or do not fit its layer")
         has_convolutions = any(use.node.op_type == "Conv" for w in plan for use in w.uses)
         if self.goal.optimize == "speed" and self.samples is None and has_convolutions:
             self.notes.append("convolutions need samples to compute in integers")
@@ -209,10 +209,14 @@ class _Planner:
         if (evaluator := self.samples) is None:
             self.notes.append("no error could be measured, so the export is lossless")
             return
-        seed_random(seeded := copy_model(self.source.model))
-        part = evaluator.parts[-1]
-        if (floor := evaluator.trial(lambda: Session(seeded).run, [part]).error(part)) > budget:
-            raise unmet(budget, floor, "the original has that error against itself")
+        if evaluator.metric.keeps_outputs:  # only a user's function can fault the original
+            seed_random(seeded := copy_model(self.source.model))
+            part = evaluator.parts[-1]
+            if (floor := evaluator.trial(lambda: Session(seeded).run, [part]).error(part)) > budget:
+                raise unmet(budget, floor, "the original has that error against itself")
+        if not budget and evaluator.floats and type(evaluator.metric) is Metric:
+            self._explain("a distance of 0 allows no quantisation")
+            return
         formats = {
             w: [f for s in self.schemes for f in s.formats(w) if self.objective.gains(w, f)]
             for w in self.weights
@@ -234,13 +238,11 @@ class _Planner:
         }
         if proposal.plans and not proposal.errors:
             self._share_out(proposal.plans[0], evaluator)
-        for weight, own in formats.items():
-            why = "it is too sensitive for the budget, for what it would gain"
-            if weight in search.protected:
-                why = "quantising it changes an output's shape"
-            elif not own:
-                why = f"no format gains {self.goal.optimize} there"
-            proposal.kept_exact[weight.name] = why
+        self._explain("it is too sensitive for the budget, for what it would gain")
+        for weight in (weight for weight, own in formats.items() if not own):
+            proposal.kept_exact[weight.name] = f"no format gains {self.goal.optimize} there"
+        for weight in search.protected:
+            proposal.kept_exact[weight.name] = "quantising it changes an output's shape"
         self._note_unreached(search.unreached)
         self.doubts += evaluator.metric.doubts(budget)
         unseen = [evaluator.expected[index]() for part in evaluator.unseen for index in part]
@@ -263,8 +265,9 @@ class _Planner:
             found.append(plan)
         return found
 
-    def _explain(self, plan: Plan, why: str) -> None:
-        self.proposal.kept_exact |= {w.name: why for w in self.weights if w not in plan}
+    def _explain(self, why: str) -> None:
+        """Give the reason for each weight that the final plan leaves out."""
+        self.proposal.kept_exact |= {weight.name: why for weight in self.weights}
 
     def _calibrate(self, formats: Mapping[Weight, Sequence[Format]]) -> None:
         if (evaluator := self.proposal.evaluator) is None:

@@ -64,7 +64,7 @@ class _Writer:
                 best = rival
         if best is None:
             raise unmet(budget, self._least, "even a lossless file measures that")
-        if not best.plan and proposal.candidates.weights:
+        if not best.plan and proposal.tried:
             gain = "was faster" if proposal.goal.optimize == "speed" else "was smaller"
             self.notes.append(f"no quantised file both {gain} and met the budget: it is lossless")
         return best
