@@ -16,6 +16,7 @@ __all__ = [
     "DataLoader",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "Net",
     "NetwrightError",
     "caffe2",
@@ -35,6 +36,7 @@ _PACKAGE_OF_NAME = {
     "DataLoader": "data",
     "Embedding": "embedding",
     "EmbeddingBag": "embedding",
+    "EmbeddingBagCollection": "embedding",
     "Net": "graph",
     "export": "exporter",
     "load": "archive",
@@ -48,7 +50,7 @@ if TYPE_CHECKING:
     from netwright.archive import load, register_class, register_leaf, save
     from netwright.checkpoint import Checkpointer
     from netwright.data import DataLoader
-    from netwright.embedding import Embedding, EmbeddingBag
+    from netwright.embedding import Embedding, EmbeddingBag, EmbeddingBagCollection
     from netwright.exporter import export
     from netwright.graph import Net
 else:

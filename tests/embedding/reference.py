@@ -1,4 +1,6 @@
-"""The defined sum, stated plainly in NumPy."""
+"""The defined sum, stated plainly in NumPy, and a collection as separate bags."""
+
+import copy
 
 import numpy as np
 import torch
@@ -26,3 +28,15 @@ def defined_sum(contributions, ids, rows, dtype=None):
         for start in range(0, len(own), 256):
             table[row] += np.cumsum(own[start : start + 256], axis=0)[-1]  # cumsum goes in order
     return torch.from_numpy(table).to(dtype or contributions.dtype)
+
+
+class Separate(torch.nn.ModuleDict):
+    """Copies of a collection's bags, called one by one."""
+
+    def __init__(self, tables):
+        super().__init__(copy.deepcopy(dict(tables.items())))
+
+    def forward(self, ids, offsets=None, factors=None):
+        offsets, factors = offsets or {}, factors or {}
+        outs = [bag(ids[name], offsets.get(name), factors.get(name)) for name, bag in self.items()]
+        return torch.cat(outs, 1)

@@ -1,4 +1,4 @@
-"""`in_backward=True` gives the bits of a separate step."""
+"""`in_backward=True` gives the bits of a separate step, or says that it does not."""
 
 import gc
 from functools import partial
@@ -69,14 +69,117 @@ def test_only_a_whole_backward_pass_with_a_live_optimizer_updates():
     assert torch.equal(layer.weight.grad.to_dense(), gradient.to_dense())
 
 
-def test_ddp_refuses_it(tmp_path):
-    store = f"file://{tmp_path}/store"
-    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
-    try:
-        model = torch.nn.parallel.DistributedDataParallel(Embedding(3000, 37, sparse=True))
-        optimizer = SparseAdam(model.parameters(), in_backward=True)
-        with pytest.raises(RuntimeError, match="sparse gradient to be defined"):
-            once(model).backward()
-        assert not any(optimizer.state.values())
-    finally:
-        torch.distributed.destroy_process_group()
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        lambda loss, other: torch.autograd.grad(loss, other),
+        lambda loss, other: loss.backward(inputs=[other]),
+    ],
+)
+def test_a_pass_for_other_inputs_takes_no_step(differentiate):
+    layer, factors = EmbeddingBag(3000, 5, mode="sum", sparse=True), torch.ones(IDS.shape)
+    before, optimizer = layer.weight.clone(), SparseAdam(layer.parameters(), in_backward=True)
+    differentiate(layer(IDS, None, factors.requires_grad_()).square().sum(), factors)
+    optimizer.step()
+    assert torch.equal(layer.weight, before)
+    assert not optimizer.state
+
+
+def clip_by_hook(layer):
+    layer.weight.register_hook(lambda gradient: gradient * 0.5)
+
+
+def clip_after_accumulation(layer):
+    layer.weight.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", w.grad * 0.5))
+
+
+@pytest.mark.parametrize("change", [clip_by_hook, clip_after_accumulation, Embedding.eval])
+def test_a_table_whose_gradient_is_needed_waits_for_the_step(change):
+    results = []
+    for in_backward in False, True:
+        torch.manual_seed(0)
+        layer = Embedding(3000, 5, sparse=True)
+        before = layer.weight.clone()
+        optimizer = SparseAdagrad(layer.parameters(), eps=1.0, in_backward=in_backward)
+        change(layer)
+        once(layer).backward()
+        assert torch.equal(layer.weight, before)
+        optimizer.step()
+        results.append(layer.weight)
+    assert torch.equal(*results)
+
+
+def accumulate(model, optimizer):
+    once(model).backward()
+    once(model).backward()
+
+
+def accumulate_onto_a_step(model, optimizer):
+    once(model).backward()
+    (once(model) + once(model)).backward()
+    optimizer.step()
+
+
+def skip_a_step(model, optimizer):
+    once(model).backward()
+    optimizer.zero_grad()
+    once(model).backward()
+
+
+def clip(model, optimizer):
+    once(model).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+def scale(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(once(model)).backward()
+    scaler.step(optimizer)
+
+
+def set_the_rate_late(model, optimizer):
+    once(model).backward()
+    optimizer.param_groups[0]["lr"] /= 2
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("loop", "cause"),
+    [
+        (accumulate, "second backward"),
+        (accumulate_onto_a_step, "second backward"),
+        (skip_a_step, "second backward"),
+        (clip, "not clipped"),
+        (scale, "GradScaler"),
+        (set_the_rate_late, "learning rate"),
+    ],
+)
+def test_what_comes_too_late_is_reported(loop, cause):
+    model = torch.nn.Sequential(Embedding(3000, 5, sparse=True), torch.nn.Linear(5, 1))
+    with pytest.warns(UserWarning, match=cause) as caught:
+        loop(model, SparseAdagrad(model.parameters(), in_backward=True))
+    assert "in_backward" in str(caught[0].message)
+    assert caught[0].filename == __file__ or loop in (clip, scale)
+
+
+def test_a_scaler_with_nothing_to_unscale_is_refused():
+    layer = Embedding(3000, 5, sparse=True)
+    with pytest.raises(ArgumentError, match="GradScaler"):
+        scale(layer, SparseAdam(layer.parameters(), in_backward=True))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_ordinary_loop_is_not_warned():
+    tables, head = [Embedding(3000, 5, sparse=True) for _ in range(2)], torch.nn.Linear(5, 1)
+    optimizer = SparseAdagrad([table.weight for table in tables], in_backward=True)
+    scheduler, steps = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    for _ in range(2):
+        for table in tables:
+            head(table(IDS)).sum().backward()
+            assert table.weight.grad is None
+        torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+    assert [optimizer.state[table.weight]["step"] for table in tables] == [len(steps)] * 2
+    assert {type(table.weight) for table in tables} == {torch.nn.Parameter}

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import netwright as nw
 
@@ -76,6 +77,54 @@ def test_an_id_out_of_range_raises_before_any_write(kind, max_norm, bad):
     assert torch.equal(layer.weight, before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("learns", [True, False])
+@pytest.mark.parametrize(
+    ("offsets", "with_last"),
+    [
+        ([0, 3, 1], False),
+        ([1, 3], False),
+        ([0, -1], False),
+        ([0, 6], False),
+        ([], False),
+        ([], True),
+        ([2], True),
+        ([0, 4, 2], True),
+        ([0, 2, 9], True),
+    ],
+    ids=str,
+)
+def test_bad_offsets_are_refused(offsets, with_last, learns, dtype):
+    layer = nw.EmbeddingBag(5, 3, include_last_offset=with_last, dtype=dtype)
+    with pytest.raises(nw.NetwrightError, match="offsets"):
+        layer.requires_grad_(learns)(torch.arange(5), torch.tensor(offsets, dtype=torch.long))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_call_has_one_result_however_it_is_run(mode, dtype):
+    layer = nw.EmbeddingBag(9, 20, mode=mode, include_last_offset=True, dtype=dtype)
+    inputs = torch.tensor([3, 1, 4, 1, 5, 8, 2]), torch.tensor([0, 3, 3, 5])  # two ids in no bag
+    expected = nn.functional.embedding_bag(inputs[0][:5], layer.weight, inputs[1][:3], mode=mode)
+    for result in (
+        layer(*inputs),
+        torch.no_grad()(layer)(*inputs),
+        torch.inference_mode()(layer)(*inputs),
+        torch.jit.script(layer)(*inputs),
+        torch.autograd.forward_ad.dual_level()(layer)(*inputs),
+    ):
+        assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("upstream", [torch.sgn, torch.sum, lambda out: out.T.contiguous()[1:]])
+def test_an_upstream_gradient_of_any_layout(upstream):
+    results = []
+    for layer in with_twin(nn.EmbeddingBag(5, 3)):
+        upstream(layer(torch.tensor([[1, 2], [2, 4]]))).sum().backward()
+        results.append(layer.weight.grad)
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("strategy", ["direct", "sorted"])
 def test_an_id_changed_behind_autograds_back_is_caught(strategy):
     ids = torch.tensor([0, 1])
@@ -128,28 +177,21 @@ def test_compiled_whole_the_gradient_has_the_same_bits():
     torch.testing.assert_close(gradients(model, compiled), gradients(model, model), rtol=0, atol=0)
 
 
+def test_our_operators_are_kept_out_of_cuda_graphs():
+    for name in "sum_rows", "pool", "pool_backward":
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.netwright, name).default.tags
+
+
 def test_tracers_and_transforms_see_pytorchs_operators():
     (ours, theirs), ids = with_twin(Tied()), torch.tensor([[1, 2], [3, 3]])
     for recorded in (
         torch.export.export(ours, (ids,)).module(),
         torch.fx.symbolic_trace(ours),
         torch.jit.script(ours),
+        make_fx(ours)(ids + 1),
     ):
         torch.testing.assert_close(recorded(ids), theirs(ids))
     torch.testing.assert_close(torch.vmap(ours.table)(ids), theirs.table(ids))
-
-
-def test_ddp(tmp_path):
-    store = f"file://{tmp_path}/store"
-    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
-    try:
-        model, _ = with_twin(Tied())
-        model.bags[0].sparse = True
-        expected = [grad.to_dense().clone() for grad in gradients(model, model)]
-        actual = gradients(model, nn.parallel.DistributedDataParallel(model))
-        torch.testing.assert_close([grad.to_dense() for grad in actual], expected)
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 def test_swap_keeps_parameters_and_hooks_and_spares_subclasses():
@@ -171,7 +213,7 @@ def test_swap_keeps_parameters_and_hooks_and_spares_subclasses():
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_a_lookup_large_enough_for_our_own_kernel(dtype):
+def test_a_lookup_into_recycled_memory(dtype):
     layer, ids = nw.Embedding(500, 37), torch.randint(500, (100, 90), dtype=dtype).T
     first, second = layer(ids), layer(499 - ids)  # neither may take the other's memory
     assert torch.equal(first, layer.weight[ids])

@@ -51,12 +51,11 @@ def test_they_agree_with_pytorch_and_exchange_state(name, dtype, maximize):
 
 @pytest.mark.parametrize("kind", [SparseAdam, SparseAdagrad, partial(SparseAdagrad, rowwise=True)])
 def test_threads_change_no_bit_and_repeats_are_summed(kind):
-    before, results = torch.get_num_threads(), []
+    results = []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
         layer = table(nn.Embedding)  # its gradients are not coalesced
         results.append(train(layer, kind(layer.parameters()), range(2)))
-    torch.set_num_threads(before)
     assert all(torch.equal(result, results[0]) for result in results)
     layer = table()
     torch.testing.assert_close(train(layer, kind(layer.parameters()), range(2)), results[0])

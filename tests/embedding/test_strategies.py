@@ -1,23 +1,17 @@
 """Every strategy gives the defined sum, bit for bit."""
 
 import os
-import subprocess
 import sys
 
 import pytest
 import torch
 
 import netwright as nw
+from netwright.embedding._gradient import triton_works
 from tests.embedding.reference import COUNTS, SPREADS, defined_sum, make_ids
+from tests.processes import run
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(autouse=True)
-def _keep_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
 
 
 def gradient(layer, upstream, *inputs):
@@ -76,6 +70,14 @@ def test_a_table_past_2_to_the_31_elements():
     assert table[-1].tolist() == [0.5] * 64
 
 
+def test_a_sparse_gradient_that_is_still_viewed_is_not_recycled():
+    layer = nw.Embedding(10, 8, sparse=True)
+    kept = gradient(layer, torch.ones(2, 8), torch.tensor([1, 2])).values()[1]
+    for _ in range(3):
+        gradient(layer, torch.zeros(2, 8), torch.tensor([1, 2]))
+    assert kept.eq(1).all()
+
+
 def test_a_gradient_that_is_still_viewed_is_not_recycled():
     layer, ids = nw.Embedding(20_000, 256), torch.arange(5)
     kept = gradient(layer, torch.ones(5, 256), ids)[:5]
@@ -99,6 +101,19 @@ def test_kernels_run_in_a_forked_worker():
 @pytest.mark.parametrize("check", ["interpreted", "compiled"])
 def test_triton(check):
     environment = os.environ | {"TRITON_INTERPRET": str(int(check == "interpreted"))}
-    command = [sys.executable, "-m", "tests.embedding.triton_checks", check]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    run("-m", "tests.embedding.triton_checks", check, env=environment, preload=None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def test_triton_without_a_c_compiler_is_a_warning(monkeypatch, tmp_path):
+    import triton
+    from triton.backends.nvidia.driver import CudaDriver
+
+    (tmp_path / "libcuda.so.1").touch()
+    for name in "PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH":
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(CudaDriver, "is_active", staticmethod(lambda: True))  # as with a GPU
+    monkeypatch.setattr(triton.runtime, "driver", type(triton.runtime.driver)())
+    with pytest.warns(UserWarning, match="PyTorch's CUDA kernels.*find C compiler"):
+        assert not triton_works.__wrapped__()

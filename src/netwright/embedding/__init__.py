@@ -6,7 +6,16 @@ and is cast once. Every strategy and thread count computes exactly this.
 """
 
 from netwright.embedding._clip import clip_grad_norm_
+from netwright.embedding._collection import EmbeddingBagCollection
 from netwright.embedding._layers import Embedding, EmbeddingBag, swap
 from netwright.embedding._optimizers import SparseAdagrad, SparseAdam
 
-__all__ = ["Embedding", "EmbeddingBag", "SparseAdagrad", "SparseAdam", "clip_grad_norm_", "swap"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "SparseAdagrad",
+    "SparseAdam",
+    "clip_grad_norm_",
+    "swap",
+]

@@ -6,21 +6,43 @@ kernel must write every element. At most `IDLE_LIMIT` bytes wait for reuse.
 """
 
 import contextlib
+import ctypes
 import math
+import mmap
 import weakref
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 IDLE_LIMIT = 2 << 30
+LARGER_THAN_CACHE = 16 << 20  # bytes that are best written past the cache
 _IDLE_COUNT = 64
 _SMALLEST = 128 << 10  # the C allocator keeps and reuses anything smaller
+_SMALLEST_HUGE = 4 << 20  # as for NumPy
 _PAGE = 4096
+_NUMPY_TYPES: dict[torch.dtype, np.dtype[np.generic]] = {
+    torch.int64: np.dtype(np.int64),
+    torch.float64: np.dtype(np.float64),
+    torch.float32: np.dtype(np.float32),
+    torch.float16: np.dtype(np.float16),
+    torch.bfloat16: np.dtype(np.int16),
+}
+
+Memory = NDArray[np.uint8]
+
+
+class _Block(NamedTuple):
+    memory: memoryview
+    address: int
+    size: int
+
 
 # Finalizers run on any thread, even in the middle of `_take`, so a lock could deadlock. Instead
 # every change is one atomic operation on the deque, and a block belongs to whoever removed it.
-_idle: deque[memoryview] = deque(maxlen=_IDLE_COUNT)
+_idle: deque[_Block] = deque(maxlen=_IDLE_COUNT)
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -28,11 +50,43 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    block = _take(_capacity_for(size))
-    lease = block[:size]
-    # The tensor's storage holds the only reference to `lease`, and every view holds the storage.
+    return view(raw(size)[0], 0, shape, dtype)
+
+
+def raw(size: int) -> tuple[Memory, int]:
+    """Return uninitialised bytes that start on a cache line, and their address."""
+    block = _take(_capacity_for(max(size, _SMALLEST)))
+    # Its base is not an array, so every view of `lease` refers to `lease` itself.
+    lease = np.frombuffer(block.memory, np.uint8)
     weakref.finalize(lease, _give_back, block).atexit = False
-    return torch.frombuffer(lease, dtype=dtype).resize_(shape)
+    return lease, block.address
+
+
+def view(memory: Memory, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Return a tensor over part of what `raw` gave. Its storage is that part alone."""
+    tensor = torch.from_numpy(np.ndarray(shape, _NUMPY_TYPES[dtype], memory, offset))
+    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
+
+
+def prefer_huge_pages(table: torch.Tensor) -> torch.Tensor:
+    """Ask Linux to back a tensor that is not written yet with huge pages, and return it.
+
+    With small pages, nearly every row of a large table costs a walk of the page tables as well.
+    """
+    is_real = type(table) in (torch.Tensor, torch.nn.Parameter) and table.is_cpu
+    if hasattr(mmap, "MADV_HUGEPAGE") and is_real and table.nbytes >= _SMALLEST_HUGE:
+        start, end = (
+            table.data_ptr() + -table.data_ptr() % mmap.PAGESIZE,
+            table.data_ptr() + table.nbytes,
+        )
+        span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+    return table
+
+
+def full_like(table: torch.Tensor, value: float) -> torch.Tensor:
+    """Like `torch.full_like`, on huge pages."""
+    return prefer_huge_pages(torch.empty_like(table)).fill_(value)
 
 
 def _capacity_for(size: int) -> int:
@@ -41,23 +95,23 @@ def _capacity_for(size: int) -> int:
     return -(-size // step) * step
 
 
-def _take(capacity: int) -> memoryview:
+def _take(capacity: int) -> _Block:
     for _ in range(len(_idle)):
         try:
             block = _idle.pop()
         except IndexError:
             break
-        if capacity <= len(block) <= capacity + capacity // 4:
+        if capacity <= block.size <= capacity + capacity // 4:
             return block
         _idle.appendleft(block)
     fresh = np.empty(capacity + _PAGE, np.uint8)  # NumPy asks for huge pages
     start = -fresh.ctypes.data % _PAGE
-    return fresh[start : start + capacity].data
+    return _Block(fresh[start : start + capacity].data, fresh.ctypes.data + start, capacity)
 
 
-def _give_back(block: memoryview) -> None:
-    if len(block) <= IDLE_LIMIT:
+def _give_back(block: _Block) -> None:
+    if block.size <= IDLE_LIMIT:
         _idle.append(block)
     with contextlib.suppress(IndexError):
-        while sum(map(len, tuple(_idle))) > IDLE_LIMIT:
+        while sum(block.size for block in tuple(_idle)) > IDLE_LIMIT:
             _idle.popleft()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from netwright.embedding._gradient import coalesced
-from netwright.embedding._in_backward import update_of
+from netwright.embedding._in_backward import owner_of
 from netwright.errors import ArgumentError
 
 
@@ -17,10 +17,16 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """Like `torch.nn.utils.clip_grad_norm_`, but gradients may be sparse. Return the total norm."""
+    """Like `torch.nn.utils.clip_grad_norm_`, but gradients may be sparse. Return the total norm.
+
+    >>> table = nw.Embedding(100, 4, sparse=True)
+    >>> table(torch.tensor([7, 7])).sum().backward()
+    >>> nw.embedding.clip_grad_norm_(table.parameters(), max_norm=1.0)
+    tensor(4.)
+    """
     gradients = []
     for parameter in [params] if isinstance(params, Tensor) else params:
-        if update_of(parameter):
+        if owner_of(parameter):
             raise ArgumentError(
                 "clip_grad_norm_ got a parameter whose optimizer has in_backward=True, so it may "
                 "be updated already. Leave it out, or drop in_backward."

@@ -1,152 +1,197 @@
-"""The defined sum on a CPU. One thread owns each row, so their number cannot change a bit."""
+"""Plan and launch the CPU kernel: sum many tables' gradients, or update many tables, at once.
 
-from typing import Any
+A table is one task, so that its sort and its sums stay in one core's cache, and the costliest
+goes first. One that would hold up the other threads is only grouped then, and shared out after.
+A plan is kept, and serves every later step whose token counts round up to the same powers of two.
+"""
+
+import functools
+from collections.abc import Sequence
+from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.embedding import _buffers
-from netwright.embedding._grouping import group
-from netwright.embedding._jit import Array, as_array, kernel, part, spread, tasks_for, threads_for
-from netwright.embedding._lanes import LANES, clear, filled, load, prefetch, stream
+from netwright.embedding import _backward, _buffers
+from netwright.embedding._backward import Task
+from netwright.embedding._bags import Tables, Terms, check_ids, check_offsets
+from netwright.embedding._grouping import Source, digits, scratch_bytes
+from netwright.embedding._jit import (
+    TAGS,
+    TASKS_PER_THREAD,
+    Records,
+    addresses,
+    thread_count,
+    threads_for,
+)
+from netwright.embedding._lanes import CACHE_LINE
+from netwright.embedding._updates import ADAGRAD, ADAM, DENSE, ROWWISE_ADAGRAD, SPARSE, Target
 
-BLOCK = 256
-_AHEAD = 12  # tokens between the request for a row and its use
-_LARGER_THAN_CACHE = 16 << 20
+Fields = tuple[int, int, *tuple[float, ...]]  # those of a `Target`, which takes longer to make
+
+# How often each rule moves a touched row to or from memory.
+_MOVES = {DENSE: 0, SPARSE: 1, ADAM: 6, ADAGRAD: 4, ROWWISE_ADAGRAD: 2}
+_GROUPING_COST = 64  # grouping a token takes as long as moving about this many bytes
+_SOURCES, _TARGETS, _TASKS = Records(Source), Records(Target), Records(Task)
+_NO_SOURCES = _SOURCES.of_columns(tokens=[0])
+_NO_STEP = (0,) * (len(Target._fields) - 4)
+_ALIGNING = CACHE_LINE // 2  # any multiple of this many rows is a whole number of cache lines
 
 
-def sum_rows(
-    values: Tensor,
-    ids: Tensor,
-    sources: Tensor | None,
-    scales: Tensor | None,
-    size: int,
-    skipped: int,
+class _Plan(NamedTuple):
+    """Rounds of tasks with their threads, the bytes of scratch, and each thread's `room` in it."""
+
+    rounds: list[tuple[int, Sequence[Task]]]
+    scratch: int
+    room: int
+
+
+def sum_rows(terms: Terms, places: Sequence[int]) -> list[tuple[Tensor | None, Tensor]]:
+    """Return a sparse table's touched rows [1, n] and their sums, or None and a dense table."""
+    dtype, tables, end = terms.tables.dtype, terms.tables.each, 0
+    spans = []  # sparse gradients share one buffer, with room for every token to be a new row
+    for place in places:
+        table, tokens = tables[place], terms.ids[place].numel()
+        most = (tokens if tokens < table.size else table.size) + _ALIGNING if table.sparse else 0
+        most -= most % _ALIGNING
+        spans.append((table, end, end + 8 * most))
+        end += most * (8 + table.width * dtype.itemsize)
+    memory, base = _buffers.raw(end)
+    dense = [None if t.sparse else _buffers.empty((t.size, t.width), dtype) for t, _, _ in spans]
+    targets: list[Fields] = [
+        (SPARSE, table.width, base + sums, base + rows, *_NO_STEP)
+        if whole is None
+        else (DENSE, table.width, whole.data_ptr(), 0, *_NO_STEP)
+        for (table, rows, sums), whole in zip(spans, dense, strict=True)
+    ]
+    counts, view = apply_terms(targets, terms, places), _buffers.view
+    return [
+        (
+            view(memory, rows, (1, count), torch.int64),
+            view(memory, sums, (count, table.width), dtype),
+        )
+        if whole is None
+        else (None, whole)
+        for (table, rows, sums), whole, count in zip(spans, dense, counts, strict=True)
+    ]
+
+
+def apply_terms(targets: list[Fields], terms: Terms, places: Sequence[int]) -> list[int]:
+    """Sum the terms of each place for its target, and return how many rows each has."""
+    tables, values, ids, offsets, scales, winners = terms
+    first, itemsize, tokens = values.data_ptr(), values.itemsize, [*map(Tensor.numel, ids)]
+    pitch, batch = values.stride(0), values.size(0)
+    sources = _SOURCES.of_columns(
+        values=[first + column * itemsize for column in tables.columns],
+        pitch=repeat(pitch),
+        batch=repeat(batch),
+        ids=map(Tensor.data_ptr, ids),
+        tokens=tokens,
+        offsets=addresses(offsets),
+        scales=addresses(scales),
+        winners=addresses(winners),
+        size=tables.sizes,
+        mode=tables.modes,
+        skipped=tables.skipped,
+    )
+    work = [(t[0], p, (tokens[p] - 1).bit_length()) for t, p in zip(targets, places, strict=True)]
+    column_bytes = itemsize << (batch - 1).bit_length()
+    plan = _plan_terms(tables, tuple(work), pitch, column_bytes, thread_count())
+    counts = _run(plan, sources, targets, [0] * len(targets), values.dtype, tables.dtype)
+    if -1 in counts:  # changed since the lookup, in a way that autograd cannot see
+        place = places[counts.index(-1)]
+        check_offsets(tables.each[place], ids[place], offsets[place])
+        check_ids(tables.each[place], ids[place])
+    return counts
+
+
+def apply_sums(targets: list[Fields], counts: list[int], dtype: torch.dtype) -> None:
+    """Take steps whose gradients are summed already, and have `counts` rows: at least one."""
+    work = [
+        (t[0], t[1], (count - 1).bit_length()) for t, count in zip(targets, counts, strict=True)
+    ]
+    plan = _plan_sums(tuple(work), dtype.itemsize, thread_count())
+    _run(plan, _NO_SOURCES, targets, counts, dtype, dtype)
+
+
+def _run(
+    plan: _Plan,
+    sources: Sequence[Source],
+    targets: list[Fields],
+    counts: list[int],
+    values_dtype: torch.dtype,
     dtype: torch.dtype,
-    strategy: str,
-    dense: bool,
-) -> tuple[Tensor, Tensor]:
-    """Return the rows that have tokens, and their sums: in a whole table if `dense`."""
-    groups = group(as_array(ids), size, skipped, strategy)
-    out = _buffers.empty((size if dense else len(groups.rows), values.shape[1]), dtype)
-    if out.numel():
-        threads = threads_for(out.nbytes + len(ids) * values.shape[1] * values.itemsize)
-        job = as_array(values), optional(sources), optional(scales), *groups, as_array(out)
-        _sum(threads, tasks_for(threads), *job, dense, out.nbytes > _LARGER_THAN_CACHE)
-    return torch.from_numpy(groups.rows), out
+) -> list[int]:
+    _memory, base = _buffers.raw(plan.scratch) if plan.scratch else (None, 0)
+    found = np.array(counts, np.int64)
+    args = sources, _TARGETS.of_rows(targets), found, base, plan.room
+    for threads, tasks in plan.rounds:
+        _backward.run(threads, tasks, *args, TAGS[values_dtype], TAGS[dtype])
+    counts = found.tolist()
+    return counts
 
 
-def optional(tensor: Tensor | None) -> Array | None:
-    return None if tensor is None else as_array(tensor.contiguous())
-
-
-@kernel
-def _sum(
+@functools.lru_cache(256)
+def _plan_terms(
+    tables: Tables,
+    work: tuple[tuple[int, int, int], ...],
+    pitch: int,
+    column_bytes: int,
     threads: int,
-    tasks: int,
-    values: Array,
-    sources: Any,
-    scales: Any,
-    rows: Array,
-    starts: Array,
-    tokens: Array,
-    out: Array,
-    dense: bool,
-    past_cache: bool,
-) -> None:
-    job = values, sources, scales, rows, starts, tokens, out, dense, past_cache
-    spread(_sum_share, threads, tasks, job)
+) -> _Plan:
+    """`work` has each target's rule, its table's place, and the bits in its count of tokens."""
+    tasks, costs, needs = [], [], []
+    for target, (rule, place, magnitude) in enumerate(work):
+        table, tokens = tables.each[place], 1 << magnitude
+        row_bytes = table.width * tables.dtype.itemsize
+        rows = table.size if rule == DENSE else min(table.size, tokens) * _MOVES[rule]
+        passes, bits = digits(table.size, tokens, table.strategy)
+        copy = _whole_lines(scratch_bytes(tokens, bits))
+        copied = column_bytes * table.width if table.mode == "mean" or pitch != table.width else 0
+        costs.append(rows * row_bytes + tokens * (row_bytes // 2 + _GROUPING_COST) + copied)
+        needs.append(copy + _whole_lines(copied))
+        tasks.append(Task(target, place, passes, bits, 0, 1, 0, 0, copy, rule in (DENSE, SPARSE)))
+    room = _whole_lines(max(tables.widths) * tables.dtype.itemsize) + CACHE_LINE
+    return _share_out(tasks, costs, needs, room, threads)
 
 
-@part
-def _sum_share(
-    task: int,
-    tasks: int,
-    values: Array,
-    sources: Any,
-    scales: Any,
-    rows: Array,
-    starts: Array,
-    tokens: Array,
-    out: Array,
-    dense: bool,
-    past_cache: bool,
-) -> None:
-    """A dense table is shared out by its rows, since most work is to clear them; else by tokens."""
-    total, marks = (len(out), rows) if dense else (len(tokens), starts)
-    low, high = total * task // tasks, total * (task + 1) // tasks
-    for g in range(_first_from(marks, low), _first_from(marks, high)):
-        target = rows[g] if dense else g
-        if dense:
-            clear(out, low, target, past_cache)
-            low = target + 1
-        sum_group(values, sources, scales, tokens, starts, g, out, target, past_cache)
-    if dense:
-        clear(out, low, high, past_cache)
+@functools.lru_cache(256)
+def _plan_sums(work: tuple[tuple[int, int, int], ...], itemsize: int, threads: int) -> _Plan:
+    """`work` has each target's rule, its width, and the bits in its count of rows."""
+    costs = [(_MOVES[rule] + 1) * width * itemsize << magnitude for rule, width, magnitude in work]
+    tasks = [Task(target, 0, 0, 0, 0, 1, 0, 0, 0, False) for target in range(len(work))]
+    return _share_out(tasks, costs, [0] * len(work), 0, threads)
 
 
-@part
-def sum_group(
-    values: Array,
-    sources: Any,
-    scales: Any,
-    tokens: Array,
-    starts: Array,
-    g: int,
-    out: Array,
-    target: int,
-    past_cache: bool,
-) -> None:
-    for column in range(0, out.shape[1], 4 * LANES):
-        a, b, c, d = _sum_columns(values, sources, scales, tokens, starts, g, column)
-        stream(out, target, column, a, past_cache)
-        stream(out, target, column + LANES, b, past_cache)
-        stream(out, target, column + 2 * LANES, c, past_cache)
-        stream(out, target, column + 3 * LANES, d, past_cache)
+def _share_out(
+    tasks: list[Task], costs: list[int], needs: list[int], room: int, available: int
+) -> _Plan:
+    """Order whole tables' tasks by cost, split the large ones, and give each its scratch."""
+    total = sum(costs)
+    threads = threads_for(total, available)
+    largest_whole = total if threads == 1 else total // (2 * threads)
+    stride = max([n for n, cost in zip(needs, costs, strict=True) if cost <= largest_whole] or [0])
+    start, end = threads * room, threads * (room + stride)
+    first: list[Task] = []
+    second: list[Task] = []
+    for cost, need, task in sorted(zip(costs, needs, tasks, strict=True), reverse=True):
+        if total <= 2 * _buffers.LARGER_THAN_CACHE:
+            task = task._replace(past_cache=False)
+        if cost <= largest_whole:
+            first.append(task._replace(scratch=start, stride=stride))
+            continue
+        task, shares = task._replace(scratch=end), -(-TASKS_PER_THREAD * threads * cost // total)
+        if task.passes:
+            first.append(task._replace(shares=0))
+        (second if task.passes else first).extend(
+            task._replace(passes=0, share=share, shares=shares) for share in range(shares)
+        )
+        end += need
+    rounds = [(min(threads, len(some)), _TASKS.of_rows(some)) for some in (first, second) if some]
+    return _Plan(rounds, end, room)
 
 
-@part
-def _sum_columns(
-    values: Array, sources: Any, scales: Any, tokens: Array, starts: Array, g: int, column: int
-) -> Any:
-    """Return one group's sums for four vectors of columns, which stay in registers throughout."""
-    zero = filled(values, 0.0)
-    total_a = total_b = total_c = total_d = zero
-    for block in range(starts[g], starts[g + 1], BLOCK):
-        a = b = c = d = zero
-        for place in range(block, min(block + BLOCK, starts[g + 1])):
-            later = _source(sources, tokens[min(place + _AHEAD, len(tokens) - 1)])
-            for lane in range(0, 4 * LANES, LANES):
-                prefetch(values, later, column + lane)
-            token = tokens[place]
-            row = _source(sources, token)
-            a += _scaled(load(values, row, column), scales, token)
-            b += _scaled(load(values, row, column + LANES), scales, token)
-            c += _scaled(load(values, row, column + 2 * LANES), scales, token)
-            d += _scaled(load(values, row, column + 3 * LANES), scales, token)
-        total_a, total_b, total_c, total_d = total_a + a, total_b + b, total_c + c, total_d + d
-    return total_a, total_b, total_c, total_d
-
-
-@part
-def _source(sources: Any, token: int) -> Any:
-    if sources is None:
-        return token
-    return np.int64(sources[token])
-
-
-@part
-def _scaled(lanes: Any, scales: Any, token: int) -> Any:
-    if scales is None:
-        return lanes
-    return lanes * scales[token]
-
-
-@part
-def _first_from(ascending: Array, value: int) -> int:
-    low, high = 0, len(ascending)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
-    return low
+def _whole_lines(size: int) -> int:
+    return size + -size % CACHE_LINE

@@ -1,89 +1,130 @@
-"""A table's gradient from its tokens' contributions, on whichever device holds them.
-
-Token `t` contributes `values[sources[t]] * scales[t]` to row `ids[t]`. Without `sources` it takes
-row `t` of `values`, and without `scales` it takes it as it is.
-"""
+"""Tables' gradients from their terms, on whichever device holds them."""
 
 import functools
-import importlib.util
-from typing import Any, NamedTuple
+import importlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.embedding import _cpu
+from netwright.embedding._bags import FLOATS, Table, Terms, bag_of_each, exact_dtype, tables_of
 from netwright.embedding._grouping import is_ascending
-from netwright.embedding._jit import as_array
 
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-
-class Terms(NamedTuple):
-    """A gradient that is not summed yet, for a table of `size` rows."""
-
-    values: Tensor
-    ids: Tensor
-    sources: Tensor | None
-    scales: Tensor | None
-    size: int
-    skipped: int
-    dtype: torch.dtype
-    strategy: str
+# Our operators read ids back from the device, which a CUDA graph cannot record.
+SYNCHRONISES = (torch.Tag.cudagraph_unsafe,)
+# For what autograd calls, which the compiler would trace if a compiled function calls `backward`.
+eager = torch._disable_dynamo
 
 
-def exact_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
+def has_kernels(weight: Tensor) -> bool:
+    """Say whether we can compute this table's gradient."""
+    return weight.dtype in FLOATS and (weight.is_cpu or (weight.is_cuda and _can_launch_triton()))
 
 
-def sum_rows(
-    values: Tensor,
-    ids: Tensor,
-    sources: Tensor | None,
-    scales: Tensor | None,
-    size: int,
-    skipped: int,
-    dtype: torch.dtype,
-    strategy: str,
-    dense: bool,
-) -> tuple[Tensor, Tensor]:
-    """Return the rows that have tokens, and their sums: in a table of `size` rows if `dense`."""
-    kernels = _cpu if values.is_cpu else _cuda_kernels()
-    sources, scales = (None if t is None else t.contiguous() for t in (sources, scales))
-    tensors = values.contiguous(), ids.contiguous(), sources, scales
-    result: tuple[Tensor, Tensor] = kernels.sum_rows(
-        *tensors, size, skipped, dtype, strategy, dense
+def _can_launch_triton() -> bool:
+    return triton_works()
+
+
+@functools.cache
+def triton_works() -> bool:
+    """Triton builds its driver with the C compiler at first use. Find out now, not in backward."""
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:
+        warnings.warn(
+            f"netwright's embedding layers use PyTorch's CUDA kernels, because Triton does not "
+            f"work here: {error} Their gradients may differ in rounding from netwright's. Install "
+            "Triton, a C compiler and Python's headers.",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+torch.compiler.assume_constant_result(_can_launch_triton)
+
+
+def readable(values: Tensor) -> Tensor:
+    """Return a matrix whose rows a kernel can read by address, as lazy zeros or signs cannot be."""
+    if values.stride(1) == 1 and values.data_ptr() and not values.is_neg():
+        return values
+    return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
+
+
+def summed(terms: Terms, places: Sequence[int]) -> list[Tensor]:
+    """Return the gradients of the tables at these places, each dense or sparse as it asks."""
+    tables = terms.tables
+    if terms.values.is_cpu:
+        results = _cpu.sum_rows(terms, places)
+    else:
+        results = [_sum_on_cuda(tables.each[place], *spelled_out(terms, place)) for place in places]
+    return [
+        sums
+        if rows is None
+        else _as_sparse(rows, sums, (tables.sizes[place], tables.widths[place]))
+        for place, (rows, sums) in zip(places, results, strict=True)
+    ]
+
+
+def spelled_out(terms: Terms, place: int) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Return one table's terms as those of a plain sum: values, flat ids, offsets and scales."""
+    table, column = terms.tables.each[place], terms.tables.columns[place]
+    values, ids = terms.values[:, column : column + table.width], terms.ids[place].view(-1)
+    offsets, winners = terms.offsets[place], terms.winners[place]
+    if table.mode == "mean":
+        bags, counted = bag_of_each(ids, offsets, len(values)), (ids != table.skipped).long()
+        sizes = ids.new_zeros(len(values)).index_add(0, bags, counted)
+        values = values / sizes.clamp(min=1)[:, None]
+    elif winners is not None:
+        bags = bag_of_each(ids, offsets, len(values))
+        won = (winners[bags] == ids[:, None]) & _is_first(bags * table.size + ids)[:, None]
+        values, offsets = values[bags].masked_fill(~won, 0), None
+    return values, ids, offsets, terms.scales[place]
+
+
+def summed_differentiably(
+    table: Table, values: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
+) -> Tensor:
+    """Return the gradient for what `spelled_out` gave, so that the compiler and autograd follow."""
+    options = table.size, table.skipped, table.dtype, table.strategy
+    dense: Tensor = _dense(values, ids, offsets, scales, *options)
+    if not table.sparse:
+        return dense
+    rows = ids[ids != table.skipped].unique()
+    return _as_sparse(rows[None], dense[rows], dense.shape)
+
+
+def _plain_terms(
+    table: Table, values: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
+) -> Terms:
+    """Return the terms of one table whose mode is "sum"."""
+    offsets, scales = (t if t is None else t.contiguous() for t in (offsets, scales))
+    return Terms(
+        tables_of(table), readable(values), [ids.contiguous()], [offsets], [scales], [None]
     )
-    return result
 
 
-def as_sparse(rows: Tensor, sums: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return torch.sparse_coo_tensor(
-        rows[None], sums, shape, is_coalesced=True, check_invariants=False
-    )
+def is_coalesced(gradient: Tensor) -> bool:
+    """Say whether a sparse gradient's rows are distinct, in order and in range, flag or no flag."""
+    rows = gradient._indices()
+    rows = (rows if rows.is_cpu else rows.cpu()).contiguous()
+    return is_ascending(rows.data_ptr(), gradient._nnz(), gradient.size(0))
 
 
-def table_gradient(terms: Terms, weight: Tensor, sparse: bool) -> Tensor:
-    """Return the gradient of `weight`, in a way that the compiler and autograd can follow."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
-        table: Tensor = _dense(*terms)
-        if not sparse:
-            return table
-        rows = terms.ids[terms.ids != terms.skipped].unique().long()
-        return as_sparse(rows, table[rows], weight.shape)
-    rows, sums = sum_rows(*terms, not sparse)
-    if not sparse:
-        return sums
-    if weight.is_leaf:
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _keep_mark(weight.grad))
-    return as_sparse(rows, sums, weight.shape)
+def keep_coalesced(weights: Sequence[Tensor]) -> None:
+    """Set the flag again when this pass ends: autograd drops it as it fills `.grad`."""
+    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_mark, weights))
 
 
-def _keep_mark(gradient: Tensor | None) -> None:
-    """Autograd forgets that a gradient is coalesced when it moves it into `.grad`."""
-    if gradient is not None and gradient.is_sparse and not gradient.is_coalesced():
-        rows = gradient._indices()
-        if is_ascending(as_array(rows.cpu())[0], gradient.shape[0]):
+@eager
+def _mark(weights: Sequence[Tensor]) -> None:
+    for weight in weights:
+        gradient = weight.grad if weight.is_leaf else None
+        if gradient is not None and gradient.is_sparse and is_coalesced(gradient):
             gradient._coalesced_(True)
 
 
@@ -94,29 +135,51 @@ def coalesced(gradient: Tensor) -> Tensor:
     values = gradient._values()
     if not (values.is_cpu and values.dtype in FLOATS and gradient.sparse_dim() == 1):
         return gradient.coalesce()
-    flat = values.reshape(len(values), gradient.shape[1:].numel())
-    job = flat, gradient._indices()[0], None, None, len(gradient), -1, values.dtype
-    rows, sums = sum_rows(*job, "auto", False)
-    return as_sparse(rows, sums.view(len(rows), *gradient.shape[1:]), gradient.shape)
+    size, width = gradient.shape[0], gradient.shape[1:].numel()
+    table = Table("A sparse gradient", size, width, values.dtype, "sum", -1, False, "auto", True)
+    flat = values.reshape(len(values), width)
+    ((rows, sums),) = _cpu.sum_rows(_plain_terms(table, flat, gradient._indices(), None, None), [0])
+    assert rows is not None
+    return _as_sparse(rows, sums.view(len(sums), *gradient.shape[1:]), gradient.shape)
 
 
-@functools.cache
-def _cuda_kernels() -> Any:
-    return importlib.import_module("netwright.embedding._cuda")
+def _as_sparse(rows: Tensor, sums: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return torch.sparse_coo_tensor(
+        rows, sums, shape, device=sums.device, is_coalesced=True, check_invariants=False
+    )
 
 
-@torch.library.custom_op("netwright::sum_rows", mutates_args=())
+def _is_first(keys: Tensor) -> Tensor:
+    ordered, order = keys.sort(stable=True)
+    is_new = ordered != F.pad(ordered, (1, 0), value=-1)[:-1]
+    return torch.zeros_like(is_new).scatter(0, order, is_new)
+
+
+def _sum_on_cuda(
+    table: Table, values: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
+) -> tuple[Tensor | None, Tensor]:
+    from netwright.embedding import _cuda
+
+    is_one_each = offsets is None and len(ids) == len(values)
+    sources = None if is_one_each else bag_of_each(ids, offsets, len(values))
+    options = table.size, table.skipped, table.dtype, table.strategy, not table.sparse
+    rows, sums = _cuda.sum_rows(values.contiguous(), ids, sources, scales, *options)
+    return rows[None] if table.sparse else None, sums
+
+
+@torch.library.custom_op("netwright::sum_rows", mutates_args=(), tags=SYNCHRONISES)
 def _dense(
     values: Tensor,
     ids: Tensor,
-    sources: Tensor | None,
+    offsets: Tensor | None,
     scales: Tensor | None,
     size: int,
     skipped: int,
     dtype: torch.dtype,
     strategy: str,
 ) -> Tensor:
-    return sum_rows(values, ids, sources, scales, size, skipped, dtype, strategy, True)[1]
+    table = Table("Embedding", size, values.shape[1], dtype, "sum", skipped, False, strategy, False)
+    return summed(_plain_terms(table, values, ids, offsets, scales), [0])[0]
 
 
 @_dense.register_fake
@@ -124,21 +187,20 @@ def _dense_shape(values: Tensor, *args: Any) -> Tensor:
     return values.new_empty((args[3], values.shape[1]), dtype=args[5])
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.skipped = inputs[5]
 
 
 def _differentiate(ctx: Any, table: Tensor) -> tuple[Tensor | None, ...]:
-    values, ids, sources, scales = ctx.saved_tensors
+    values, ids, offsets, scales = ctx.saved_tensors
     rows = table[ids].to(exact_dtype(table.dtype)).masked_fill((ids == ctx.skipped)[:, None], 0)
-    of_scales = None
+    bags, of_scales = bag_of_each(ids, offsets, values.shape[0]), None
     if scales is not None:
-        of_scales = (rows * (values if sources is None else values[sources])).sum(1)
+        of_scales = (rows * values[bags]).sum(1)
         rows = rows * scales[:, None]
-    if sources is not None:
-        rows = rows.new_zeros(values.shape).index_add(0, sources, rows)
-    return rows.to(values.dtype), None, None, of_scales, None, None, None, None
+    of_values = rows.new_zeros(values.shape).index_add(0, bags, rows)
+    return of_values.to(values.dtype), None, None, of_scales, None, None, None, None
 
 
 _dense.register_autograd(_differentiate, setup_context=_remember)

@@ -1,122 +1,120 @@
-"""The two CPU strategies: ways to list each row's tokens in their order. Both give the same list.
+"""List each row's tokens in their order, on a CPU. Both strategies give the same list.
 
-`direct` counts tokens in a table with a slot for every row, and `sorted` is a radix sort, whose
-cost does not depend on the number of rows.
+`direct` counts tokens in a table with a slot for every row. `sorted` is a radix sort, whose cost
+does not depend on the number of rows. The first is the second with a single, wide digit.
 """
 
 from typing import NamedTuple
 
-import numpy as np
-
-from netwright.embedding._jit import Array, kernel
+from netwright.embedding._jit import kernel, part
+from netwright.embedding._lanes import clear, integers
 
 _WIDEST_DIGIT = 11  # bits: the counters then stay in the first-level cache
 # `direct` wins up to about this many rows a token; benchmarks/embedding.py shows the crossing.
-_ROWS_PER_TOKEN = 2
+_ROWS_PER_TOKEN = 1
 
 
-class Groups(NamedTuple):
-    """Row `rows[g]` has the tokens `tokens[starts[g] : starts[g + 1]]`. Rows ascend."""
+class Source(NamedTuple):
+    """A table's part of `Terms`, with addresses for tensors and 0 for None."""
 
-    rows: Array
-    starts: Array
-    tokens: Array
-
-
-def group(ids: Array, size: int, skipped: int, strategy: str) -> Groups:
-    """Group the tokens by their ids, which are below `size`. Those of id `skipped` are left out."""
-    count = len(ids)
-    rows, starts, tokens = (np.empty(n, np.int64) for n in (count, count + 1, count))
-    if strategy == "direct" or (strategy == "auto" and size <= _ROWS_PER_TOKEN * count):
-        slots = np.zeros(size, np.int32 if count < 2**31 else np.int64)
-        groups = _by_table(ids, skipped, slots, rows, starts, tokens)
-    else:
-        bits = max(1, (size - 1).bit_length())
-        passes = -(-bits // max(4, min(_WIDEST_DIGIT, count.bit_length())))
-        counters = np.zeros((passes, 1 << -(-bits // passes)), np.int64)
-        groups = _by_sorting(ids, size, skipped, counters, rows, starts, tokens)
-    if groups < 0:
-        raise IndexError(f"id {ids[~groups]} is out of range for a table of {size:,} rows")
-    return Groups(rows[:groups], starts[: groups + 1], tokens[: starts[groups]])
+    values: int
+    pitch: int
+    batch: int
+    ids: int
+    tokens: int
+    offsets: int
+    scales: int
+    winners: int
+    size: int
+    mode: int
+    skipped: int
 
 
-@kernel
-def _by_table(
-    ids: Array, skipped: int, slots: Array, rows: Array, starts: Array, tokens: Array
-) -> int:
-    """Return the number of groups, or the complement of the first token that is out of range."""
-    for token in range(len(ids)):
-        if not 0 <= ids[token] < len(slots):
-            return ~token
-        slots[ids[token]] += ids[token] != skipped
-    groups = end = 0
-    for row in range(len(slots)):
-        # No branch: whether a row has tokens cannot be predicted.
-        count = slots[row]
-        if groups < len(rows):
-            rows[groups] = row
-        starts[groups] = slots[row] = end
-        groups += count > 0
-        end += count
-    starts[groups] = end
-    for token in range(len(ids)):
-        if ids[token] != skipped:
-            tokens[slots[ids[token]]] = token
-            slots[ids[token]] += 1
-    return groups
+def digits(size: int, tokens: int, strategy: str) -> tuple[int, int]:
+    """Return how many passes the strategy takes over the tokens, and how many bits in each."""
+    bits = (size - 1).bit_length() or 1
+    if strategy == "direct" or (strategy == "auto" and size <= _ROWS_PER_TOKEN * tokens):
+        return 1, bits
+    passes = -(-bits // max(4, min(_WIDEST_DIGIT, tokens.bit_length())))
+    return passes, -(-bits // passes)
 
 
-@kernel
-def _by_sorting(
-    ids: Array, size: int, skipped: int, counters: Array, rows: Array, starts: Array, tokens: Array
-) -> int:
-    """Like `_by_table`. Until the end, `rows` is the other half of the sort's double buffer.
+def scratch_bytes(tokens: int, bits: int) -> int:
+    """Return the room that `group` needs."""
+    return 8 * (4 * tokens + 1 + (1 << bits))
 
-    Each key is a row above a token's number, so that no pass has to look an id up.
+
+@part
+def lists(scratch: int, tokens: int) -> tuple[int, int, int, int]:
+    """Return the addresses of `order`, `rows`, `starts` and `bags`, which `group` fills.
+
+    Row `rows[g]` has `order[starts[g] : starts[g + 1]]`, and rows ascend. `order` holds the bag
+    of each token. If there are scales it holds the token itself, whose bag is `bags[token]`.
     """
-    passes, mask, width, shift = len(counters), counters.shape[1] - 1, 0, 0
-    while mask >> width:
-        width += 1
-    while len(ids) >> shift:
+    return scratch, scratch + 8 * tokens, scratch + 16 * tokens, scratch + 24 * tokens + 8
+
+
+@part
+def group(source: Source, passes: int, bits: int, scratch: int) -> int:
+    """Fill `lists`, and return the number of rows, or -1 for an id or offset out of range."""
+    tokens, size = source.tokens, source.size
+    at_order, at_rows, at_starts, at_bags = lists(scratch, tokens)
+    order, rows, starts = integers(at_order), integers(at_rows), integers(at_starts)
+    ids, offsets, bags = integers(source.ids), integers(source.offsets), integers(at_bags)
+    # Each key is a row above a place in `values`, so that no pass has to look an id up.
+    shift = 0
+    while max(tokens, source.batch) >> shift:
         shift += 1
-    source, target = (rows, tokens) if passes % 2 else (tokens, rows)
-    kept = 0
-    for token in range(len(ids)):
-        row = np.int64(ids[token])
-        if not 0 <= row < size:
-            return ~token
-        if row != skipped:
-            source[kept] = row << shift | token
-            kept += 1
+    keys, moved = (rows, order) if passes % 2 else (order, rows)
+    kept = stop = 0
+    batch, skipped, is_scaled = source.batch, source.skipped, source.scales != 0
+    length = tokens // max(batch, 1)
+    for bag in range(batch):
+        start, stop = stop, stop + length
+        if source.offsets:
+            stop = offsets[bag + 1] if bag + 1 < batch else tokens
+        if not start <= stop <= tokens:
+            return -1
+        for token in range(start, stop):
+            row = ids[token]
+            if not 0 <= row < size:
+                return -1
+            if is_scaled:
+                bags[token] = bag
+            keys[kept] = row << shift | (token if is_scaled else bag)
+            kept += row != skipped
+
+    at_counts, mask, used = at_bags + 8 * tokens, (1 << bits) - 1, min(size, 1 << bits)
+    counts = integers(at_counts)
     for digit in range(passes):
-        counts, low = counters[digit], shift + digit * width
+        low, end = shift + digit * bits, 0
+        clear(at_counts, at_counts + 8 * used, False)
         for place in range(kept):
-            counts[(source[place] >> low) & mask] += 1
-        end = 0
-        for value in range(mask + 1):
+            counts[(keys[place] >> low) & mask] += 1
+        for value in range(used):
             counts[value], end = end, end + counts[value]
         for place in range(kept):
-            key = source[place]
+            key = keys[place]
             slot = counts[(key >> low) & mask]
-            target[slot], counts[(key >> low) & mask] = key, slot + 1
-        source, target = target, source
+            moved[slot], counts[(key >> low) & mask] = key, slot + 1
+        keys, moved = moved, keys
+
     groups, last = 0, -1
     for place in range(kept):
-        found = tokens[place] >> shift
-        tokens[place] &= (1 << shift) - 1
-        rows[groups], starts[groups] = found, place
-        groups += found != last
-        last = found
+        # No branch: whether a row is new cannot be predicted.
+        key = order[place]
+        order[place], rows[groups], starts[groups] = key & ((1 << shift) - 1), key >> shift, place
+        groups += key >> shift != last
+        last = key >> shift
     starts[groups] = kept
     return groups
 
 
 @kernel
-def is_ascending(rows: Array, size: int) -> bool:
-    """Say whether the rows are distinct, in order and inside a table of `size` rows."""
-    last = -1
-    for row in rows:
-        if row <= last:
-            return False
-        last = row
-    return last < size
+def is_ascending(address: int, count: int, size: int) -> bool:
+    """Say whether `count` int64 rows are distinct, in order and inside a table of `size` rows."""
+    rows, last, ascends = integers(address), -1, True
+    for place in range(count):
+        ascends &= rows[place] > last
+        last = rows[place]
+    return ascends and last < size

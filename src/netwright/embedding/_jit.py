@@ -3,39 +3,62 @@
 Numba's threading layers are never started: they reset PyTorch's thread count, may bring a second
 pool of threads, and kill a forked process. `spread` calls `torch_parallel_for` of PyTorch's
 stable C interface instead, so `torch.set_num_threads` governs and a kernel is compiled once.
+
+Kernels find tensors by address, in one record for each table. So one compiled kernel serves any
+number of tables, and its caller must check their sizes and keep them alive.
 """
 
 import contextlib
 import ctypes
+import itertools
 import os
+import struct
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 import llvmlite.binding
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Generate = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value | None]
+Definition = tuple[Signature, Generate]  # of an intrinsic
+Tag = NDArray[np.generic]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_Record = TypeVar("_Record", bound=tuple[float, ...])
 
+# Empty arrays, whose types tell Numba which dtype to compile a kernel for. It has no 16-bit
+# floats, so integers stand for them.
+TAGS: dict[torch.dtype, Tag] = {
+    torch.float32: np.empty(0, np.float32),
+    torch.float64: np.empty(0, np.float64),
+    torch.bfloat16: np.empty(0, np.uint16),
+    torch.float16: np.empty(0, np.int16),
+}
+# Enough tasks that a thread which is slow or late holds up none of the others.
+TASKS_PER_THREAD = 8
 # Below this much memory traffic a thread, waking it costs more than it saves.
 _BYTES_PER_THREAD = 128 << 10
 # Kernels allocate nothing and raise nothing, so they need no reference counts or error paths.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _LIBRARY_NAMES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 
 # Numba's cache notices a change to a kernel's own file, but not to the files that it builds on.
 _FOUNDATIONS = zlib.crc32(
-    b"".join(Path(__file__).with_name(f"_{n}.py").read_bytes() for n in ("jit", "lanes", "cpu"))
+    b"".join(
+        Path(__file__).with_name(f"_{name}.py").read_bytes()
+        for name in ("bags", "jit", "lanes", "grouping", "updates")
+    )
 )
 _is_forked = False
 
@@ -55,32 +78,57 @@ def part(function: _Function) -> _Function:
     return cast(_Function, compile_inline(function))
 
 
-def as_array(tensor: torch.Tensor) -> Array:
-    """View a CPU tensor as an array, 16-bit floats as the integers that stand for them."""
-    stand_in = _STAND_INS.get(tensor.dtype)
-    return (tensor.view(stand_in) if stand_in else tensor).numpy(force=True)
+class Records(Generic[_Record]):
+    """Packs numbers into arrays that a kernel reads as sequences of one kind of named tuple."""
+
+    def __init__(self, record: type[_Record]) -> None:
+        codes = {
+            name: "d" if kind is float else "q" for name, kind in record.__annotations__.items()
+        }
+        self._fields, self._dtype = record.__annotations__, np.dtype(list(codes.items()))
+        self._pack = struct.Struct("".join(codes.values())).pack
+
+    def of_rows(self, rows: Iterable[Iterable[float]]) -> Sequence[_Record]:
+        packed = b"".join(itertools.starmap(self._pack, rows))
+        return cast(Sequence[_Record], np.frombuffer(packed, self._dtype))
+
+    def of_columns(self, **columns: Iterable[float]) -> Sequence[_Record]:
+        """A field that is not given is 0."""
+        zeros = itertools.repeat(0)
+        return self.of_rows(zip(*[columns.get(name, zeros) for name in self._fields], strict=False))
 
 
-def threads_for(traffic: int) -> int:
+def addresses(tensors: Iterable[torch.Tensor | None]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def thread_count() -> int:
+    """OpenMP's threads do not survive a fork, and waiting for them hangs."""
+    return 1 if _is_forked else torch.get_num_threads()
+
+
+def threads_for(traffic: int, available: int) -> int:
     """Return how many threads should share work that moves `traffic` bytes."""
-    if _is_forked:  # OpenMP's threads do not survive a fork, and waiting for them hangs
-        return 1
-    return max(1, min(torch.get_num_threads(), traffic // _BYTES_PER_THREAD))
-
-
-def tasks_for(threads: int) -> int:
-    """Return enough tasks that a thread which is slow or late holds up none of the others."""
-    return 1 if threads == 1 else 8 * threads
+    return max(1, min(available, traffic // _BYTES_PER_THREAD))
 
 
 @intrinsic
-def spread(typing_context: Any, work: Any, threads: Any, tasks: Any, args: Any) -> Any:
-    """Call the part `work(task, tasks, *args)` for each task, on whichever thread is free."""
+def spread(
+    typing_context: Context,
+    work: types.Dispatcher,
+    threads: types.Integer,
+    tasks: types.Integer,
+    args: types.BaseTuple,
+) -> Definition:
+    """Call the part `work(task, thread, *args)` for each task in turn, on any thread that is free.
+
+    `thread` is below `threads`, and no two calls that run at once have the same.
+    """
     work_signature = work.get_call_type(typing_context, (types.int64, types.int64, *args), {})
     compiled = work.dispatcher.overloads[work_signature.args]
     i64, pointer = ir.IntType(64), ir.IntType(8).as_pointer()
 
-    def define_thread(context: Any, module: Any, job_type: Any) -> Any:
+    def define_thread(context: BaseContext, module: ir.Module, job_type: ir.Type) -> ir.Function:
         signature = ir.FunctionType(ir.VoidType(), [i64, i64, pointer])
         thread = ir.Function(module, signature, module.get_unique_name("spread.thread"))
         thread.linkage = "internal"
@@ -96,13 +144,15 @@ def spread(typing_context: Any, work: Any, threads: Any, tasks: Any, args: Any) 
         with builder.if_then(builder.icmp_signed(">=", task, tasks)):
             builder.ret_void()
         context.call_internal_no_propagate(
-            builder, compiled.fndesc, work_signature, [task, tasks, *args]
+            builder, compiled.fndesc, work_signature, [task, thread.args[0], *args]
         )
         builder.branch(claim)
         return thread
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _, threads, tasks, args = values
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]
+    ) -> None:
+        threads, tasks, args = values[1:]
         context.add_linking_libs([compiled.library])
         fields = cgutils.make_anonymous_struct(builder, [i64(0), tasks, args])
         job = builder.bitcast(cgutils.alloca_once_value(builder, fields), pointer)
@@ -120,8 +170,8 @@ def spread(typing_context: Any, work: Any, threads: Any, tasks: Any, args: Any) 
 def _link_to_torch() -> None:
     name = _LIBRARY_NAMES.get(sys.platform, "libtorch_cpu.so")
     library = ctypes.CDLL(name)  # importing torch has loaded it, so its name is enough
-    address = ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
-    llvmlite.binding.add_symbol("torch_parallel_for", address)
+    function = ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
+    llvmlite.binding.add_symbol("torch_parallel_for", function)
 
 
 def _note_fork() -> None:

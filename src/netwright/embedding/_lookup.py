@@ -1,120 +1,134 @@
-"""PyTorch's lookups, with our gradient."""
+"""The autograd nodes of our layers. A call makes one, however many tables it looks up."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.embedding._gather import gather
-from netwright.embedding._gradient import Terms, exact_dtype, table_gradient
-from netwright.embedding._in_backward import deferred
+from netwright.embedding._bags import (
+    MODES,
+    Bags,
+    Table,
+    Tables,
+    Terms,
+    bag_of_each,
+    exact_dtype,
+    tables_of,
+)
+from netwright.embedding._forward import gather, pool
+from netwright.embedding._gradient import (
+    eager,
+    keep_coalesced,
+    readable,
+    spelled_out,
+    summed,
+    summed_differentiably,
+)
+from netwright.embedding._in_backward import defer
 
 
 class Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor, ids: Tensor, skipped: int, by_freq: bool, *options: Any
-    ) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.weight, ctx.skipped, ctx.by_freq, ctx.options = weight, skipped, by_freq, options
-        return (torch.embedding if torch.compiler.is_compiling() else gather)(weight, ids)
+    """An `Embedding`'s rows."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        ids = ctx.saved_tensors[0].reshape(-1)
-        values = gradient.reshape(ids.shape[0], gradient.shape[-1])
-        scales = _inverse_frequencies(ids, ctx.weight) if ctx.by_freq else None
-        return _of_weight(ctx, values, ids, None, scales), None, None, None, None, None
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, table: Table, may_defer: bool) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.weights, ctx.table, ctx.may_defer = [weight], table, may_defer
+        return gather(weight, ids)
+
+    @staticmethod
+    @eager
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        table, ids = ctx.table, ctx.saved_tensors[0].long()
+        values = gradient if gradient.dim() == 2 else gradient.reshape(ids.numel(), table.width)
+        rows, scales = [ids.contiguous()], [scales_of(table, ids, None)]
+        terms = Terms(tables_of(table), _values(values), rows, [None], scales, [None])
+        return *_of_weights(ctx, terms, [0]), None, None, None
 
 
 class BagLookup(torch.autograd.Function):
-    """Takes flat ids, and the offset of each bag's start."""
+    """Tables' bags side by side. Its inputs are the weights, then the factors that there are."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        weight: Tensor,
-        factors: Tensor | None,
-        ids: Tensor,
-        offsets: Tensor,
-        mode: str,
-        skipped: int,
-        by_freq: bool,
-        *options: Any,
-    ) -> Tensor:
-        padding = None if skipped < 0 else skipped
-        if mode == "max":
-            out, _, _, winners = torch.embedding_bag(
-                weight, ids, offsets, False, 2, False, None, False, padding
-            )
-        else:
-            plain, winners = None if factors is None else factors.detach(), None
-            out = F.embedding_bag(
-                ids,
-                weight.detach(),
-                offsets,
-                mode=mode,
-                per_sample_weights=plain,
-                padding_idx=padding,
-            )
-        needs_weight = factors is not None and factors.requires_grad
-        ctx.save_for_backward(ids, offsets, factors, winners, weight if needs_weight else None)
-        ctx.weight, ctx.skipped, ctx.by_freq, ctx.options = weight, skipped, by_freq, options
-        ctx.mode = mode
+    def forward(ctx: Any, bags: Bags, may_defer: bool, *inputs: Tensor) -> Tensor:
+        out, winners = pool(bags)
+        needed = [
+            weight if factors.requires_grad else None
+            for weight, factors in zip(bags.weights, bags.factors, strict=True)
+            if factors is not None
+        ]
+        ctx.save_for_backward(*bags.ids, *bags.offsets, *bags.factors, *winners, *needed)
+        ctx.tables, ctx.weights, ctx.may_defer = bags.tables, bags.weights, may_defer
         return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        ids, offsets, factors, winners, weight = ctx.saved_tensors
-        bags, exact = _bag_of_each(ids, offsets), exact_dtype(gradient.dtype)
-        of_factors = of_weight = None
-        if weight is not None:
-            products = F.embedding(ids, weight).to(exact) * gradient[bags]
-            of_factors = products.sum(1).masked_fill(ids == ctx.skipped, 0).to(factors.dtype)
-        if ctx.needs_input_grad[0]:
-            scales = None if factors is None else factors.to(exact)
-            if ctx.by_freq:
-                inverses = _inverse_frequencies(ids, ctx.weight)
-                scales = inverses if scales is None else scales * inverses
-            if ctx.mode == "mean":
-                sizes = torch.zeros_like(offsets).index_add(
-                    0, bags, (ids != ctx.skipped).to(offsets)
-                )
-                gradient = gradient.to(exact) / sizes.clamp(min=1)[:, None]
-            if ctx.mode == "max":
-                won = (winners[bags] == ids[:, None]) & _is_first(bags * len(ctx.weight) + ids)[
-                    :, None
-                ]
-                of_weight = _of_weight(ctx, gradient[bags].masked_fill(~won, 0), ids, None, None)
-            else:
-                of_weight = _of_weight(ctx, gradient, ids, bags, scales)
-        return of_weight, of_factors, None, None, None, None, None, None, None
+    @eager
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        saved, tables, count = ctx.saved_tensors, ctx.tables, len(ctx.weights)
+        ids, offsets, factors, winners = (saved[n * count : (n + 1) * count] for n in range(4))
+        terms = terms_of(tables, gradient, ids, offsets, factors, winners)
+        scaled = [place for place in tables.places if factors[place] is not None]
+        of_factors = [
+            None if weight is None else factors_gradient(terms, place, weight)
+            for place, weight in zip(scaled, saved[4 * count :], strict=True)
+        ]
+        places = [*itertools.compress(tables.places, ctx.needs_input_grad[2:])]
+        return None, None, *_of_weights(ctx, terms, places), *of_factors
 
 
-def _of_weight(
-    ctx: Any, values: Tensor, ids: Tensor, sources: Tensor | None, scales: Tensor | None
-) -> Tensor | None:
-    weight, (strategy, sparse) = ctx.weight, ctx.options
-    terms = Terms(values, ids, sources, scales, len(weight), ctx.skipped, weight.dtype, strategy)
-    if sparse and deferred(ctx, weight, terms):
-        return None
-    return table_gradient(terms, weight, sparse)
+def terms_of(
+    tables: Tables,
+    gradient: Tensor,
+    ids: Sequence[Tensor],
+    offsets: Sequence[Tensor | None],
+    factors: Sequence[Tensor | None],
+    winners: Sequence[Tensor | None],
+) -> Terms:
+    """Return the terms that the gradient of a lookup's output gives."""
+    if gradient.itemsize == 2 and MODES["mean"] in tables.modes:
+        gradient = gradient.float()  # the quotients are not rounded to 16 bits
+    scales = [*map(scales_of, tables.each, ids, factors)]
+    return Terms(tables, _values(gradient), ids, offsets, scales, winners)
 
 
-def _inverse_frequencies(ids: Tensor, weight: Tensor) -> Tensor:
-    ids = ids.long()
-    counts = ids.new_zeros(len(weight)).index_add(0, ids, torch.ones_like(ids))
-    return (1 / counts[ids].double()).to(exact_dtype(weight.dtype))
+def factors_gradient(terms: Terms, place: int, weight: Tensor) -> Tensor:
+    """Return the gradient of one table's per-sample weights."""
+    table, (values, ids, offsets, _) = terms.tables.each[place], spelled_out(terms, place)
+    rows = F.embedding(ids, weight).to(exact_dtype(table.dtype))
+    products = rows * values[bag_of_each(ids, offsets, len(values))].contiguous()
+    flat = products.sum(1).masked_fill(ids == table.skipped, 0)
+    return flat.to(table.dtype).view(terms.ids[place].shape)
 
 
-def _bag_of_each(ids: Tensor, offsets: Tensor) -> Tensor:
-    starts = ids.new_zeros(ids.shape[0] + 1, dtype=torch.int64)
-    starts.index_add_(0, offsets[1:], torch.ones_like(offsets[1:], dtype=torch.int64))
-    return starts[:-1].cumsum(0)
+def _values(gradient: Tensor) -> Tensor:
+    return gradient if torch.is_grad_enabled() else readable(gradient)
 
 
-def _is_first(keys: Tensor) -> Tensor:
-    ordered, order = keys.sort(stable=True)
-    is_new = ordered != F.pad(ordered, (1, 0), value=-1)[:-1]
-    return torch.zeros_like(is_new).scatter(0, order, is_new)
+def _of_weights(ctx: Any, terms: Terms, places: list[int]) -> list[Tensor | None]:
+    """Return a gradient for the weight at each of the places, unless its optimizer takes it."""
+    weights, tables = ctx.weights, terms.tables.each
+    results: list[Tensor | None] = [None] * len(weights)
+    if torch.is_grad_enabled():  # for a second backward pass
+        for place in places:
+            results[place] = summed_differentiably(tables[place], *spelled_out(terms, place))
+        return results
+    if places := defer(ctx, weights, terms, places) if ctx.may_defer else places:
+        for place, result in zip(places, summed(terms, places), strict=True):
+            results[place] = result
+        if sparse := [weights[place] for place in places if tables[place].sparse]:
+            keep_coalesced(sparse)
+    return results
+
+
+def scales_of(table: Table, ids: Tensor, factors: Tensor | None) -> Tensor | None:
+    """Return each token's per-sample weight, times one over its id's count if the table asks."""
+    scales = None if factors is None else factors.view(-1).to(exact_dtype(table.dtype))
+    if not table.by_frequency:
+        return scales
+    ids = ids.reshape(-1)
+    counts = ids.new_zeros(table.size).index_add(0, ids, torch.ones_like(ids))
+    inverses = (1 / counts[ids].double()).to(exact_dtype(table.dtype))
+    return inverses if scales is None else scales * inverses

@@ -1,60 +1,167 @@
-"""Optimizers that update only the rows which a sparse gradient touches."""
+"""Optimizers that update only the rows which a sparse gradient touches, all tables in one launch.
 
+An update has the same bits in `step` and in the backward pass, alone and with other tables.
+"""
+
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from types import EllipsisType
+from typing import Any, ParamSpec, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim._functional import sparse_adam
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from netwright.embedding import _grouping, _updates
-from netwright.embedding._cpu import optional
-from netwright.embedding._gradient import FLOATS, Terms, coalesced
-from netwright.embedding._grouping import is_ascending
-from netwright.embedding._in_backward import register
-from netwright.embedding._jit import Array, as_array, tasks_for, threads_for
+from netwright.embedding._bags import FLOATS, Terms
+from netwright.embedding._buffers import full_like
+from netwright.embedding._cpu import Fields, apply_sums, apply_terms
+from netwright.embedding._gradient import coalesced, is_coalesced
+from netwright.embedding._in_backward import register, unwatch, watch
+from netwright.embedding._updates import ADAGRAD, ADAM, ROWWISE_ADAGRAD
 from netwright.errors import ArgumentError, StateError
+
+Group = dict[str, Any]
+State = dict[str, Any]
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+
+_SECOND_PASS = (
+    "A table got a second backward() before step(), but in_backward=True had already updated it "
+    "with the first. Call step() after each backward(); to accumulate gradients or to skip steps, "
+    "make the optimizer with in_backward=False."
+)
+_LATE_RATE = (
+    "The learning rate changed between backward() and step(), but in_backward=True had already "
+    "updated the tables with the old one. Set it before backward()."
+)
+
+
+# A parameter's group, the parameter, its state, its rule, and the state that has a value for each
+# element or row. A plain tuple, because a named one takes as long to make as a small update.
+_Step = tuple[Group, Tensor, State, int, tuple[Tensor, ...]]
 
 
 class _Fused(Optimizer):
-    """Steps each table by itself: in `step`, or as soon as its backward pass ends."""
+    """Updates tables in `step`, or as soon as their backward pass ends."""
 
     _in_backward = False
+    # By id, the tables that were updated since `step`, with their groups and learning rates.
+    _updated: Mapping[int, tuple[Tensor, Group, float]] = {}
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    @staticmethod
+    def profile_hook_step(func: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+        """Run PyTorch's wrapper only for a profiler or a hook: it takes as long as a small step."""
+        wrapped = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+            self = cast(Optimizer, args[0])
+            own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+            return (wrapped if hooks or torch.autograd._profiler_enabled() else func)(
+                *args, **kwargs
+            )
+
+        return cast(Callable[_Args, _Result], torch.compiler.disable(step))
+
+    def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters."""
         super().add_param_group(param_group)
         for table in self.param_groups[-1]["params"]:
-            register(table, self._take if self._in_backward else None)
+            register(table, self if self._in_backward else None)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Update the parameters that have a gradient, and return what `closure` returns."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        groups = self.param_groups
-        work = [(g, p, p.grad) for g in groups for p in g["params"] if p.grad is not None]
-        for group, _, gradient in work:
-            self._check(group, gradient.is_sparse)
-        for group, table, gradient in work:
-            self._update(group, table, gradient)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._updated:
+            self._end_backward_steps()
+        work = [
+            (self._prepare(group, table, gradient.is_sparse), gradient)
+            for group in self.param_groups
+            for table in group["params"]
+            if (gradient := table.grad) is not None
+        ]
+        if work:
+            self._update(work)
         return loss
 
-    def _take(self, table: Tensor, terms: Terms) -> bool:
-        group = next(g for g in self.param_groups if any(p is table for p in g["params"]))
-        self._check(group, True)
-        state = [value for key, value in self.state[table].items() if key != "step"]
-        if fits := _fits(table, *state):
-            self._update(group, table, terms)
-        return fits
+    def _update(self, work: list[tuple[_Step, Tensor]]) -> None:
+        """Launch once for each dtype, and again for a table that comes twice."""
+        launches: dict[tuple[torch.dtype, int], tuple[list[Fields], list[int]]] = {}
+        turns: dict[int, int] = {}
+        alive: list[Tensor] = []
+        for step, gradient in work:
+            has_rows = gradient.is_sparse and gradient.sparse_dim() == 1 and gradient.is_cpu
+            if not (has_rows and _fits(step, gradient.shape, gradient.dtype) and gradient._nnz()):
+                self._update_with_torch(step, gradient)
+                continue
+            if not is_coalesced(gradient):
+                gradient = coalesced(gradient.detach()._coalesced_(False))
+            rows, sums = gradient._indices().contiguous(), gradient._values().contiguous()
+            count, table = gradient._nnz(), step[1].data_ptr()
+            turn = turns[table] = turns.get(table, -1) + 1
+            targets, counts = launches.setdefault((sums.dtype, turn), ([], []))
+            targets.append(
+                self._target(step, sums.numel() // count, rows.data_ptr(), sums.data_ptr())
+            )
+            counts.append(count)
+            alive += rows, sums
+        for (dtype, _), (targets, counts) in launches.items():
+            apply_sums(targets, counts, dtype)
+        _note_changes([step for step, _ in work])
 
-    def _check(self, group: dict[str, Any], is_sparse: bool) -> None:
+    def _take(self, terms: Terms, tables: dict[int, Tensor]) -> list[int]:
+        """Update those of the tables, given by place, that the kernel can. Return the others."""
+        groups = {id(table): group for group in self.param_groups for table in group["params"]}
+        sizes, widths, dtype = terms.tables.sizes, terms.tables.widths, terms.tables.dtype
+        steps, updated, others, before = {}, {}, [], self._updated
+        for place, table in tables.items():
+            group = groups.get(id(table))
+            if group and _fits(
+                step := self._prepare(group, table, True), (sizes[place], widths[place]), dtype
+            ):
+                steps[place], updated[id(table)] = step, (table, group, float(group["lr"]))
+            else:
+                others.append(place)
+        if not before.keys().isdisjoint(updated):
+            warnings.warn(_SECOND_PASS, stacklevel=9)
+        if steps:
+            targets = [self._target(step, widths[place], 0, 0) for place, step in steps.items()]
+            apply_terms(targets, terms, [*steps])
+            _note_changes(steps.values())
+            self._updated = {**before, **updated}
+            for key, (table, _, _) in updated.items():
+                (unwatch if key in before else watch)(table)  # not for good, if `step` never comes
+        return others
+
+    def _end_backward_steps(self) -> None:
+        """Warn if they were not the steps that `step` would now take."""
+        updated, self._updated, problems = self._updated, {}, set()
+        for table, group, lr in updated.values():
+            unwatch(table)
+            if table.grad is not None:
+                problems.add(_SECOND_PASS)
+            if group["lr"] != lr:
+                problems.add(_LATE_RATE)
+        for problem in problems:
+            warnings.warn(problem, stacklevel=5)
+
+    def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
+        """Check that such a gradient can be applied, and make the state if there is none yet."""
         raise NotImplementedError
 
-    def _update(self, group: dict[str, Any], table: Tensor, gradient: Any) -> None:
+    def _target(self, step: _Step, width: int, rows: int, sums: int) -> Fields:
+        """Return the step's `Target`, which counts as taking it."""
+        raise NotImplementedError
+
+    def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
         raise NotImplementedError
 
 
@@ -64,33 +171,44 @@ class SparseAdam(_Fused, torch.optim.SparseAdam):
     Args:
         *args: Those of `torch.optim.SparseAdam`.
         in_backward: Update our sparse CPU layers as their backward pass ends, without a `.grad`.
+
+    >>> table = nw.Embedding(1000, 16, sparse=True)
+    >>> optimizer = nw.embedding.SparseAdam(table.parameters(), lr=0.01)
+    >>> table(torch.tensor([3, 7])).sum().backward()
+    >>> optimizer.step()  # changes rows 3 and 7 only
     """
 
     def __init__(self, *args: Any, in_backward: bool = False, **kwargs: Any) -> None:
         self._in_backward = in_backward
         super().__init__(*args, **kwargs)
 
-    def _check(self, group: dict[str, Any], is_sparse: bool) -> None:
+    def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
         if not is_sparse:
             raise RuntimeError(
                 "SparseAdam does not support dense gradients. Make the layer with sparse=True, "
                 "and give the other parameters to Adam."
             )
+        if not (state := self.state[table]):
+            state.update(step=0, exp_avg=full_like(table, 0), exp_avg_sq=full_like(table, 0))
+        return group, table, state, ADAM, (state["exp_avg_sq"], state["exp_avg"])
 
-    def _update(self, group: dict[str, Any], table: Tensor, gradient: Any) -> None:
-        state, (beta1, beta2) = self.state[table], group["betas"]
-        if not state:
-            zeros = (torch.zeros_like(table) for _ in range(2))
-            state.update(step=0, exp_avg=next(zeros), exp_avg_sq=next(zeros))
+    def _target(self, step: _Step, width: int, rows: int, sums: int) -> Fields:
+        group, table, state, rule, (squares, means) = step
         state["step"] += 1
-        step, lr, maximize = int(state["step"]), float(group["lr"]), group.get("maximize")
-        moments = state["exp_avg"], state["exp_avg_sq"]
-        rate = lr * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        numbers = rate, group["eps"], -1 if maximize else 1, 1 - beta1, 1 - beta2
-        if not _fused(_updates.adam, gradient, table, moments, numbers):
-            settings = {"eps": group["eps"], "beta1": beta1, "beta2": beta2, "lr": lr}
-            tensors = [table.detach()], [gradient.detach()], [moments[0]], [moments[1]]
-            sparse_adam(*tensors, [step], **settings, maximize=bool(maximize))
+        count, (beta1, beta2) = int(state["step"]), group["betas"]
+        rate = float(group["lr"]) * math.sqrt(1 - beta2**count) / (1 - beta1**count)
+        numbers = rate, group["eps"], -1 if group.get("maximize") else 1, 1 - beta1, 1 - beta2
+        places = table.data_ptr(), rows, sums, squares.data_ptr(), means.data_ptr(), 0
+        return rule, width, *places, *numbers
+
+    def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
+        group, table, state, _, (squares, means) = step
+        state["step"] += 1
+        beta1, beta2 = group["betas"]
+        settings = {"eps": group["eps"], "beta1": beta1, "beta2": beta2, "lr": float(group["lr"])}
+        tensors = [table.detach()], [gradient.detach()], [means], [squares]
+        count = int(state["step"])
+        sparse_adam(*tensors, [count], **settings, maximize=bool(group.get("maximize")))
 
 
 class SparseAdagrad(_Fused):
@@ -106,6 +224,13 @@ class SparseAdagrad(_Fused):
         maximize: Whether to climb the gradient.
         rowwise: Keep one sum for each row, of its mean square, instead of one for each element.
         in_backward: Update our sparse CPU layers as their backward pass ends, without a `.grad`.
+
+    >>> table = nw.Embedding(1000, 16, sparse=True)
+    >>> optimizer = nw.embedding.SparseAdagrad(table.parameters(), lr=0.1, rowwise=True)
+    >>> table(torch.tensor([3, 7])).sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.state[table.weight]["sum"].shape
+    torch.Size([1000])
     """
 
     def __init__(
@@ -129,7 +254,7 @@ class SparseAdagrad(_Fused):
                 raise ArgumentError(f"SparseAdagrad got {name}={value}. Give 0 or more.")
         super().__init__(params, numbers | {"maximize": maximize, "rowwise": rowwise})
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Group) -> None:
         """Add a group, and as PyTorch's Adagrad does, make its state at once."""
         super().add_param_group(param_group)
         group = self.param_groups[-1]
@@ -137,7 +262,7 @@ class SparseAdagrad(_Fused):
             like = (
                 table[(slice(None), *[0] * (table.dim() - 1))] if _by_row(group, table) else table
             )
-            sums = torch.full_like(like, group["initial_accumulator_value"])
+            sums = full_like(like, group["initial_accumulator_value"])
             self.state[table] = {"step": torch.tensor(0.0, device="cpu"), "sum": sums}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -155,79 +280,64 @@ class SparseAdagrad(_Fused):
                 if _by_row(group, table) and self.state[table]["sum"].dim() > 1:
                     self.state[table]["sum"] = self.state[table]["sum"].flatten(1).mean(1)
 
-    def _check(self, group: dict[str, Any], is_sparse: bool) -> None:
+    def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
         if group["weight_decay"] and is_sparse:
             raise RuntimeError("weight_decay is not compatible with sparse gradients. Set it to 0.")
+        state, rule = self.state[table], ROWWISE_ADAGRAD if _by_row(group, table) else ADAGRAD
+        return group, table, state, rule, (state["sum"],)
 
-    def _update(self, group: dict[str, Any], table: Tensor, gradient: Any) -> None:
-        state, sign = self.state[table], -1 if group["maximize"] else 1
-        step = state["step"].item()
-        state["step"].fill_(step + 1)
-        rate = sign * float(group["lr"]) / (1 + step * group["lr_decay"])
-        update = _updates.rowwise_adagrad if _by_row(group, table) else _updates.adagrad
-        if not _fused(update, gradient, table, (state["sum"],), (rate, group["eps"])):
-            if group["weight_decay"]:
-                gradient = gradient + sign * group["weight_decay"] * table
-            _plain_adagrad(gradient.detach(), table.detach(), state["sum"], rate, group["eps"])
+    def _target(self, step: _Step, width: int, rows: int, sums: int) -> Fields:
+        group, table, state, rule, (squares,) = step
+        counter, rate = state["step"], _adagrad_rate(group, state)
+        at_counter = counter.data_ptr() if counter.dtype is torch.float32 and counter.is_cpu else 0
+        if not at_counter:  # the kernel counts in a fraction of the time
+            counter += 1
+        places = table.data_ptr(), rows, sums, squares.data_ptr(), 0, at_counter
+        return rule, width, *places, rate, group["eps"], 0, 0, 0
+
+    def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
+        group, table, state, _, (sums,) = step
+        rate = _adagrad_rate(group, state)
+        state["step"] += 1
+        if group["weight_decay"]:
+            gradient = gradient + (-1 if group["maximize"] else 1) * group["weight_decay"] * table
+        _plain_adagrad(gradient.detach(), table.detach(), sums, rate, group["eps"])
 
 
-def _by_row(group: dict[str, Any], table: Tensor) -> bool:
+def _adagrad_rate(group: Group, state: State) -> float:
+    rate, decay = float(-group["lr"] if group["maximize"] else group["lr"]), group["lr_decay"]
+    return rate / (1 + float(state["step"]) * decay) if decay else rate
+
+
+def _note_changes(steps: Iterable[_Step]) -> None:
+    """Let autograd notice if a graph that saved these tensors is used again."""
+    changed: list[Tensor] = []
+    for _, table, _, _, held in steps:
+        changed += table, *held
+    torch.autograd.graph.increment_version(changed)
+
+
+def _by_row(group: Group, table: Tensor) -> bool:
     return bool(group["rowwise"]) and table.dim() > 1
 
 
-def _fits(table: Tensor, *state: Tensor) -> bool:
-    is_plain = table.is_cpu and table.numel() > 0 and table.dtype in FLOATS
-    return is_plain and all(t.is_contiguous() and t.dtype == table.dtype for t in (table, *state))
-
-
-def _fused(
-    update: Any,
-    gradient: Tensor | Terms,
-    table: Tensor,
-    state: tuple[Tensor, ...],
-    numbers: tuple[Any, ...],
-) -> bool:
-    """Run a kernel if one can take these tensors, and say whether it could."""
-    if isinstance(gradient, Tensor) and not (gradient.is_sparse and gradient.sparse_dim() == 1):
-        return False
-    shape = table.shape[:1] if update is _updates.rowwise_adagrad else table.shape
-    if any(tensor.shape != shape for tensor in state):
-        raise StateError(
-            f"The optimizer's state has shape {[*state[0].shape]}, but {[*shape]} is needed for "
-            "its parameter. Load the state of this model, or make a new optimizer."
-        )
-    if gradient.dtype != table.dtype or not _fits(table, *state):
-        return False
-    tensors = table, *state
-    arrays = [as_array(tensor).reshape(len(table), -1) for tensor in tensors]
-    rows, terms, values = _unpacked(gradient)
-    width = arrays[0].shape[1]
-    threads = threads_for(len(rows) * width * table.itemsize * 2 * len(tensors))
-    tasks = tasks_for(threads)
-    if values is None:
-        values = np.empty((tasks * _updates.ROOM, width), arrays[0].dtype)
-    job = rows, terms, values.reshape(-1, width), *arrays, *map(float, numbers)
-    update(threads, tasks, job)
-    torch.autograd.graph.increment_version(tensors)
-    return True
-
-
-def _unpacked(gradient: Tensor | Terms) -> tuple[Array, Any, Array | None]:
-    """Return the ascending rows, and either their terms or their sums."""
-    if isinstance(gradient, Terms):
-        values, ids, sources, scales = map(optional, gradient[:4])
-        assert ids is not None
-        rows, starts, tokens = _grouping.group(
-            ids, gradient.size, gradient.skipped, gradient.strategy
-        )
-        return rows, (values, sources, scales, starts, tokens), None
-    if not is_ascending(as_array(gradient._indices())[0], len(gradient)):
-        gradient = coalesced(gradient.detach()._coalesced_(False))
-    return as_array(gradient._indices())[0], None, optional(gradient._values())
+def _fits(step: _Step, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Say whether the kernel, which trusts every size, can apply such a gradient."""
+    _, table, _, rule, held = step
+    fits = table.shape == shape and table.dtype is dtype and table.is_cpu and table.is_contiguous()
+    needed = (shape[0],) if rule == ROWWISE_ADAGRAD else shape
+    for state in held:
+        if state.shape != needed:
+            raise StateError(
+                f"The optimizer's state has shape {[*state.shape]}, but {[*needed]} is needed for "
+                "its parameter. Load the state of this model, or make a new optimizer."
+            )
+        fits = fits and state.dtype is dtype and state.is_cpu and state.is_contiguous()
+    return fits and dtype in FLOATS and table.data_ptr() != 0
 
 
 def _plain_adagrad(gradient: Tensor, table: Tensor, sums: Tensor, rate: float, eps: float) -> None:
-    rows: Any = ...
+    rows: Tensor | EllipsisType = ...
     if gradient.is_sparse and gradient.sparse_dim() == 1:
         gradient = gradient.coalesce()
         rows, gradient = gradient.indices()[0], gradient.values()

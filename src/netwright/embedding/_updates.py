@@ -1,125 +1,84 @@
-"""Optimizer steps that pass once over each touched row. Rows are independent of each other.
+"""What a kernel does with a row's summed gradient: keep it, or take an optimizer's step.
 
-With `terms`, the gradient is not summed yet, and `gradient` is room for each task to do that in.
+A step passes once over its row, and asks for a later row meanwhile. Rows are independent.
 """
 
-from typing import Any
+from typing import NamedTuple
 
-from netwright.embedding._cpu import sum_group
-from netwright.embedding._jit import Array, kernel, part, spread
-from netwright.embedding._lanes import LANES, add_lanes, filled, load, prefetch, sqrt, store
+from netwright.embedding._jit import part
+from netwright.embedding._lanes import (
+    LANES,
+    Floats,
+    add_lanes,
+    floats,
+    load,
+    prefetch,
+    sqrt,
+    store,
+    zeros,
+)
 
-ROOM = 32  # rows for each task, so that no two write to one cache line
-_AHEAD = 8  # rows between the request for a row and its use
-
-
-@kernel
-def adam(threads: int, tasks: int, job: tuple[Any, ...]) -> None:
-    spread(_adam, threads, tasks, job)
-
-
-@kernel
-def adagrad(threads: int, tasks: int, job: tuple[Any, ...]) -> None:
-    spread(_adagrad, threads, tasks, job)
+DENSE, SPARSE, ADAM, ADAGRAD, ROWWISE_ADAGRAD = range(5)
 
 
-@kernel
-def rowwise_adagrad(threads: int, tasks: int, job: tuple[Any, ...]) -> None:
-    spread(_rowwise_adagrad, threads, tasks, job)
+class Target(NamedTuple):
+    """A rule, with the addresses and numbers that it needs.
+
+    `out` is the gradient for `DENSE` and `SPARSE`, and the table for a step. `SPARSE` lists its
+    rows at `rows`. A step finds a gradient that is summed already in `rows` and `sums`, and adds
+    one to the float32 at `counter`, if there is one.
+    """
+
+    rule: int
+    width: int
+    out: int
+    rows: int
+    sums: int
+    squares: int
+    means: int
+    counter: int
+    rate: float
+    eps: float
+    sign: float
+    gain: float
+    square_gain: float
 
 
 @part
-def _adam(
-    task: int,
-    tasks: int,
-    rows: Array,
-    terms: Any,
-    gradient: Array,
-    table: Array,
-    means: Array,
-    squares: Array,
-    rate: float,
-    eps: float,
-    sign: float,
-    gain: float,
-    square_gain: float,
-) -> None:
-    for g in range(len(rows) * task // tasks, len(rows) * (task + 1) // tasks):
-        row, later = rows[g], rows[min(g + _AHEAD, len(rows) - 1)]
-        place = _summed(terms, gradient, g, task)
-        for column in range(0, table.shape[1], LANES):
-            prefetch(table, later, column)
-            prefetch(means, later, column)
-            prefetch(squares, later, column)
-            slope = load(gradient, place, column) * sign
-            mean, square = load(means, row, column), load(squares, row, column)
-            mean += (slope - mean) * gain
+def step(target: Target, gradient: Floats, row: int, later: int) -> None:
+    """Update `row` of the table by the one row at `gradient`."""
+    width, rate, eps, zero = target.width, target.rate, target.eps, zeros(gradient, LANES)
+    table, squares = floats(target.out, gradient), floats(target.squares, gradient)
+    first, ahead, one = row * width, (later - row) * width, zeros(gradient, 1)
+    if target.rule == ROWWISE_ADAGRAD:
+        total = zero
+        prefetch(squares, later, 1, one)
+        for column in range(0, width, LANES):
+            prefetch(table, first + column + ahead, 1, one)
+            slope = load(gradient, column, width - column, zero)
+            total += slope * slope
+        sum_ = one + (add_lanes(load(squares, row, 1, one)) + add_lanes(total) / width)
+        store(squares, row, 1, sum_)
+        scale = add_lanes((one + rate) / (sqrt(sum_) + eps))
+        for column in range(0, width, LANES):
+            at, left = first + column, width - column
+            change = load(gradient, column, left, zero) * scale
+            store(table, at, left, load(table, at, left, zero) - change)
+        return
+    means, is_adam = floats(target.means, gradient), target.rule == ADAM
+    sign, gain, square_gain = target.sign, target.gain, target.square_gain
+    for column in range(0, width, LANES):
+        at, left = first + column, width - column
+        prefetch(table, at + ahead, 1, one)
+        prefetch(squares, at + ahead, 1, one)
+        slope, square = load(gradient, column, left, zero), load(squares, at, left, zero)
+        if is_adam:
+            prefetch(means, at + ahead, 1, one)
+            slope, mean = slope * sign, load(means, at, left, zero)
             square += (slope * slope - square) * square_gain
-            store(means, row, column, mean)
-            store(squares, row, column, square)
-            store(table, row, column, load(table, row, column) - mean / (sqrt(square) + eps) * rate)
-
-
-@part
-def _adagrad(
-    task: int,
-    tasks: int,
-    rows: Array,
-    terms: Any,
-    gradient: Array,
-    table: Array,
-    sums: Array,
-    rate: float,
-    eps: float,
-) -> None:
-    for g in range(len(rows) * task // tasks, len(rows) * (task + 1) // tasks):
-        row, later = rows[g], rows[min(g + _AHEAD, len(rows) - 1)]
-        place = _summed(terms, gradient, g, task)
-        for column in range(0, table.shape[1], LANES):
-            prefetch(table, later, column)
-            prefetch(sums, later, column)
-            slope = load(gradient, place, column)
-            total = load(sums, row, column) + slope * slope
-            store(sums, row, column, total)
-            store(table, row, column, load(table, row, column) - slope / (sqrt(total) + eps) * rate)
-
-
-@part
-def _rowwise_adagrad(
-    task: int,
-    tasks: int,
-    rows: Array,
-    terms: Any,
-    gradient: Array,
-    table: Array,
-    sums: Array,
-    rate: float,
-    eps: float,
-) -> None:
-    """`sums` has one column."""
-    for g in range(len(rows) * task // tasks, len(rows) * (task + 1) // tasks):
-        row, later = rows[g], rows[min(g + _AHEAD, len(rows) - 1)]
-        place = _summed(terms, gradient, g, task)
-        prefetch(sums, later, 0)
-        squares = filled(table, 0.0)
-        for column in range(0, table.shape[1], LANES):
-            prefetch(table, later, column)
-            slope = load(gradient, place, column)
-            squares += slope * slope
-        total = filled(table, add_lanes(load(sums, row, 0)) + add_lanes(squares) / table.shape[1])
-        store(sums, row, 0, total)
-        step = filled(table, rate) / (sqrt(total) + eps)
-        for column in range(0, table.shape[1], LANES):
-            store(
-                table, row, column, load(table, row, column) - load(gradient, place, column) * step
-            )
-
-
-@part
-def _summed(terms: Any, gradient: Array, g: int, task: int) -> int:
-    """Return the row of `gradient` that holds the sum of group `g`."""
-    if terms is None:
-        return g
-    values, sources, scales, starts, tokens = terms
-    sum_group(values, sources, scales, tokens, starts, g, gradient, task * ROOM, False)
-    return task * ROOM
+            slope = mean + (slope - mean) * gain
+            store(means, at, left, slope)
+        else:
+            square += slope * slope
+        store(squares, at, left, square)
+        store(table, at, left, load(table, at, left, zero) - slope / (sqrt(square) + eps) * rate)
