@@ -19,7 +19,6 @@ import torch
 import webdataset
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
-from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import netwright as nw
 from benchmarks.harness import interleave, peak_memory, publish
@@ -147,6 +146,8 @@ def log_normal(count: int, sigma: float = 1) -> np.ndarray:
 
 
 def padding() -> list[dict]:
+    from transformers.trainer_pt_utils import LengthGroupedSampler  # only this table waits for it
+
     rows = []
     for count, max_tokens in (5000, 8192), (100_000, 16_384), (1_000_000, 65_536):
         lengths = log_normal(count)
@@ -214,7 +215,7 @@ def reading() -> list[dict]:
 
 def read_tar(path: str) -> Iterator[dict[str, bytes]]:
     """The manual's."""
-    with open(path, "rb") as file, tarfile.open(fileobj=file, mode="r|*") as tar:
+    with open(path, "rb") as file, tarfile.open(fileobj=file) as tar:
         files = ((*m.name.rsplit(".", 1), tar.extractfile(m).read()) for m in tar if m.isfile())
         for _, parts in itertools.groupby(files, key=lambda part: part[0]):
             yield {suffix: content for _, suffix, content in parts}
@@ -241,7 +242,7 @@ def tar_throughput() -> list[dict]:
                 "webdataset": data.DataLoader(theirs, 64, **options),
                 "netwright": nw.DataLoader(ours, 64, **options),
             }
-            seconds = interleave({name: partial(sum, it) for name, it in loaders.items()})
+            seconds = interleave({name: partial(sum, it) for name, it in loaders.items()}, rounds=7)
             rows.append(
                 {"Samples": f"{size // 1000} kB, {workers} workers"}
                 | {f"{name}, thousand/s": len(ours) / s / 1e3 for name, s in seconds.items()}
@@ -279,7 +280,8 @@ TABLES = {
     "data-4-tar": lambda: {
         "title": "Samples from tar shards",
         "method": """An epoch of 8 local shards of 750 samples, in batches of 64, with a shuffle
-        buffer of 1,000 and no decoding. netwright reads with the manual's `read_tar`.""",
+        buffer of 1,000 and no decoding. netwright reads with the manual's `read_tar`. Python's
+        `tarfile` takes nearly all of the time in both.""",
         "rows": tar_throughput(),
         "packages": ["torch", "webdataset"],
     },

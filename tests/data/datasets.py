@@ -5,6 +5,12 @@ import random
 import numpy as np
 import torch
 
+from netwright._warmup import warm_up
+
+
+def check_warm(worker_id):
+    assert warm_up.cache_info().currsize, "MKL must be warmed up before the user's code runs"
+
 
 def noisy(index):
     noise = torch.rand(()).item(), np.random.standard_normal(), random.random()

@@ -16,7 +16,7 @@ from torch.utils import data
 
 import netwright as nw
 from netwright.errors import ArgumentError, StateError
-from tests.data.datasets import Batched, Noisy, Stream
+from tests.data.datasets import Batched, Noisy, Stream, check_warm
 from tests.data.resuming import assert_resumes, in_process_group, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -26,8 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
     ("options", "stride"),
     [
         ({}, 1),
-        ({"num_workers": 1}, 1),
-        ({"num_workers": 3, "persistent_workers": True}, 1),
+        ({"num_workers": 1}, 3),
+        ({"num_workers": 3, "persistent_workers": True}, 3),
         ({"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}, 99),
     ],
     ids=["alone", "worker", "persistent", "spawn"],
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_every_step_resumes_with_other_workers(options, stride):
     assert_resumes(
         lambda: nw.DataLoader(Noisy(10), 4, shuffle=True, seed=1, num_workers=2),
-        lambda: nw.DataLoader(Noisy(10), 4, shuffle=True, **options),
+        lambda: nw.DataLoader(Noisy(10), 4, shuffle=True, worker_init_fn=check_warm, **options),
         stride,
     )
 

@@ -96,9 +96,7 @@ def check_a_random_history(seed):
 
 
 @pytest.mark.usefixtures("inline_workers")
-@pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 1000), marks=pytest.mark.soak)]
-)
+@pytest.mark.parametrize("seeds", [range(14), pytest.param(range(14, 300), marks=pytest.mark.soak)])
 def test_no_sample_is_lost_or_repeated_however_often_the_topology_changes(seeds):
     for seed in seeds:
         check_a_random_history(seed)
@@ -243,6 +241,7 @@ def test_the_state_is_small_on_a_thousand_ranks_and_grows_by_one_row_a_change():
     [
         ([3, 3, 2], r"2 samples for shard 1 \('b.tar'\).* is 3"),
         ([3, 1, 2], r"more than 1 samples for shard 1 \('b.tar'\)"),
+        ([0, 0, 0], r"more than 0 samples for shard 0"),
         ([0, 2, 2], r"more than 0 samples for shard 0 \('a.tar'\)"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Signals that a scheduler sends to every process of a job, and a worker's first maths call."""
+"""Signals that a scheduler sends to every process of a job."""
 
 import os
 import signal
@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import netwright as nw
-from netwright import _warmup
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -38,11 +37,3 @@ def test_the_programs_own_handler_for_sigusr1_stays():
         assert list(nw.DataLoader(dataset, None, num_workers=1)) == [1, 1, 1]
     finally:
         signal.signal(signal.SIGUSR1, before)
-
-
-def test_a_worker_warms_up_before_the_users_code():
-    def check(_):
-        assert _warmup.warm_up.cache_info().currsize
-
-    _warmup.warm_up.cache_clear()
-    assert list(nw.DataLoader([7], None, num_workers=1, worker_init_fn=check)) == [7]

@@ -32,6 +32,7 @@ class ShardSource(OwnSampler):
         shuffle: bool,
     ) -> None:
         super().__init__(counter, batch_size, drop_last)
+        self._dataset = dataset
         self._catalogue = Catalogue(dataset._sizes, shuffle=shuffle)
         self._buffer = min(dataset._buffer, max(1, len(dataset))) if shuffle else 1
         self._identity = {"kind": "Shards", "shards": dataset._fingerprint, "shuffle": shuffle}
@@ -59,6 +60,8 @@ class ShardSource(OwnSampler):
     def _plan(self, start: Progress, setting: Setting) -> Plan:
         counter, size = self.sampler, self._batch_size
         epoch, position, batches, index = start[:4]
+        if not self._catalogue.total:
+            list(self._dataset)  # checks the sizes, since no worker will open a shard
         if not (count := self._batches(position)):
             return Progress(epoch, position, batches, index)
         stages = self._stages(start, setting)

@@ -33,6 +33,7 @@ class Workers:
     """A loader's worker processes, or with none of them its way to pinned memory."""
 
     def __init__(self, loader: DataLoader[Any], runner: Runner) -> None:
+        warm_up()  # forked workers then find it done
         self._tasks = _Tasks()
         closing, notify = multiprocessing.Pipe(duplex=False)
         # At exit this runs before multiprocessing terminates its children and waits for them.
