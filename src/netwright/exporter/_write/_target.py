@@ -52,9 +52,9 @@ class Target:
         if self.source.was_bfloat16:
             _bfloat16.store_narrow(result)
         self._unname_nodes(result)
-        file, operators = folder / self.path.name, operator_counts(result)
+        file, operators = folder / "model.onnx", operator_counts(result)
         if not storage.fits_one_file(result):
-            storage.write(result, file)
+            storage.write(result, file := folder / self.path.name)  # it names its data file
             written = storage.read(file)
             size = size_of(written, file)
             return Staged(file, size, operators, lambda: storage.write(written, self.path))

@@ -64,9 +64,9 @@ class _Writer:
                 best = rival
         if best is None:
             raise unmet(budget, self._least, "even a lossless file measures that")
-        if not best.plan and proposal.tried:
-            gain = "was faster" if proposal.goal.optimize == "speed" else "was smaller"
-            self.notes.append(f"no quantised file both {gain} and met the budget: it is lossless")
+        if not best.plan and proposal.candidates.weights:
+            gain = "faster" if proposal.goal.optimize == "speed" else "smaller"
+            self.notes.append(f"no {gain} file is sure to meet the budget, so this one is lossless")
         return best
 
     def _staged(self, plan: Plan) -> _File:
