@@ -1,5 +1,6 @@
 """Exported files give the same outputs in onnxruntime-web as in ONNX Runtime for Python."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 import netwright as nw
+from tests.exporter.handmade import Graph, distance, normal, residual
 
 HERE = Path(__file__).parent
 
@@ -40,9 +42,14 @@ def batch(size):
     }
 
 
+@functools.cache
+def install():
+    command = ["npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
+    subprocess.run(command, cwd=HERE, check=True)
+
+
 def run_in_wasm(paths, feeds):
-    install = ["npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
-    subprocess.run(install, cwd=HERE, check=True)
+    install()
     tensors = {
         name: {"type": array.dtype.name, "dims": array.shape, "data": array.ravel().tolist()}
         for name, array in feeds.items()
@@ -65,5 +72,29 @@ def test_every_precision_runs_in_webassembly(tmp_path):
     feeds = {name: tensor.numpy() for name, tensor in batch(3).items()}
     for path, outputs in zip(paths, run_in_wasm(paths, feeds), strict=True):
         for expected, actual in zip(nw.Net.load(path).run(feeds).values(), outputs, strict=True):
-            distance = np.linalg.norm(expected.ravel() - actual) / np.linalg.norm(expected)
-            assert distance < 1e-4, path
+            assert distance([expected.ravel()], [np.array(actual)]) < 1e-4, path
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
+def test_files_for_speed_keep_their_error_in_webassembly(tmp_path):
+    """The web build has other integer kernels, and none for some of the fused operators."""
+    g = Graph()
+    scene = g.Gemm(g.Flatten(residual(g)), g.random(512, 40), g.random(512), transB=1)
+    tokens = g.LayerNormalization(g.Add("tokens", g.Unsqueeze(scene, [1])), np.ones(512))
+    y = g.MatMul(g.Relu(g.MatMul(tokens, g.random(512, 512))), g.random(512, 256))
+    inputs = {"x": ["N", 16, 24, 24], "tokens": ["N", 9, 512]}
+    original = g.save(tmp_path / "float.onnx", inputs, y, scene)
+    pairs = zip(normal(4, 16, 24, 24, count=9), normal(4, 9, 512, count=9, seed=2), strict=True)
+    feeds, *samples = [image | {"tokens": text["x"]} for image, text in pairs]
+
+    choices = {"bits": 8}, {"bits": 4}, {"max_error": 0.1}
+    paths = [tmp_path / f"{number}.onnx" for number in range(len(choices))]
+    reports = [
+        nw.export(original, path, samples=samples, optimize="speed", **options)
+        for path, options in zip(paths, choices, strict=True)
+    ]
+    assert {"QLinearConv", "MatMulInteger"} <= reports[0].operators.keys()
+    assert "int8, calibrated" in {t.computes_in for t in reports[2].tensors if len(t.shape) == 2}
+    expected = [array.ravel() for array in nw.Net.load(original).run(feeds).values()]
+    for report, outputs in zip(reports, run_in_wasm(paths, feeds), strict=True):
+        assert distance(expected, list(map(np.array, outputs))) < 1.15 * report.held_out_error

@@ -6,8 +6,10 @@ from netwright._onnx.walk import reads
 
 _NORMALISING = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
 _NORMALISING |= {"GroupNormalization", "InstanceNormalization", "Softmax"}
+_NORMALISING |= {"SkipLayerNormalization", "EmbedLayerNormalization"}
 _GROWING = {"ReduceSum", "CumSum", "Exp", "Loop", "Scan"}
 _RECTIFYING = {"Relu", "Clip", "Gelu", "HardSwish", "Mish", "Swish", "Mul"}  # Mul ends GELU, SiLU
+_RECTIFYING |= {"BiasGelu", "FastGelu", "QuickGelu"}
 _KEEPING_BOUNDS = {"Reshape", "Flatten", "Transpose", "Identity", "Dropout", "MaxPool"}
 
 
@@ -24,6 +26,7 @@ def normalised(graph: ir.Graph) -> set[ir.Value]:
             continue
         if node.op_type in _NORMALISING or _divides_by_spread(node):
             found.add(node.outputs[0])
+            free.update(node.outputs[1:])
         elif node.op_type in _GROWING or not free.isdisjoint(reads(node)):
             free.update(node.outputs)
         elif not found.isdisjoint(reads(node)):

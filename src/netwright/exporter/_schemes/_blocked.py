@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import computed_from_inputs, name_of
-from netwright.exporter._schemes._cost import BYTE, NODE, _model_time, pass_time, product_time
+from netwright.exporter._schemes._cost import BYTE, NODE, model_time, pass_time, product_time
 from netwright.exporter._schemes._folded import some_rows
 from netwright.exporter._schemes._gptq import Compensation, inverse, to_codes
 from netwright.exporter._schemes._moments import Moments, compensation_of, moments_of
@@ -64,7 +64,7 @@ class Blocked(Scheme):
                 left, result = map(self.workload.shape, (node.inputs[0], node.outputs[0]))
                 if left and result and self._rows(node, result[-1]) <= 4 * _FEW_ROWS:
                     read += 4 * left[-1] * result[-1]
-        return read * BYTE > _model_time(self.workload) / 4
+        return read * BYTE > model_time(self.workload) / 4
 
     def _rows(self, node: ir.Node, width: int) -> int:
         return max(1, math.prod(self.workload.shape(node.outputs[0]) or ()) // max(width, 1))

@@ -54,6 +54,8 @@ def find_steps(workload: Workload) -> list[Step]:
         step = _convolution(node) if node.op_type == "Conv" else _neighbour(node, workload)
         if step is None or not (step.weight_name or reached.intersection(step.inputs)):
             continue
+        if not all(map(workload.shape, step.inputs)):  # it reads a weight
+            continue
         if node.op_type in ("Conv", "Add"):
             _absorb_rectifier(step)
         steps.append(step)

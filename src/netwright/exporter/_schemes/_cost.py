@@ -91,7 +91,7 @@ def unpacking_share(workload: Workload) -> float:
         for node in workload.model.graph
         if node.op_type == "Gather" and _is_table(node.inputs[0])
     )
-    return seconds / total if seconds and (total := _model_time(workload)) else 0.0
+    return seconds / total if seconds and (total := model_time(workload)) else 0.0
 
 
 def _is_table(value: ir.Value | None) -> bool:
@@ -99,7 +99,7 @@ def _is_table(value: ir.Value | None) -> bool:
     return tensor is not None and len(tensor.shape) > 1 and tensor.dtype.is_floating_point()
 
 
-def _model_time(workload: Workload) -> float:
+def model_time(workload: Workload) -> float:
     """Return roughly the seconds of the whole float model, which is 0 if it cannot be run."""
     seconds, dynamic = 0.0, computed_from_inputs(workload.model.graph)
     for node in workload.model.graph:

@@ -1,7 +1,7 @@
 """For speed, how a weight is stored whose layer still computes in floats.
 
-It is `Folded`, but never slower than float32. Narrow codes would spend the budget on bytes, where
-time was asked for, so a search chooses between 8 and 16 bits.
+It is `Folded`, but never slower than float32. Time was asked for, so a search spends little of the
+budget on bytes: it shrinks only tables, which are often most of a file, and only to 8 or 16 bits.
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,9 @@ _UNNOTICED = 0.02  # of the model's time
 
 class FloatSpeed(Folded):
     def formats(self, weight: Weight) -> Sequence[Format]:
-        if weight.tensor.nbytes > FOLDING_LIMIT and not self.keeps_packed(weight):
-            return []  # it would be dequantised at every call
+        is_folded = weight.tensor.nbytes <= FOLDING_LIMIT  # or else dequantised at every call
+        if not weight.lookups or not (is_folded or self.keeps_packed(weight)):
+            return []
         whole = (0, weight.columns)
         return [f for f in super().formats(weight) if f.bits in (8, 16) and f.block in whole]
 
