@@ -6,7 +6,9 @@ run whenever you like and start it again: it resumes.
 
 import argparse
 import csv
+import io
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -25,13 +27,15 @@ class Factors(nn.Module):
 
     def __init__(self, users, items):
         super().__init__()
-        self.users = nw.Embedding(users, WIDTH, sparse=True)
-        self.items = nw.Embedding(items, WIDTH, sparse=True)
-        for table in self.users, self.items:
+        shapes = {"user": (users, WIDTH), "item": (items, WIDTH)}
+        self.tables = nw.EmbeddingBagCollection(shapes, mode="sum", sparse=True)
+        for table in self.tables.values():
             nn.init.normal_(table.weight, std=0.05)
 
     def forward(self, user, candidates):
-        return (self.users(user)[:, None] * self.items(candidates)).sum(-1)
+        ids = {"user": user[:, None].expand_as(candidates), "item": candidates}
+        joined = self.tables({name: each.reshape(-1, 1) for name, each in ids.items()})
+        return (joined[:, :WIDTH] * joined[:, WIDTH:]).sum(1).view_as(candidates)
 
 
 def generated():
@@ -43,30 +47,45 @@ def generated():
     return [(f"user {user}", f"item {item}") for user, item in zip(users, items, strict=True)]
 
 
-def read_pairs(path):
-    pairs = []
+def read_rows(path):
+    """Return the number and the cells of each line that has any."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            header = file.readline()
-            if "\0" in header:
-                sys.exit(f"error: {path} is not UTF-8 text. Save it as CSV UTF-8.")
-            rows = csv.reader(file, delimiter=max(",;\t", key=header.count), strict=True)
-            if header.startswith("sep="):  # Excel's hint comes before the header
-                next(rows, None)
-            for row in rows:
-                if len(cells := [cell.strip() for cell in row[:2]]) == 2 and all(cells):
-                    pairs.append(tuple(cells))
-                elif any(map(str.strip, row)):
-                    sys.exit(
-                        f"error: {path}, line {rows.line_num + 1}, lacks a user or an item. "
-                        "Fill it in."
-                    )
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         sys.exit(f"error: {path} cannot be read: {error.strerror}. Give the path of a CSV file.")
     except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
         sys.exit(f"error: {path} is not UTF-8 text. Save it as CSV UTF-8.")
+    lines = text.split("\n")
+
+    def rows_split_by(delimiter):
+        return sum(
+            len(next(csv.reader([line[:1000]], delimiter=delimiter))) > 1 for line in lines[:100]
+        )
+
+    rows = csv.reader(io.StringIO(text), delimiter=max("\t;,", key=rows_split_by), strict=True)
+    try:
+        stripped = [(rows.line_num, [cell.strip() for cell in row]) for row in rows]
     except csv.Error as error:
-        sys.exit(f"error: {path}, line {rows.line_num + 1}: {error}. Check its quotes.")
+        sys.exit(f"error: {path}, line {rows.line_num}: {error}. Check its quotes.")
+    return [(line, cells) for line, cells in stripped if any(cells)]
+
+
+def read_pairs(path):
+    rows, header, pairs = read_rows(path), None, []
+    usual = statistics.mode([sum(map(bool, cells)) for _, cells in rows] or [2])
+    for line, cells in rows:
+        filled, pair = sum(map(bool, cells)), tuple(cells[:2])
+        if header is None and filled < usual and (cells[0] or filled == 1):
+            continue  # a title above the header
+        if len(pair) < 2 or not all(pair):
+            sys.exit(f"error: {path}, line {line}, lacks a user or an item. Fill in both.")
+        if header is None:
+            header = pair
+            print(f"users from column {header[0]!r}, items from column {header[1]!r}")
+        elif pair != header:
+            pairs.append(pair)
     if len(set(pairs)) < FEWEST:
         sys.exit(
             f"error: {path} has {len(set(pairs))} different interactions. Give {FEWEST} or more."
@@ -86,16 +105,18 @@ def numbered(pairs):
 
 def train(model, pairs, directory, epochs):
     loader = nw.DataLoader(pairs, batch_size=512, shuffle=True)
-    optimizer = nw.embedding.SparseAdagrad(model.parameters(), lr=0.1, rowwise=True)
+    optimizer = nw.embedding.SparseAdagrad(
+        model.parameters(), lr=0.1, rowwise=True, in_backward=True
+    )
     state = {"model": model, "optimizer": optimizer, "loader": loader}
-    with nw.Checkpointer(directory, state, every=100) as checkpoints:
+    with nw.Checkpointer(directory, state, every=100, incremental=True) as checkpoints:
         for epoch in loader.epochs(epochs):
             for batch in loader:
-                others = torch.randint(model.items.num_embeddings, (len(batch), NEGATIVES))
+                others = torch.randint(model.tables["item"].num_embeddings, (len(batch), NEGATIVES))
                 scores = model(batch[:, 0], torch.cat([batch[:, 1:], others], 1))
-                optimizer.zero_grad()
                 (-scores.log_softmax(1)[:, 0].sum()).backward()
                 optimizer.step()
+                optimizer.zero_grad()
                 checkpoints.step()
             print(f"epoch {epoch + 1} of {epochs}", flush=True)
 

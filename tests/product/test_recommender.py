@@ -34,6 +34,8 @@ def test_the_shipped_scorer_beats_popularity(tmp_path):
         {"encoding": "utf-8-sig"},
         {"delimiter": ";", "lineterminator": "\r"},
         {"delimiter": ";", "before": "sep=;\r\n"},
+        {"before": "Orders, by day\n\nShop 7,,\n"},
+        {"delimiter": ";", "before": "Orders, by day, by shop\n"},
         {"delimiter": "\t", "quoting": csv.QUOTE_ALL},
     ],
 )
