@@ -79,6 +79,9 @@ def test_what_was_skipped_has_a_note(tmp_path, monkeypatch):
     assert "was not estimated" in export(model, tmp_path, bits=8)[0].notes[0]
     assert not export(model, tmp_path, bits=8, samples=batches(8))[0].notes
 
+    few = {"samples": batches(4), "metric": lambda e, a: np.abs(e[0]["y"] - a[0]["y"]).mean()}
+    assert "too few batches" in export(model, tmp_path, max_error=0.02, **few)[0].notes[0]
+
     monkeypatch.setattr(_moments, "MOST_COLUMNS", 63)
     monkeypatch.setattr(_codes, "FOLDING_LIMIT", 1000)
     untuned, unfolded = export(model, tmp_path, bits=8, samples=batches(8))[0].notes

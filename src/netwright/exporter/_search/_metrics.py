@@ -26,6 +26,7 @@ MetricFunction = Callable[[list[Any], list[Any]], float]
 _DOUBT, _SLACK = 3, 1.05
 # A budget that allows this many changed answers among the samples can be measured by counting.
 COUNTABLE = 16
+_FEWEST_BATCHES = 3  # for a standard error
 _UNSEEN = 0.375  # of the samples
 
 
@@ -99,14 +100,17 @@ class Metric:
     def standard_error(self, results: Sequence[Result]) -> float:
         """Estimate how much the error would vary with other samples, from that of each batch."""
         errors = [error for result in results if np.isfinite(error := self.error([result]))]
-        return float(np.std(errors, ddof=1) / len(errors) ** 0.5) if len(errors) > 2 else 0.0
+        is_enough = len(errors) >= _FEWEST_BATCHES
+        return float(np.std(errors, ddof=1) / len(errors) ** 0.5) if is_enough else 0.0
 
     def doubts(self, budget: float) -> list[str]:
         """Return warnings on what the samples could not show."""
         return []
 
     def remarks(self, unseen: Sequence[Outputs], budget: float) -> list[str]:
-        """Return notes on outputs of whole numbers, whose changes can only be counted."""
+        """Return a note if the samples are too few to tell the sampling error."""
+        if len(unseen) < _FEWEST_BATCHES:
+            return ["too few batches to tell how much the error varies on other inputs. Give 16"]
         counts = {
             name: sum(outputs[name].size for outputs in unseen)
             for name, first in unseen[0].items()
