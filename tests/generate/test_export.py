@@ -178,7 +178,7 @@ def divergence(expected, actual):
 def test_a_budget_is_the_kl_divergence_over_real_tokens(tmp_path):
     model = models.decoder("llama", **GROUPED, hidden_size=64, tie_word_embeddings=True)
     batch = TOKENIZER(TEXTS[:8], padding=True, return_tensors="pt")
-    samples = [{**batch, "labels": batch.input_ids}, *TEXTS[8:32]]
+    samples = [{**batch, "labels": batch.input_ids}, {"text": TEXTS[8]}, *TEXTS[9:32]]
     report = export(model, tmp_path, processor=TOKENIZER, samples=samples, max_error=0.02)
 
     def measured(texts):
@@ -268,7 +268,7 @@ def prompt_tuned():
         (None, {"samples": "text", "processor": TOKENIZER}, ArgumentError, "list of texts"),
         (None, {"samples": [{"input_ids": [5, 999]}]}, ArgumentError, "5 to 999.*259 tokens"),
         (None, {"samples": [{"input_ids": [5] * 65}]}, ArgumentError, "65 tokens.*64 positions"),
-        (None, {"samples": [{"text": "a"}]}, ArgumentError, "no 'input_ids'"),
+        (None, {"samples": [{"prompt": "a"}]}, ArgumentError, "no 'input_ids'"),
         (None, {"max_error": 0.1}, ArgumentError, "needs samples"),
     ],
 )

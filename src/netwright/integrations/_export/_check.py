@@ -20,7 +20,7 @@ from netwright.errors import ExportError, GraphError
 from netwright.integrations._export import _calls
 from netwright.integrations._export._step import PAST, PRESENT, Feeds
 
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 _LONGEST = 1200  # a longer window would cost more than the export
 _PIECE = 128
 _COMPARED = 8  # positions at the end of each step
@@ -52,9 +52,12 @@ def step_feeds(text: Text, start: int, stop: int, hidden: np.ndarray | None) -> 
     return feeds
 
 
+def feeds_of(batch: Mapping[str, Tensor]) -> Feeds:
+    return {name: tensor.numpy() for name, tensor in batch.items()}
+
+
 def encode(encoder: Session, source: Mapping[str, Tensor]) -> np.ndarray:
-    feeds = {name: tensor.numpy() for name, tensor in source.items()}
-    return np.asarray(encoder.run(feeds)["last_hidden_state"])
+    return np.asarray(encoder.run(feeds_of(source))["last_hidden_state"])
 
 
 class Check:
@@ -93,7 +96,7 @@ class Check:
             try:
                 hidden = None if encoder is None else encode(encoder, text.source)
                 steps = list(_graph_steps(decoder, text, hidden, empty_cache(batch)))
-                allowed = _TOLERANCE
+                allowed = TOLERANCE
                 if not is_exact:
                     feeds = step_feeds(text, 0, length, hidden) | empty_cache(batch)
                     logits = decoder.run(feeds)["logits"]
@@ -113,20 +116,6 @@ class Check:
             f"the graph of {self._name} {problem}. Nothing was written. Its code may branch on a "
             "length or keep state outside its cache; nw.export writes a graph without a cache."
         )
-
-
-def compare_call(graph: Session, model: PreTrainedModel, batch: Mapping[str, Tensor]) -> None:
-    """Refuse an encoder's graph that differs from the model's own attention and adapters."""
-    expected = model(**batch, return_dict=True)
-    for name, actual in graph.run({name: t.numpy() for name, t in batch.items()}).items():
-        if (
-            name in expected
-            and not (apart := distance(expected[name].numpy(), actual)) <= _TOLERANCE
-        ):
-            raise ExportError(
-                f"the graph of {type(model).__name__} differs from the model by {apart:.2%} in "
-                f"{name!r}. Nothing was written. nw.export traces the model's code unchanged."
-            )
 
 
 def _texts(model: PreTrainedModel, source: Mapping[str, Tensor]) -> Iterator[Text]:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from torch import nn
 
-from netwright.errors import ExportError
+from netwright._onnx.distance import distance
+from netwright.errors import ArgumentError, ExportError
 from netwright.exporter import Report
 from netwright.exporter._internal import Metric, capture_module
 from netwright.integrations._export import _copy, _folder, _samples
-from netwright.integrations._export._check import compare_call
+from netwright.integrations._export._check import TOLERANCE, feeds_of
 from netwright.integrations._export._job import Job
 from netwright.integrations._export._samples import Batch
 from netwright.integrations._export._step import OPSET
@@ -23,19 +24,34 @@ def export_encoder(job: Job) -> Report:
         for batch in job.batches
     ]
     examples = batches or [_samples.made_up(job.model, job.processor)]
+    try:
+        expected = job.model(**examples[0], return_dict=True)
+    except Exception as error:
+        raise ArgumentError(
+            f"{type(job.model).__name__} fails on {list(examples[0])}: {error}\n"
+            "Pass samples=[batch], with every input that it needs."
+        ) from error
     graph = encoder_graph(job, _copy.traceable(job.model, job.notes), examples)
-    compare_call(job.session(graph), job.model, examples[0])
-    feeds = [{name: tensor.numpy() for name, tensor in batch.items()} for batch in batches]
-    return job.write(graph, _folder.MODEL, feeds, Metric(), job.max_error)
+    # The capture compared it with the traced copy, which has another attention and no adapters.
+    for name, actual in job.session(graph).run(feeds_of(examples[0])).items():
+        if (
+            name in expected
+            and not (apart := distance(expected[name].numpy(), actual)) <= TOLERANCE
+        ):
+            raise ExportError(
+                f"the graph of {type(job.model).__name__} differs from the model by {apart:.2%} in "
+                f"{name!r}. Nothing was written. nw.export traces the model's code unchanged."
+            )
+    return job.write(graph, _folder.MODEL, list(map(feeds_of, batches)), Metric(), job.max_error)
 
 
 def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.Model:
     """Capture with a dynamic batch size and length, under the names that the ecosystem uses."""
     job.progress("tracing the encoder", 0, 1)
-    first, axes = batches[0], {}
+    first, main, axes = batches[0], job.model.main_input_name, {}
     for name, tensor in first.items():
         if any(name not in batch for batch in batches):
-            raise ExportError(
+            raise ArgumentError(
                 f"only some of the samples have {name!r}. Give it in all, or in none."
             )
         axes[name] = {
@@ -43,10 +59,10 @@ def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.
             for number, size in enumerate(tensor.shape)
             if any(batch[name].shape[number] != size for batch in batches)
         }
-        if tensor.ndim == 2:  # tokens or a waveform
-            axes[name][1] = "sequence_length"
-        if tensor.ndim:
-            axes[name][0] = "batch_size"
+        # ONNX Runtime takes axes of one name for equal, so a second text or image gets its own.
+        is_main = tensor.shape == first[main].shape and not name.startswith("decoder")
+        labels = ["batch_size", "sequence_length"][: 2 if tensor.ndim == 2 else min(tensor.ndim, 1)]
+        axes[name] |= {n: label if is_main else f"{name}_{label}" for n, label in enumerate(labels)}
     samples = [{**batch, "return_dict": True} for batch in batches]
     net, _, notes = capture_module(encoder, samples, dynamic_shapes=axes, opset=OPSET)
     job.notes += notes

@@ -18,6 +18,7 @@ from netwright.integrations._export import _calls
 Processor = PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | ImageProcessingMixin
 Batch = dict[str, Tensor]
 
+_RANKS = {"input_ids": 2, "input_values": 2, "input_features": 3, "pixel_values": 4}
 _LONGEST_TEXT = 512  # tokens; the logits of one batch have to fit in memory several times
 
 
@@ -85,6 +86,9 @@ def made_up(model: PreTrainedModel, processor: Processor | None) -> Batch:
 def _items(sample: object) -> Iterator[object]:
     if isinstance(sample, list | tuple) and all(isinstance(item, str) for item in sample):
         yield from sample
+    elif isinstance(sample, Mapping) and not sample.keys() & _RANKS:  # a row not yet tokenised
+        content = sample.get("text", sample.get("messages"))
+        yield from [sample] if content is None else _items(content)
     else:
         yield sample
 
@@ -153,10 +157,10 @@ def _checked(sample: Mapping[str, object], model: PreTrainedModel, where: str) -
                 "or a dict of tensors whose rows are padded to one length."
             ) from None
         batch[name] = tensor.float() if tensor.is_floating_point() else tensor.long()
+    if batch[main].ndim + 1 == _RANKS.get(main):  # a row of a dataset
+        batch = {name: tensor.unsqueeze(0) for name, tensor in batch.items()}
     if main != "input_ids":
         return batch
-    if batch[main].ndim == 1:  # a row of a dataset
-        batch = {name: tensor.unsqueeze(0) for name, tensor in batch.items()}
     ids, vocabulary = batch[main], _calls.vocabulary(model)
     if ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
         raise ArgumentError(

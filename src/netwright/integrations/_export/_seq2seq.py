@@ -19,9 +19,9 @@ from netwright._onnx.runtime import Session
 from netwright._onnx.storage import weight_bytes
 from netwright.errors import ExportError
 from netwright.exporter import Report
-from netwright.exporter._internal import NextTokenKL, Outputs, kl
+from netwright.exporter._internal import Metric, NextTokenKL, Outputs, kl
 from netwright.integrations._export import _calls, _copy, _folder, _samples
-from netwright.integrations._export._check import Check, Text, encode, step_feeds
+from netwright.integrations._export._check import Check, Text, encode, feeds_of, step_feeds
 from netwright.integrations._export._encoders import encoder_graph
 from netwright.integrations._export._job import Job
 from netwright.integrations._export._samples import Batch
@@ -51,8 +51,9 @@ def export_seq2seq(job: Job) -> Report:
     texts = list(_texts(job))
     budget, sizes = job.max_error, (weight_bytes(encoder), weight_bytes(decoder))
     share = None if budget is None else budget * sizes[0] / sum(sizes)
-    feeds = [{name: tensor.numpy() for name, tensor in text.source.items()} for text in texts]
-    first = job.write(encoder, _folder.ENCODER, feeds, _ThroughDecoder(original, texts), share)
+    feeds = [feeds_of(text.source) for text in texts]
+    metric = _ThroughDecoder(original, texts) if texts else Metric()
+    first = job.write(encoder, _folder.ENCODER, feeds, metric, share)
     encoder_file = job.session(_folder.ENCODER)
     feeds = [original.feeds(text, encode(encoder_file, text.source)) for text in texts]
     timed = original.second_step(feeds[0]) if feeds else None
@@ -162,6 +163,7 @@ def _both(encoder: Report, decoder: Report) -> Report:
         size=encoder.size + decoder.size,
         original_size=encoder.original_size + decoder.original_size,
         estimated_error=None,
+        output_errors={},
         latency=_sum(encoder.latency, decoder.latency),
         original_latency=_sum(encoder.original_latency, decoder.original_latency),
         memory=_sum(encoder.memory, decoder.memory),

@@ -140,10 +140,9 @@ class _Step(nn.Module):
             total = sizes["past_sequence_length"] + sizes["sequence_length"]
             torch._check(sizes["total_sequence_length"] == total)
             caches = {"": self._cache(given, "")}
-            taken = {"input_ids", "attention_mask"} | {"position_ids"} & _calls.parameters(
-                self.module
-            )
-            arguments = {name: given[name] for name in taken}
+            arguments = {name: given[name] for name in ("input_ids", "attention_mask")}
+            if "position_ids" in _calls.parameters(self.module):
+                arguments["position_ids"] = given["position_ids"]
             arguments[_calls.cache_argument(self.module)] = caches[""]
         logits = self.module(**arguments, use_cache=True, return_dict=True).logits
         present = [
