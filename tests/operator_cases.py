@@ -3,6 +3,7 @@
 The test suite checks a sample. `python -m tests.operator_cases` checks them all.
 """
 
+import contextlib
 import functools
 import sys
 import tempfile
@@ -15,10 +16,12 @@ import onnx
 import onnxruntime
 
 import netwright as nw
+from netwright.errors import GraphError
 
 RANDOM = ("bernoulli", "training_dropout", "random")
 # ONNX Runtime gives these another shape than the model declares, which `Net.run` would refuse.
 MISSHAPEN = "averagepool_1d_dilations_same"
+TOTALS = Counter()
 
 
 @functools.cache
@@ -26,7 +29,7 @@ def cases():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        found = [case for case in collect_testcases() if MISSHAPEN not in case.name]
+        found = [case for case in collect_testcases(None) if MISSHAPEN not in case.name]
     return sorted(found, key=lambda case: case.name)
 
 
@@ -108,6 +111,42 @@ def check_surgery(proto, feeds, same):
     same(run(checked(net), feeds))
 
 
+def check_edits(proto, feeds, same):
+    """Each edit keeps the outputs. `to_opset` and `set_shape` may also be refused."""
+
+    def checked(net):
+        onnx.checker.check_model(result := net.to_proto())
+        return result
+
+    net = nw.Net(proto)
+    for node in list(net.ir.graph):
+        arguments = {name: item.value for name, item in node.attributes.items()}
+        is_plain = all(isinstance(v, int | float | str | tuple | list) for v in arguments.values())
+        if is_plain and not node.domain and all(value.name for value in node.outputs):
+            net.replace(node, functools.partial(rebuilt, node, arguments))
+    same(run(checked(net), feeds))
+
+    for opset in max(net.opset - 3, 7), 23:
+        with contextlib.suppress(GraphError), warnings.catch_warnings(action="ignore"):
+            (net := nw.Net(proto)).to_opset(opset)
+            same(run(checked(net), feeds))
+            TOTALS["converted"] += 1
+
+    net = nw.Net(proto)
+    for name in net.inputs[:1]:
+        front = net.cut([name], [name])
+        same(run(checked(nw.Net.join(front, net, connect={name: name})), feeds))
+        if isinstance(feeds[name], np.ndarray) and feeds[name].ndim:
+            with contextlib.suppress(GraphError):
+                net.set_shape(name, ["N", *feeds[name].shape[1:]])
+                same(run(checked(net), feeds))
+                TOTALS["freed"] += 1
+
+
+def rebuilt(node, arguments, op, *inputs):
+    return getattr(op, node.op_type)(*inputs, _outputs=len(node.outputs), **arguments)
+
+
 def check_lossless_export(proto, feeds, same):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(proto, source := Path(folder, "source.onnx"))
@@ -127,20 +166,19 @@ def check(case, checker):
 
 
 def main():
-    checkers = [check_surgery, check_lossless_export]
-    totals = Counter()
+    checkers = [check_surgery, check_edits, check_lossless_export]
     for checker in checkers:
         if sys.argv[1:] and checker.__name__.removeprefix("check_") not in sys.argv:
             continue
         for case in cases():
             try:
                 count = check(case, checker)
-                totals.update({f"{checker.__name__} cases": count > 0, "variants": count})
+                TOTALS.update({f"{checker.__name__} cases": count > 0, "variants": count})
             except Exception as error:
-                totals["failures"] += 1
+                TOTALS["failures"] += 1
                 print(checker.__name__, case.name, repr(error)[:300], flush=True)
-    print(dict(totals))
-    sys.exit(bool(totals["failures"]))
+    print(dict(TOTALS))
+    sys.exit(bool(TOTALS["failures"]))
 
 
 if __name__ == "__main__":

@@ -37,14 +37,14 @@ def run(net, feeds):
     return nw.caffe2.to_onnx(net, sample=feeds).run(feeds)
 
 
-def assert_close(actual, expected, *, tolerance=1e-4):
+def assert_close(actual, expected, *, tolerance=1e-4, title=""):
     if expected.dtype.kind == "S":
         assert actual.tolist() == np.char.decode(expected, "utf-8", "backslashreplace").tolist()
         return
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if expected.dtype.kind == "f":
-        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=1e-5)
+        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=1e-5, err_msg=title)
     elif tolerance >= 1:
-        assert np.abs(actual.astype(int) - expected).max() <= tolerance
+        assert np.abs(actual.astype(int) - expected).max() <= tolerance, title
     else:
-        np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_array_equal(actual, expected, err_msg=title)

@@ -188,3 +188,15 @@ def test_the_wrong_kind_of_net_names_the_function_to_use(tmp_path):
         nw.caffe2.save(nw.caffe2.to_onnx(net), tmp_path)
     with pytest.raises(GraphError, match=r"nw\.caffe2\.load"):
         nw.Net.load(FIXTURES / "lenet/predict_net.pb")
+
+
+def test_an_unedited_text_net_keeps_its_bytes(tmp_path):
+    text = "\ufeff# by hand\r\n" + op(
+        "LeakyRelu", "x", "y", 'arg { name: "alpha" f: 0.100000001490116 }'
+    )
+    (source := tmp_path / "net.pbtxt").write_bytes(text.encode())
+    nw.caffe2.save(net := nw.caffe2.load(source), copy := tmp_path / "copy.pbtxt")
+    assert copy.read_bytes() == source.read_bytes()
+    net.rename("y", "z")
+    nw.caffe2.save(net, copy)
+    assert nw.caffe2.load(copy).outputs == ["z"]

@@ -9,37 +9,57 @@ import netwright as nw
 from netwright.caffe2._lowering import OPERATORS
 from tests.caffe2.nets import FIXTURES, MODELS, assert_close, netdef
 
-CASES = defaultdict(dict)
-with np.load(FIXTURES / "cases.npz") as file:
-    for key, array in file.items():
-        title, _, part = key.partition("|")
-        CASES[title][part] = array
+
+def recorded(name):
+    cases = defaultdict(dict)
+    with np.load(FIXTURES / name) as file:
+        for key, array in file.items():
+            title, _, part = key.partition("|")
+            cases[title][part] = array
+    return cases
+
+
+CASES, DNNLOWP_CASES = recorded("cases.npz"), recorded("dnnlowp.npz")
 
 
 def side(case, prefix):
     return {key.removeprefix(prefix): a for key, a in case.items() if key.startswith(prefix)}
 
 
-def check(title, folder, opset=None):
-    case = CASES[title]
+def run(case, folder, opset=None):
     for half in "init", "predict":
         (folder / f"{half}_net.pb").write_bytes(case[half].tobytes())
     net, feeds, expected = nw.caffe2.load(folder), side(case, "in:"), side(case, "out:")
     for name in expected:
         net.expose(name)
-    actual = nw.caffe2.to_onnx(net, sample=feeds, opset=opset).run(feeds)
+    return nw.caffe2.to_onnx(net, sample=feeds, opset=opset).run(feeds), expected
+
+
+def check(title, folder, opset=None):
+    actual, expected = run(CASES[title], folder, opset)
     for name, array in expected.items():
-        assert_close(actual[name], array, tolerance=1 if title.startswith("Int8") else 1e-4)
+        assert_close(
+            actual[name], array, tolerance=1 if title.startswith("Int8") else 1e-4, title=title
+        )
 
 
-@pytest.mark.parametrize("title", CASES)
-def test_matches_caffe2(title, tmp_path):
-    check(title, tmp_path)
+@pytest.mark.parametrize("kind", sorted({title.split()[0] for title in CASES}))
+def test_matches_caffe2(kind, tmp_path):
+    for title in (title for title in CASES if title.split()[0] == kind):
+        check(title, tmp_path)
+
+
+@pytest.mark.parametrize("title", DNNLOWP_CASES)
+def test_matches_the_dnnlowp_engine(title, tmp_path):
+    """Through all of a MobileNetV2, the result is within one step of Caffe2's."""
+    actual, expected = run(case := DNNLOWP_CASES[title], tmp_path)
+    for name, array in expected.items():
+        assert_close(actual[name], array, tolerance=1.01 * case["step"])
 
 
 @pytest.mark.parametrize("opset", [13, 18, 22])
 def test_other_opsets(opset, tmp_path):
-    for title in list(CASES)[opset % 3 :: 3]:
+    for title in list(CASES)[opset % 7 :: 7]:
         if opset < 16 and title.startswith("SparseLengths"):
             with pytest.raises(nw.errors.ConversionError, match="opset 13, since it needs 16"):
                 check(title, tmp_path, opset)

@@ -10,11 +10,13 @@ import onnx_ir as ir
 from netwright._onnx import feeds
 from netwright._onnx.distance import distance
 from netwright._onnx.passes import seed_random
-from netwright._onnx.runtime import Session
-from netwright._onnx.walk import copy_model
+from netwright._onnx.runtime import Session, SlowRunError
+from netwright._onnx.walk import all_graphs, copy_model
 from netwright.errors import GraphError
 
 Results = Mapping[str, object]
+
+LOOP_SECONDS = 30.0  # on made-up inputs, a loop may never end
 
 
 def tolerance(*models: ir.Model) -> float:
@@ -31,7 +33,8 @@ def tolerance(*models: ir.Model) -> float:
 def seeded_session(model: ir.Model) -> Session:
     """Load a model as it is written, with random operators that draw the same in each session."""
     seed_random(copy := copy_model(model))
-    return Session(copy, optimise=False)
+    loops = any(node.op_type == "Loop" for graph in all_graphs(copy) for node in graph)
+    return Session(copy, optimise=False, patience=LOOP_SECONDS if loops else None)
 
 
 class Trial(NamedTuple):
@@ -51,6 +54,8 @@ def first_run(model: ir.Model) -> Trial:
         if (batch := recipe.batch(model, np.random.default_rng(0))) is not None:
             try:
                 return Trial(session, recipe, batch, session.run(batch))
+            except SlowRunError:
+                raise
             except GraphError as error:
                 failure = failure if number else error
     raise failure

@@ -44,9 +44,10 @@ class Builder:
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
-        return functools.partial(self._outputs_of, op_type)
+        return functools.partial(self.apply, op_type)
 
-    def _outputs_of(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Value:
+    def apply(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Value:
+        """Do what `op.Name` does, for a name that is computed."""
         outputs = tuple(self.node(op_type, *inputs, **keywords).outputs)  # type: ignore[arg-type]
         return outputs[0] if len(outputs) == 1 else outputs  # type: ignore[return-value]
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ _FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
 _UNUSUAL_TYPE = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 
 
+class SlowRunError(GraphError):
+    """A run was stopped, because it took longer than its session's `patience` in seconds."""
+
+
 class Session:
     """A loaded model, whose failures are `GraphError`s. Options are ONNX Runtime's defaults."""
 
@@ -32,7 +37,9 @@ class Session:
         *,
         optimise: bool = True,
         threads: int | None = None,
+        patience: float | None = None,
     ) -> None:
+        self._patience = patience
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 4
@@ -71,14 +78,24 @@ class Session:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         names = [output.name for output in self.outputs]
+        options = onnxruntime.RunOptions()
+        timer = threading.Timer(self._patience or 0, setattr, (options, "terminate", True))
         try:
+            if self._patience:
+                timer.start()
             if self._is_unusual:
                 values = {name: _to_ort(array) for name, array in feeds.items()}
-                results = list(map(_from_ort, self._session.run_with_ort_values(names, values)))
+                results = list(
+                    map(_from_ort, self._session.run_with_ort_values(names, values, options))
+                )
             else:
-                results = self._session.run(names, dict(feeds))
+                results = self._session.run(names, dict(feeds), options)
         except Exception as error:
+            if options.terminate:
+                raise SlowRunError(f"the net did not finish in {self._patience:g} s") from None
             raise GraphError(f"ONNX Runtime cannot run the net: {_reason(error)}") from None
+        finally:
+            timer.cancel()
         return dict(zip(names, results, strict=True))
 
 

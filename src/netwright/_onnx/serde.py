@@ -3,8 +3,9 @@
 onnx-ir has no sparse tensors, so one crosses it wrapped in a marked dense tensor.
 """
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from netwright._onnx import maps, validation
 from netwright._onnx.index import original_names
-from netwright._onnx.walk import tensor_slots
+from netwright._onnx.walk import tensor_slots, values_of
 from netwright.errors import GraphError
 
 TRAINING_INFO = "netwright.training_info"
@@ -49,7 +50,8 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         if isinstance(graph, onnx.GraphProto) and graph.initializer:
             declared |= {t.name for t in graph.initializer} & {v.name for v in graph.value_info}
     try:
-        model = ir.serde.deserialize_model(proto)
+        with _quietly():
+            model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, KeyError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -57,11 +59,29 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         reason = str(cause).partition(" Original declaration")[0][:300]
         raise GraphError(f"it is not valid ONNX: {reason} Export the model again.") from None
     model.meta[_DECLARED_WEIGHTS] = declared
+    for value in values_of(model.graph):
+        if value.type is None:  # a shape cannot be written without a type
+            value.shape = None
     model.meta[TRAINING_INFO] = list(proto.training_info)
     for tensor, put in tensor_slots(model) if has_sparse else ():
         if tensor.doc_string == _SPARSE_MARK:
             put(SparseTensor(tensor.raw))
     return model
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """onnx-ir logs the faults that we then refuse, with names from the file as they are."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger = logging.getLogger("onnx_ir.serde")
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)
 
 
 def to_proto(

@@ -112,8 +112,13 @@ def write(model: ir.Model, path: StrPath) -> None:
         proto = serde.to_proto(model)
     with replacing(path) as temporary:
         temporary.write_bytes(proto.SerializeToString(deterministic=True))
+    drop_stale_data(path, keep=data_name)
+
+
+def drop_stale_data(path: Path, keep: str | None = None) -> None:
+    """Delete the data files of earlier models at a path, unless a model beside it names one."""
     ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{16}\.data")
-    stale = [name for name in os.listdir(path.parent) if name != data_name and ours.fullmatch(name)]
+    stale = [name for name in os.listdir(path.parent) if name != keep and ours.fullmatch(name)]
     for name in _unreferenced(path.parent, stale):
         with contextlib.suppress(OSError):  # Windows keeps a file that a net has open
             path.with_name(name).unlink()

@@ -20,6 +20,7 @@ Body = onnx.GraphProto | onnx.FunctionProto
 _MOST_AXES = 64  # NumPy's limit
 _LATEST_VERSION = 2**31 - 1
 _DTYPES = {dtype.value: dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
+_VALUE_FIELDS = [f"{kind}_data" for kind in ("float", "double", "int32", "int64", "uint64", "raw")]
 _CONTENTS = {AttributeProto.TENSOR: "t", AttributeProto.GRAPH: "g"}
 
 
@@ -60,6 +61,9 @@ def _problems(proto: onnx.ModelProto) -> Iterator[str]:
     yield from _not_text(text for item in proto.metadata_props for text in (item.key, item.value))
     yield from _not_text([proto.producer_name, proto.producer_version, proto.doc_string])
     yield from _recursion(proto)
+    for function in proto.functions:
+        for name in _undefined(function, set(function.input)):
+            yield f"function {function.name!r} needs {name!r}, which nothing before provides"
     for graph in bodies(proto):
         yield from _not_text([graph.name, graph.doc_string])
         if isinstance(graph, onnx.GraphProto):
@@ -106,6 +110,18 @@ def _recursion(proto: onnx.ModelProto) -> Iterator[str]:
     )
 
 
+def _undefined(graph: Body, known: set[str]) -> Iterator[str]:
+    """Yield what a function reads too early. The main graph's nodes are sorted and checked later."""
+    for node in graph.node:
+        yield from (name for name in node.input if name and name not in known)
+        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+            own = [value.name for value in body.input] + [t.name for t in body.initializer]
+            yield from _undefined(body, known.union(own))
+        known.update(node.output)
+    ends = (end if isinstance(end, str) else end.name for end in graph.output)
+    yield from (name for name in ends if name not in known)
+
+
 def _type(proto: onnx.TypeProto) -> Iterator[str]:
     tensor = proto.tensor_type
     if tensor.elem_type and tensor.elem_type not in _DTYPES:
@@ -139,7 +155,9 @@ def _tensor(tensor: TensorProto) -> Iterator[str]:
         if not dtype.is_string() and dtype.bitwidth in (2, 4):  # packed into bytes
             needed = math.ceil(needed * dtype.bitwidth / 8)
         field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
-        if (found := len(getattr(tensor, field))) != needed:
+        if stray := [name for name in _VALUE_FIELDS if name != field and getattr(tensor, name)]:
+            yield f"is {dtype.name}, but has values in {stray[0]}"
+        elif (found := len(getattr(tensor, field))) != needed:
             yield f"has {found:,} values in {field}, but its shape {dims} needs {needed:,}"
 
 

@@ -1,7 +1,6 @@
 """An operator's arguments to and from a node's attributes."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -64,7 +63,7 @@ def _argument(item: ir.Attr) -> Proto:
     return Argument(name=item.name, **{_FIELD_OF_TYPE[item.type]: value})
 
 
-def from_python(name: str, value: Any) -> ir.Attr:
+def from_python(name: str, value: object) -> ir.Attr:
     items = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     is_list = isinstance(items, list | tuple)
     items = [v.item() if isinstance(v, np.generic) else v for v in (items if is_list else [items])]

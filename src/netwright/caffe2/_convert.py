@@ -3,13 +3,13 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import onnx
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from netwright._onnx.passes import prune
-from netwright._onnx.walk import ancestors, is_used, name_of, reads
+from netwright._onnx.walk import ancestors, is_used, name_of, reads, values_of
 from netwright._wording import count_text, plain
 from netwright.caffe2 import _inputs
 from netwright.caffe2._lowering import OPERATORS
@@ -24,12 +24,20 @@ from netwright.graph import _internal as graph_internal
 _OPSETS, _DEFAULT_OPSET = range(13, onnx.defs.onnx_opset_version() + 1), 17
 
 
-def to_onnx(net: Net, *, sample: Mapping[str, Any] | None = None, opset: int | None = None) -> Net:
+def to_onnx(
+    net: Net, *, sample: Mapping[str, ArrayLike] | None = None, opset: int | None = None
+) -> Net:
     """Return the net as ONNX, or list every operator and argument that does not convert.
 
     `sample` is one feed, which gives the inputs' dtypes and shapes; first axes may vary. Without
     it, an input converts if its readers fix its rank. `opset` is 13 or later, and 17 by default.
     A quantised output is its uint8 codes, with `Y_scale` and `Y_zero_point` in its metadata.
+
+    >>> from pathlib import Path
+    >>> _ = Path("predict_net.pbtxt").write_text('op { type: "Relu" input: "x" output: "y" }')
+    >>> sample = {"x": np.float32([[-1, 2]])}
+    >>> nw.caffe2.to_onnx(nw.caffe2.load("predict_net.pbtxt"), sample=sample).run(sample)["y"]
+    array([[0., 2.]], dtype=float32)
     """
     require_caffe2(net, "it as it is")
     if sample is not None and not isinstance(sample, Mapping):
@@ -66,7 +74,7 @@ def convert(model: ir.Model, inputs: _inputs.Declared, opset: int | None) -> Net
 
 class _Conversion:
     def __init__(self, source: ir.Graph, inputs: _inputs.Declared, opset: int) -> None:
-        values = ir.convenience.create_value_mapping(source)
+        values = {name_of(value): value for value in values_of(source)}
         self.g = g = Emitter(opset, set(values))
         self.problems: dict[str, list[str]] = defaultdict(list)
         self.known: dict[ir.Value, ir.Value | Quantised] = {}
@@ -76,6 +84,7 @@ class _Conversion:
                 g.graph.inputs.append(self.known.setdefault(values[name], fed))  # type: ignore[arg-type]
         for name, value in source.initializers.items():
             if name not in inputs:
+                assert value.const_value is not None
                 self.known[value] = weight = g.constant(_as_utf8(name, value.const_value), name)
                 step, notes = step_of(value), value.metadata_props
                 if step and step.op and step.op.type.startswith("Int8"):
@@ -118,11 +127,12 @@ class _Conversion:
         if any(isinstance(value, Quantised) != is_int8 for value in inputs):
             raise UnsupportedError("an input of unknown scale" if is_int8 else "an Int8 input")
         arguments = {name: item.value for name, item in node.attributes.items()}
-        call = Call(kind, inputs, arguments, [is_used(value) for value in node.outputs])
+        engine = step.op.engine if (step := step_of(node)) and step.op else ""
+        call = Call(kind, arguments, [is_used(value) for value in node.outputs], str(engine))
         g.stem = name_of(node.outputs[0]) if node.outputs else kind
         before = g.graph[-1] if first else None
-        results = OPERATORS[kind].lower(g, call, *inputs)
-        results = results if isinstance(results, list) else [results]
+        lowered = OPERATORS[kind].lower(g, call, *inputs)
+        results = [lowered] if isinstance(lowered, ir.Value | Quantised) else lowered
         if any(call.wanted[len(results) :]):
             raise UnsupportedError("a side output that is in use")
         made: set[ir.Value] = set()
@@ -169,7 +179,7 @@ class _Conversion:
         return graph
 
 
-def _as_utf8(name: str, tensor: Any) -> Any:
+def _as_utf8(name: str, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """ONNX strings are UTF-8, and ONNX Runtime cannot return others to Python."""
     if not isinstance(tensor, ir.StringTensor):
         return tensor

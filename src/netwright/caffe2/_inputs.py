@@ -1,10 +1,10 @@
 """The dtypes and shapes of a net's inputs, which Caffe2's files do not record."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from netwright._onnx import arguments
 from netwright._onnx.walk import name_of
@@ -23,7 +23,7 @@ _OF_IMAGES |= {"NCHW2NHWC", "NHWC2NCHW", "Int8Conv", "Int8ConvRelu", "Int8MaxPoo
 
 
 def declared(
-    model: ir.Model, batches: Sequence[Mapping[str, Any]], shapes: Mapping[str, Sequence[int]]
+    model: ir.Model, batches: Sequence[Mapping[str, ArrayLike]], shapes: Mapping[str, Sequence[int]]
 ) -> Declared:
     """Describe each input by the batches, else by `shapes`, else by what reads it.
 

@@ -2,18 +2,25 @@
 
 from pathlib import Path
 
+import xxhash
 from google.protobuf import message, text_format
 
 from netwright._io.files import read_head
+from netwright._io.kinds import kind_of_head
 from netwright.caffe2._schema import NetDef, Proto, copied
 from netwright.errors import ConversionError
 
 TEXT_SUFFIXES = (".pbtxt", ".prototxt")
+# The text that each net was read from, by the net's digest. A net that is still the same is written
+# as that text, with its comments, its layout and its spelling of floats.
+Texts = dict[bytes, bytes]
+
 _LARGEST = 2**31 - 1  # protobuf's limit
 
 
-def read(path: Path) -> Proto:
-    if read_head(path)[0] == 0x08:  # a NetDef has no number in its first field
+def read(path: Path, texts: Texts) -> Proto:
+    """Return a file's net. A text file is added to `texts`."""
+    if kind_of_head(read_head(path)) == "onnx":
         raise ConversionError(
             f"{path} is not a Caffe2 net; it starts as an ONNX model does. Open it with Net.load."
         )
@@ -22,7 +29,11 @@ def read(path: Path) -> Proto:
     net = NetDef()
     try:
         if path.suffix in TEXT_SUFFIXES:
-            text_format.Parse(path.read_text("utf-8-sig"), net)
+            data = path.read_bytes()
+            text_format.Parse(
+                data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"), net
+            )
+            texts[_digest(net.SerializeToString(deterministic=True))] = data
         else:
             net.ParseFromString(path.read_bytes())
     except UnicodeDecodeError:
@@ -43,6 +54,10 @@ def read(path: Path) -> Proto:
     return net
 
 
+def _digest(data: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(data)
+
+
 def _check(path: Path, net: Proto) -> None:
     texts = [net.name, *net.external_input, *net.external_output]
     for op in net.op:
@@ -56,7 +71,7 @@ def _check(path: Path, net: Proto) -> None:
         )
 
 
-def encode(path: Path, net: Proto) -> bytes:
+def encode(path: Path, net: Proto, texts: Texts) -> bytes:
     try:
         data: bytes = net.SerializeToString(deterministic=True)
     except message.EncodeError:
@@ -65,6 +80,8 @@ def encode(path: Path, net: Proto) -> bytes:
         ) from None
     if path.suffix not in TEXT_SUFFIXES:
         return data
+    if (text := texts.get(_digest(data))) is not None:
+        return text
     (known := copied(net)).DiscardUnknownFields()
     if known.ByteSize() < len(data):
         raise ConversionError(

@@ -25,7 +25,7 @@ def roundable(model: ir.Model) -> set[str]:
 
 
 def shrunk(model: ir.Model, chosen: Mapping[str, Rounded]) -> ir.Model:
-    """Return a copy with the chosen weights rounded, less what its init net makes in vain."""
+    """Return a copy with the chosen weights quantised, less what its init net makes in vain."""
     index = Index(model := copy_model(model))
     graph = model.graph
     for node in reversed(graph):
@@ -33,13 +33,13 @@ def shrunk(model: ir.Model, chosen: Mapping[str, Rounded]) -> ir.Model:
             detach(node)
     for name, value in list(graph.initializers.items()):
         if name in chosen:
-            _restore(index, value, chosen[name])
+            _dequantise(index, value, chosen[name])
         elif not is_used(value):
             drop_weight(value)
     return model
 
 
-def _restore(index: Index, weight: ir.Value, rounded: Rounded) -> None:
+def _dequantise(index: Index, weight: ir.Value, rounded: Rounded) -> None:
     graph, name, origin = index.model.graph, str(weight.name), step_of(weight)
     blob = blob_of(weight) or Blob(name, name)
     step = Step(origin is None or origin.is_init, None, -1)

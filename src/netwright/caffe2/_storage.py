@@ -16,6 +16,7 @@ from netwright.graph import Net
 from netwright.graph._internal import dialect_of
 
 SUFFIXES = (".pb", *_netdef.TEXT_SUFFIXES)
+_TEXTS = "netwright.caffe2.texts"
 
 
 def load(predict_net: StrPath, init_net: StrPath | None = None) -> Net:
@@ -23,10 +24,16 @@ def load(predict_net: StrPath, init_net: StrPath | None = None) -> Net:
 
     A `.pbtxt` file is text, and any other binary. One file may also come alone: a predict net,
     whose weights are then inputs; an init net; or a complete net, whose init operators are marked.
+
+    >>> from pathlib import Path
+    >>> _ = Path("predict_net.pbtxt").write_text('op { type: "Relu" input: "x" output: "y" }')
+    >>> nw.caffe2.load("predict_net.pbtxt")
+    <Caffe2 Net of 1 nodes: ['x'] -> ['y']>
     """
     path, init_path = files_of(Path(predict_net), None if init_net is None else Path(init_net))
-    predict = _netdef.read(path)
-    init = None if init_path is None else _netdef.read(init_path)
+    texts: _netdef.Texts = {}
+    predict = _netdef.read(path, texts)
+    init = None if init_path is None else _netdef.read(init_path, texts)
     if not predict.op and not predict.external_output:
         raise ConversionError(
             f"{path} holds no Caffe2 operator. It is cut short, or a protobuf file of another "
@@ -41,7 +48,9 @@ def load(predict_net: StrPath, init_net: StrPath | None = None) -> Net:
             check_pair(init, predict)
         elif _complete.is_init(predict) and not path.name.startswith("predict_net"):
             init, predict = predict, None
-        return Net(CAFFE2.model(init, predict, was_complete=was_complete))
+        model = CAFFE2.model(init, predict, was_complete=was_complete)
+        model.meta[_TEXTS] = texts
+        return Net(model)
     except ConversionError as error:
         place = f"{path}" if init_path is None else f"predict net {path}, init net {init_path}"
         raise ConversionError(f"{place}: {error}") from None
@@ -67,6 +76,12 @@ def save(net: Net, directory: StrPath) -> None:
 
     A path that ends in `.pb` or `.pbtxt` gets one file instead: a complete net, or that half.
     An unedited net is written as it came.
+
+    >>> from pathlib import Path
+    >>> _ = Path("predict_net.pbtxt").write_text('op { type: "Relu" input: "x" output: "y" }')
+    >>> nw.caffe2.save(nw.caffe2.load("predict_net.pbtxt"), "binary")
+    >>> [file.name for file in Path("binary").iterdir()]
+    ['predict_net.pb']
     """
     require_caffe2(net, "Net.save")
     model, path = net.ir, Path(directory)
@@ -80,20 +95,20 @@ def save(net: Net, directory: StrPath) -> None:
     if path.suffix in SUFFIXES and not path.is_dir():
         if init is not None and predict is not None:
             predict = _complete.merge(init, predict, header_of(model), net.inputs)
-        _write({path: predict or init})
+        _write({path: predict or init}, model.meta.get(_TEXTS, {}))
         return
     halves = {path / "init_net.pb": init, path / "predict_net.pb": predict}
     files = {file: half for file, half in halves.items() if half is not None}
     with making_folder(path, *files):
-        _write(files)
+        _write(files, {})
 
 
-def _write(files: dict[Path, Proto]) -> None:
+def _write(files: dict[Path, Proto], texts: _netdef.Texts) -> None:
     with ExitStack() as stack:  # no file takes its name before all are written
         for file, net in files.items():
             if not net.op and not net.ByteSize():
                 net.name = ""  # two bytes: an empty file looks like a failed copy
-            stack.enter_context(replacing(file)).write_bytes(_netdef.encode(file, net))
+            stack.enter_context(replacing(file)).write_bytes(_netdef.encode(file, net, texts))
 
 
 def require_caffe2(net: object, instead: str) -> None:

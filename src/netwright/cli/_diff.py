@@ -68,7 +68,10 @@ def _on_samples(nets: Sequence[Net], samples: Sequence[Path]) -> Divergence:
 
 
 def _on_made_up_inputs(models: Sequence[ir.Model]) -> Divergence:
-    return graph_internal.divergence(models[0], models[1], [agreement.first_run(models[0]).batch])
+    batch = agreement.first_run(models[0]).batch
+    takes = set(map(name_of, models[1].graph.inputs))
+    agreement.seeded_session(models[1]).run({n: batch[n] for n in batch if n in takes})  # it ends
+    return graph_internal.divergence(models[0], models[1], [batch])
 
 
 def _show_divergence(measured: Divergence, samples: int) -> None:

@@ -1,7 +1,6 @@
 """Operators that work element by element, and constants."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,40 +16,42 @@ _CODES = {name: code for code, name in DATA_TYPES.items()}
 
 
 @lowers("Relu Tanh Sigmoid Not Abs Exp Log Sqrt Negative Softsign")
-def _unary(g: Emitter, call: Call, x: Value) -> Any:
-    return getattr(g, _RENAMED.get(call.type, call.type))(x)
+def _unary(g: Emitter, call: Call, x: Value) -> Value:
+    return g.apply(_RENAMED.get(call.type, call.type), x)
 
 
 @lowers("Copy Alias StopGradient EnsureCPUOutput CopyFromCPUInput")
-def _copy(g: Emitter, call: Call, x: Value) -> Any:
+def _copy(g: Emitter, call: Call, x: Value) -> Value:
     return x
 
 
 @lowers("Dropout", 1, "is_test", is_test=(1,), ratio=float)
-def _dropout(g: Emitter, call: Call, x: Value) -> Any:
+def _dropout(g: Emitter, call: Call, x: Value) -> Value:
     return x
 
 
 @lowers("LeakyRelu Elu", alpha=float)
-def _leaky(g: Emitter, call: Call, x: Value) -> Any:
-    return getattr(g, call.type)(x, alpha=call.get("alpha", 1.0 if call.type == "Elu" else 0.01))
+def _leaky(g: Emitter, call: Call, x: Value) -> Value:
+    return g.apply(call.type, x, alpha=call.get("alpha", 1.0 if call.type == "Elu" else 0.01))
 
 
 @lowers("Scale", scale=float)
-def _scale(g: Emitter, call: Call, x: Value) -> Any:
+def _scale(g: Emitter, call: Call, x: Value) -> Value:
     if not dtype(x).is_floating_point():
         raise UnsupportedError("an input that is not floating point")
     return g.Mul(x, call.get("scale", 1.0))
 
 
 @lowers("Clip", min=float, max=float)
-def _clip(g: Emitter, call: Call, x: Value) -> Any:
+def _clip(g: Emitter, call: Call, x: Value) -> Value:
     return g.Clip(x, call["min"], call["max"])
 
 
 @lowers("Sum Max Min", (1, 1000))
-def _fold(g: Emitter, call: Call, *inputs: Value) -> Any:
-    return functools.reduce(getattr(g, "Add" if call.type == "Sum" else call.type), inputs)
+def _fold(g: Emitter, call: Call, *inputs: Value) -> Value:
+    return functools.reduce(
+        functools.partial(g.apply, "Add" if call.type == "Sum" else call.type), inputs
+    )
 
 
 @lowers(
@@ -61,7 +62,7 @@ def _fold(g: Emitter, call: Call, *inputs: Value) -> Any:
     axis_str=tuple("NCHW"),
     order=ORDER,
 )
-def _binary(g: Emitter, call: Call, a: Value, b: Value) -> Any:
+def _binary(g: Emitter, call: Call, a: Value, b: Value) -> Value:
     """With `broadcast`, B's axes line up with A's from `axis` on; otherwise as in NumPy."""
     axis = (
         call.get("order", "NCHW").index(call["axis_str"])
@@ -77,11 +78,11 @@ def _binary(g: Emitter, call: Call, a: Value, b: Value) -> Any:
         if not 0 <= axis <= rank(a) - rank(b):
             raise UnsupportedError(f"axis={axis} for operands of {rank(a)} and {rank(b)} axes")
         b = g.unsqueeze(b, rank(b), rank(a) - axis - rank(b))
-    return getattr(g, _RENAMED.get(call.type, call.type))(a, b)
+    return g.apply(_RENAMED.get(call.type, call.type), a, b)
 
 
 @lowers("Where", 3, broadcast_on_rows=FLAG)
-def _where(g: Emitter, call: Call, condition: Value, a: Value, b: Value) -> Any:
+def _where(g: Emitter, call: Call, condition: Value, a: Value, b: Value) -> Value:
     if call["broadcast_on_rows"]:
         condition = g.unsqueeze(condition, 1, rank(a) - 1)
     if dtype(a) == ir.DataType.BOOL:  # ONNX Runtime has no Where for them
@@ -89,7 +90,7 @@ def _where(g: Emitter, call: Call, condition: Value, a: Value, b: Value) -> Any:
     return g.Where(condition, a, b)
 
 
-def _data_type(code: Any) -> ir.DataType:
+def _data_type(code: int | str) -> ir.DataType:
     if (
         found := DTYPES.get(_CODES.get(code.upper(), 0) if isinstance(code, str) else code)
     ) is None:
@@ -98,7 +99,7 @@ def _data_type(code: Any) -> ir.DataType:
 
 
 @lowers("Cast", 1, "to", to=object, from_type=object)
-def _cast(g: Emitter, call: Call, x: Value) -> Any:
+def _cast(g: Emitter, call: Call, x: Value) -> Value:
     if ir.DataType.STRING in (to := _data_type(call["to"]), dtype(x)):
         raise UnsupportedError("a cast to or from strings, which ONNX spells differently")
     return g.cast(x, to)
@@ -113,7 +114,7 @@ def _cast(g: Emitter, call: Call, x: Value) -> Any:
     value=object,
     dtype=int,
 )
-def _constant_fill(g: Emitter, call: Call, like: Value | None = None) -> Any:
+def _constant_fill(g: Emitter, call: Call, like: Value | None = None) -> Value:
     kind = _data_type(call.get("dtype", 10 if isinstance(call["value"], int) else 1))
     is_text = kind == ir.DataType.STRING
     value = call.get("value", "" if is_text else 0)

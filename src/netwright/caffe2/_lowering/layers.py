@@ -1,7 +1,5 @@
 """Products and normalisations."""
 
-from typing import Any
-
 from onnx_ir import Value
 
 from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dims, positive, rank
@@ -9,7 +7,7 @@ from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, in_nchw, lowe
 
 
 @lowers("FC FCTransposed", 3, axis=int, axis_w=int)
-def fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value) -> Any:
+def fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value) -> Value:
     axis, weight = positive(call.get("axis", 1), rank(x)), g.matrix(weight, call.get("axis_w", 1))
     bias = bias if rank(bias) == 1 else g.Reshape(bias, [-1])
     y = g.Gemm(g.matrix(x, axis), weight, bias, transB=int(call.type != "FCTransposed"))
@@ -20,24 +18,24 @@ def fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value
 
 
 @lowers("MatMul", 2, axis_a=int, axis_b=int, trans_a=FLAG, trans_b=FLAG)
-def _matmul(g: Emitter, call: Call, a: Value, b: Value) -> Any:
+def _matmul(g: Emitter, call: Call, a: Value, b: Value) -> Value:
     a, b = g.matrix(a, call.get("axis_a", 1)), g.matrix(b, call.get("axis_b", 1))
     return g.MatMul(_flipped(g, a, call["trans_a"]), _flipped(g, b, call["trans_b"]))
 
 
 @lowers("BatchMatMul", 2, trans_a=FLAG, trans_b=FLAG, broadcast=FLAG)
-def _batch_matmul(g: Emitter, call: Call, a: Value, b: Value) -> Any:
+def _batch_matmul(g: Emitter, call: Call, a: Value, b: Value) -> Value:
     y = g.MatMul(_flipped(g, a, call["trans_a"]), _flipped(g, b, call["trans_b"]))
     return y if rank(y) else g.Reshape(y, [1])
 
 
-def _flipped(g: Emitter, x: Value, flag: int | None) -> Any:
+def _flipped(g: Emitter, x: Value, flag: int | None) -> Value:
     last = rank(x) - 1
     return g.Transpose(x, perm=[*range(last - 1), last, last - 1]) if flag and last else x
 
 
 @lowers("Softmax", axis=int)
-def softmax(g: Emitter, call: Call, x: Value) -> Any:
+def softmax(g: Emitter, call: Call, x: Value) -> Value:
     if (axis := positive(call.get("axis", 1), rank(x))) == rank(x) - 1:
         return g.Softmax(x, axis=-1)
     return g.reshape_like(g.Softmax(g.Flatten(x, axis=axis), axis=-1), x)
@@ -54,24 +52,24 @@ def softmax(g: Emitter, call: Call, x: Value) -> Any:
     spatial=(1,),
     num_batches=int,
 )
-def _batch_norm(g: Emitter, call: Call, x: Value, *statistics: Value) -> Any:
+def _batch_norm(g: Emitter, call: Call, x: Value, *statistics: Value) -> Value:
     epsilon = call.get("epsilon", 1e-5)
     return in_nchw(g, call, x, lambda x: g.BatchNormalization(x, *statistics, epsilon=epsilon))
 
 
 @lowers("InstanceNorm", 3, epsilon=float, order=ORDER, is_test=FLAG)
-def _instance_norm(g: Emitter, call: Call, x: Value, scale: Value, bias: Value) -> Any:
+def _instance_norm(g: Emitter, call: Call, x: Value, scale: Value, bias: Value) -> Value:
     epsilon = call.get("epsilon", 1e-5)
     return in_nchw(g, call, x, lambda x: g.InstanceNormalization(x, scale, bias, epsilon=epsilon))
 
 
 @lowers("PRelu", 2, order=ORDER)
-def _prelu(g: Emitter, call: Call, x: Value, slope: Value) -> Any:
+def _prelu(g: Emitter, call: Call, x: Value, slope: Value) -> Value:
     return g.PRelu(x, g.Reshape(slope, [-1] + [1] * (0 if call.is_nhwc else rank(x) - 2)))
 
 
 @lowers("LRN", 1, "size", size=int, alpha=float, beta=float, bias=float, order=ORDER)
-def _lrn(g: Emitter, call: Call, x: Value) -> Any:
+def _lrn(g: Emitter, call: Call, x: Value) -> Value | list[Value | None]:
     size, alpha, beta = call["size"], call.get("alpha", 0.0), call.get("beta", 0.0)
     if size < 1 or size % 2 == 0 or rank(x) != 4:
         raise UnsupportedError(f"size={size} on {rank(x)} axes, where an odd size on 4 converts")

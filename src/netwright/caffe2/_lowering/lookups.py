@@ -1,7 +1,5 @@
 """Operators that look rows up in a table."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
@@ -18,7 +16,7 @@ _UNITS = (
 
 
 @lowers("Gather BatchGather", 2, axis=int, wrap_indices=FLAG, match_outer=FLAG, dense_gradient=FLAG)
-def _gather(g: Emitter, call: Call, table: Value, indices: Value) -> Any:
+def _gather(g: Emitter, call: Call, table: Value, indices: Value) -> Value:
     axis = call.get("axis", int(call.type == "BatchGather"))
     if call["match_outer"] and axis > 0:
         positions = g.Unsqueeze(g.cast(indices, _INT64), [rank(indices)])
@@ -27,7 +25,7 @@ def _gather(g: Emitter, call: Call, table: Value, indices: Value) -> Any:
 
 
 @lowers("Fused8BitRowwiseQuantizedToFloat")
-def _unfuse(g: Emitter, call: Call, rows: Value) -> Any:
+def _unfuse(g: Emitter, call: Call, rows: Value) -> Value:
     """Each row is bytes, then a float32 scale and bias. ONNX cannot cast bits, so add them up."""
     if dtype(rows) != ir.DataType.UINT8:
         raise UnsupportedError("a fused table that is not uint8")
@@ -47,7 +45,7 @@ def _unfuse(g: Emitter, call: Call, rows: Value) -> Any:
     "SparseLengthsSumFused8BitRowwise SparseLengthsMeanFused8BitRowwise",
     3,
 )
-def _pooled(g: Emitter, call: Call, table: Value, indices: Value, lengths: Value) -> Any:
+def _pooled(g: Emitter, call: Call, table: Value, indices: Value, lengths: Value) -> Value:
     sums = _segment_sums(g, _rows(g, call, table, indices), lengths)
     if "Mean" not in call.type:
         return sums
@@ -59,19 +57,19 @@ def _pooled(g: Emitter, call: Call, table: Value, indices: Value, lengths: Value
 )
 def _weighted(
     g: Emitter, call: Call, table: Value, weights: Value, indices: Value, lengths: Value
-) -> Any:
+) -> Value:
     rows = _rows(g, call, table, indices)
     return _segment_sums(g, g.Mul(rows, g.unsqueeze(weights, 1, rank(rows) - 1)), lengths)
 
 
-def _rows(g: Emitter, call: Call, table: Value, indices: Value) -> Any:
+def _rows(g: Emitter, call: Call, table: Value, indices: Value) -> Value:
     if rank(indices) != 1:
         raise UnsupportedError(f"indices of {rank(indices)} axes, not one")
     rows = g.Gather(table, indices)
     return _unfuse(g, call, rows) if "Fused" in call.type else g.cast(rows, _FLOAT)
 
 
-def _segment_sums(g: Emitter, rows: Value, lengths: Value) -> Any:
+def _segment_sums(g: Emitter, rows: Value, lengths: Value) -> Value:
     if g.opset < _SCATTER_OPSET:
         raise UnsupportedError(f"opset {g.opset}, since it needs {_SCATTER_OPSET}")
     # A row's segment is the number of segments that end at or before it.

@@ -30,9 +30,9 @@ class Call:
     """One operator being converted. `call["name"]` is an argument, and None if it is absent."""
 
     type: str
-    inputs: Sequence[Any]
     arguments: Mapping[str, Any]
     wanted: Sequence[bool]  # for each output, whether anything needs it
+    engine: str = ""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
@@ -48,9 +48,10 @@ class Call:
         return bool(self["order"] == "NHWC")
 
 
-Lower = Callable[..., Any]
+Result = ir.Value | Quantised
+Lower = Callable[..., Result | Sequence[Result | None]]
 # An argument's kind: int, float or str; list for integers; object for any; or the values allowed.
-Kind = type | tuple[Any, ...]
+Kind = type | tuple[object, ...]
 _KIND_NAMES = {int: "an integer", float: "a float", str: "a string", list: "a list of integers"}
 
 
@@ -77,11 +78,15 @@ class Operator:
                     yield f"argument {name!r}"
             elif isinstance(kind, tuple):
                 if item.value not in kind:
-                    yield f"{name}={item.value!r:.40}, where {list(kind)} convert"
+                    yield f"{name}={item.value!r:.40}, where {_choices(kind)} convert"
             elif not (
                 item.type is ir.AttributeType.INTS if kind is list else isinstance(item.value, kind)
             ):
                 yield f"{name}={item.value!r:.40}, which is not {_KIND_NAMES[kind]}"
+
+
+def _choices(allowed: tuple[object, ...]) -> str:
+    return f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 10 else str(list(allowed))
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -100,6 +105,6 @@ def lowers(
     return register
 
 
-def in_nchw(g: Emitter, call: Call, x: ir.Value, apply: Callable[[ir.Value], ir.Value]) -> Any:
+def in_nchw(g: Emitter, call: Call, x: ir.Value, apply: Callable[[ir.Value], ir.Value]) -> ir.Value:
     """Apply an ONNX operator in the call's layout. ONNX Runtime cancels adjacent transposes."""
     return g.channels_last(apply(g.channels_first(x))) if call.is_nhwc else apply(x)

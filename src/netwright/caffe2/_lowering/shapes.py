@@ -1,7 +1,5 @@
 """Operators that only move elements."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
@@ -19,7 +17,7 @@ from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, lowers
 _END = 2**62
 
 
-def _integers(g: Emitter, call: Call, name: str, given: Value | None) -> Any:
+def _integers(g: Emitter, call: Call, name: str, given: Value | None) -> Value | np.ndarray:
     """Return an argument that may come as an input: an array if it is constant, else a value."""
     if (given is None) == (call[name] is None):
         raise UnsupportedError(f"{name} given twice, or not at all")
@@ -33,7 +31,9 @@ def _integers(g: Emitter, call: Call, name: str, given: Value | None) -> Any:
 
 
 @lowers("Reshape", (1, 2), shape=list)
-def reshape(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Any:
+def reshape(
+    g: Emitter, call: Call, x: Value, given: Value | None = None
+) -> Value | list[Value | None]:
     shape = _integers(g, call, "shape", given)
     y = g.Reshape(x, shape)
     if isinstance(shape, Value):
@@ -43,32 +43,32 @@ def reshape(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Any
 
 
 @lowers("Shape", axes=list)
-def _shape(g: Emitter, call: Call, x: Value) -> Any:
+def _shape(g: Emitter, call: Call, x: Value) -> Value:
     return g.Gather(g.Shape(x), call["axes"]) if call["axes"] else g.Shape(x)
 
 
 @lowers("Flatten", axis=int)
-def flatten(g: Emitter, call: Call, x: Value) -> Any:
+def flatten(g: Emitter, call: Call, x: Value) -> Value:
     return g.Flatten(x, axis=call.get("axis", 1))
 
 
 @lowers("FlattenToVec")
-def _flatten_to_vector(g: Emitter, call: Call, x: Value) -> Any:
+def _flatten_to_vector(g: Emitter, call: Call, x: Value) -> Value:
     return g.Reshape(x, [-1])
 
 
 @lowers("ExpandDims Squeeze", 1, "dims", dims=list)
-def _squeeze(g: Emitter, call: Call, x: Value) -> Any:
+def _squeeze(g: Emitter, call: Call, x: Value) -> Value:
     return (g.Squeeze if call.type == "Squeeze" else g.Unsqueeze)(x, sorted(set(call["dims"])))
 
 
 @lowers("Transpose", axes=list)
-def _transpose(g: Emitter, call: Call, x: Value) -> Any:
+def _transpose(g: Emitter, call: Call, x: Value) -> Value:
     return g.Transpose(x, perm=list(call["axes"] or reversed(range(rank(x))))) if rank(x) else x
 
 
 @lowers("NHWC2NCHW NCHW2NHWC")
-def _layout(g: Emitter, call: Call, x: Value) -> Any:
+def _layout(g: Emitter, call: Call, x: Value) -> Value:
     return g.channels_first(x) if call.type == "NHWC2NCHW" else g.channels_last(x)
 
 
@@ -81,7 +81,7 @@ def _axis(call: Call, count: int) -> tuple[int, bool]:
 
 
 @lowers("Concat DepthConcat", (1, 10_000), axis=int, order=ORDER, add_axis=FLAG)
-def concat(g: Emitter, call: Call, *inputs: Value) -> Any:
+def concat(g: Emitter, call: Call, *inputs: Value) -> Value | list[Value | None]:
     axis, is_new = _axis(call, rank(inputs[0]))
     parts = [g.Unsqueeze(x, [axis]) if is_new else x for x in inputs]
     sizes = None
@@ -92,7 +92,9 @@ def concat(g: Emitter, call: Call, *inputs: Value) -> Any:
 
 
 @lowers("Split DepthSplit", (1, 2), axis=int, order=ORDER, add_axis=FLAG, split=list)
-def _split(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Any:
+def _split(
+    g: Emitter, call: Call, x: Value, given: Value | None = None
+) -> Value | list[Value | None]:
     (axis, is_own), count = _axis(call, rank(x)), len(call.wanted)
     if given is not None or call["split"]:
         sizes = _integers(g, call, "split", given)
@@ -113,7 +115,7 @@ def _split(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Any:
 @lowers("Slice", (1, 3), starts=list, ends=list)
 def _slice(
     g: Emitter, call: Call, x: Value, starts: Value | None = None, ends: Value | None = None
-) -> Any:
+) -> Value:
     """A negative position counts from one past the end, so -1 is the end itself."""
     bounds: list[object] = []
     for bound in _integers(g, call, "starts", starts), _integers(g, call, "ends", ends):

@@ -55,12 +55,12 @@ def _axes(x: Value) -> int:
     return rank(x) - 2
 
 
-def _window(g: Emitter, call: Call, x: Value, kernel: list[int]) -> tuple[Value, dict[str, Any]]:
+def _window(g: Emitter, call: Call, x: Value, kernel: list[int]) -> tuple[Value, dict[str, object]]:
     """Return an NCHW input, cropped if need be, and the ONNX attributes of the window on it."""
     count, mode = len(kernel), call.get("legacy_pad", 0)
     strides, pads = _setting(call, "stride", count, 1), _setting(call, "pad", 2 * count, 0)
     dilations = _setting(call, "dilation", count, 1)
-    attributes: dict[str, Any] = {"kernel_shape": kernel, "strides": strides}
+    attributes: dict[str, object] = {"kernel_shape": kernel, "strides": strides}
     if max(dilations) > 1:
         if mode in (_SAME, _CAFFE) or "Pool" in call.type:
             raise UnsupportedError("dilation in a pool, or with that legacy_pad")
@@ -106,12 +106,12 @@ def _kernel(call: Call, x: Value, weight: Value) -> list[int]:
 
 
 @lowers("Conv Conv1D Conv2D Conv3D", (2, 3), **CONV)
-def _conv(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Any:
+def _conv(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Value:
     weight = g.channels_first(weight) if call.is_nhwc else weight
     return in_nchw(g, call, x, lambda x: convolve(g, call, x, weight, *bias))
 
 
-def convolve(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Any:
+def convolve(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Value:
     x, attributes = _window(g, call, x, _kernel(call, x, weight))
     channels, own, group = dims(x)[1], dims(weight)[1], call.get("group", 1)
     if channels and own and channels != own * group:
@@ -126,7 +126,7 @@ def convolve(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> A
     group=int,
     no_bias=FLAG,
 )
-def _conv_transpose(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Any:
+def _conv_transpose(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Value:
     weight = g.channels_first(weight) if call.is_nhwc else weight
     kernel, strides = _kernel(call, x, weight), _setting(call, "stride", 2, 1)
     pads, extra = _setting(call, "pad", 4, 0), _setting(call, "adj", 2, 0)
@@ -145,20 +145,20 @@ def _conv_transpose(g: Emitter, call: Call, x: Value, weight: Value, *bias: Valu
     " ".join(f"{kind}Pool{n}" for kind in ("Max", "Average") for n in ("", "1D", "2D", "3D")),
     **POOL,
 )
-def _pool(g: Emitter, call: Call, x: Value) -> Any:
+def _pool(g: Emitter, call: Call, x: Value) -> Value:
     return in_nchw(g, call, x, lambda x: pool(g, call, x, call.get("count_include_pad", 0)))
 
 
-def pool(g: Emitter, call: Call, x: Value, counts_pads: int) -> Any:
+def pool(g: Emitter, call: Call, x: Value, counts_pads: int) -> Value:
     kind, count = "MaxPool" if "Max" in call.type else "AveragePool", _axes(x)
     if call["global_pooling"]:
         if any(_setting(call, "pad", 2 * count, 0)) or call["legacy_pad"] == _SAME:
             raise UnsupportedError("global_pooling with padding")
-        return getattr(g, f"Global{kind}")(x)
+        return g.apply(f"Global{kind}", x)
     x, attributes = _window(g, call, x, _setting(call, "kernel", count, None))
     if kind == "AveragePool":
         attributes["count_include_pad"] = counts_pads
-    return getattr(g, kind)(x, **attributes)
+    return g.apply(kind, x, **attributes)
 
 
 @lowers(
@@ -169,7 +169,7 @@ def pool(g: Emitter, call: Call, x: Value, counts_pads: int) -> Any:
     value=float,
     kernel=int,
 )
-def _pad_image(g: Emitter, call: Call, x: Value) -> Any:
+def _pad_image(g: Emitter, call: Call, x: Value) -> Value:
     top, left, bottom, right = _setting(call, "pad", 4, 0)
     pads = (
         [0, top, left, 0, 0, bottom, right, 0]
@@ -180,7 +180,7 @@ def _pad_image(g: Emitter, call: Call, x: Value) -> Any:
 
 
 @lowers("ResizeNearest", (1, 2), height_scale=float, width_scale=float, order=ORDER)
-def _resize_nearest(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Any:
+def _resize_nearest(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Value:
     scales: Any = np.array([call.get(f"{side}_scale", 1.0) for side in ("height", "width")], "f4")
     if given is not None:
         scales = None if given.const_value is None else given.const_value.numpy()
@@ -205,7 +205,7 @@ def _resize_nearest(g: Emitter, call: Call, x: Value, given: Value | None = None
 
 
 @lowers("ChannelShuffle", group=int, order=ORDER, kernel=int)
-def _channel_shuffle(g: Emitter, call: Call, x: Value) -> Any:
+def _channel_shuffle(g: Emitter, call: Call, x: Value) -> Value:
     axis, group = rank(x) - 1 if call.is_nhwc else 1, call.get("group", 1)
     shape = g.Concat(g.sizes(x, 0, axis), [group, -1], g.sizes(x, axis + 1), axis=0)
     order = [*range(axis), axis + 1, axis, *range(axis + 2, rank(x) + 1)]
