@@ -1,5 +1,6 @@
 """Graph surgery beside onnx-graphsurgeon and onnx.utils.extract_model."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,8 @@ import netwright as nw
 from benchmarks.harness import interleave, peak_memory, publish
 
 PACKAGES = ["onnx", "onnx-ir", "onnx-graphsurgeon"]
-EDITS, LAYERS, WIDTH = 10_000, 10, 8000
+TOOLS = ["netwright", "graphsurgeon, data left on disk", "graphsurgeon, as `onnx.load` defaults"]
+EDITS, LAYERS, WIDTH = 10_000, 10, 5600
 
 
 def model(nodes, first, last, width, weights=()):
@@ -89,34 +91,55 @@ def write_large(folder):
 
 
 def edit_large(tool, folder):
-    source, target = folder / "large.onnx", folder / tool / "edited.onnx"
+    source, target = folder / "large.onnx", folder / "edited" / "edited.onnx"
     target.parent.mkdir()
     if tool == "netwright":
         net = nw.Net.load(source)
         net.reroute("t5", lambda op, x: op.Relu(x))
         net.cut(["t1"]).save(target)
     else:
-        graph = gs.import_onnx(onnx.load(source))
+        is_on_disk = tool == TOOLS[1]
+        graph = gs.import_onnx(onnx.load(source, load_external_data=not is_on_disk))
+        old, new = graph.tensors()["t5"], gs.Variable("t5_relu", np.float32)
+        old.outputs[0].inputs[0] = new
+        graph.nodes.append(gs.Node("Relu", inputs=[old], outputs=[new]))
         graph.inputs = [graph.tensors()["t1"].to_variable(np.float32, ["N", WIDTH])]
-        onnx.save(gs.export_onnx(graph.cleanup()), target, save_as_external_data=True)
+        result = gs.export_onnx(graph.cleanup().toposort())
+        onnx.save(result, target, save_as_external_data=not is_on_disk)
+        if is_on_disk:
+            shutil.copy(folder / "weights.bin", target.parent)
     print(peak_memory())
 
 
 def large(folder):
     write_large(folder)
-    rows = []
-    for tool in "netwright", "graphsurgeon":
-        command = [sys.executable, "-m", "benchmarks.graph", tool, folder]
-        rows.append({"tool": tool, "peak memory, MB": int(subprocess.check_output(command)) / 1e6})
-    # The saved net must compute what its layers do, and so must one edited in memory.
-    net, x = nw.Net.load(folder / "netwright" / "edited.onnx"), np.ones((1, WIDTH), np.float32)
-    for scale in 1, 2:
-        expected = x
-        net.set_weight("w9", net.weight("w9") * scale) if scale > 1 else None
-        for layer in range(1, LAYERS):
-            expected = (expected.clip(0) if layer == 5 else expected) @ net.weight(f"w{layer}")
-        np.testing.assert_allclose(net.run({"t1": x})[f"t{LAYERS}"], expected, atol=1e-3)
+    source, x = nw.Net.load(folder / "large.onnx"), np.ones((1, WIDTH), np.float32)
+    expected, rows = x, []
+    for layer in range(1, LAYERS):
+        expected = (expected.clip(0) if layer == 5 else expected) @ source.weight(f"w{layer}")
+    for tool in TOOLS:
+        peak = int(
+            subprocess.check_output([sys.executable, "-m", "benchmarks.graph", tool, folder])
+        )
+        (actual,) = nw.Net.load(folder / "edited" / "edited.onnx").run({"t1": x}).values()
+        np.testing.assert_allclose(actual, expected, atol=1e-3)
+        written = sum(file.stat().st_size for file in (folder / "edited").iterdir())
+        rows.append({"tool": tool, "peak memory, MB": peak / 1e6, "written, MB": written / 1e6})
+        shutil.rmtree(folder / "edited")
     return rows
+
+
+def publish_memory(folder):
+    publish(
+        "graph-2-memory",
+        title="Editing a 1.25 GB model",
+        method="""Load a model with external data, insert a Relu, cut off the first layer and save
+        to another folder, each in a new process with the same imports. The fair peer loads with
+        `load_external_data=False` and copies the data file, which still holds the layer that was
+        cut off.""",
+        rows=large(folder),
+        packages=PACKAGES,
+    )
 
 
 def main():
@@ -131,14 +154,7 @@ def main():
             rows=[reroutes(10_000), reroutes(100_000), cut(Path(folder))],
             packages=PACKAGES,
         )
-        publish(
-            "graph-2-memory",
-            title="Editing a 2.56 GB model",
-            method="""Load a model with external data, cut off its first layer (netwright also
-            reroutes a tensor) and save it to another folder, each in a new process.""",
-            rows=large(Path(folder)),
-            packages=PACKAGES,
-        )
+        publish_memory(Path(folder))
 
 
 if __name__ == "__main__":

@@ -103,7 +103,8 @@ def test_a_loop_that_does_not_end_on_made_up_inputs_is_stopped(monkeypatch):
     monkeypatch.setattr(agreement, "LOOP_SECONDS", 0.05)
     endless = nw.Net(
         proto("""g (float[1] x) => (float[1] y) <bool go = {1}> { y = Loop("", go, x) <body =
-        b (int64 i, bool c, float[1] v) => (bool d, float[1] w) { d = Identity(c) w = Neg(v) }> }""")
+        b (int64 i, bool c, float[1] v) => (bool d, float[1] w)
+        { d = Identity(c) w = Neg(v) }> }""")
     )
     with pytest.raises(GraphError, match="did not finish"):
         endless.set_shape("x", ["N"])

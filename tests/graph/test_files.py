@@ -187,3 +187,22 @@ def test_a_file_that_is_no_model_is_named(tmp_path, content):
     (tmp_path / "bad.onnx").write_bytes(content)
     with pytest.raises(GraphError, match=r"bad\.onnx: it is not an ONNX model"):
         nw.Net.load(tmp_path / "bad.onnx")
+
+
+@pytest.mark.soak
+def test_a_model_over_two_gibibytes_is_edited_and_run(tmp_path):
+    model = proto("g (int64[1] ids) => (float[1,1024] y) { r = Gather(table, ids) y = Add(r, b) }")
+    table = model.graph.initializer.add(
+        name="table", dims=[2**19 + 1, 1024], data_type=1, data_location=1
+    )
+    table.external_data.add(key="location", value="table.bin")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(1024, "f"), "b"))
+    with (tmp_path / "table.bin").open("wb") as file:
+        file.seek(2**31)
+        np.arange(1024, dtype="f").tofile(file)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    edited = nw.Net.load(tmp_path / "model.onnx")
+    edited.set_weight("b", np.ones(1024, "f"))
+    edited.save(tmp_path / "edited.onnx")
+    for result in edited, nw.Net.load(tmp_path / "edited.onnx"):
+        assert_array_equal(result.run({"ids": [2**19]})["y"][0], np.arange(1, 1025))

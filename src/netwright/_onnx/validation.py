@@ -111,7 +111,7 @@ def _recursion(proto: onnx.ModelProto) -> Iterator[str]:
 
 
 def _undefined(graph: Body, known: set[str]) -> Iterator[str]:
-    """Yield what a function reads too early. The main graph's nodes are sorted and checked later."""
+    """Yield what a function reads too early. `Index` sorts and checks the main graph."""
     for node in graph.node:
         yield from (name for name in node.input if name and name not in known)
         for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
