@@ -18,7 +18,7 @@ import torch._dynamo  # the first optimizer would import it in every process
 
 import netwright as nw
 from benchmarks.harness import publish
-from netwright.checkpoint import _run_state
+from netwright.checkpoint import _run_state, _shards  # noqa: F401  (the first save imports it)
 
 
 def train(folder: Path, stop: int, *, save: bool = False) -> int:
@@ -53,7 +53,7 @@ def forked(work: Callable[[], int], *, warm: bool = True) -> int:
         return int(result.read())
 
 
-def main(seconds: float = 120) -> None:
+def main(seconds: float = 80) -> None:
     with tempfile.TemporaryDirectory() as name:
         nw.save(torch.empty(0), Path(name, "empty"))  # imports what each trial would have to
         nw.load(Path(name, "empty"))

@@ -49,4 +49,14 @@ for name, wrapper in WRAPPERS.items():
     root = Path(sys.argv[1], name)
     train(root / "killed", wrapper, 5)
     assert train(root / "killed", wrapper, 8) == train(root / "whole", wrapper, 8), name
+
+# Adam's first step leaves equal weights where only the gradients' sizes differ.
+for is_resumed in False, True:
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.Adam([weight], eps=0)
+    with nw.Checkpointer(Path(sys.argv[1], "moments"), {"w": weight, "optimizer": optimizer}):
+        if not is_resumed:
+            weight.grad = torch.full((2,), 2.0 ** dist.get_rank())
+            optimizer.step()
+    assert round(10 * optimizer.state[weight]["exp_avg"][0].item()) == 2 ** dist.get_rank()
 dist.destroy_process_group()

@@ -31,7 +31,9 @@ class Advisor:
     """Looks at a run as it begins, and at its first two steps."""
 
     def __init__(self, state: RunState, rank: int) -> None:
-        self._steps = 2 if rank else 0
+        parts = (part for entry in state.entries.values() for part in entry.start.values())
+        has_loader = any(isinstance(part, torch.utils.data.DataLoader) for part in parts)
+        self._steps = 2 if rank or has_loader else 0
         self._yielded: list[tuple[weakref.ref[TorchIterator], int]] = []
         for message in () if rank else _omissions(state):
             warnings.warn(message, stacklevel=3)

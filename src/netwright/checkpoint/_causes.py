@@ -6,7 +6,7 @@ from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from netwright.checkpoint._advice import TORCH_LOADER
-from netwright.checkpoint._records import Fingerprints, Record, Variable
+from netwright.checkpoint._records import GENERATOR, Fingerprints, Record, Variable
 
 Trace = dict[int, list[Record]]  # by rank
 
@@ -113,9 +113,9 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
         )
     if "torch" in drawn or (at_start and "torch" in unseeded):
         drawn = ["torch", *(name for name in drawn if name != "torch")]
-    if "torch" not in drawn and (
-        generators := [n for n in variables if variables[n] == "generator"]
-    ):
+    generators = [name for name in at_start if a[0]["state"].get(name, "").startswith(GENERATOR)]
+    generators += [name for name, kind in variables.items() if kind == "generator"]
+    if generators and "torch" not in drawn:
         return f"The random number generator {_listed(generators)} is unseeded. Give it a seed."
     if drawn and ("torch" in drawn or not at_start):
         owners, calls = zip(*map(_SEEDS.__getitem__, drawn), strict=True)
@@ -126,11 +126,10 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
     held = a[0]["outside"].items()
     built = [n for n, v in held if n in variables and "#" in "".join(v["values"].values())]
     if early := at_start + built:
-        calls = tuple(_SEEDS[name][1] for name in unseeded)
         return (
             f"{_listed(early[:1])} differs before the first step, so it comes from an unseeded "
             "random number generator, the clock, or the order of a set or a folder. Seed or sort "
-            f"its source{': the script lacks ' if calls else ''}{' and '.join(calls)}."
+            "its source, such as with numpy.random.seed(0) and random.seed(0)."
         )
     return (
         "The two runs began alike, with the same seeds. That leaves a nondeterministic kernel: "
@@ -175,15 +174,15 @@ def of_divergence(runs: Runs, found: Difference) -> str:
         causes.insert(0, f"{TORCH_LOADER}, and put it in state.")
     if causes:
         return " ".join(causes[:2])
+    saved = next(record for record in first if record["step"] == killed)
+    if restart is not None and found.entry in _differing(saved["state"], restart["state"]):
+        return f"`{found.entry}` does not get its saved value back. Look at its load_state_dict."
     if counters := sorted(_plain(lost.get("counter", [])), key=lambda name: "." in name):
         return (
             f"A counter is kept in a plain variable, which starts afresh on a resume: "
             f"{_listed(counters)}. Count with checkpoints.steps, loader.batch_index and "
             "loader.epochs(n) in place of enumerate and range, or keep it in a dict in state."
         )
-    saved = next(record for record in first if record["step"] == killed)
-    if restart is not None and found.entry in _differing(saved["state"], restart["state"]):
-        return f"`{found.entry}` does not get its saved value back. Look at its load_state_dict."
     # What differs as soon as the script has started again is a cause, and the rest are effects.
     held = restart["outside"] if restart is not None else {}
     variables = sorted(_plain(lost.get("value", [])), key=lambda name: name not in held)

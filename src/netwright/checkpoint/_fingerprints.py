@@ -24,7 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from netwright.archive._internal import Snapshot
 from netwright.checkpoint import _modules, _optimizers, _rng, _tree
 from netwright.checkpoint._entries import dotted
-from netwright.checkpoint._records import Fingerprints, Variable
+from netwright.checkpoint._records import GENERATOR, Fingerprints, Variable
 from netwright.checkpoint._run_state import ATTRIBUTES, GRADIENTS, LAYOUT, RunState
 
 _SCALARS = NoneType, bool, int, float, str
@@ -74,7 +74,8 @@ def _fingerprint(value: object, *, sampled: bool = False) -> str:
         array = value.flat[:: value.size // _SAMPLED + 1] if sampled else value
         return _hash(array.tobytes(), value.shape, value.dtype)
     if not isinstance(value, torch.Tensor):
-        return f"#{Snapshot(_tree.storable(value)).digest():x}"
+        mark = GENERATOR if _tree.is_generator(value) else "#"
+        return f"{mark}{Snapshot(_tree.storable(value)).digest():x}"
     if nn.parameter.is_lazy(value) or value.is_meta:
         return "empty"
     tensor = getattr(value, "_local_tensor", value).detach()

@@ -4,7 +4,8 @@ from typing import TypedDict
 
 PLAN = "NETWRIGHT_CHECK"  # the environment variable that holds a `Plan` as JSON
 
-Fingerprints = dict[str, str]  # by dotted name: a short value as it is, or a hash
+Fingerprints = dict[str, str]  # by dotted name: a short value as it is, or "#" and a hash
+GENERATOR = "#rng:"  # begins the hash of a random number generator
 
 
 class Plan(TypedDict):

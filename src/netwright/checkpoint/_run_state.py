@@ -199,8 +199,12 @@ class RunState:
         return self.entries[name].root if name in self.entries else None
 
     def _sample(self, name: str) -> list[torch.Tensor]:
-        """Return a few values of each parameter, which show cheaply that ranks are no replicas."""
-        flat = (p.detach().flatten() for p in _parameters(self._root(name)) if _is_dense(p))
+        """Return a few values of each tensor, which show cheaply that ranks are no replicas."""
+        tensors = _parameters(root := self._root(name))
+        if isinstance(root, Optimizer):
+            states = [root.state[parameter] for parameter in tensors if parameter in root.state]
+            tensors += [value for _, value in _tree.walk(states) if isinstance(value, torch.Tensor)]
+        flat = (tensor.detach().flatten() for tensor in tensors if _is_dense(tensor))
         return [values[:: len(values) // 16 + 1].clone() for values in flat]
 
     def template(self, saved: Saved, name: str) -> Callable[[Keys], object]:
