@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -112,7 +113,7 @@ def timed(name: str, folder: Path) -> list[dict]:
             release_memory()
             Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
             before = peak_memory()
-            for _ in range(3):
+            for _ in range(2):
                 train(), saves[mode](), waits[mode]()
             memory[mode] = peak_memory() - before
 
@@ -121,11 +122,12 @@ def timed(name: str, folder: Path) -> list[dict]:
                 wait()
             if next(turns) == 0:
                 train()
+                time.sleep(0.02)  # torch's idle threads spin, which would slow the first rival only
 
         turns = itertools.cycle(range(len(saves)))
-        stalls = interleave(saves, before=prepare)
+        stalls = interleave(saves, before=prepare, rounds=5, warmup=0)
         whole = {mode: lambda mode=mode: (saves[mode](), waits[mode]()) for mode in saves}
-        durable = interleave(whole, before=prepare)
+        durable = interleave(whole, before=prepare, rounds=3, warmup=0)
         sizes = {
             mode: max((folder / f"{mode} run").iterdir()).stat().st_size
             for mode in ("incremental", "full")
@@ -137,7 +139,7 @@ def timed(name: str, folder: Path) -> list[dict]:
         return lambda: run.__enter__()._open.close()  # and leave without saving
 
     restores = {"incremental": restore("longest"), "full": restore("full")}
-    restored = interleave(restores, rounds=7, before=release_memory)
+    restored = interleave(restores, rounds=5, before=release_memory)
     return [
         {
             "Run": f"{name}: {mode}",

@@ -68,15 +68,26 @@ def test_convert_goes_both_ways(cli, path, tmp_path):
 
 
 def test_a_pickle_may_hold_the_plain_types_that_archives_keep(path):
-    # torch.save drops a time's fold, and its reader has no opcode for a huge int.
-    unread = ("fold=1", "title", "StringDType")
+    unread = "title", "StringDType"  # nor has torch's reader an opcode for a huge int
     values = [v for v in VALUES if type(v) is not int and not any(u in repr(v) for u in unread)]
     nested = collections.defaultdict(list, a=collections.deque([(np.eye(2, 3).T,)]))
-    state = {"values": values, "args": argparse.Namespace(nested=nested), "v": torch.__version__}
-    torch.save(state, path)
-    for found, expected in zip(read_pickle(str(path))["values"], values, strict=True):
-        assert_same(found, expected)
-    assert_same(read_pickle(str(path))["args"].nested, nested)
+    torch.save([*values, argparse.Namespace(nested=nested), torch.__version__], path)
+    assert_same(read_pickle(str(path)), torch.load(path, weights_only=False))
+
+
+def test_a_pickle_may_hold_random_number_generators(path):
+    generators = [np.random.default_rng(1), np.random.RandomState(2), torch.Generator()]
+    generators += [np.random.Generator(np.random.MT19937(3))]
+    torch.save(generators, path)
+    for found, own in zip(read_pickle(str(path)), generators, strict=True):
+        draws = [g.get_state() if type(g) is torch.Generator else g.random(3) for g in (found, own)]
+        assert_same(*draws)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_named(cli, path):
+    torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(path)
+    assert "is a TorchScript module" in cli("verify", path, status=1).stderr
 
 
 class Reduced:

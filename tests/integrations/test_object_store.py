@@ -131,6 +131,22 @@ def test_an_outage_prunes_nothing(store, bucket):
     assert nw.load(f"{url}/step-000000001.safetensors", key="state") == {"count": 1}
 
 
+def test_a_chain_is_written_rebased_and_pruned_in_the_store(store, bucket):
+    url, table = f"{bucket}/run[1]", torch.zeros(1000, 16)
+    nw.save(0, other := f"{bucket}/run1/step-000000001.safetensors")
+    for stop in 3, 7:
+        with nw.Checkpointer(url, {"t": table.zero_()}, every=1, incremental=True) as checkpoints:
+            while checkpoints.steps < stop:
+                table[checkpoints.steps * 100 :][:250] += 1
+                checkpoints.step()
+    assert torch.equal(nw.load(url, key="t"), table)
+    assert table.sum() == 7 * 250 * 16
+    sizes = [item["size"] for item in store.files.ls(url, detail=True)]
+    assert len(sizes) < 7
+    assert sizes[0] > table.nbytes > 2 * sizes[-1]
+    assert nw.load(other) == 0
+
+
 def test_shards_go_to_the_store_and_come_back_on_one_rank(store, bucket, tmp_path):
     script = tmp_path / "run.py"
     script.write_text(

@@ -6,6 +6,7 @@ file still reaches the reader that can explain the damage.
 
 import os
 import re
+import zipfile
 from pathlib import Path
 from typing import Literal
 
@@ -62,6 +63,15 @@ def kind_of_head(head: bytes, suffix: str = "") -> Kind | None:
         return "pickle"
     # ONNX opens with its IR version, and a NetDef has no number in its first field.
     return "onnx" if head.startswith(b"\x08") and suffix != ARCHIVE_SUFFIX else None
+
+
+def is_torchscript(path: StrPath) -> bool:
+    """Tell a "pickle" of `torch.jit.save`, which holds a program, from one of `torch.save`."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return False
 
 
 def step_name(step: int) -> str:

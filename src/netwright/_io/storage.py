@@ -132,7 +132,8 @@ def listing(folder: str) -> dict[str, Listed]:
         with local(folder, "read"), os.scandir(folder or ".") as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
-                    status = entry.stat()
+                    is_followed = entry.is_symlink() and os.path.exists(entry)
+                    status = entry.stat(follow_symlinks=is_followed)
                     found[entry.name] = Listed(entry.is_dir(), status.st_size, status.st_mtime)
         return found
     with remote(folder, "read") as (filesystem, key):

@@ -16,6 +16,7 @@ import numpy as np
 import xxhash
 
 from netwright.archive._chain import Chain
+from netwright.archive._container import in_threads
 from netwright.archive._encode import Snapshot
 from netwright.archive._layout import Block
 from netwright.archive._link import as_rows
@@ -23,7 +24,7 @@ from netwright.archive._link import as_rows
 _SMALLEST_PATCHED = 4096  # bytes; a smaller entry is written whole
 _SMALLEST_THREADED = 1 << 18
 _NARROWEST_ROW = 32  # bytes, where a tensor has axes to join
-_SLAB = 2 << 20  # compared at a time
+_SLAB = 8 << 20  # compared at a time
 _SAMPLED = 32  # rows
 _SPREAD = np.arange(1, _SAMPLED + 1) * (math.sqrt(5) - 1) / 2 % 1  # in step with no regular pattern
 
@@ -93,12 +94,12 @@ class Staging:
     def take(self, snapshot: Snapshot) -> Changes:
         """Copy a snapshot's bytes, and make it refer to the copy. Compare if `holds` is set."""
         changes, self.holds = Changes(self.holds), None
-        blocks, compared = snapshot.blocks, []
+        blocks, copied, compared = snapshot.blocks, [], []
         fresh = self._allocate(blocks)
         for block in blocks:
             copy = self._copies[block.name]
             if changes.since is None or block.name in fresh:
-                _fill(copy.memory, block.chunks())
+                copied.append((block, block.size * block.is_at_hand))
                 copy.is_at_rest, changes.rows[block.name] = False, None
             elif block.size < _SMALLEST_PATCHED:
                 before = bytes(copy.memory)
@@ -107,6 +108,7 @@ class Staging:
                     changes.rows[block.name] = None
             else:
                 compared.append(block)
+        in_threads(lambda block: _fill(self._copies[block.name].memory, block.chunks()), copied)
         self._compare(compared, changes)
         blocks[:] = [
             b._replace(chunks=[self._copies[b.name].memory].copy, is_at_hand=True) for b in blocks
@@ -157,7 +159,7 @@ class Staging:
                 width, own = row_width(block), self._copies[block.name].memory
                 found[block.name], start = [], 0
                 for chunk in whole_rows(block.chunks(), width):
-                    step = max(1, 2 * _SLAB // width) * width
+                    step = max(1, _SLAB // width) * width
                     work = partial(_update, chunk, own[start:], start // width, width, step)
                     is_large = len(chunk) >= _SMALLEST_THREADED
                     results = (pool.map if is_large else map)(work, range(0, len(chunk), step))
@@ -180,7 +182,10 @@ class Staging:
 
 def _fill(memory: memoryview, chunks: Iterable[memoryview]) -> None:
     for chunk in chunks:
-        memory[: len(chunk)] = chunk
+        if len(chunk) < _SMALLEST_THREADED:
+            memory[: len(chunk)] = chunk
+        else:  # NumPy lets other threads run meanwhile
+            np.frombuffer(memory, np.uint8)[: len(chunk)] = np.frombuffer(chunk, np.uint8)
         memory = memory[len(chunk) :]
 
 
@@ -202,7 +207,7 @@ def _update(
     new = new[start : start + step]
     own, first = own[start : start + len(new)], first + start // width
     if _all_differ(new, own, width):
-        np.copyto(np.frombuffer(own, np.uint8), np.frombuffer(new, np.uint8))
+        _fill(own, [new])
         return range(first, first + len(new) // width)
     rows = _differing(new, own, width)
     as_rows(own, width)[rows] = as_rows(new, width)[rows]
@@ -228,7 +233,7 @@ def _sample(count: int) -> np.ndarray:
 def _differing(a: memoryview, b: memoryview, width: int) -> np.ndarray:
     first, second = _words(a, width), _words(b, width)
     differs = first != second
-    if np.count_nonzero(differs) > differs.size // 8:
+    if np.count_nonzero(differs) > differs.size // 32:
         return np.flatnonzero(differs.any(1))
     rows = np.flatnonzero(differs) // first.shape[1]
     return rows.compress(np.diff(rows, prepend=-1) != 0)

@@ -23,6 +23,12 @@ import numpy as np
 
 from netwright._extras import needs_extra
 from netwright.archive._dtypes import Dtype, from_spec, ml_dtypes
+from netwright.archive._numpy_types import (
+    BIT_GENERATORS,
+    build_random_state,
+    build_seed_sequence,
+    with_state,
+)
 from netwright.archive._registry import qualified
 from netwright.errors import ArchiveError
 
@@ -55,19 +61,51 @@ class _Dtype:
             self.dtype = self.dtype.newbyteorder(order)
 
 
-class _Array:
-    """Takes what pickle says of an array."""
+class _StandIn:
+    """Takes what pickle says of one of NumPy's objects, and makes its `value` safely."""
 
     def __init__(self, *_: object) -> None:
-        self.array = np.empty(0)
+        self.value: object = None
 
+
+class _Array(_StandIn):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, described, is_fortran, data = state
         if described.dtype.kind == "O":
-            self.array = np.fromiter(data, object, len(data)).reshape(shape)
+            self.value = np.fromiter(data, object, len(data)).reshape(shape)
         else:
             flat = np.frombuffer(bytearray(data + b""), described.dtype)  # refuses object fields
-            self.array = flat.reshape(shape, order="F" if is_fortran else "C")
+            self.value = flat.reshape(shape, order="F" if is_fortran else "C")
+
+
+class _Seed(_StandIn):
+    def __setstate__(self, state: tuple[object, ...]) -> None:
+        names = "entropy", "n_children_spawned", "pool", "pool_size", "spawn_key"
+        fields = {name: _plain(item) for name, item in zip(names, state, strict=False)}
+        self.value = build_seed_sequence({k: v for k, v in fields.items() if k != "pool"})
+
+
+class _Bits(_StandIn):
+    def __setstate__(self, state: object) -> None:
+        own, seed = state if isinstance(state, tuple) else (state, None)
+        self.value = with_state(_plain(own), _plain(seed) or 0)
+
+
+class _Generator(_StandIn):
+    def __init__(self, bits: object = None, *_: object) -> None:
+        self.value = np.random.Generator(_plain(bits)) if isinstance(bits, _Bits) else None
+
+    def __setstate__(self, state: object) -> None:  # before NumPy 2
+        self.value = np.random.Generator(with_state(_plain(state)))
+
+
+class _RandomState(_StandIn):
+    def __setstate__(self, state: object) -> None:
+        self.value = build_random_state(_plain(state))
+
+
+def _plain(value: object) -> Any:
+    return _Rebuilder().finished(value)
 
 
 def _scalar(described: _Dtype, data: bytes) -> object:
@@ -111,7 +149,7 @@ class _Rebuilder:
         if id(value) in self._done:
             return self._done[id(value)][1]
         result = value.dtype if isinstance(value, _Dtype) else value
-        result = value.array if isinstance(value, _Array) else result
+        result = value.value if isinstance(value, _StandIn) else result
         self._done[id(value)] = value, result
         if isinstance(value, dict):
             for key, item in value.items():
@@ -142,6 +180,8 @@ def _allowed(rebuilder: _Rebuilder) -> dict[str, object]:
     for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
         allowed |= {f"{module}._reconstruct": _Array, f"{module}.scalar": _scalar}
     allowed |= {f"ml_dtypes.{name}": name for name in ml_dtypes()}
+    for cls in *BIT_GENERATORS.values(), np.random.SeedSequence:  # only ever an argument
+        allowed[qualified(cls)] = cls.__name__
     numbers = (cls for cls in np.sctypeDict.values() if issubclass(cls, np.number | np.bool_))
     return (
         allowed
@@ -149,6 +189,10 @@ def _allowed(rebuilder: _Rebuilder) -> dict[str, object]:
         | {
             "numpy.ndarray": _Array,
             "numpy.dtype": _Dtype,
+            "numpy.random._pickle.__bit_generator_ctor": _Bits,
+            "numpy.random._pickle.__generator_ctor": _Generator,
+            "numpy.random._pickle.__randomstate_ctor": _RandomState,
+            "numpy.random.bit_generator.__pyx_unpickle_SeedSequence": _Seed,
             "fractions.Fraction": _fraction,
             "collections.defaultdict": rebuilder.defaultdict,
             "collections.deque": rebuilder.deque,

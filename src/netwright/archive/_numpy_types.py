@@ -11,7 +11,7 @@ from netwright.archive._memory import View, is_shape
 from netwright.archive._registry import BY_CLASS, Branch, Unsavable, add, add_record, add_text
 
 ARRAY = "numpy.ndarray"
-_BIT_GENERATORS: dict[str, type] = {
+BIT_GENERATORS: dict[str, type] = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
 
@@ -69,24 +69,24 @@ def _build_scalar(spec: object, value: object) -> object:
     return np.array(value, dtype).reshape(())[()]
 
 
-def _with_state(state: dict[str, Any], seed: object = 0) -> np.random.BitGenerator:
+def with_state(state: dict[str, Any], seed: object = 0) -> np.random.BitGenerator:
     name = state["bit_generator"]
     # NumPy takes these positions on trust, and would read outside its buffers.
     positions = state["state"].get("pos", 0), state.get("buffer_pos", 0)
     if not (0 <= positions[0] <= 624 and 0 <= positions[1] <= 4):
         raise ValueError(f"{name} cannot stand at position {max(positions, key=abs)}")
-    generator: np.random.BitGenerator = _BIT_GENERATORS[name](seed)
+    generator: np.random.BitGenerator = BIT_GENERATORS[name](seed)
     generator.state = state
     return generator
 
 
-def _build_random_state(state: dict[str, Any]) -> np.random.RandomState:
-    generator = np.random.RandomState(_with_state(state))
+def build_random_state(state: dict[str, Any]) -> np.random.RandomState:
+    generator = np.random.RandomState(with_state(state))
     generator.set_state(state)
     return generator
 
 
-def _build_seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
+def build_seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
     if state["pool_size"] > 1024:
         raise ValueError(f"a pool of {state['pool_size']:,} words is too large")
     for words in state["entropy"], state["spawn_key"]:  # NumPy splits them in quadratic time
@@ -97,7 +97,7 @@ def _build_seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
 
 def _split_random_state(generator: np.random.RandomState) -> list[object]:
     state = generator.get_state(legacy=False)
-    if state["bit_generator"] not in _BIT_GENERATORS:
+    if state["bit_generator"] not in BIT_GENERATORS:
         raise Unsavable(f"{state['bit_generator']} is not NumPy's own. Save its state instead.")
     return [state]
 
@@ -143,10 +143,10 @@ add(
     Branch(
         name="numpy.BitGenerator",
         split=lambda generator: (generator.state, generator.seed_seq),
-        build=lambda items: _with_state(items[0], items[1] or 0),
+        build=lambda items: with_state(items[0], items[1] or 0),
     ),
-    *_BIT_GENERATORS.values(),
+    *BIT_GENERATORS.values(),
 )
-add_record("numpy.SeedSequence", np.random.SeedSequence, lambda s: [s.state], _build_seed_sequence)
+add_record("numpy.SeedSequence", np.random.SeedSequence, lambda s: [s.state], build_seed_sequence)
 add_record("numpy.Generator", np.random.Generator, lambda g: [g.bit_generator], np.random.Generator)
-add_record("numpy.RandomState", np.random.RandomState, _split_random_state, _build_random_state)
+add_record("numpy.RandomState", np.random.RandomState, _split_random_state, build_random_state)

@@ -40,27 +40,30 @@ class Part(NamedTuple):
 
     snapshot: Snapshot
     changes: Changes | None
+    headers: "Headers"
 
 
 class Headers:
-    """The headers of a directory's files, each read once. No file is held open."""
+    """The headers of the newest chain's files, each read once. No file is held open."""
 
     def __init__(self) -> None:
         self._links: dict[str, Link] = {}
 
-    def link(self, path: str) -> Link:
+    def chain(self, path: str) -> Chain:
+        """Open a chain, and forget whatever is not in it."""
+        chain = Chain(path, self._link)
+        self._links = {link.path: link for link in chain.links}
+        return chain
+
+    def forget(self, path: str) -> None:
+        """Call it when a file is rewritten, which a store would not tell."""
+        self._links.pop(path, None)
+
+    def _link(self, path: str) -> Link:
         link = self._links.get(path)
         if link is None or not link.file.is_current():
-            link = self._links[path] = Link(path)
-            link.file.close()
+            (link := Link(path)).file.close()
         return link
-
-    def forget(self, checkpoint: str) -> None:
-        """Call it with the path of a checkpoint that was replaced or removed."""
-        for path in [
-            path for path in self._links if path.startswith(checkpoint.partition("::")[0])
-        ]:
-            del self._links[path]
 
 
 class Increment:
@@ -68,7 +71,6 @@ class Increment:
 
     Args:
         directory: The run's directory.
-        headers: What this rank has read of it.
         group: The ranks.
         name: The checkpoint to write.
         parts: This rank's files: under "archive" the single file or the index, and its "shard".
@@ -79,7 +81,6 @@ class Increment:
     def __init__(
         self,
         directory: Directory,
-        headers: Headers,
         group: Group,
         name: str,
         parts: Mapping[str, Part],
@@ -87,7 +88,7 @@ class Increment:
         is_sharded: bool,
         keep: int | None,
     ) -> None:
-        self._directory, self._headers, self._group = directory, headers, group
+        self._directory, self._parts, self._group = directory, parts, group
         self._names: list[str] = []  # of the checkpoints in the earlier chain
         self._drafts = {role: Draft(part.snapshot, None) for role, part in parts.items()}
         self._files: dict[str, list[str]] = {}  # by role, this rank's files in that chain
@@ -97,7 +98,7 @@ class Increment:
             return
         files = {"archive": f"{kept[0]}/{INDEX}" if is_sharded else kept[0]}
         files |= {"shard": f"{kept[0]}/{shards[group.rank]}"} if shards else {}
-        found = group.each(partial(self._draft, parts, files))
+        found = group.each(partial(self._draft, files))
         self._names = [
             file.partition("/")[0] for file in group.first(lambda: self._files["archive"])
         ]
@@ -124,19 +125,23 @@ class Increment:
         base = files[depth] if depth is not None and depth < len(files) else ""
         return self._drafts[role].write(path, depth, base)
 
-    def rebase(self) -> None:
-        """Rewrite an earlier checkpoint in full, if the plan says so. Its index comes last."""
+    def rebase(self) -> str | None:
+        """Rewrite an earlier checkpoint in full if the plan says so, and return its name."""
         if (depth := self._plan.rebase) is None:
-            return
-        self._headers.forget(path := self._directory.path(self._names[depth]))
-        size = 0
-        for role in "shard", "archive":
-            # A file that ends its own chain stands alone already.
-            files = self._files.get(role, [])[:-1][depth : depth + 1]
-            paths = map(self._directory.path, files)
-            size += sum(self._group.each(partial(sum, map(make_standalone, paths))))
+            return None
+
+        def rewrite(role: str) -> int:
+            if depth + 1 >= len(self._files.get(role, [])):  # it stands alone already
+                return 0
+            self._parts[role].headers.forget(path := self._directory.path(self._files[role][depth]))
+            return make_standalone(path)
+
+        # The index comes last, since pruning goes by what it names.
+        size = sum(sum(self._group.each(partial(rewrite, role))) for role in ("shard", "archive"))
         if not self._group.rank:
+            path = self._directory.path(self._names[depth])
             _log.info("rewrote %s in full (%d bytes), to shorten its chain", path, size)
+        return self._names[depth]
 
     def _earlier(self, name: str, is_sharded: bool) -> tuple[list[str], list[str]]:
         """Return the checkpoints and the newest one's shards, if that has the same parts."""
@@ -151,9 +156,9 @@ class Increment:
             return [], []
         return [*stored], shards
 
-    def _draft(self, parts: Mapping[str, Part], files: Mapping[str, str]) -> "_Found":
-        for role, (snapshot, changes) in parts.items():
-            chain = Chain(self._directory.path(files[role]), self._headers.link)
+    def _draft(self, files: Mapping[str, str]) -> "_Found":
+        for role, (snapshot, changes, headers) in self._parts.items():
+            chain = headers.chain(self._directory.path(files[role]))
             self._drafts[role] = Draft(snapshot, chain, changes)
             self._files[role] = [files[role], *(link.base for link in chain.links if link.base)]
         drafts = self._drafts.values()

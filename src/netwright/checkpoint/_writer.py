@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from netwright._io.kinds import INDEX, step_of
-from netwright.archive._internal import NON_FINITE, Chain, Staging, base_of, shard_name
+from netwright.archive._internal import NON_FINITE, Staging, base_of, header_of, shard_name
 from netwright.checkpoint import _finite
 from netwright.checkpoint._contents import Contents
 from netwright.checkpoint._directory import Directory
@@ -46,7 +46,8 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "netwright-checkpoint")
         self._writing: Future[None] | None = None
         self._staging = {"archive": Staging(), "shard": Staging()}
-        self._headers = Headers()
+        self._headers = {"archive": Headers(), "shard": Headers()}
+        self._stored: dict[str, Stored] = {}  # what pruning has read of each checkpoint
         self._masks: set[str] = set()
         self._was_finite: bool | None = None
         self._warnings: list[str] = []
@@ -70,7 +71,9 @@ class Writer:
             save.weights[role] = _finite.weights_in(snapshot, known, self._masks)
             staging = self._staging[role]
             is_staged = meanwhile or (self._incremental and save.is_step and staging)
-            save.parts[role] = Part(snapshot, staging.take(snapshot) if is_staged else None)
+            save.parts[role] = Part(
+                snapshot, staging.take(snapshot) if is_staged else None, self._headers[role]
+            )
             snapshot.owners.clear()  # or the write would keep the last step's gradients alive
         self._writing = self._thread.submit(self._write, save)
 
@@ -101,7 +104,6 @@ class Writer:
             try:
                 increment = Increment(
                     directory,
-                    self._headers,
                     group,
                     save.name,
                     save.parts,
@@ -113,7 +115,7 @@ class Writer:
         archive = self._store(save, increment)
         if increment is not None:
             try:
-                increment.rebase()
+                self._stored.pop(increment.rebase() or "", None)
             except UNREADABLE as error:
                 self._warn(f"{error} {save.name} is written again in full, and does not need it.")
                 archive = self._store(save, None)
@@ -123,7 +125,7 @@ class Writer:
             self._was_finite = culprit is None
 
     def _first_non_finite(self, save: _Save) -> str | None:
-        for role, (snapshot, changes) in save.parts.items():
+        for role, (snapshot, changes, _) in save.parts.items():
             weights = save.weights[role]
             if self._was_finite and changes is not None and changes.since is not None:
                 weights = {name: weights[name] for name in weights.keys() & changes.rows.keys()}
@@ -137,11 +139,12 @@ class Writer:
 
         def write(role: str, file: str) -> int:
             path, part = directory.path(file), save.parts[role]
+            part.headers.forget(path)
             return increment.write(role, path) if increment else part.snapshot.write(path)
 
         folder = group.first(lambda: directory.stage(name, sharded=save.is_sharded))
         shards = [shard_name(rank, save.token) for rank in range(group.size * save.is_sharded)]
-        self._headers.forget(directory.path(name))
+        self._stored.pop(name, None)
         size = (
             sum(group.each(lambda: write("shard", f"{folder}/{shards[group.rank]}")))
             if shards
@@ -170,14 +173,17 @@ class Writer:
             if self._incremental and part.changes is not None:
                 path = self._directory.path(shard if role == "shard" else archive)
                 with suppress(*UNREADABLE):  # the next save will meet it again, and say so
-                    self._staging[role].written(Chain(path, self._headers.link))
+                    self._staging[role].written(part.headers.chain(path))
 
     def _prune(self, name: str, culprit: str | None) -> None:
         is_news = culprit is not None and self._was_finite is not False
         if self._retention.keep is None and not is_news:
             return
-        listed = self._directory.checkpoints().items()
-        stored = [self._stored(other, is_folder=item.is_folder) for other, item in listed]
+        self._stored = {
+            other: self._stored.get(other) or self._describe(other, is_folder=item.is_folder)
+            for other, item in self._directory.checkpoints().items()
+        }
+        stored = [*self._stored.values()]
         if is_news:
             good = newest_finite(stored)
             self._warn(
@@ -191,15 +197,12 @@ class Writer:
             )
         for doomed in self._retention.prunable(stored):
             self._directory.remove(doomed)
-            self._headers.forget(path := self._directory.path(doomed))
-            _log.info("pruned %s", path)
+            _log.info("pruned %s", self._directory.path(doomed))
 
-    def _stored(self, name: str, *, is_folder: bool) -> Stored:
+    def _describe(self, name: str, *, is_folder: bool) -> Stored:
         step = step_of(name) or 0
         try:
-            link = self._headers.link(
-                self._directory.path(f"{name}/{INDEX}" if is_folder else name)
-            )
+            link = header_of(self._directory.place, name, is_folder=is_folder)
         except UNREADABLE:
             return Stored(name, step, None, is_finite=False)
         return Stored(name, step, base_of(link), NON_FINITE not in link.metadata)

@@ -17,6 +17,12 @@ def kind_of(path: Path) -> Kind:
     """Tell what a path holds, and refuse what no command reads."""
     if (kind := kinds.kind_of(path)) in ("folder", "unknown", "npz"):
         raise FileError(f"{path} is {DESCRIPTIONS[kind]}. Check the path.")
+    if kind == "pickle" and kinds.is_torchscript(path):
+        raise FileError(
+            f"{path} is a TorchScript module, and loading it runs its code. If you trust it, open "
+            "it in Python with torch.jit.load, and pass the module to nw.export or its "
+            "state_dict() to nw.save."
+        )
     return kind
 
 
