@@ -26,6 +26,10 @@ COMMANDS = {
     "cut": "cut IN --to a -o OUT",
     "split-init": "split-init IN -o OUT",
     "complete": "complete IN IN -o OUT",
+    "join": "join IN IN -o OUT",
+    "set-shape": "set-shape IN --shape x=4,64 -o OUT",
+    "to-opset": "to-opset IN --opset 21 -o OUT",
+    "metadata": "metadata IN --set author=me -o OUT",
 }
 WRITING = [name for name, line in COMMANDS.items() if "OUT" in line]
 
@@ -66,7 +70,8 @@ def invoke(name, source, output):
 
 def test_every_command_is_covered(cli):
     listed = cli("--help").stdout.partition("Commands:")[2]
-    assert {line.split()[0] for line in listed.strip().splitlines()} == set(COMMANDS)
+    names = {line.split()[0] for line in listed.strip().splitlines()}
+    assert names == {*COMMANDS, "check"}  # which takes no file
 
 
 @pytest.mark.parametrize("case", BAD_INPUTS)
