@@ -25,6 +25,7 @@ DIRECTLY_BELOW = {
     "cli": {"integrations", "embedding"},
 }
 OPEN_TO_ALL = {"errors", "_extras", "_warmup", "_wording"}
+TOP = "the top level"  # it loads each package on first use, which keeps --help quick
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in SOURCE.rglob("*.py")
@@ -45,7 +46,7 @@ def imports(module):
             for alias in node.names:
                 top, _, name = (prefix + alias.name).partition(".")
                 if top == "netwright" and name != "__version__":
-                    yield name if name in MODULES else name.rpartition(".")[0] or "the top level"
+                    yield name if name in MODULES else name.rpartition(".")[0] or TOP
 
 
 def test_every_package_has_a_place_in_the_order():
@@ -54,7 +55,7 @@ def test_every_package_has_a_place_in_the_order():
 
 @pytest.mark.parametrize("package", DIRECTLY_BELOW)
 def test_imports_go_one_way_and_through_doors(package):
-    allowed = set(OPEN_TO_ALL)
+    allowed = OPEN_TO_ALL | ({TOP} if package == "cli" else set())
     for other in below(package):
         is_open = other in (package, "_io", "_onnx")
         allowed |= {name for name in MODULES if is_open and name.partition(".")[0] == other}
@@ -67,7 +68,7 @@ def test_imports_go_one_way_and_through_doors(package):
 
 def test_no_imports_form_a_circle():
     graph = {module: set(imports(module)) for module in MODULES}
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == {*MODULES, TOP}
 
 
 @pytest.mark.parametrize("door", [name for name in MODULES if name.endswith("._internal")])
@@ -90,7 +91,7 @@ def test_every_name_imports_without_what_only_posix_has():
     """Dependencies load first: they have their own builds for other systems."""
     names = python(
         "import mmap, os, signal, sys\n"
-        "import numba, onnx_ir, onnxruntime, torch, torch._dynamo, torch.distributed.checkpoint\n"
+        "import numba, onnx_ir, onnxruntime, psutil, torch._dynamo, torch.distributed.checkpoint\n"
         "sys.modules.update(dict.fromkeys(['fcntl', 'resource', 'pwd', 'termios', 'triton']))\n"
         "for module, prefixes in [\n"
         "    (os, ('fork', 'register_at_fork', 'pread', 'pwrite', 'readv', 'writev', 'posix_',\n"
