@@ -26,7 +26,7 @@ COMMANDS = {
     "cut": "cut IN --to a -o OUT",
     "split-init": "split-init IN -o OUT",
     "complete": "complete IN IN -o OUT",
-    "join": "join IN IN -o OUT",
+    "join": "join IN IN --connect x=x -o OUT",
     "set-shape": "set-shape IN --shape x=4,64 -o OUT",
     "to-opset": "to-opset IN --opset 21 -o OUT",
     "metadata": "metadata IN --set author=me -o OUT",
