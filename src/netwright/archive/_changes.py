@@ -4,20 +4,16 @@ Only bytes are looked at, so a change counts however it was made. Rows are compa
 entry as a whole may be taken as unchanged by its 64-bit checksum.
 """
 
-import itertools
 import math
-import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import xxhash
 
 from netwright.archive._chain import Chain
 from netwright.archive._container import in_threads
-from netwright.archive._encode import Snapshot
+from netwright.archive._encode import Snapshot, collector_paused
 from netwright.archive._layout import Block
 from netwright.archive._link import as_rows
 
@@ -26,7 +22,9 @@ _SMALLEST_THREADED = 1 << 18
 _NARROWEST_ROW = 32  # bytes, where a tensor has axes to join
 _SLAB = 8 << 20  # compared at a time
 _SAMPLED = 32  # rows
-_SPREAD = np.arange(1, _SAMPLED + 1) * (math.sqrt(5) - 1) / 2 % 1  # in step with no regular pattern
+# Places from 0 to 1 that are in step with no regular pattern.
+_SPREAD = [(n + 1) * (math.sqrt(5) - 1) / 2 % 1 for n in range(_SAMPLED)]
+_NO_BYTES = memoryview(b"")
 
 Rows = np.ndarray | range
 
@@ -91,28 +89,27 @@ class Staging:
     def __bool__(self) -> bool:
         return bool(self._copies)
 
+    @collector_paused()
     def take(self, snapshot: Snapshot) -> Changes:
         """Copy a snapshot's bytes, and make it refer to the copy. Compare if `holds` is set."""
         changes, self.holds = Changes(self.holds), None
         blocks, copied, compared = snapshot.blocks, [], []
         fresh = self._allocate(blocks)
-        for block in blocks:
+        for number, block in enumerate(blocks):
             copy = self._copies[block.name]
+            blocks[number] = Block(*block[:4], [copy.memory].copy)
             if changes.since is None or block.name in fresh:
-                copied.append((block, block.size * block.is_at_hand))
+                if block.is_at_hand and block.size < _SMALLEST_THREADED:
+                    (copy.memory[:],) = block.chunks()
+                else:
+                    copied.append(((copy.memory, block.chunks), block.size * block.is_at_hand))
                 copy.is_at_rest, changes.rows[block.name] = False, None
-            elif block.size < _SMALLEST_PATCHED:
-                before = bytes(copy.memory)
-                _fill(copy.memory, block.chunks())
-                if bytes(copy.memory) != before:
-                    changes.rows[block.name] = None
-            else:
+            elif block.size >= _SMALLEST_PATCHED:
                 compared.append(block)
-        in_threads(lambda block: _fill(self._copies[block.name].memory, block.chunks()), copied)
+            elif (new := b"".join(block.chunks())) != bytes(copy.memory):
+                copy.memory[:], changes.rows[block.name] = new, None
+        in_threads(lambda job: _fill(job[0], job[1]()), copied)
         self._compare(compared, changes)
-        blocks[:] = [
-            b._replace(chunks=[self._copies[b.name].memory].copy, is_at_hand=True) for b in blocks
-        ]
         return changes
 
     def _allocate(self, blocks: list[Block]) -> set[str]:
@@ -140,38 +137,31 @@ class Staging:
         return {block.name for block in missing}
 
     def _compare(self, blocks: list[Block], changes: Changes) -> None:
-        """Comparing reads twice the bytes that copying does, so it is shared among threads."""
-        threads = min(8, os.cpu_count() or 1)
-        with ThreadPoolExecutor(threads) as pool:
+        """Bring the copies of some blocks up to date, and note the rows that differed."""
+        resting: set[str] = set()
 
-            def is_at_rest(block: Block) -> bool:
-                return checksum(block) == self._copies[block.name].checksum
+        def try_checksum(block: Block) -> None:  # it reads half the bytes that comparing does
+            if checksum(block) == self._copies[block.name].checksum:
+                resting.add(block.name)
 
-            likely = [b for b in blocks if b.is_at_hand and self._copies[b.name].is_at_rest]
-            large = [b for b in likely if b.size >= _SMALLEST_THREADED]
-            rests = pool.map(is_at_rest, large)
-            resting = {b.name for b in likely if b.size < _SMALLEST_THREADED and is_at_rest(b)}
-            resting.update(block.name for block in itertools.compress(large, rests))
-            found: dict[str, list[Iterable[Rows]]] = {}
-            for block in blocks:
-                if block.name in resting:
-                    continue
-                width, own = row_width(block), self._copies[block.name].memory
-                found[block.name], start = [], 0
-                for chunk in whole_rows(block.chunks(), width):
-                    step = max(1, _SLAB // width) * width
-                    work = partial(_update, chunk, own[start:], start // width, width, step)
-                    is_large = len(chunk) >= _SMALLEST_THREADED
-                    results = (pool.map if is_large else map)(work, range(0, len(chunk), step))
-                    # A chunk that was made for the occasion must go before the next is made.
-                    found[block.name].append(results if block.is_at_hand else list(results))
-                    start += len(chunk)
-            for block in blocks:
-                if block.name in found:
-                    slabs = [*itertools.chain.from_iterable(found.pop(block.name))]
-                    if any(map(len, slabs)):
-                        changes.rows[block.name] = _joined(block, slabs)
-                    self._copies[block.name].is_at_rest = block.name not in changes.rows
+        likely = (b for b in blocks if b.is_at_hand and self._copies[b.name].is_at_rest)
+        in_threads(try_checksum, [(block, block.size) for block in likely])
+        found: list[tuple[Block, list[_Slab]]] = []
+        later: list[tuple[_Slab, int]] = []
+        for block in blocks:
+            if block.name not in resting:
+                found.append((block, slabs := []))
+                for slab in _slabs(block, self._copies[block.name].memory):
+                    slabs.append(slab)
+                    if block.is_at_hand:
+                        later.append((slab, len(slab.new)))
+                    else:  # a chunk that was made for the occasion must go before the next is made
+                        slab.update()
+        in_threads(_Slab.update, later)
+        for block, slabs in found:
+            if rows := [slab.rows for slab in slabs if len(slab.rows)]:
+                changes.rows[block.name] = _joined(block, rows)
+            self._copies[block.name].is_at_rest = not rows
 
     def written(self, archive: Chain) -> None:
         """Note that the copy is now in a file."""
@@ -200,43 +190,58 @@ def whole_rows(chunks: Iterable[memoryview], width: int) -> Iterator[memoryview]
             yield chunk[:end]
 
 
-def _update(
-    new: memoryview, own: memoryview, first: int, width: int, step: int, start: int
-) -> Rows:
-    """Bring one slab of the copy up to date, and return the numbers of the rows that differed."""
-    new = new[start : start + step]
-    own, first = own[start : start + len(new)], first + start // width
-    if _all_differ(new, own, width):
-        _fill(own, [new])
-        return range(first, first + len(new) // width)
-    rows = _differing(new, own, width)
-    as_rows(own, width)[rows] = as_rows(new, width)[rows]
-    rows += first
-    return rows
+@dataclass(slots=True)
+class _Slab:
+    """Some rows of a block, from number `first` on, and their place in its copy."""
+
+    new: memoryview
+    own: memoryview
+    first: int
+    width: int
+    rows: Rows = range(0)
+
+    def update(self) -> None:
+        """Bring the copy up to date, and set `rows` to the numbers of those that differed."""
+        new, own, width, self.new = self.new, self.own, self.width, _NO_BYTES
+        if _all_differ(new, own, width):
+            _fill(own, [new])
+            self.rows = range(self.first, self.first + len(new) // width)
+        else:
+            rows = _differing(new, own, width)
+            as_rows(own, width)[rows] = as_rows(new, width)[rows]
+            self.rows = rows + self.first
 
 
-def _words(memory: memoryview, width: int) -> np.ndarray:
-    size = math.gcd(width, 8)
-    return np.frombuffer(memory, f"u{size}").reshape(-1, width // size)
+def _slabs(block: Block, own: memoryview) -> Iterator[_Slab]:
+    width, done = row_width(block), 0
+    step = max(1, _SLAB // width) * width
+    for chunk in block.chunks() if block.is_at_hand else whole_rows(block.chunks(), width):
+        for start in range(0, len(chunk), step):
+            new = chunk[start : start + step]
+            yield _Slab(new, own[done : done + len(new)], done // width, width)
+            done += len(new)
 
 
 def _all_differ(a: memoryview, b: memoryview, width: int) -> bool:
     """Guess from a sample. A wrong guess only costs bytes, since unchanged rows are written."""
-    rows = _sample(len(a) // width)
-    return bool((_words(a, width)[rows, :64] != _words(b, width)[rows, :64]).any(1).all())
-
-
-def _sample(count: int) -> np.ndarray:
-    return (_SPREAD * count).astype(np.intp) if count > _SAMPLED else np.arange(count)
+    count, size = len(a) // width, min(width, 512)
+    for row in range(count) if count <= _SAMPLED else (int(at * count) for at in _SPREAD):
+        if a[(start := row * width) : start + size] == b[start : start + size]:
+            return False
+    return True
 
 
 def _differing(a: memoryview, b: memoryview, width: int) -> np.ndarray:
-    first, second = _words(a, width), _words(b, width)
-    differs = first != second
-    if np.count_nonzero(differs) > differs.size // 32:
-        return np.flatnonzero(differs.any(1))
-    rows = np.flatnonzero(differs) // first.shape[1]
-    return rows.compress(np.diff(rows, prepend=-1) != 0)
+    word = math.gcd(width, 8)
+    differs = np.frombuffer(a, f"u{word}") != np.frombuffer(b, f"u{word}")
+    joined = math.gcd(width // word, 8)  # flags of one row, which are then searched as one number
+    if joined > 1:
+        differs = differs.view(f"u{joined}") != 0
+    per_row = width // word // joined
+    if np.count_nonzero(differs) > differs.size // 16:
+        return np.flatnonzero(differs.reshape(-1, per_row).any(1))
+    rows = np.flatnonzero(differs) // per_row
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
 
 
 def _joined(block: Block, slabs: list[Rows]) -> np.ndarray | None:
@@ -271,7 +276,7 @@ def changes_since(snapshot: Snapshot, earlier: Chain) -> Changes:
 def _is_all_new(matched: list[tuple[Block, int]], earlier: Chain) -> bool:
     """Guess from a few rows that nearly everything changed, which saves reading the rest."""
     ends = np.cumsum([0, *(block.size for block, _ in matched)])
-    for place in _SPREAD * ends[-1] if ends[-1] else ():
+    for place in np.multiply(_SPREAD, ends[-1]) if ends[-1] else ():
         block, number = matched[which := int(ends.searchsorted(place, "right")) - 1]
         if not _differs_at(block, earlier, number, (place - ends[which]) / block.size):
             return False
@@ -292,7 +297,7 @@ def _differs_at(block: Block, earlier: Chain, number: int, fraction: float) -> b
 
 def _rows_since(block: Block, earlier: Chain, number: int) -> np.ndarray | None:
     width, start = row_width(block), 0
-    chunks, chunk = whole_rows(block.chunks(), width), memoryview(b"")
+    chunks, chunk = whole_rows(block.chunks(), width), _NO_BYTES
     found: list[Rows] = []
     for window in earlier.windows(number, width):
         while window:

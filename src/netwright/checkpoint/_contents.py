@@ -49,8 +49,8 @@ def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) 
 
     def capture() -> States:
         states = state.capture(in_step=in_step)
-        if "torch.distributed.tensor" not in sys.modules:  # it is slow to import
-            return states
+        if not ("torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()):
+            return states  # there can be no DTensor, and looking for one takes time
         from netwright.checkpoint._shards import set_apart
 
         return {name: set_apart(value, name, tensors) for name, value in states.items()}

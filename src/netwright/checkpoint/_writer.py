@@ -118,8 +118,10 @@ class Writer:
                 self._stored.pop(increment.rebase() or "", None)
             except UNREADABLE as error:
                 self._warn(f"{error} {save.name} is written again in full, and does not need it.")
-                archive = self._store(save, None)
-        if save.is_step:
+                archive = self._store(save, increment := None)
+        if (step := step_of(save.name)) is not None:
+            base = increment.base if increment else None
+            self._stored[save.name] = Stored(save.name, step, base, is_finite=culprit is None)
             group.own(lambda: self._note_written(save, archive))
             group.first(lambda: self._prune(save.name, culprit))
             self._was_finite = culprit is None
@@ -144,7 +146,7 @@ class Writer:
 
         folder = group.first(lambda: directory.stage(name, sharded=save.is_sharded))
         shards = [shard_name(rank, save.token) for rank in range(group.size * save.is_sharded)]
-        self._stored.pop(name, None)
+        self._stored.pop(name, None)  # in case the write fails half-way
         size = (
             sum(group.each(lambda: write("shard", f"{folder}/{shards[group.rank]}")))
             if shards
