@@ -91,6 +91,24 @@ class Reshuffled(data.IterableDataset):
         return iter(self.rng.sample(range(10), 10))
 
 
+MODULE_RNG = None
+
+
+def shifted(index):
+    return index + sum(MODULE_RNG.random() for _ in range(2))
+
+
+class Shared(Mapped):
+    """Draws from a class attribute and a global variable. A new one is as in a new process."""
+
+    def __init__(self):
+        global MODULE_RNG
+        Shared.rng, MODULE_RNG = random.Random(1), np.random.default_rng(2)
+
+    def transform(self, index):
+        return shifted(index) * self.rng.random()
+
+
 def mixed():
     return data.ConcatDataset([data.Subset(Curriculum(), range(4)), Mapped(Jitter())])
 
@@ -101,6 +119,7 @@ LOADERS = {
     "state_dict": lambda: nw.DataLoader(Curriculum(), 4, shuffle=True, seed=0),
     "nested": lambda: nw.DataLoader(mixed(), 4, shuffle=True, seed=0),
     "closure": lambda: nw.DataLoader(Mapped(closure()), batch_sampler=[[1, 2], [0], [3]]),
+    "class and module": lambda: nw.DataLoader(Shared(), 4),
     "made on first use": lambda: nw.DataLoader(Mapped(Lazy()), 4),
     "collate_fn": lambda: nw.DataLoader(range(10), 4, collate_fn=Lazy()),
     "shards": lambda: nw.DataLoader(

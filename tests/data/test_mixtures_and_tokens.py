@@ -10,6 +10,8 @@ import netwright as nw
 from netwright.data import MixtureSampler, TokenBatchSampler
 from netwright.errors import ArgumentError, StateError
 
+pytestmark = pytest.mark.filterwarnings("ignore:Source . is due")
+
 WEIGHTS = {
     "equal": np.ones(64),
     "one source": [0, 2.5],
@@ -40,6 +42,12 @@ def test_a_source_repeats_nothing_before_it_is_used_up(num_samples):
             laps = [tuple(draws[n : n + size]) for n in range(0, len(draws), size)]
             assert all(len(set(lap)) == len(lap) for lap in laps)
         assert len(set(laps)) >= (len(laps) if size > 6 else size - 1)
+
+
+def test_a_source_too_rare_for_an_epoch_is_warned_of():
+    with pytest.warns(UserWarning, match="Source 1 is due 0.2 of an epoch's 200"):
+        sampler = MixtureSampler([5, 5], [999, 1], 200, seed=0)
+    assert max(max(sampler) for _ in range(20)) < 5
 
 
 def test_no_rank_is_left_with_one_source():

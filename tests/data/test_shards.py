@@ -300,6 +300,11 @@ def test_a_damaged_state_is_refused(stages):
         loader.load_state_dict(state)
 
 
+class Doubled(Shards):
+    def __iter__(self):
+        return (2 * sample for sample in super().__iter__())
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -311,6 +316,7 @@ def test_a_damaged_state_is_refused(stages):
         (partial(Shards, ["a", "b"], iter, sizes=[1, -1]), r"sizes\[1\] is -1"),
         (partial(Shards, ["a", "b"], iter, sizes=[1, None]), r"sizes\[1\] must be an integer"),
         (partial(Shards, ["a"], iter, sizes=[1], buffer=0), "buffer"),
+        (lambda: nw.DataLoader(Doubled(["a"], iter, sizes=[1])), "Doubled overrides"),
         (lambda: nw.DataLoader(numbered([1]), sampler=nw.data.StreamSampler(1)), "no sampler"),
     ],
 )

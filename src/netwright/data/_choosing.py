@@ -53,6 +53,11 @@ def check_supported(
         )
     if not isinstance(dataset, Shards):
         return
+    if type(dataset).__iter__ is not Shards.__iter__:
+        raise ArgumentError(
+            f"{type(dataset).__name__} overrides Shards.__iter__, which DataLoader never calls. "
+            "Move that code into read, or into collate_fn."
+        )
     if rngs := DatasetState({"read": dataset._read}, rngs_only=True).capture():
         warnings.warn(
             f"{next(iter(rngs))} is a random number generator that a resume cannot continue, since "

@@ -1,8 +1,9 @@
 """What a dataset and a collate function keep for themselves: `state_dict`s and RNGs.
 
-They are found by following attributes, small containers and closures, and are stored as plain
-values under their paths, such as `dataset.transform.rng`. Nothing is ever reseeded, so a run
-that is not interrupted gives what it would give in torch's DataLoader.
+They are found by following attributes, small containers and closures, and so is an RNG in a class
+or a global variable that the code for a sample names. All are stored as plain values under their
+paths, such as `dataset.transform.rng`. Nothing is ever reseeded, so a run that is not interrupted
+gives what it would give in torch's DataLoader.
 """
 
 import copy
@@ -11,6 +12,7 @@ import random
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
+from inspect import iscode, isfunction
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -25,6 +27,7 @@ _LARGEST = 64  # a larger container holds samples, unless it begins with a datas
 _RNGS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _NOT_ENTERED = (str, bytes, int, float, type, types.NoneType, types.ModuleType)
 _NOT_ENTERED += (np.ndarray, np.generic, torch.Tensor, DataLoader, random.SystemRandom)  # type: ignore[assignment]
+_SAMPLING = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 
 class Stateful(Protocol):
@@ -111,15 +114,54 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
                     yield f"[{key!r}]", item
     elif kind is types.MethodType:
         yield "", value.__self__
+        yield from _named_rngs(type(value.__self__), value.__func__)
     elif kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if cell != types.CellType():  # one that is not assigned yet has no contents
                 yield f".{name}", cell.cell_contents
         yield ".__defaults__", value.__defaults__
+        yield from _named_rngs(object, value)
     elif kind is functools.partial:
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif not issubclass(kind, _NOT_ENTERED):
         yield from ((f".{name}", item) for name, item in attributes(value).items())
+        yield from _named_rngs(kind, *(_member(kind, name) for name in _SAMPLING))
+
+
+def _named_rngs(owner: type, *starts: object) -> Iterator[tuple[str, object]]:
+    """Yield the RNGs that some functions name: class attributes of `owner`, and global variables.
+
+    Calls are followed into the class's other methods, and the functions of the same module.
+    """
+    functions = [*filter(isfunction, starts)]
+    for caller in functions:
+        if f"{caller.__module__}.".startswith("torch."):  # much code, and no RNG of its own
+            continue
+        for name in _names(caller.__code__):
+            member = _member(owner, name)
+            variable: Any = caller.__globals__.get(name)
+            for step, value in (".__class__.", member), (".__globals__.", variable):
+                if issubclass(type(value), _RNGS):
+                    yield step + name, value
+            if type(member) is types.FunctionType and member not in functions:
+                functions.append(member)
+            is_new = type(variable) is types.FunctionType and variable not in functions
+            if is_new and variable.__globals__ is caller.__globals__:
+                functions.append(variable)
+
+
+def _member(owner: type, name: str) -> object:
+    """Look a name up in a class without running a descriptor."""
+    for base in owner.__mro__:
+        if (member := base.__dict__.get(name)) is not None:
+            return member.__func__ if type(member) in (staticmethod, classmethod) else member
+    return None
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(iscode, code.co_consts):
+        yield from _names(inner)
 
 
 class _Rng:

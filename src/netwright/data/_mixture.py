@@ -8,6 +8,7 @@ a leaf, so they add up to less than two. All of it is integer arithmetic, and ne
 
 import hashlib
 import heapq
+import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
@@ -28,8 +29,8 @@ _ONE, _HALF = 2**64, 2**63
 class MixtureSampler(Sampler[int]):
     """Yields indices into a `ConcatDataset`, drawing from its sources in fixed proportions.
 
-    Every prefix of an epoch has each source's share to within two samples. A source is gone
-    through in a new random order before any of it repeats, and the next epoch continues where
+    At any point of an epoch, each source has had its share to within two samples. A source is
+    used up, in a new random order, before any of it repeats, and the next epoch continues where
     this one stopped. Memory and the time to resume do not grow with the sizes.
 
     Args:
@@ -75,6 +76,7 @@ class MixtureSampler(Sampler[int]):
                 f"Source {empty[0]} is empty, but its weight is {shares[empty[0]]:g}. "
                 "Give it the weight 0, or leave it out."
             )
+        _warn_if_rare(shares, num_samples)
         total = whole_number("The sum of sizes", sum(self._sizes.tolist()))
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._schedule = _Schedule(shares.tolist())
@@ -105,6 +107,18 @@ class MixtureSampler(Sampler[int]):
         stretches = random_bits(derive_keys("mixture stretches", self._seed), names) + seeds
         on_ring = lows + permute_each(stretches, widths, places)
         return self._starts[sources] + permute_each(seeds, self._sizes[sources], on_ring)
+
+
+def _warn_if_rare(weights: np.ndarray, num_samples: int) -> None:
+    scaled = weights / weights.max()  # so that their sum cannot overflow
+    due = scaled / scaled.sum() * num_samples
+    if num_samples and (rare := np.flatnonzero((weights > 0) & (due < 0.999))).size:
+        warnings.warn(
+            f"Source {rare[0]} is due {due[rare[0]]:.2g} of an epoch's {num_samples:,} samples. "
+            "Every epoch draws the same whole number from it, so it may never be read. "
+            "Raise num_samples.",
+            stacklevel=3,
+        )
 
 
 def _stretches(
