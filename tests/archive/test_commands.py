@@ -72,7 +72,8 @@ def test_a_pickle_may_hold_the_plain_types_that_archives_keep(path):
     values = [v for v in VALUES if type(v) is not int and not any(u in repr(v) for u in unread)]
     nested = collections.defaultdict(list, a=collections.deque([(np.eye(2, 3).T,)]))
     torch.save([*values, argparse.Namespace(nested=nested), torch.__version__], path)
-    assert_same(read_pickle(str(path)), torch.load(path, weights_only=False))
+    with path.open("rb") as file:  # given a path, torch goes by its suffix
+        assert_same(read_pickle(str(path)), torch.load(file, weights_only=False))
 
 
 def test_a_pickle_may_hold_random_number_generators(path):

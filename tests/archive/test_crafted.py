@@ -104,9 +104,12 @@ def test_any_mutation_of_an_incremental_file_loads_or_is_refused(tmp_path):
     add_rows(tmp_path, 3)
     rng, refused = random.Random(0), []
     header, data = unsealed((path := max(tmp_path.iterdir())).read_bytes())
-    start = header["netwright.table"]["data_offsets"][0]
-    assert header["netwright.table"]["data_offsets"][1] == len(data)
-    manifest, table = zlib.decompress(data[start:]).split(b"\n")
+    start, stop = header["netwright.table"]["data_offsets"]
+    manifest, table = zlib.decompress(data[start:stop]).split(b"\n")
+    for entry in [*header.values()][1:]:  # the table goes last, so that its size can change
+        if entry["data_offsets"][0] >= stop:
+            entry["data_offsets"] = [offset - (stop - start) for offset in entry["data_offsets"]]
+    data = data[:start] + data[stop:]
     for _ in range(150):
         new, entries = copy.deepcopy(header), json.loads(manifest)
         metadata = new["__metadata__"]
@@ -116,13 +119,13 @@ def test_any_mutation_of_an_incremental_file_loads_or_is_refused(tmp_path):
         else:
             entries = mutated(entries, rng)
         packed = zlib.compress(json.dumps(entries).encode() + b"\n" + table)
-        offsets = [start, start + len(packed)]
+        offsets = [len(data), len(data) + len(packed)]
         new["netwright.table"] |= {"shape": [len(packed)], "data_offsets": offsets}
         digits = metadata["netwright.checksums"][:-16] + xxhash.xxh3_64_hexdigest(packed)
         metadata["netwright.checksums"] = digits
-        path.write_bytes(sealed(new, data[:start] + packed))
+        path.write_bytes(sealed(new, data + packed))
         refused.append(assert_verify_agrees_with_load(path))
-    assert np.mean(refused) > 0.8
+    assert 0.8 < np.mean(refused) < 1
 
 
 def doubled(tag, levels, first=1):

@@ -177,6 +177,9 @@ def test_a_damaged_checkpoint_is_passed_over_and_left_alone(tmp_path, cli):
     assert report["checkpoints"][2]["error"]
     assert "1 of 3 checkpoints" in cli("verify", tmp_path, status=1).stderr
     assert len(names(tmp_path)) == 3
+    blame = cli("diff", tmp_path, tmp_path / "step-000000006.safetensors", status=None).stderr
+    assert "step-000000006.safetensors is damaged" in blame
+    assert "Every checkpoint" not in blame
 
 
 @pytest.mark.parametrize("incremental", [False, True])

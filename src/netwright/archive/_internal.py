@@ -24,6 +24,7 @@ from netwright.archive._run import (
     naming_dependents,
     newest_whole,
     retried,
+    search,
     with_dependents,
 )
 from netwright.archive._sharded import Piece, Sharded, Shards, shard_name
@@ -61,6 +62,7 @@ __all__ = [
     "newest_whole",
     "read_pickle",
     "retried",
+    "search",
     "shard_name",
     "stored_by_fields",
     "with_dependents",

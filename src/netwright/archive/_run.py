@@ -4,10 +4,12 @@ A live run may prune or rewrite a file at any moment, so a read that fails is tr
 long as it fails in a new way.
 """
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 from netwright._io.files import EmptyFileError
 from netwright._io.kinds import ARCHIVE_SUFFIX, INDEX, step_of
@@ -23,6 +25,7 @@ NON_FINITE = f"{NOTE}non_finite"  # marks a checkpoint whose weights hold a NaN 
 _ATTEMPTS = 100
 _MOST_SCANNED = 10_000
 _MOST_NAMED = 10
+_MOST_CAUSES = 3
 
 
 def checkpoints_in(folder: str) -> dict[str, Listed]:
@@ -65,31 +68,61 @@ def retried(read: Callable[[], T]) -> T:
     return read()
 
 
+class Search(NamedTuple, Generic[T]):
+    """The newest whole checkpoint, if there is one, and the damaged ones that are newer."""
+
+    found: tuple[str, T] | None  # its name, and what was read from it
+    damaged: list[str]
+    causes: list[str]  # one for each damaged file, however many checkpoints need it
+
+
+def search(
+    folder: str,
+    read: Callable[[str], T],
+    agreed: Callable[[Callable[[], list[str]]], list[str]] = operator.call,
+) -> Search[T]:
+    """Call `read` on each checkpoint's path, from the newest, until one is not damaged.
+
+    Listings go through `agreed`, so that ranks which search together see the same names.
+    """
+    for _ in range(_ATTEMPTS):
+        damaged: dict[str, Exception] = {}
+        for name in agreed(lambda: [*checkpoints_in(folder)]):
+            try:
+                result = read(join(folder, name))
+            except (DamageError, EmptyFileError, MissingFileError) as error:
+                if name not in agreed(lambda: [*listing(folder)]):
+                    break
+                damaged[name] = error.with_traceback(None)  # which holds what was read
+            else:
+                return Search((name, result), [*damaged], _causes(folder, damaged))
+        else:
+            return Search(None, [*damaged], _causes(folder, damaged))
+    raise FileError(
+        f"{folder} prunes its checkpoints faster than they can be read. Raise that run's keep."
+    )
+
+
+def _causes(folder: str, damaged: dict[str, Exception]) -> list[str]:
+    by_file: dict[str, tuple[Exception, str]] = {}
+    for name, error in damaged.items():
+        path = join(folder, name)
+        by_file.setdefault(getattr(error, "path", None) or path, (error, path))
+    return [str(with_dependents(*pair)) for pair in [*by_file.values()][:_MOST_CAUSES]]
+
+
 def newest_whole(folder: str, read: Callable[[str], T]) -> T:
     """Return what `read` gives for the path of the newest checkpoint that is not damaged."""
-    for _ in range(_ATTEMPTS):
-        if not (names := checkpoints_in(folder)):
-            named = sorted(name for name in listing(folder) if name.endswith(ARCHIVE_SUFFIX))
-            remedy = f"Give the path of a file, such as {named[0]}." if named else "Check the path."
-            raise FileError(f"{folder} is a folder with no checkpoint of a step in it. {remedy}")
-        causes: list[str] = []
-        for name in names:
-            path = join(folder, name)
-            try:
-                result = retried(lambda: read(path))  # noqa: B023
-            except (DamageError, EmptyFileError, MissingFileError) as error:
-                if name not in listing(folder):
-                    break
-                causes.append(str(error if causes else with_dependents(error, path)))
-                continue
-            if causes:
-                warnings.warn(f"{causes[0]} Reading {name} instead.", stacklevel=3)
-            return result
-        else:
-            raise DamageError(f"Every checkpoint in {folder} is damaged. {causes[0]}")
-    raise FileError(
-        f"{folder} prunes its checkpoints faster than they can be read. Raise the run's keep."
-    )
+    found, _, causes = search(folder, lambda path: retried(partial(read, path)))
+    if found is not None:
+        if causes:
+            warnings.warn(f"{' '.join(causes)} Reading {found[0]} instead.", stacklevel=3)
+        return found[1]
+    if causes:
+        raise DamageError(f"Every checkpoint in {folder} is damaged. {' '.join(causes)}")
+    named = sorted(name for name in listing(folder) if name.endswith(ARCHIVE_SUFFIX))
+    remedy = f"Give the path of a file, such as {named[0]}." if named else "Check the path."
+    raise FileError(f"{folder} is a folder with no checkpoint of a step in it. {remedy}")
 
 
 @contextmanager

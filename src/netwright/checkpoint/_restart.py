@@ -9,15 +9,7 @@ import warnings
 from collections.abc import Collection
 from functools import partial
 
-from netwright._io.files import EmptyFileError
-from netwright._io.storage import join, listing
-from netwright.archive._internal import (
-    DamageError,
-    checkpoints_in,
-    is_run,
-    retried,
-    with_dependents,
-)
+from netwright.archive._internal import is_run, retried, search
 from netwright.checkpoint import _contents
 from netwright.checkpoint._contents import Run
 from netwright.checkpoint._directory import Directory
@@ -25,8 +17,6 @@ from netwright.checkpoint._group import Group
 from netwright.checkpoint._run_state import RunState, Saved
 from netwright.errors import CheckpointError, MissingFileError
 
-_ATTEMPTS = 20  # to read a checkpoint of a live run before it is pruned
-_MOST_CAUSES = 3
 _log = logging.getLogger("netwright")
 
 
@@ -71,37 +61,17 @@ def _newest_whole(
     folder: str, state: RunState, group: Group, reset: Collection[str]
 ) -> tuple[Saved, Run, list[str]] | None:
     """Read the newest checkpoint that all ranks find whole. Also name the damaged, newer ones."""
-    for _ in range(_ATTEMPTS):
-        damaged: dict[str, Exception] = {}
-        for name in group.first(lambda: [*checkpoints_in(folder)]):
-            path = join(folder, name)
-            try:
-                saved, run = group.own(partial(_read, path, state, group, reset))
-            except (DamageError, EmptyFileError, MissingFileError) as error:
-                if name not in group.first(partial(listing, folder)):
-                    break
-                damaged[name] = error.with_traceback(None)  # which holds what was read
-                continue
-            if damaged:
-                causes = " ".join(_causes(folder, damaged))
-                warnings.warn(f"{causes} Resuming from {name} instead.", stacklevel=5)
-            return saved, run, [*damaged]
-        else:
-            if not damaged:
-                return None
-            raise CheckpointError(
-                f"Every checkpoint in {folder} is damaged. Restore one from a copy, or move them "
-                "away to start afresh.\n" + "\n".join(_causes(folder, damaged))
-            )
-    raise CheckpointError(
-        f"{folder} prunes its checkpoints faster than they can be read. Raise that run's keep."
+    found, damaged, causes = search(
+        folder, lambda path: group.own(partial(_read, path, state, group, reset)), group.first
     )
-
-
-def _causes(folder: str, damaged: dict[str, Exception]) -> list[str]:
-    """Describe each damaged file once, however many checkpoints it takes with it."""
-    by_file: dict[str, tuple[str, Exception]] = {}
-    for name, error in damaged.items():
-        path = join(folder, name)
-        by_file.setdefault(getattr(error, "path", None) or path, (path, error))
-    return [str(with_dependents(error, path)) for path, error in by_file.values()][:_MOST_CAUSES]
+    if found is not None:
+        name, (saved, run) = found
+        if damaged:
+            warnings.warn(f"{' '.join(causes)} Resuming from {name} instead.", stacklevel=5)
+        return saved, run, damaged
+    if damaged:
+        raise CheckpointError(
+            f"Every checkpoint in {folder} is damaged. Restore one from a copy, or move them "
+            "away to start afresh.\n" + "\n".join(causes)
+        )
+    return None

@@ -4,17 +4,18 @@ import os
 import pickle
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
 import safetensors
 
-import netwright
 from netwright._extras import needs_extra
 from netwright._io.files import check_writable, replacing
 from netwright._io.kinds import ARCHIVE_SUFFIX
 from netwright._io.storage import is_url
 from netwright._wording import count_text, plain, size_text
+from netwright.archive import save
 from netwright.archive._internal import (
     Inspector,
     Options,
@@ -28,6 +29,7 @@ from netwright.archive._internal import (
     write_standalone,
 )
 from netwright.cli import _runs
+from netwright.cli._paths import log_read, logged_write
 from netwright.cli._terminal import show, show_json, show_table
 from netwright.errors import ArchiveError, ArgumentError
 
@@ -38,27 +40,34 @@ _MOST_DIFFERENCES = 20
 _DEEPEST = 12
 
 
-def _with(path: str, use: Callable[[Inspector], T]) -> T:
-    """Return what `use` gives for an archive, or for a run's newest whole checkpoint."""
-    is_directory = is_run(path)
+def _with(use: Callable[..., T], *paths: str) -> T:
+    """Return what `use` gives for some archives. A run stands for its newest whole checkpoint."""
 
-    def read(place: str) -> T:
-        with Inspector(place) as archive:
-            if is_directory:
-                archive.check_restores()
-            return use(archive)
+    def attempt() -> T:
+        with ExitStack() as stack:
+            opened = (newest_whole(p, _checked) if is_run(p) else Inspector(p) for p in paths)
+            archives = [*map(stack.enter_context, opened)]
+            for archive in archives:
+                log_read(archive.path, "archive")
+            return use(*archives)
 
-    if is_directory:
-        return newest_whole(path, read)
-    with naming_dependents(path):
-        return retried(lambda: read(path))
+    with naming_dependents(paths[0]):
+        return retried(attempt)
+
+
+def _checked(path: str) -> Inspector:
+    with ExitStack() as stack:
+        archive = stack.enter_context(Inspector(path))
+        archive.check_restores()
+        stack.pop_all()
+    return archive
 
 
 def inspect(path: str, *, as_json: bool) -> None:
     if is_run(path):
         _runs.inspect(path, as_json=as_json)
         return
-    rows, parts = _with(path, lambda archive: (list(archive.rows()), archive.parts()))
+    rows, parts = _with(lambda archive: (list(archive.rows()), archive.parts()), path)
     version, size = parts[0].links[0].version, sum(part.links[0].file.size for part in parts)
     needs = [link.base.partition("/")[0] for link in parts[0].links if link.base]
     if as_json:
@@ -102,7 +111,7 @@ def verify(path: str) -> None:
     if is_run(path):
         _runs.verify(path)
     else:
-        show(_with(path, _verified))
+        show(_with(_verified, path))
 
 
 def _verified(archive: Inspector) -> str:
@@ -126,7 +135,7 @@ def _verified(archive: Inspector) -> str:
 
 
 def diff(a: str, b: str, *, as_json: bool) -> bool:
-    found = _with(a, lambda first: _with(b, lambda second: list(differences(first, second))))
+    found = _with(lambda first, second: list(differences(first, second)), a, b)
     measured = [difference for difference in found if difference.largest is not None]
     # Counters differ by more than weights ever do, so tensors come first.
     largest = max(measured, key=lambda d: ("elements" in d.what, d.largest), default=None)
@@ -153,10 +162,13 @@ def diff(a: str, b: str, *, as_json: bool) -> bool:
 
 def convert(source: str, output: Path, *, from_pickle: bool) -> None:
     check_writable(output)
-    if from_pickle:
-        netwright.save(read_pickle(source), output)
-    else:
-        _with(source, lambda archive: _convert(archive, output))
+    with logged_write(output):
+        if from_pickle:
+            state = read_pickle(source)
+            log_read(source, "pickle")
+            save(state, output)
+        else:
+            _with(lambda archive: _convert(archive, output), source)
     show(f"wrote {plain(output)} ({size_text(output.stat().st_size)})")
 
 

@@ -1,16 +1,21 @@
 """What kind of file a path holds, and opening or saving a net of either kind."""
 
+import logging
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import netwright
 from netwright._io import kinds
 from netwright._io.kinds import DESCRIPTIONS, Kind
 from netwright.errors import ArgumentError, FileError
 
 if TYPE_CHECKING:
     from netwright.graph import Net
+
+_log = logging.getLogger("netwright")
 
 
 def kind_of(path: Path) -> Kind:
@@ -28,7 +33,16 @@ def kind_of(path: Path) -> Kind:
 
 def load_net(path: Path) -> "Net":
     """Open an ONNX model, a Caffe2 folder or one Caffe2 net file."""
-    return netwright.Net.load(path) if require_net(path) == "onnx" else netwright.caffe2.load(path)
+    if (kind := require_net(path)) == "onnx":
+        from netwright.graph import Net
+
+        net = Net.load(path)
+    else:
+        from netwright.caffe2 import load
+
+        net = load(path)
+    log_read(path, kind)
+    return net
 
 
 def require_net(path: Path) -> Kind:
@@ -43,10 +57,26 @@ def require_net(path: Path) -> Kind:
 def save_net(net: "Net", path: Path) -> None:
     from netwright.graph._internal import dialect_of
 
-    if dialect_of(net.ir).is_onnx:
-        net.save(path)
-    else:
-        netwright.caffe2.save(net, path)
+    with logged_write(path):
+        if dialect_of(net.ir).is_onnx:
+            net.save(path)
+        else:
+            from netwright.caffe2 import save
+
+            save(net, path)
+
+
+def log_read(path: object, kind: Kind) -> None:
+    _log.info("read %s (%s)", path, DESCRIPTIONS[kind])
+
+
+@contextmanager
+def logged_write(path: Path) -> Iterator[None]:
+    """Log the size of a file or a folder once the block has written it."""
+    began = time.monotonic()
+    yield
+    size = sum(file.stat().st_size for file in (path, *path.glob("*")) if file.is_file())
+    _log.info("wrote %s (%d bytes, %.2f seconds)", path, size, time.monotonic() - began)
 
 
 def check_distinct(output: Path, *inputs: Path) -> None:

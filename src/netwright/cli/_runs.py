@@ -18,6 +18,7 @@ from netwright.archive._internal import (
     retried,
     with_dependents,
 )
+from netwright.cli._paths import log_read
 from netwright.cli._terminal import note, show, show_json, show_table
 from netwright.errors import ArchiveError, FileError
 
@@ -128,6 +129,7 @@ def verify(folder: str) -> None:
     def check(path: str) -> None:
         with Inspector(path) as archive:
             archive.verify(checked)
+        log_read(path, "archive")
 
     whole, failed = 0, 0
     causes: dict[str | None, str] = {}  # by the file at fault
