@@ -299,6 +299,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                     "than a batch."
                 )
 
+    def _before_batch(self) -> None:
+        """Do nothing. `netwright check` replaces this, to look at the run between two steps."""
+
     def _start_pass(self) -> Started:
         setting, third_party = self._setting(), self._source.third_party
         if self._given[1] != 1:

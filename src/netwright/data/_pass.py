@@ -33,6 +33,8 @@ class Loader(Protocol):
 
     def __len__(self) -> int: ...
 
+    def _before_batch(self) -> None: ...
+
     def _start_pass(self) -> Started: ...
 
     def _take_back(self, workers: Workers) -> None: ...
@@ -64,6 +66,7 @@ class Pass:
         return len(self._loader)
 
     def __next__(self) -> Any:
+        self._loader._before_batch()
         if self._refusal is not None:
             raise StateError(self._refusal)
         if self._over:
