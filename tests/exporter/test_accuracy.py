@@ -78,6 +78,7 @@ def test_too_few_samples_are_named_and_the_budget_still_holds(own, tmp_path):
         ({"labels": None}, "needs labels"),
         ({"metric": None}, "only for metric"),
         ({"metric": "f1"}, 'Give "accuracy"'),
+        ({"labels": "target"}, "labels is a str"),
         ({"labels": [np.zeros(4)]}, "has 1 items, but samples has 2"),
         ({"labels": [np.zeros(3)] * 2}, r"labels\[0\] has shape \[3\]"),
         ({"labels": [np.zeros(4), np.full(4, 5)]}, r"labels\[1\] has classes 5 to 5"),

@@ -9,7 +9,7 @@ import netwright as nw
 from netwright._onnx import storage
 from netwright.errors import ArgumentError
 from netwright.exporter._schemes import _codes, _moments
-from netwright.exporter._search import _calibration
+from netwright.exporter._search import _calibration, _propose
 from tests.exporter.models import batches, error, export, mlp, normal, with_weights
 from tests.operator_cases import run
 
@@ -88,6 +88,19 @@ def test_what_was_skipped_has_a_note(tmp_path, monkeypatch):
     assert "did not tune 'w'" in untuned
     assert "at every call" in unfolded
 
+    monkeypatch.setattr(_propose, "_PATIENCE", 0)
+    report, _ = export(mlp(), tmp_path, bits=16, samples=batches(8))
+    assert "part of the error was not measured" in report.notes[0]
+
+
+def test_layers_that_samples_cannot_tune_are_named(tmp_path):
+    text = """g (float[N,32,6,6] x) => (float[N,8,7,7] y) {
+        a = Conv(x, plain)  b = Conv<group = 4>(a, grouped)  y = ConvTranspose(b, up) }"""
+    shapes = {"plain": (32, 32, 1, 1), "grouped": (32, 8, 1, 1), "up": (32, 8, 2, 2)}
+    model = with_weights(text, {name: normal(*shape) for name, shape in shapes.items()})
+    (note,) = export(model, tmp_path, bits=4, samples=[{"x": normal(8, 32, 6, 6)}])[0].notes
+    assert "did not tune 'grouped', 'up':" in note
+
 
 def test_weights_that_the_model_quantises_are_stored_as_codes(tmp_path):
     text = """g (float[N,64] x) => (float[N,96] y, float[N,96] z) {
@@ -130,6 +143,10 @@ def test_weights_above_the_limit_of_one_file_go_to_a_data_file(tmp_path, monkeyp
     assert len(files := list(tmp_path.iterdir())) == 2
     assert report.size == sum(file.stat().st_size for file in files)
     assert report.error == pytest.approx(error(mlp(), path, batches()), rel=1e-3)
+
+    monkeypatch.undo()
+    export(mlp(), tmp_path)
+    assert list(tmp_path.iterdir()) == [path], "the earlier export's data file goes with it"
 
 
 def test_a_pickle_is_never_loaded(tmp_path):

@@ -13,6 +13,8 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 import netwright as nw
 from tests.exporter.handmade import Graph, distance, normal, residual
 
+pytestmark = pytest.mark.usefixtures("no_costs")
+
 LEVELS = onnxruntime.GraphOptimizationLevel
 
 
@@ -142,6 +144,14 @@ def test_a_layer_too_small_to_gain_stays_float(tmp_path):
     original = g.save(tmp_path / "float.onnx", {"x": ["N", 3, 6, 6]}, y)
     path, _ = fast(original, max_error=0.5, samples=normal(2, 3, 6, 6))
     assert not operators(path).keys() & {"MatMulInteger", "QLinearConv", "QuantizeLinear"}
+
+
+def test_a_file_never_grows_and_convolutions_ask_for_samples(tmp_path):
+    g = Graph()
+    y = g.conv("x", 2, 128, 1, 1)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 128, 6, 6]}, y)
+    assert "lossless" in fast(original, bits=8, samples=normal(2, 128, 6, 6))[1].notes[-1]
+    assert "convolutions need samples" in " ".join(fast(original, bits=8)[1].notes)
 
 
 def mobile(g):

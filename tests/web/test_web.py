@@ -14,6 +14,11 @@ from torch import nn
 import netwright as nw
 from tests.exporter.handmade import Graph, distance, normal, residual
 
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js"),
+    pytest.mark.usefixtures("no_costs"),
+]
+
 HERE = Path(__file__).parent
 
 
@@ -58,7 +63,6 @@ def run_in_wasm(paths, feeds):
     return json.loads(subprocess.check_output(command, input=json.dumps(tensors), text=True))
 
 
-@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
 def test_every_precision_runs_in_webassembly(tmp_path):
     torch.manual_seed(0)
     samples = [batch(16) for _ in range(8)]
@@ -75,7 +79,6 @@ def test_every_precision_runs_in_webassembly(tmp_path):
             assert distance([expected.ravel()], [np.array(actual)]) < 1e-4, path
 
 
-@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
 def test_files_for_speed_keep_their_error_in_webassembly(tmp_path):
     """The web build has other integer kernels, and none for some of the fused operators."""
     g = Graph()

@@ -1,7 +1,9 @@
 """`export`: check the options, and pass the model through the four stages."""
 
+import logging
 import math
 import numbers
+import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -77,6 +79,7 @@ def export(
     >>> report.error <= 0.02 and report.size < report.original_size / 2
     True
     """
+    start = time.perf_counter()
     check_options(samples is not None, max_error, bits, optimize)
     _check_metric(metric, samples, labels)
     path = Path(path)
@@ -91,7 +94,7 @@ def export(
     if labels is not None:
         measure = Accuracy(_checked_labels(labels, len(origin.batches)))
     goal = Goal(max_error, bits, optimize, measure, _names(exclude))
-    return _run(origin, path, goal, progress)
+    return _run(origin, path, goal, progress, start)
 
 
 def export_graph(
@@ -113,10 +116,11 @@ def export_graph(
     """
     check_options(bool(batches), max_error, bits, optimize)
     source = Source(model, list(map(dict, batches)), size_of(model), notes=list(notes), timed=timed)
-    return _run(source, Path(path), Goal(max_error, bits, optimize, metric or Metric()), progress)
+    goal = Goal(max_error, bits, optimize, metric or Metric())
+    return _run(source, Path(path), goal, progress, time.perf_counter())
 
 
-def _run(source: Source, path: Path, goal: Goal, progress: Progress | None) -> Report:
+def _run(source: Source, path: Path, goal: Goal, progress: Progress | None, start: float) -> Report:
     kind = Target
     if source.caffe2 is not None and path.suffix != ".onnx":
         from netwright.exporter._write._caffe2 import Caffe2Target
@@ -127,6 +131,9 @@ def _run(source: Source, path: Path, goal: Goal, progress: Progress | None) -> R
     target, progress = kind(path, source), progress or (lambda stage, done, total: None)
     proposal = propose(source, target.schemes(goal), goal, progress)
     report = write(proposal, target, progress)
+    logging.getLogger("netwright").info(
+        "exported %s (%s bytes, %.1f s)", path, f"{report.size:,}", time.perf_counter() - start
+    )
     for doubt in proposal.doubts:
         warnings.warn(f"{path}: {doubt}.", stacklevel=3)
     return report
@@ -171,7 +178,11 @@ def _check_metric(metric: object, samples: object, labels: object) -> None:
         raise ArgumentError('labels are only for metric="accuracy". Pass that, or leave them out.')
 
 
-def _checked_labels(labels: Iterable[object], batches: int) -> list[np.ndarray]:
+def _checked_labels(labels: object, batches: int) -> list[np.ndarray]:
+    if not isinstance(labels, Iterable) or isinstance(labels, str | Mapping):
+        raise ArgumentError(
+            f"labels is a {type(labels).__name__}. Give a list with one array for each batch."
+        )
     found = [np.asarray(from_torch(item)) for item in labels]
     if len(found) != batches:
         raise ArgumentError(

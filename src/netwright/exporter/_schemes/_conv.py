@@ -73,6 +73,7 @@ class IntegerConv(Scheme):
     """One format, for a float32 convolution of the main graph that has its weight to itself."""
 
     opset = 12  # the first whose MaxPool takes uint8
+    requires_samples = True
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
@@ -119,6 +120,11 @@ class IntegerConv(Scheme):
         self._weights[weight.name] = weight
         mean = _MeanPatch(self._layers[weight.name], weight)
         return [*moments_of(weight), mean, *self._ranges.values()]
+
+    def notes(self, weights: Sequence[Weight]) -> Iterable[str]:
+        readers = {use.node.op_type for weight in weights for use in weight.uses}
+        if "Conv" in readers and not self.workload.is_calibrated:
+            yield "convolutions need samples to compute in integers"
 
     def losses(self, weight: Weight, formats: Sequence[Format]) -> np.ndarray:
         return np.ones(len(formats))

@@ -12,6 +12,7 @@ from netwright.exporter._spill import Spill
 
 MOST_COLUMNS = 8192  # the moments take this many squared floats
 _MOST_VECTORS = 1 << 16
+_READING = {"Gather", "EmbedLayerNormalization", "Add", "Shape"}
 
 
 class Moments(Statistic):
@@ -23,6 +24,10 @@ class Moments(Statistic):
         self._weight, self._is_shared = weight, bool(weight.lookups or weight.has_other_uses)
         self._sum: np.ndarray | float = 0.0
         self._factor: Callable[[], Compensation | None] | None = None
+        if not weight.products:
+            self.obstacle = "GPTQ takes only plain matrix products and ungrouped convolutions"
+        elif weight.columns > MOST_COLUMNS:
+            self.obstacle = f"GPTQ takes layers of up to {MOST_COLUMNS:,} inputs"
 
     @property
     def key(self) -> Hashable:
@@ -50,8 +55,8 @@ class Moments(Statistic):
 
 
 def moments_of(weight: Weight) -> list[Moments]:
-    """Return the statistic for `Scheme.needs`, if the weight can have it."""
-    return [Moments(weight)] if weight.products and weight.columns <= MOST_COLUMNS else []
+    """Return the statistic for `Scheme.needs`, if the weight multiplies something."""
+    return [Moments(weight)] if any(u.node.op_type not in _READING for u in weight.uses) else []
 
 
 def compensation_of(weight: Weight) -> Compensation | None:

@@ -74,6 +74,8 @@ class Scheme(ABC):
     stand_in_is_exact: ClassVar[bool] = False  # else whole plans are tried as rewritten graphs
     # Its `losses` are those of `to_codes` on `some_rows`, so one probe serves all such schemes.
     has_common_losses: ClassVar[bool] = False
+    # It is useless without statistics, so a lone batch calibrates, with none left to validate.
+    requires_samples: ClassVar[bool] = False
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -108,6 +110,10 @@ class Scheme(ABC):
 
     def needs(self, weight: Weight, formats: Sequence[Format]) -> Iterable[Statistic]:
         """Return the statistics to gather. `weight.statistic(kind)` has them from then on."""
+        return ()
+
+    def notes(self, weights: Sequence[Weight]) -> Iterable[str]:
+        """Tell the user what would let the scheme take more of these weights."""
         return ()
 
     @abstractmethod

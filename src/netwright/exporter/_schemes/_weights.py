@@ -44,6 +44,7 @@ class Statistic(ABC):
 
     values: Sequence[ir.Value]
     nbytes = 0  # that it holds until `finish`, if that is much
+    obstacle: str | None = None  # why it cannot be gathered, for the report
 
     @property
     def key(self) -> Hashable:

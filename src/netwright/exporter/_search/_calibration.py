@@ -40,12 +40,17 @@ def gather(
     needs: Mapping[Weight, Iterable[Statistic]],
     batches: Sequence[Batch],
     progress: Progress,
-) -> None:
-    """Give each weight its statistics, but for those that are only seen inside a subgraph."""
+) -> dict[Weight, str]:
+    """Give each weight its statistics. Return why, for each weight that lacks one."""
     shared: dict[Hashable, Statistic] = {}
+    skipped = {}
     for weight, own in needs.items():
         for wanted in own:
-            if all(value.graph is model.graph for value in wanted.values):
+            if wanted.obstacle:
+                skipped[weight] = wanted.obstacle
+            elif any(value.graph is not model.graph for value in wanted.values):
+                skipped[weight] = "calibration cannot see inside If, Loop or Scan"
+            else:
                 weight.statistics.append(shared.setdefault((type(wanted), wanted.key), wanted))
     rounds: dict[int, list[Statistic]] = {}  # a large model's layers take turns
     for statistic, end in zip(
@@ -63,3 +68,4 @@ def gather(
         del session, seen
         for statistic in group:
             statistic.finish(spill)
+    return skipped

@@ -1,6 +1,5 @@
 """From a source, schemes and a goal to the plans that the next stage writes and verifies."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +15,7 @@ from netwright.exporter import _lossless
 from netwright.exporter._capture._generated import generated_batches
 from netwright.exporter._capture._source import Source
 from netwright.exporter._schemes import _weights
+from netwright.exporter._schemes._cost import model_time
 from netwright.exporter._schemes._scheme import Format, Plan, Scheme
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._schemes._workload import Workload
@@ -29,7 +29,8 @@ from netwright.exporter._search._sensitivity import Prober
 
 WIDTHS = (16, 8, 7, 6, 5, 4, 3, 2)
 _TABLE_BYTES = 8192  # at most, for what unpacks codes; no weight's own size counts it
-_PATIENCE = 10  # seconds, for what only the report shows
+_PATIENCE = 15  # modelled seconds, for what only the report shows
+_FEEDING = 1e-9  # seconds for each byte of weights that a probe hands to ONNX Runtime
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,9 @@ class _Planner:
         self.model, (weights, kept_exact) = model, _weights.find(model, excluded)
         evaluator, is_estimate = self._evaluator()
         self.samples = None if is_estimate else evaluator
-        # Ranges cannot be guessed, so for speed one batch calibrates, with none left to validate.
-        is_enough = self.samples is not None and (self.samples.held_out or goal.optimize != "size")
+        is_enough = self.samples is not None and (
+            self.samples.held_out or any(kind.requires_samples for kind in kinds)
+        )
         workload = Workload(model, lambda: _typical(source, evaluator), bool(is_enough))
         self.schemes = [kind(workload) for kind in kinds]
         self.weights = weights
@@ -119,6 +121,7 @@ class _Planner:
             self._within(goal.max_error)
         elif goal.bits is not None:
             self._at(goal.bits)
+        self.notes += [note for scheme in self.schemes for note in scheme.notes(weights)]
         self.candidates.release()
 
     def _evaluator(self) -> tuple[Evaluator | None, bool]:
@@ -177,9 +180,6 @@ class _Planner:
             self.candidates.quantised(weight, format)
         self.proposal.plans = [plan]
         self._explain(f"{bits} bits would not make it smaller, or do not fit its layer")
-        has_convolutions = any(use.node.op_type == "Conv" for w in plan for use in w.uses)
-        if self.goal.optimize == "speed" and self.samples is None and has_convolutions:
-            self.notes.append("convolutions need samples to compute in integers")
         if not plan:
             self.notes.append("no weight gains by quantisation, so the export is lossless")
         elif self.samples is not None:
@@ -187,14 +187,19 @@ class _Planner:
 
     def _share_out(self, plan: Plan, evaluator: Evaluator) -> None:
         """Measure each weight's part of the error on one batch, for the report, if it is quick."""
+        run = model_time(self.workload) + _FEEDING * self.objective.size({})
+        if not (is_quick := len(plan) * run <= _PATIENCE):
+            self.notes.append(
+                "each weight's part of the error was not measured, since that takes a run for "
+                "each. `netwright diff` shows where the error grows"
+            )
         prober, effects = Prober(self.candidates, evaluator, 1), {}
-        start = time.perf_counter()
         for number, (weight, format) in enumerate(plan.items()):
-            self.progress("measuring each layer's error", number, len(plan))
-            effects[weight] = prober.effect(weight, format)
-            if number and (time.perf_counter() - start) * len(plan) / (number + 1) > _PATIENCE:
-                break
-        else:
+            # Whether the samples reach a branch is worth a run in any case.
+            if is_quick or any(use.node.graph is not self.model.graph for use in weight.uses):
+                self.progress("measuring each layer's error", number, len(plan))
+                effects[weight] = prober.effect(weight, format)
+        if is_quick:
             guide = int(evaluator.metric.guides(len(evaluator.floats), 1)[0])
             self.proposal.errors = {(w, plan[w]): float(e[guide]) for w, e in effects.items()}
         silent = {w: plan[w] for w, effect in effects.items() if prober.is_nothing(effect)}
@@ -294,17 +299,10 @@ class _Planner:
             for weight, own in formats.items()
         }
         batches = [evaluator.batches[index] for index in evaluator.calibration]
-        gather(self.model, needs, batches, self.progress)
-        untuned = [
-            weight.name
-            for weight, own in formats.items()
-            if weight.products and not weight.statistics and any(format.block for format in own)
-        ]
-        if untuned:
-            self.notes.append(
-                f"the samples did not tune {_listed(untuned)}: GPTQ skips layers in subgraphs, and "
-                "those with over 8,192 inputs"
-            )
+        skipped = gather(self.model, needs, batches, self.progress)
+        for why in dict.fromkeys(skipped.values()):
+            names = _listed([weight.name for weight, own in skipped.items() if own == why])
+            self.notes.append(f"the samples did not tune {names}: {why}")
 
     def _check_generated_ids(self, formats: Mapping[Weight, Sequence[Format]]) -> None:
         few = [w.name for w in formats if w.rows > 8 and (w.coverage or 1) * w.rows < 2.5]

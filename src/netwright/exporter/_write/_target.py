@@ -76,6 +76,7 @@ class Target:
     def _commit(self, file: Path) -> None:
         with replacing(self.path) as temporary:
             shutil.copyfile(file, temporary)
+        storage.drop_stale_data(self.path)
 
     def _unname_nodes(self, model: ir.Model) -> None:
         """Leave names only on the nodes that came with one."""

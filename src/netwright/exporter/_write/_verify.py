@@ -1,6 +1,5 @@
 """Write the best plan whose file meets the budget, and report what was measured on that file."""
 
-import logging
 import math
 import tempfile
 from collections.abc import Mapping
@@ -26,7 +25,8 @@ from netwright.exporter._write._target import Staged, Target
 
 _UNOPTIMISED_SLACK = 1.1  # without its fusions, as in a browser, a runtime may compute otherwise
 _STAGE = "checking the file"
-_SLOWER = 1.05
+_NOISE = 1.05
+_NOTICEABLY_SLOWER = 1.5  # where speed was not asked for
 
 
 @dataclass
@@ -43,7 +43,6 @@ def write(proposal: Proposal, target: Target, progress: Progress) -> Report:
         file = writer.best()
         report = writer.report(file)
         file.staged.commit()
-    logging.getLogger("netwright").info("exported %s (%s bytes)", target.path, f"{report.size:,}")
     return report
 
 
@@ -56,7 +55,11 @@ class _Writer:
     def best(self) -> _File:
         proposal, budget = self.proposal, self.proposal.goal.max_error
         if budget is None or self.evaluator is None:
-            return self._measured(self._staged(next(iter(proposal.plans), {})))
+            file = self._staged(next(iter(proposal.plans), {}))
+            if proposal.goal.optimize == "speed" and self._has_grown(file):
+                self.notes.append("quantising would make the file larger, so this one is lossless")
+                file = self._staged({})
+            return self._measured(file)
         files = map(self._staged, [*proposal.plans, {}])
         best = next((file for file in files if self._meets(file, budget)), None)
         for rival in sorted(map(self._staged, proposal.rivals), key=lambda f: f.staged.size):
@@ -92,8 +95,11 @@ class _Writer:
             raise ExportError(f"nothing was written. {error}") from None
         return file
 
+    def _has_grown(self, file: _File) -> bool:
+        return bool(file.plan) and file.staged.size >= self.target.source.size
+
     def _meets(self, file: _File, budget: float) -> bool:
-        if file.plan and file.staged.size >= self.target.source.size:
+        if self._has_grown(file):
             return False
         evaluator, trial = self.evaluator, self._measured(file).trial
         assert evaluator is not None
@@ -184,8 +190,11 @@ class _Writer:
             file.staged.file, original, (is_timed and objective.workload.batch()) or batch
         )
         new, old = found.latency, found.original_latency
-        if file.plan and new > (_SLOWER if is_timed else 1.5) * old:
-            self.notes.append(f"on this machine it is slower than the original: {new / old:.2f}x")
+        if file.plan and new > (1 if is_timed else _NOTICEABLY_SLOWER) * old:
+            doubt = ", which may be noise" if new < _NOISE * old else ""
+            self.notes.append(
+                f"on this machine it is slower than the original: {new / old:.2f}x{doubt}"
+            )
         times: list[tuple[float, float]] = []
         if modelled is not None:
             # The cost model is scaled to pass through the two measured times.
