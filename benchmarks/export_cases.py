@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,3 +138,16 @@ def perplexity_rise(expected: Outputs, actual: Outputs) -> float:
     pairs = zip(expected, actual, strict=True)
     rises = [loss(a, e.inputs["input_ids"]) - loss(e, e.inputs["input_ids"]) for e, a in pairs]
     return float(np.expm1(np.mean(rises)))
+
+
+def recommender() -> Case:
+    import torch
+
+    torch.manual_seed(0)
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/recommender.py"))
+    rng = np.random.default_rng(0)
+    batches = [
+        {"user": rng.integers(3000, size=64), "candidates": rng.integers(2000, size=(64, count))}
+        for count in [*range(20, 36)] * 2
+    ]
+    return Case(example["Factors"](3000, 2000), batches[:16], batches[16:])

@@ -1,4 +1,4 @@
-"""Size, error and latency of real models' smallest files, beside ONNX Runtime's quantisers.
+"""Size, error and latency of real models' exports, beside ONNX Runtime's quantisers.
 
 `python -m benchmarks.exporter minilm piper` measures some of the models. With `--folder`, files
 that are there already are only timed, and `--untimed` only makes them.
@@ -6,79 +6,62 @@ that are there already are only timed, and `--untimed` only makes them.
 
 import argparse
 import logging
+import os
+import pickle
+import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
 import onnx
 import onnxruntime
 
 import netwright as nw
 from benchmarks import export_cases
+from benchmarks.export_cases import Batch, Case
 from benchmarks.harness import interleave, peak_memory, publish
-from benchmarks.speed import DYNAMIC, kept, quantise_with, session
 
-N_BITS = "MatMulNBits"
-PEERS = (
-    """`quantize_dynamic` and `quantize_static` are in [the tables for speed](#export-for-speed)."""
-)
-
-# The title, the method, and each file: a peer's, or the options of an export.
-MODELS = {
-    "minilm": (
-        "MiniLM",
-        f"""Xenova/all-MiniLM-L6-v2, calibrated on 256 sentences of the Python reference and
-        measured on 256 others, without padding. The error is the relative L2 distance of the hidden
-        states. MatMulNBits is 4 bits in blocks of 32 at `accuracy_level=4`, on MatMul and Gather.
-        {PEERS}""",
-        [
-            N_BITS,
-            {"bits": 8, "samples": None},
-            {"bits": 8},
-            {"max_error": 0.05},
-            {"max_error": 0.14},
-        ],
-    ),
-    "resnet": (
-        "ResNet-50",
-        f"""microsoft/resnet-50, calibrated on 64 crops of eight of scikit-image's photos and
-        measured on 64 other crops of those, and on 40 crops of five other photos. The error is the
-        logits' relative L2 distance. {PEERS}""",
-        [{"max_error": 0.02}],
-    ),
-    "piper": (
-        "Piper",
-        f"""The voice en_US-ljspeech-medium without noise, calibrated on 32 sentences and measured
-        on 16 others. The error is the relative L2 distance of magnitude spectrograms. {PEERS}""",
-        [{"max_error": 0.05}],
-    ),
-    "distilgpt2": (
-        "distilgpt2",
-        """distilbert/distilgpt2 (81.9 million parameters) from PyTorch, without a key-value cache,
-        calibrated on 4,096 tokens of the Python reference and measured on 4,096 others. The error
-        is the rise in perplexity. `quantize_dynamic` is pre-processed, and int8 per channel.""",
-        [DYNAMIC, {"max_error": 0.02}],
-    ),
-}
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"], "1")
+TIME = "Time over float32's"
 
 
-class Outputs(dict):
-    inputs: export_cases.Batch
+def dynamic(original: Path, path: Path, samples: list[Batch], **options: bool) -> None:
+    from onnxruntime import quantization
+
+    quantization.quant_pre_process(original, path, skip_symbolic_shape=True)
+    quantization.quantize_dynamic(path, path, **options)
 
 
-def export(name: str, path: Path, options: dict) -> dict[str, float]:
-    case = getattr(export_cases, name)()
-    start = time.process_time()
-    options = {"samples": case.samples, "metric": case.metric} | options
-    print(nw.export(case.source, path, **options), file=sys.stderr)
-    return {"Export, CPU s": time.process_time() - start, "Export, GB": peak_memory() / 1e9}
+def static(original: Path, path: Path, samples: list[Batch], **options: bool) -> None:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        get_next = partial(next, iter(samples), None)
+
+    model = onnx.load(original)
+    if model.opset_import[0].version < 13:  # scales per channel need that
+        model = onnx.version_converter.convert_version(model, 13)
+    onnx.save(model, path)
+    quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
+    has_images = any(node.op_type == "Conv" for node in model.graph.node)
+    quantization.quantize_static(
+        path,
+        path,
+        Reader(),
+        activation_type=quantization.QuantType.QUInt8,
+        op_types_to_quantize=None if has_images else ["MatMul", "Gather"],
+        **options,
+    )
 
 
-def four_bits(original: Path, path: Path) -> None:
+def blocked(original: Path, path: Path, samples: list[Batch]) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     model = onnx.version_converter.convert_version(onnx.load(original), 21)  # it assumes that
@@ -89,7 +72,97 @@ def four_bits(original: Path, path: Path) -> None:
     onnx.save(quantizer.model.model, path)
 
 
-def outputs(model: onnxruntime.InferenceSession, batches: list) -> list[Outputs]:
+PEERS = {
+    (DEFAULT := "`quantize_dynamic`"): dynamic,
+    (DYNAMIC := "`quantize_dynamic`, per channel"): partial(dynamic, per_channel=True),
+    (STATIC := "`quantize_static`, per channel"): partial(static, per_channel=True),
+    (STATIC_7 := "`quantize_static`, per channel, `reduce_range`"): partial(
+        static, per_channel=True, reduce_range=True
+    ),
+    (N_BITS := "MatMulNBits, 4 bits"): blocked,
+}
+
+
+class Table(NamedTuple):
+    title: str
+    method: str
+    peers: list[str]
+    exports: list[dict]  # a budget may be a pair: a share, and the peer of whose error
+    timed_batches: int = 2
+    is_from_module: bool = False  # else from the float32 file
+
+
+def for_speed(max_error: float | tuple[float, str]) -> dict:
+    return {"max_error": max_error, "optimize": "speed"}
+
+
+TABLES = {
+    "minilm": Table(
+        "MiniLM",
+        """Xenova/all-MiniLM-L6-v2, calibrated on 256 sentences of the Python reference and measured
+        on 256 others, without padding. The error is the relative L2 distance of the hidden states.
+        MatMulNBits has blocks of 32 and `accuracy_level=4`, on MatMul and Gather.""",
+        [DYNAMIC, DEFAULT, STATIC_7, N_BITS],
+        [
+            for_speed((1, DYNAMIC)),
+            for_speed(0.05),
+            {"bits": 8, "optimize": "speed"},
+            {"bits": 8},
+            {"max_error": 0.05},
+            {"max_error": (1, DYNAMIC)},
+        ],
+        timed_batches=8,
+    ),
+    "resnet": Table(
+        "ResNet-50",
+        """microsoft/resnet-50, calibrated on 64 crops of eight of scikit-image's photos. It is
+        measured on 64 other crops of those, and on 40 crops of five other photos. The error is the
+        logits' relative L2 distance.""",
+        [STATIC, STATIC_7],
+        [for_speed((1, STATIC)), for_speed((0.5, STATIC)), {"max_error": 0.02}],
+        timed_batches=1,
+    ),
+    "piper": Table(
+        "Piper",
+        """The voice en_US-ljspeech-medium without noise, calibrated on 32 sentences and measured on
+        16 others. The error is the relative L2 distance of magnitude spectrograms.""",
+        [DYNAMIC],
+        [for_speed(0.05), {"max_error": 0.05}],
+    ),
+    "distilgpt2": Table(
+        "distilgpt2",
+        """distilbert/distilgpt2 (81.9 million parameters) from PyTorch, without a key-value cache,
+        calibrated on 4,096 tokens of the Python reference and measured on 4,096 others. The error
+        is the rise in perplexity.""",
+        [DYNAMIC],
+        [{"max_error": 0.02}],
+        is_from_module=True,
+    ),
+    "recommender": Table(
+        "The recommender example",
+        """Two tables of 3,000 and 2,000 random rows of 32, scoring 20 to 35 items for 64 users.
+        The error is the scores' relative L2 distance.""",
+        [DYNAMIC],
+        [for_speed(0.03), {"max_error": 0.03}],
+        timed_batches=800,
+    ),
+}
+
+
+class Outputs(dict):
+    inputs: Batch
+
+
+def session(path: Path, *, optimise: bool = True) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, options)
+
+
+def outputs(model: onnxruntime.InferenceSession, batches: list[Batch]) -> list[Outputs]:
     names, found = [output.name for output in model.get_outputs()], []
     for batch in batches:
         found.append(Outputs(zip(names, model.run(None, batch), strict=True)))
@@ -97,66 +170,98 @@ def outputs(model: onnxruntime.InferenceSession, batches: list) -> list[Outputs]
     return found
 
 
-def make(name: str, folder: Path) -> tuple[dict[Path, dict], list]:
-    """Return each file with its row, and some batches to time."""
-    original = folder / f"{name}.onnx"
+def kept(path: Path, make: Callable):
+    """Return what an earlier run left in `path`, or make it."""
+    if not path.exists():
+        path.write_bytes(pickle.dumps(make()))
+    return pickle.loads(path.read_bytes())
 
-    def load() -> export_cases.Case:
+
+def export(name: str, original: Path, path: Path, options: dict) -> dict[str, float]:
+    source = getattr(export_cases, name)().source if TABLES[name].is_from_module else original
+    start = time.process_time()
+    print(nw.export(source, path, **options), file=sys.stderr)
+    return {"Export, s": time.process_time() - start, "Export, GB": peak_memory() / 1e9}
+
+
+def make(name: str, folder: Path) -> tuple[dict[Path, dict], list[Batch]]:
+    """Return each file with its row, and the batches to time."""
+    table, original = TABLES[name], folder / f"{name}.onnx"
+
+    def load() -> Case:
         case = getattr(export_cases, name)()
         nw.export(case.source, original, samples=case.samples[:2])
         case.source = None
         return case
 
-    case = kept(folder / f"{name}.case", load)
-
-    def row(path: Path, how: str | dict) -> dict:
-        label, costs = how, {}
-        if how == N_BITS:
-            four_bits(original, path)
-        elif how == DYNAMIC:
-            quantise_with(how, original, path, case.samples)
-        else:
-            label = f"netwright, `{', '.join(f'{key}={value}' for key, value in how.items())}`"
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                costs = pool.submit(export, name, path, how).result()
-        cells = {"File": label, "MB": path.stat().st_size / 1e6}
-        metric, models = case.metric or export_cases.relative_l2, [session(original), session(path)]
-        for heading, batches in ("Unseen error", case.unseen), ("On other photos", case.unlike):
-            if batches:
-                cells[heading] = metric(*(outputs(model, batches) for model in models))
-        return cells | {"Time over float32's": None} | costs
-
+    case, expected = kept(folder / f"{name}.case", load), {}
     rows = {original: {"File": "float32", "MB": original.stat().st_size / 1e6}}
-    for number, how in enumerate(MODELS[name][2]):
-        path = folder / f"{name}-{number}.onnx"
-        rows[path] = kept(path.with_suffix(".row"), partial(row, path, how))
-    return rows, case.unseen[:4]
+
+    def error(path: Path, inputs: str, *, optimise: bool = True) -> float:
+        batches = getattr(case, inputs)
+        if inputs not in expected:
+            expected[inputs] = outputs(session(original), batches)
+        actual = outputs(session(path, optimise=optimise), batches)
+        return (case.metric or export_cases.relative_l2)(expected[inputs], actual)
+
+    def row(label: str, path: Path, options: dict) -> dict:
+        if options:
+            options = options | {"samples": case.samples, "metric": case.metric}
+            with (
+                patch.dict(os.environ, ONE_THREAD),
+                ProcessPoolExecutor(1, get_context("spawn")) as pool,
+            ):
+                costs = pool.submit(export, name, original, path, options).result()
+        else:
+            costs = PEERS[label](original, path, case.samples) or {}
+        cells = {"File": label, "MB": path.stat().st_size / 1e6, TIME: ""}
+        cells["Unseen error"] = error(path, "unseen")
+        if options.get("optimize") == "speed":
+            cells["Without optimisations"] = error(path, "unseen", optimise=False)
+        if case.unlike:
+            cells["On other photos"] = error(path, "unlike")
+        return cells | costs
+
+    def add(label: str, options: dict) -> None:
+        path = folder / f"{name}-{'-'.join(re.findall(r'[a-zA-Z0-9]+', label))}.onnx"
+        rows[path] = kept(path.with_suffix(".row"), partial(row, label, path, options))
+
+    for peer in table.peers:
+        add(peer, {})
+    for options in table.exports:
+        if isinstance(budget := options.get("max_error"), tuple):
+            peer = next(cells for cells in rows.values() if cells["File"] == budget[1])
+            options = options | {"max_error": round(budget[0] * peer["Unseen error"], 3)}
+        text = ", ".join(f"{key}={value!r}" for key, value in options.items()).replace("'", '"')
+        add(f"netwright, `{text}`", options)
+    count = table.timed_batches
+    return rows, (case.unseen * count)[:count]
 
 
-def measure(name: str, rows: dict[Path, dict], batches: list) -> None:
-    runs = {path: partial(outputs, session(path), batches) for path in rows}
-    seconds = interleave(runs, rounds=9)
+def measure(name: str, rows: dict[Path, dict], batches: list[Batch]) -> None:
+    seconds = interleave({p: partial(outputs, session(p), batches) for p in rows}, rounds=15)
     for path, cells in rows.items():
-        cells["Time over float32's"] = seconds[path] / next(iter(seconds.values()))
+        cells[TIME] = seconds[path] / next(iter(seconds.values()))
     publish(
-        f"exporter-{list(MODELS).index(name) + 1}-{name}",
-        title=MODELS[name][0],
-        method=f"""{MODELS[name][1]} The last columns are the export's own processor time, over all
-        cores, and its peak memory, in a new process.""",
+        f"exporter-{list(TABLES).index(name) + 1}-{name}",
+        title=TABLES[name].title,
+        method=f"""{TABLES[name].method} ONNX Runtime's quantisers get a pre-processed model, and
+        use int8 weights with uint8 activations. The last two columns are the export's own processor
+        time on one thread, and its peak memory, in a new process.""",
         rows=list(rows.values()),
         packages=["onnxruntime"],
-        plot=["MB"],
+        plot=[TIME],
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"some of {', '.join(MODELS)}")
+    parser.add_argument("models", nargs="*", help=f"some of {', '.join(TABLES)}")
     parser.add_argument("--folder", type=Path, help="keeps the files")
     parser.add_argument("--untimed", action="store_true")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    for name in args.models or MODELS:
+    for name in args.models or TABLES:
         with tempfile.TemporaryDirectory() as folder:
             made = make(name, args.folder or Path(folder))
             if not args.untimed:
