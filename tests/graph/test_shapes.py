@@ -159,6 +159,7 @@ def test_each_row_gives_what_it_gave_alone(title):
         ("[soft] s = Softmax<axis=0>(x) y = Mul(x, s)", "node 'soft' would merge the rows"),
         ("[first] y = Gather(x, zero)", None),  # which is x[arange(1)]
         ("[drop] a = Squeeze(x, zero) y = Unsqueeze(a, zero)", "node 'drop' does not run"),
+        ("[all] a = Squeeze(x) y = Unsqueeze(a, zero)", "node 'all' drops every axis of size 1"),
         ("[left] y = MatMul(one, x)", "node 'left' does not run"),
     ],
 )
@@ -212,6 +213,48 @@ def test_positions_are_counted_anew_with_a_warning():
         edited.set_shape("x", [1, "tokens", 2])
     x = draw((1, 6, 2))
     assert_array_equal(outputs(edited, x=x)["y"], x + edited.weight("table"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = ReduceSum(x, one) [here] y = Div(s, six)",
+        "[here] y = Slice(x, one, five, one)",
+        "[here] y = Gather<axis=1>(x, middle)",
+        "t = Transpose<perm=[0,2,1]>(x) [here] y = MaxPool<kernel_shape=[6], strides=[6]>(t)",
+        "[here] y = Reshape(x, windows)",
+        "[here] y = Resize(x, , , windows)",
+    ],
+)
+def test_a_number_that_may_come_from_the_length_is_a_warning(body):
+    numbers = {"one": [1], "five": [5], "middle": [3], "windows": [2, 3, 2], "six": np.float32(6)}
+    edited = nw.Net(model(f"(float[1,6,2] x) => (float[A,B,C] y) {{ {body} }}", **numbers))
+    with pytest.warns(UserWarning, match="was 6, which may have set the constants of node 'here'"):
+        edited.set_shape("x", [1, "T", 2])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_length_is_refused_if_its_last_position_is_picked_by_number():
+    text = """(float[1,3] x) => (float[1] y) {
+        a = Gather<axis=1>(x, first) [step] b = Gather<axis=1>(x, last) y = Add(a, b) }"""
+    with refused(edited := nw.Net(model(text, first=0, last=2)), "'step' reads the last position"):
+        edited.set_shape("x", [1, "T"])
+    (edited := nw.Net(model(text, first=0, last=-1))).set_shape("x", [1, "T"])
+    assert outputs(edited, x=np.float32([[1, 0, 0, 0, 2]]))["y"] == 3
+
+
+@pytest.mark.parametrize("place", ["at = ArgMax<axis=1, keepdims=0>(ids)", "at = Abs(back)"])
+def test_each_row_picks_its_own_token(place):
+    """This is how the older exporter writes `h[arange(batch), at]`, with which CLIP pools."""
+    text = f"""(int64[1,4] ids, int64[1] back) => (float[1,2] y) {{
+        {place} h = Gather(table, ids) flat = Flatten<axis=2>(h) picked = Gather(flat, at)
+        count = Shape(at) sizes = Concat<axis=0>(count, two) y = Reshape(picked, sizes) }}"""
+    edited = nw.Net(source := model(text, table=(30, 2), two=[2]))
+    edited.set_shape("ids", ["N", 4])
+    edited.set_shape("back", ["N"])
+    ids, back = RNG.integers(30, size=(5, 4)), -RNG.integers(4, size=5)
+    alone = [run(source, {"ids": ids[[n]], "back": back[[n]]})["y"] for n in range(5)]
+    assert_array_equal(outputs(edited, ids=ids, back=back)["y"], np.concatenate(alone))
 
 
 def test_another_input_follows_only_if_it_must():

@@ -9,13 +9,16 @@ import onnx
 import onnx_ir as ir
 
 from netwright._onnx import maps
-from netwright._onnx.walk import name_of
+from netwright._onnx.walk import constant_of, name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError
 
 Batch = dict[str, np.ndarray]
 
 _MOST_ELEMENTS = 2**27
+# Their outputs are made of the values of their first input; Concat's, of any.
+_PASSING = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"}
+_PASSING |= {"Split", "Expand", "Tile", "Gather", "Clip", "Abs", "Mod", "Min", "Max", "Pad"}
 
 
 def real_inputs(model: ir.Model) -> list[ir.Value]:
@@ -113,7 +116,10 @@ def generated(
 
 
 class Recipe(NamedTuple):
-    """How to make up inputs. Floats are normal; integers are ones, or small if `varied`."""
+    """How to make up inputs. Floats are normal, and integers are ones.
+
+    With `varied`, ids are spread over their table's rows, and other integers are small.
+    """
 
     free_size: int  # of every free axis but the first, which has `rows`
     varied: bool = False
@@ -162,6 +168,8 @@ class Recipe(NamedTuple):
             return np.asarray(rng.standard_normal(shape))
         if not self.varied:
             return np.ones(shape)
+        if rows := table_rows(value):
+            return np.asarray(rng.integers(rows, size=shape))
         # Zeros suit masks and ids, but not counts: a division by one can end the process.
         divides = any(node.op_type in ("Div", "Mod") for node in value.consumers())
         is_count = dtype != ir.DataType.BOOL and (divides or len(shape) < 2)
@@ -169,6 +177,33 @@ class Recipe(NamedTuple):
         if array.ndim > 1 and shape[-1] > 1:
             array[..., 0] = 1  # a mask keeps at least one token
         return array
+
+
+def table_rows(ids: ir.Value) -> int:
+    """Return the length of the shortest table that these values look up, or 0 if there is none."""
+    rows, pending = [], [ids]
+    for value in pending:
+        for node, position in value.uses():
+            kind, table = node.op_type, None
+            if kind == "Gather" and position == 1:
+                table = None if node.attributes.get_int("axis", 0) else _stored(node.inputs[0])
+            elif kind == "EmbedLayerNormalization" and position == 0:
+                table = _stored(node.inputs[2])
+            elif kind == "Concat" or (kind == "Where" if position else kind in _PASSING):
+                pending += [output for output in node.outputs if output not in pending]
+            if table is not None and table.size:
+                rows += table.shape.numpy()[:1]
+    if rows and ids.dtype is not None and ids.dtype.is_integer():
+        rows.append(ids.dtype.max)
+    return min(rows, default=0)
+
+
+def _stored(table: ir.Value | None) -> ir.TensorProtocol | None:
+    """Return a table as the file has it, which may be in a narrower dtype."""
+    node = None if table is None else table.producer()
+    if node is not None and node.op_type in ("Cast", "DequantizeLinear", "Identity"):
+        return _stored(node.inputs[0])
+    return constant_of(table)
 
 
 def recipes(model: ir.Model) -> list[Recipe]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from importlib import import_module
 
 import onnx_ir as ir
 
@@ -163,11 +162,3 @@ def copy_model(model: ir.Model) -> ir.Model:
     copy = model.clone()
     copy.meta.update(model.meta)
     return copy
-
-
-def __getattr__(name: str) -> Callable[..., object]:
-    """`prune` and `seed_random` are in `passes`."""
-    if name not in ("prune", "seed_random"):
-        raise AttributeError(name)
-    found: Callable[..., object] = getattr(import_module("netwright._onnx.passes"), name)
-    return found

@@ -16,7 +16,6 @@ class NetBuilder(ModelBuilder):
     def __init__(self, index: Index, types: Types, stem: str) -> None:
         super().__init__(index, types, stem)
         self._dialect = dialect_of(index.model)
-        self._constant = self.constant
 
     def node(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Node:
         if "_domain" in keywords:

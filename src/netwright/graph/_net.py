@@ -314,8 +314,6 @@ class Net:
             self._state = index, Types(index)
         return self._state
 
-    _survey = _indexed
-
     def _become(self, edited: onnx_ir.Model | None) -> None:
         """Take the contents of an edited copy of the model."""
         if edited is not None:

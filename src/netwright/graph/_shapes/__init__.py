@@ -6,6 +6,7 @@
 | `free` | Frees one axis, and checks the result against the old net by running both |
 | `trace` | Runs the net node by node at two sizes, to find where the old size is baked in |
 | `rules` | The rewrites to try on such a node |
+| `baked` | Signs that a node which runs at another length still holds the old one |
 | `runner`, `sizes` | Run one node; what is known of a tensor at both sizes |
 """
 

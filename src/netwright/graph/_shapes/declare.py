@@ -14,7 +14,7 @@ from netwright._onnx.passes import rename_axes
 from netwright._onnx.walk import constant_of, copy_model, name_of, values_of
 from netwright._wording import count_text
 from netwright.errors import GraphError
-from netwright.graph._shapes.free import REWRITTEN, Place, Request, freed
+from netwright.graph._shapes.free import Freed, Place, Request, freed
 
 Dims = Sequence[int | str | None]
 
@@ -34,16 +34,16 @@ def with_shape(model: ir.Model, name: str, dims: Dims) -> tuple[ir.Model, bool]:
     # First name each axis that changes, freeing it if it was fixed. Then rename or fix the names.
     goals: dict[str, int | str | None] = {}
     sizes: dict[str, int] = {}
-    rewritten: list[ir.Node] = []
+    is_rewritten = False
     for axis, dim in enumerate(dims) if old is not None else ():
         now = (_input(result, name).shape or ir.Shape([]))[axis]
         if isinstance(now, int) and now >= 0 and now != dim:
             request = _request(result, name, axis, dims, sizes)
-            result, goals[request.name] = _freed(result, request), dim
-            rewritten += (own := result.meta.pop(REWRITTEN))
+            outcome, goals[request.name] = _freed(result, request), dim
+            result, is_rewritten = outcome.model, is_rewritten or outcome.is_rewritten
             if not request.is_batch:
                 sizes[request.name] = now
-                _warn_of_guesses(request, own)
+                _warn_of_guesses(request, outcome.doubtful)
         elif not isinstance(now, int) and now.value:
             # A name that stands for two sizes of this input is given up.
             goals[now.value] = dim if goals.get(now.value, dim) == dim else None
@@ -62,7 +62,7 @@ def with_shape(model: ir.Model, name: str, dims: Dims) -> tuple[ir.Model, bool]:
     _infer_outputs(before, result)
     if is_narrower:
         _check_runs(before, result)
-    return result, bool(rewritten)
+    return result, is_rewritten
 
 
 def _input(model: ir.Model, name: str) -> ir.Value:
@@ -93,22 +93,18 @@ def _request(
     return Request(tuple(places), label, size, is_batch, wanted, dict(sizes))
 
 
-def _warn_of_guesses(request: Request, rewritten: Sequence[ir.Node]) -> None:
-    """Only a Reshape's sizes follow from its input. Others may equal the length by chance."""
+def _warn_of_guesses(request: Request, doubtful: Sequence[ir.Node]) -> None:
     (name, axis), size = request.places[0], request.old_size
-    guessed = [name_of(node) for node in rewritten if node.op_type != "Reshape"]
     if size == 1:
         doubt = "had size 1, so what the exporter computed for one position is now used for all"
-    elif guessed:
-        more = f" and {count_text(len(guessed) - 1, 'other')}" * (len(guessed) > 1)
-        doubt = (
-            f"was {size}, which is assumed to have sized the constants of node {guessed[0]!r}{more}"
-        )
+    elif doubtful:
+        more = f" and {count_text(len(doubtful) - 1, 'other')}" * (len(doubtful) > 1)
+        doubt = f"was {size}, which may have set the constants of node {doubtful[0].name!r}{more}"
     else:
         return
     warnings.warn(
-        f"axis {axis} of {name!r} {doubt}. Running the net cannot confirm that, so compare it with "
-        "the source model once, at another length.",
+        f"axis {axis} of {name!r} {doubt}. Running the net cannot tell whether that is right, so "
+        "compare it with the source model once, at another length.",
         stacklevel=5,
     )
 
@@ -122,7 +118,7 @@ def _axes(model: ir.Model, dim: int | str) -> list[Place]:
     ]
 
 
-def _freed(model: ir.Model, request: Request) -> ir.Model:
+def _freed(model: ir.Model, request: Request) -> Freed:
     try:
         return freed(model, request)
     except GraphError:

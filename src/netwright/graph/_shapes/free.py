@@ -8,6 +8,7 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -17,14 +18,20 @@ from netwright._onnx import agreement, feeds
 from netwright._onnx.distance import distance
 from netwright._onnx.passes import forget_shapes
 from netwright._onnx.runtime import Session
-from netwright._onnx.walk import ancestors, constant_of, copy_model, is_random, name_of
+from netwright._onnx.walk import (
+    ancestors,
+    bodies,
+    constant_of,
+    copy_model,
+    is_random,
+    name_of,
+    nested_graphs,
+)
 from netwright.errors import GraphError
 from netwright.graph._shapes.sizes import Pair
 from netwright.graph._shapes.trace import NodeError, Tracer
 
 Place = tuple[str, int]  # an input's name, and one of its axes
-
-REWRITTEN = "netwright.rewritten"  # in the result's `meta`: the nodes that had to change
 
 _PROBE_ROWS, _CHECK_ROWS = 3, 2
 _EXACTLY = 1e-5
@@ -50,7 +57,13 @@ class Request:
     sizes: Mapping[str, int] | None = None  # at which to run other free axes, by name
 
 
-def freed(model: ir.Model, request: Request) -> ir.Model:
+class Freed(NamedTuple):
+    model: ir.Model
+    is_rewritten: bool  # some node had to change
+    doubtful: list[ir.Node]  # their constants may or may not have followed from the old length
+
+
+def freed(model: ir.Model, request: Request) -> Freed:
     """Return a copy with the axes free. Other inputs follow if the net cannot run without that."""
     try:
         return _with_probes(model, request)
@@ -63,7 +76,7 @@ def freed(model: ir.Model, request: Request) -> ir.Model:
     return _with_probes(inlined, request)
 
 
-def _with_probes(model: ir.Model, request: Request) -> ir.Model:
+def _with_probes(model: ir.Model, request: Request) -> Freed:
     size = request.old_size
     if probe := size * _PROBE_ROWS if request.is_batch else request.wanted:
         return _with_followers(model, request, probe)
@@ -78,7 +91,7 @@ def _with_probes(model: ir.Model, request: Request) -> ir.Model:
         raise
 
 
-def _with_followers(model: ir.Model, request: Request, probe: int) -> ir.Model:
+def _with_followers(model: ir.Model, request: Request, probe: int) -> Freed:
     outcome = _attempt(model, request, probe)
     while isinstance(outcome, _Failure):
         for place in outcome.followers:
@@ -103,7 +116,7 @@ class _Failure:
         return self.step > other.step or is_nearer
 
 
-def _attempt(model: ir.Model, request: Request, probe: int) -> ir.Model | _Failure:
+def _attempt(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
     before = copy_model(model)
     forget_shapes(before)
     _declare(before, request.places, request.old_size, request.sizes or {})
@@ -119,15 +132,14 @@ def _attempt(model: ir.Model, request: Request, probe: int) -> ir.Model | _Failu
     _declare(after, request.places, request.name, {})
     order = list(after.graph)
     try:
-        _Run(after, model, trial, request).free(probe)
+        return _Run(after, model, trial, request).free(probe)
     except NodeError as error:
         step = next((n for n, node in enumerate(order) if _holds(node, error.node)), len(order))
         return _Failure(_refusal(error, request), step, _followers(error, after, request))
-    return after
 
 
 def _holds(node: ir.Node, inner: ir.Node) -> bool:
-    return node is inner or inner in ir.traversal.RecursiveGraphIterator([node])  # type: ignore[arg-type]
+    return node is inner or any(inner.graph in nested_graphs(body) for body in bodies(node))
 
 
 def _declare(
@@ -154,7 +166,7 @@ class _Run:
         for name, axis in self.request.places:
             self._axes.setdefault(name, []).append(axis)
 
-    def free(self, size: int) -> None:
+    def free(self, size: int) -> Freed:
         request, old = self.request, self.trial.batch
         rows = size // request.old_size if request.is_batch else None
         new = self._joined([*self._others(rows - 1), old]) if rows else self._resized(size)
@@ -165,7 +177,12 @@ class _Run:
         }
         tracer = Tracer(self.model, request.old_size, rows)
         outputs = tracer.run(inputs)
-        self.model.meta[REWRITTEN] = [*self.model.meta.get(REWRITTEN, ()), *tracer.rewritten]
+        if stuck := [node for node, is_stuck in tracer.stuck.items() if is_stuck]:
+            raise GraphError(
+                f"{stuck[0].op_type} node {stuck[0].name!r} reads the last position of the old "
+                "length by its number, as an unrolled loop does, and would miss later ones. Keep "
+                "the size, or export the model again with a dynamic axis."
+            )
         session = agreement.seeded_session(self.model)
         self._check_old_size(session)
         if rows:
@@ -179,6 +196,8 @@ class _Run:
             self.model.graph.outputs, self.original.graph.outputs, strict=True
         ):
             value.shape = self._shape(original.shape, outputs[value], size)
+        doubtful = [node for node, is_doubtful in tracer.doubtful.items() if is_doubtful]
+        return Freed(self.model, tracer.has_rewritten, doubtful)
 
     def _others(self, count: int) -> list[feeds.Batch]:
         """Return batches like the trial's, with other contents in the freed inputs."""
@@ -310,6 +329,11 @@ def _refusal(error: NodeError, request: Request) -> GraphError:
         for value in error.fixed
         if (tensor := constant_of(value)) is not None and tensor.size > 1
     ]
+    if not error.reason and node.op_type == "Squeeze" and not any(node.inputs[1:]):
+        return MergeError(
+            f"{where} drops every axis of size 1, so it drops {what} only for a batch of one. "
+            "Swap it for one that names its axes, with net.replace."
+        )
     if not error.reason:
         return MergeError(
             f"{where} would merge the rows of a batch along {what}, so that a row no longer gives "

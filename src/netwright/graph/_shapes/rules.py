@@ -69,6 +69,8 @@ class Rules:
         """Yield ways to write a node that fails as it is."""
         if self.rows and self.node.op_type in ("Gather", "GatherND", "ScatterND"):
             yield from self._offset_indices()
+        if self.rows and self.node.op_type == "Reshape" and len(self.inputs) == 2:
+            yield from self._unscaled(self.rows)
         for axes in self._alignments():
             if repeated := self._repeated(axes):
                 yield Option(repeated)
@@ -224,6 +226,18 @@ class Rules:
 
         return Option({1: target}, {} if copies else {"allowzero": 0}, shape)
 
+    def _unscaled(self, rows: int) -> Iterator[Option]:
+        """Undo `_scaled` where the sizes now grow by themselves, since another input was freed."""
+        old, new = np.asarray(self._input(1).old), np.asarray(self._input(1).new)
+        if old.shape == new.shape and (twice := (old > 0) & (new == old * rows**2)).any():
+
+            def target() -> ir.Value:
+                count = self._size(self.sources[0], self.old_size)
+                scaled = self.op.Mul(self._value(1), np.where(twice, self.old_size, 1))
+                return self.op.Div(scaled, self._vector([count if t else 1 for t in twice]))
+
+            yield Option({1: target})
+
     def _entry(self, axis: Axis) -> ir.Value:
         return self._size(self._source(axis.old, axis.new), axis.old)
 
@@ -313,6 +327,7 @@ class Rules:
         array, period = np.asarray(self._input(position).old), self._period(axis)
         # A bias or a scale that training left uniform is a weight all the same.
         is_weight = constant_of(self._value(position)) is not None and array.dtype.kind == "f"
+        is_weight &= self.node.op_type != "Where"  # which fills a mask
         if not period or (is_weight and array.ndim < 3 and axis.old > period):
             return False
         array = np.moveaxis(array, axis.position, 0)

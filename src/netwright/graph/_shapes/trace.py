@@ -30,6 +30,7 @@ from netwright._onnx.walk import (
     reads,
 )
 from netwright.errors import GraphError
+from netwright.graph._shapes import baked
 from netwright.graph._shapes.rules import AS_IT_IS, Option, Rules
 from netwright.graph._shapes.runner import NodeRunner
 from netwright.graph._shapes.sizes import Pair, Source
@@ -73,6 +74,9 @@ class Tracer:
     def __init__(self, model: ir.Model, old_size: int, rows: int | None) -> None:
         self.model, self.old_size, self.rows = model, old_size, rows
         self.mixing: list[ir.Node] = []  # whether that reaches an output is for the caller to see
+        # For a length: the nodes that certainly, and those that may, depend on the old one.
+        self.stuck: dict[ir.Node, bool] = {}
+        self.doubtful: dict[ir.Node, bool] = {}
         self._index = Index(model)
         (types := Types(self._index)).infer_once()
         self._op = ModelBuilder(self._index, types, "sized")
@@ -95,8 +99,8 @@ class Tracer:
         return outputs
 
     @property
-    def rewritten(self) -> list[ir.Node]:
-        return list(self._originals)
+    def has_rewritten(self) -> bool:
+        return bool(self._originals)
 
     def _trace(self, graph: ir.Graph, state: _State) -> _State:
         nodes = [node for node in graph if node not in self._placed]
@@ -195,6 +199,12 @@ class Tracer:
                 raise NodeError(node, str(error), fixed) from None
             if not self._is_right(node, outputs, operands) and not accept_mixing:
                 raise NodeError(node, "", fixed)
+        if not self.rows and outputs and not node.domain:
+            is_new = node in self._originals and node.op_type != "Reshape"
+            self.stuck[node] = not is_new and baked.picks_last(node, inputs)
+            self.doubtful[node] = is_new or baked.is_doubtful(
+                node, inputs, outputs[0], state.sources
+            )
         for value, pair in zip(node.outputs, outputs, strict=True):
             self._record(value, pair, state)
 
