@@ -2,6 +2,17 @@
 
 from netwright.caffe2._convert import convert
 from netwright.caffe2._inputs import Declared, declared
-from netwright.caffe2._shrink import Rounded, roundable, shrunk
+from netwright.caffe2._shrink import ByteWeight, quantisable, shrunk
 
-__all__ = ["Declared", "Rounded", "convert", "declared", "roundable", "shrunk"]
+Rounded, roundable = ByteWeight, quantisable
+
+__all__ = [
+    "ByteWeight",
+    "Declared",
+    "Rounded",
+    "convert",
+    "declared",
+    "quantisable",
+    "roundable",
+    "shrunk",
+]

@@ -13,18 +13,18 @@ from netwright.caffe2._origins import DOMAIN, Blob, Step, blob_of, remember, ste
 _MIDDLE = 128
 
 
-class Rounded(NamedTuple):
+class ByteWeight(NamedTuple):
     codes: np.ndarray  # int8, in the weight's shape
     scales: np.ndarray  # one for each slice along the leading axes, or along the last
     is_trailing: bool
 
 
-def roundable(model: ir.Model) -> set[str]:
+def quantisable(model: ir.Model) -> set[str]:
     weights = model.graph.initializers.items()
     return {name for name, value in weights if value.dtype == ir.DataType.FLOAT}
 
 
-def shrunk(model: ir.Model, chosen: Mapping[str, Rounded]) -> ir.Model:
+def shrunk(model: ir.Model, chosen: Mapping[str, ByteWeight]) -> ir.Model:
     """Return a copy with the chosen weights quantised, less what its init net makes in vain."""
     index = Index(model := copy_model(model))
     graph = model.graph
@@ -39,7 +39,7 @@ def shrunk(model: ir.Model, chosen: Mapping[str, Rounded]) -> ir.Model:
     return model
 
 
-def _dequantise(index: Index, weight: ir.Value, rounded: Rounded) -> None:
+def _dequantise(index: Index, weight: ir.Value, stored: ByteWeight) -> None:
     graph, name, origin = index.model.graph, str(weight.name), step_of(weight)
     blob = blob_of(weight) or Blob(name, name)
     step = Step(origin is None or origin.is_init, None, -1)
@@ -52,8 +52,8 @@ def _dequantise(index: Index, weight: ir.Value, rounded: Rounded) -> None:
             graph.register_initializer(value)
         return value
 
-    codes, scales = rounded.codes, rounded.scales
-    if not rounded.is_trailing:
+    codes, scales = stored.codes, stored.scales
+    if not stored.is_trailing:
         leading = np.cumprod(codes.shape).tolist().index(scales.size) + 1
         scales = scales.reshape(codes.shape[:leading])
     drop_weight(weight)
@@ -61,7 +61,7 @@ def _dequantise(index: Index, weight: ir.Value, rounded: Rounded) -> None:
     for kind, operands, arguments in (
         ("Cast", [], {"to": 1}),
         ("Add", [new("offset", np.array([-_MIDDLE], np.float32))], {"broadcast": 1}),
-        ("Mul", [new("scales", scales)], {"broadcast": 1, "axis": int(rounded.is_trailing)}),
+        ("Mul", [new("scales", scales)], {"broadcast": 1, "axis": int(stored.is_trailing)}),
     ):
         attributes = [ir.AttrInt64(*item) for item in arguments.items()]
         result = new(kind)
