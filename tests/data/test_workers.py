@@ -1,5 +1,7 @@
-"""Signals that a scheduler sends to every process of a job."""
+"""Workers outlive a scheduler's signals, and end with their loader."""
 
+import gc
+import multiprocessing
 import os
 import signal
 
@@ -37,3 +39,16 @@ def test_the_programs_own_handler_for_sigusr1_stays():
         assert list(nw.DataLoader(dataset, None, num_workers=1)) == [1, 1, 1]
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_loader_in_a_reference_cycle_stops_its_workers_in_order(monkeypatch):
+    others = set(multiprocessing.active_children())
+    monkeypatch.setattr("netwright.data._workers._GRACE_SECONDS", 600)
+    monkeypatch.setattr(multiprocessing.Process, "terminate", multiprocessing.Process.kill)
+    loader = nw.DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
+    loader.owner = loader
+    assert len(list(loader)) == 2
+    (worker,) = set(multiprocessing.active_children()) - others
+    del loader
+    gc.collect()
+    assert worker.exitcode == 0  # it was told to stop, and did not have to be killed

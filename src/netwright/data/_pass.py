@@ -12,8 +12,8 @@ from netwright.data._runner import Job, refuse_stop
 from netwright.data._workers import Workers
 from netwright.errors import StateError
 
-# An error leaves its pass in a reference cycle. If the workers' queues were collected with it,
-# closing the workers would wait out torch's timeout.
+# An error leaves its pass in a reference cycle. Workers that were collected with it would be shut
+# down, and yet go back to their loader.
 _IN_USE: set[Workers] = set()
 
 

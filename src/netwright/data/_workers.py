@@ -13,6 +13,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -63,8 +64,13 @@ class Workers:
         self._tasks.current = jobs
         self._loader.generator.manual_seed(seed)
         with _signals_blocked(self._loader):
-            self._replies = iter(self._loader)
-        replies: Iterator[Reply] = self._replies
+            replies: Iterator[Reply] = iter(self._loader)
+        if replies is not self._replies:
+            # In a reference cycle, the collector would close the queues before torch has used them
+            # to stop the workers. Held from outside, they outlast that.
+            queues = [getattr(replies, n, None) for n in ("_index_queues", "_worker_result_queue")]
+            weakref.finalize(replies, _unchanged, queues)
+        self._replies = replies
         return replies
 
     def close(self) -> None:
