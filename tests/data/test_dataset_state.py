@@ -1,6 +1,7 @@
 """What datasets keep for themselves resumes, and what cannot resume is never passed over."""
 
 import dataclasses
+import io
 import itertools
 import random
 import types
@@ -199,6 +200,9 @@ class Record:
 SAMPLES = {
     "text": str,
     "tokens": lambda n: {"ids": [0, n], "words": {f"word {n}", "the"}},
+    "label first": lambda n: (1, torch.full((2,), n)),
+    "file": lambda n: io.BytesIO(b"%d" % n),
+    "unprintable": lambda n: [10**5000, n],
     "bfloat16": lambda n: torch.full((2, 2), n, dtype=torch.bfloat16).T,
     "sparse": lambda n: torch.eye(12)[n].to_sparse(),
     "array": lambda n: (np.arange(9999) == 5000 + n, None),

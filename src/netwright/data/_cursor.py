@@ -1,8 +1,8 @@
 """Where a sampler or loader stands, and where its next pass starts.
 
-A pass that is left early is taken for a peek or for a `break`, and only the next call tells
-which: another plain pass starts a new epoch, while selecting an epoch returns to the anchor,
-the last place that no peek can have moved.
+A *pass* is one `iter(loader)`. One that stops early may be a `break`, or a *peek* such as
+`next(iter(loader))`, and only the next call tells which. Another plain pass starts a new epoch, as
+in torch. `set_epoch` and `epochs` go back to the *anchor*, the position before any such pass.
 """
 
 from typing import NamedTuple, TypedDict

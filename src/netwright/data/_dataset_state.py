@@ -37,7 +37,7 @@ class Stateful(Protocol):
 
 
 def is_stateful(value: object) -> TypeGuard[Stateful]:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class DatasetState:
@@ -98,12 +98,13 @@ class DatasetState:
             if depth := _DEEPEST if issubclass(kind, Dataset) else depth:
                 queue.extend(
                     (path + step, child, depth - 1)
-                    for step, child in _children(value)
+                    for step, child in _children(value, is_new_kind=id(kind) not in seen)
                     if not issubclass(type(child), _NOT_ENTERED)
                 )
+                seen.add(id(kind))
 
 
-def _children(value: Any) -> Iterator[tuple[str, object]]:
+def _children(value: Any, *, is_new_kind: bool) -> Iterator[tuple[str, object]]:
     kind = type(value)
     if issubclass(kind, list | tuple | dict):
         is_dict = issubclass(kind, dict)
@@ -125,7 +126,8 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif not issubclass(kind, _NOT_ENTERED):
         yield from ((f".{name}", item) for name, item in attributes(value).items())
-        yield from _named_rngs(kind, *(_member(kind, name) for name in _SAMPLING))
+        if is_new_kind:  # a mixture may have thousands of datasets of one class
+            yield from _named_rngs(kind, *(_member(kind, name) for name in _SAMPLING))
 
 
 def _named_rngs(owner: type, *starts: object) -> Iterator[tuple[str, object]]:

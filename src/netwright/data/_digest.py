@@ -1,10 +1,12 @@
 """A hash of a value's contents that is the same in every process, on every machine.
 
 Digests are stored in states, so what goes into one never changes. Memory addresses, the order of
-a set or of a dict's keys, and an object's private attributes do not count.
+a set or of a dict's keys, and an object's private attributes do not count, and nor does what
+cannot be read.
 """
 
 import dataclasses
+import io
 import re
 import struct
 from collections.abc import Callable, Mapping, Set
@@ -40,6 +42,13 @@ def attributes(value: object) -> dict[str, object]:
 
 
 def _feed(update: Update, value: object, depth: int) -> None:
+    try:
+        _feed_contents(update, value, depth)
+    except Exception:  # the user's own code, such as a repr; a check must not end the run
+        update(b"?")
+
+
+def _feed_contents(update: Update, value: object, depth: int) -> None:
     if isinstance(value, str):
         update(value.encode("utf-8", "surrogatepass") + b"\0")
     elif isinstance(value, _BYTES):
@@ -58,6 +67,8 @@ def _feed(update: Update, value: object, depth: int) -> None:
             _feed(update, key, depth - 1)
             _feed(update, value[key], depth - 1)
         update(b"}")
+    elif isinstance(value, io.BytesIO):
+        _feed(update, value.getvalue(), depth)
     elif isinstance(value, Set):
         _feed(update, sorted(map(digest, value)), depth)
     elif hasattr(type(value), "__array_interface__") or hasattr(type(value), "iloc"):
@@ -70,7 +81,7 @@ def _feed(update: Update, value: object, depth: int) -> None:
 def _feed_sequence(update: Update, items: list[object] | tuple[object, ...], depth: int) -> None:
     update(b"[%d:" % len(items))
     if items and (code := _PACKED.get(type(items[0]))):
-        with suppress(struct.error):  # they are not all numbers that fit
+        with suppress(struct.error, TypeError):  # they are not all numbers that fit
             return update(struct.pack(f"<{len(items)}{code}", *items))
     for item in items:
         _feed(update, item, depth - 1)

@@ -42,8 +42,8 @@ T_co = TypeVar("T_co", covariant=True)
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """Torch's DataLoader, with a state that continues it bit for bit from any batch.
 
-    Each batch is fetched and collated under torch, NumPy and `random` generators seeded from
-    the seed, epoch, position and rank. The caller's generators are left as they were. The
+    For each batch, torch's, NumPy's and Python's random number generators are seeded from
+    the seed, epoch, position and rank. Your own RNG state is left as it was. The
     dataset's own `state_dict` and random number generators are part of the state.
 
     Args:
@@ -163,7 +163,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._default_sampler._seed = self._seed
 
     def __iter__(self) -> Pass:  # type: ignore[override]
-        """Return a pass over the rest of a restored or selected epoch, or over the next epoch."""
+        """Iterate over the next epoch, or after a resume over the rest of the current one."""
         return Pass(self)
 
     def __len__(self) -> int:
@@ -179,13 +179,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @property
     def batch_index(self) -> int:
-        """The index in its epoch of the batch last handed out; -1 before the epoch's first."""
+        """The current batch's index in its epoch, also after a resume; -1 before the first."""
         return self._cursor.now.batch_index
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Yield the epochs that remain of `n`, selecting each for the passes in the loop's body.
+        """Yield the numbers of the epochs that remain of `n`. Iterate the loader once in each.
 
-        A look at a batch before this call, as with `next(iter(loader))`, uses nothing up.
+        If you called `next(iter(loader))` beforehand, training still starts with that batch.
         """
         return self._epochs(self._undo_peeks(), whole_number("n", n))
 
@@ -194,17 +194,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self._batches(self._undo_peeks(), whole_number("n", n))
 
     def set_epoch(self, epoch: int) -> None:
-        """Select the epoch of the next pass. A position restored in that epoch is kept."""
+        """Choose the epoch to iterate over next. After a resume in it, the position is kept."""
         self._select().set_epoch(whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the batch last handed out, whatever workers have prefetched."""
+        """Return the position after the last batch you received. Prefetched ones do not count."""
         return self._state_at(self._cursor.now.upcoming())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`, under its seed.
+        """Continue from `state`. Its seed replaces this loader's.
 
-        Any worker count, batch size and world size can do so, unless the order comes from a
+        The number of workers, batch size and world size may differ, unless the order comes from a
         third-party sampler or an iterable dataset other than `Shards`.
 
         Raises:

@@ -80,7 +80,7 @@ class Sampler(Generic[T]):
         return self._remaining(0)
 
     def __iter__(self) -> Iterator[T]:
-        """Yield the rest of a restored or selected epoch, and otherwise the next epoch."""
+        """Iterate over the next epoch, or after a resume over the rest of the current one."""
         return itertools.chain.from_iterable(self._blocks())
 
     def __repr__(self) -> str:
@@ -104,7 +104,7 @@ class Sampler(Generic[T]):
         return indices
 
     def set_epoch(self, epoch: int) -> None:
-        """Select the epoch of the next pass. A position restored in that epoch is kept."""
+        """Choose the epoch to iterate over next. After a resume in it, the position is kept."""
         self._select().set_epoch(whole_number("epoch", epoch))
 
     def reset(self, size: int | None = None) -> None:
@@ -121,7 +121,7 @@ class Sampler(Generic[T]):
         return {"version": STATE_VERSION} | self._identity() | self._seed_entry() | place
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`, under its seed, on any rank and world size.
+        """Continue from `state`, on any rank and world size. Its seed replaces this sampler's.
 
         Raises:
             StateError: The state belongs to another kind of sampler, size or weights.
