@@ -141,7 +141,8 @@ def publish_loading(folder: Path) -> None:
         safetensors and `torch.load(mmap=True)` map the file and check nothing, so the first row
         is the like-for-like one. In the other rows netwright compares every byte with its
         checksum, and without `mmap` it also copies into fresh memory, as plain `torch.load`
-        does.""",
+        does. The time to touch a mapped file varies by a factor of two with how the system has
+        cached it, for every rival.""",
         rows=[row for name in STATES for row in loading(name, folder)],
         packages=["torch", "safetensors"],
         plot=[RATIO],

@@ -1,4 +1,7 @@
-"""How long a checkpoint holds up training, and sharded ones, beside torch's own."""
+"""How long a checkpoint holds up training, and sharded ones, beside torch's own.
+
+Name `stall`, `sharded` or `incremental` as arguments to measure only those.
+"""
 
 import os
 import shutil
@@ -134,15 +137,20 @@ def sharded(folder: Path) -> None:
     dist.destroy_process_group()
 
 
+def launch_sharded(folder: Path) -> None:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([sys.executable, *torchrun, "-m", "benchmarks.checkpoint", folder], check=True)
+
+
+def launch_incremental(_: Path) -> None:
+    subprocess.run([sys.executable, "-m", "benchmarks.incremental"], check=True)
+
+
 if __name__ == "__main__":
     if "RANK" in os.environ:
         sharded(Path(sys.argv[1]))
     else:
-        with tempfile.TemporaryDirectory() as scratch:
-            stall(Path(scratch))
-            shutil.rmtree(Path(scratch, "run"))
-            launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-            subprocess.run(
-                [sys.executable, *launch, "-m", "benchmarks.checkpoint", scratch], check=True
-            )
-        subprocess.run([sys.executable, "-m", "benchmarks.incremental"], check=True)
+        tables = {"stall": stall, "sharded": launch_sharded, "incremental": launch_incremental}
+        for table in sys.argv[1:] or tables:
+            with tempfile.TemporaryDirectory() as scratch:
+                tables[table](Path(scratch))

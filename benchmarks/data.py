@@ -289,7 +289,8 @@ TABLES = {
         "title": "Samples read for each sample delivered",
         "method": """Counted in `read`, over 4 ranks of 2 workers each, with batches of 64 and a
         buffer of 1,000. To reach the middle of a shard, a worker reads it from its start. So a
-        resume costs up to one shard and one buffer for each worker, however little is left.""",
+        resume costs up to one shard and one buffer for each worker, however little is left. The
+        ratio passes 2 when less than about that much is left, as with the six huge shards.""",
         "rows": reading(),
         "packages": ["torch"],
     },
