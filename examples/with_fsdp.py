@@ -45,15 +45,16 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters())
     loader = nw.DataLoader(Waves(), batch_size=32, shuffle=True)
     state = {"model": model, "optimizer": optimizer, "loader": loader}
+    every = max(1, args.steps // 10)
 
-    with nw.Checkpointer(args.out / "checkpoints", state, every=100) as checkpoints:
+    with nw.Checkpointer(args.out / "checkpoints", state, every=every) as checkpoints:
         for clean in loader.batches(args.steps):
             loss = nn.functional.mse_loss(model(clean + 0.5 * torch.randn_like(clean)), clean)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             checkpoints.step()
-            if checkpoints.steps % 100 == 0 and dist.get_rank() == 0:
+            if checkpoints.steps % every == 0 and dist.get_rank() == 0:
                 print(f"step {checkpoints.steps}: loss {loss.item():.4f}", flush=True)
 
     weights = {name: shard.full_tensor() for name, shard in model.state_dict().items()}

@@ -29,7 +29,8 @@ kind = torch.utils.data.DataLoader if mistake == "torch loader" else nw.DataLoad
 loader, validation = kind(torch.randn(56, 4), 8, shuffle=True), nw.DataLoader(torch.eye(4), 4)
 log = {"time": 0.0}
 state = {"model": model, "gain": gain, "optimizer": optimizer, "scheduler": scheduler, "log": log}
-state |= {"average": average, "shadow": shadow, "noise": noise, "loader": loader}
+state |= {"average": average, "shadow": shadow, "noise": noise, "validation": validation}
+state["loader"] = loader
 state.pop(str(mistake).removeprefix("slow ").removeprefix("torch "), None)
 if "RANK" in os.environ:
     model = state["model"] = nn.parallel.DistributedDataParallel(model)
@@ -42,6 +43,8 @@ if mistake in ("hang", "crash"):
 with nw.Checkpointer(folder, state, every=1000) as checkpoints:
     for _ in range(3) if mistake in ("torch loader", "range") else loader.epochs(3):
         printed = 0.0
+        if mistake == "reseeding":
+            torch.manual_seed(1)
         for index, batch in enumerate(loader):
             inputs = batch + noise.random() + (random.random() if mistake == "python" else 0)
             if mistake == "clock":
@@ -59,6 +62,10 @@ with nw.Checkpointer(folder, state, every=1000) as checkpoints:
             log["time"] = time.time() * (mistake == "time")
             if mistake != "no step":
                 checkpoints.step()
+            if mistake == "late":
+                gain.data *= 0.9
+            if mistake == "exit" and checkpoints.steps == 5:
+                sys.exit()
             if checkpoints.steps == 2 and mistake in ("hang", "crash"):
                 print("the last words \x1b[31m")
                 time.sleep(600) if mistake == "hang" else sys.exit(3)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -16,8 +18,13 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 SOAK = pytest.mark.soak
 
 
-def check(*command, options=("--json",), preload="torch", **settings):
-    arguments = "-m", "netwright", "check", *options, "--", sys.executable, *command
+# The command's children are forked from a warm server, and so are theirs: the ranks of torchrun.
+MAIN = "import os; os.environ['FORK_CHILDREN'] = '1'; import netwright.cli as c; c.main()"
+
+
+def check(*command, options=("--json",), before=(), preload="torch", **settings):
+    start = ("-c", MAIN) if "torch.distributed.run" in command else ("-m", "netwright")
+    arguments = *start, *before, "check", *options, "--", sys.executable, *command
     return run(*arguments, preload=preload, fork_children=True, **settings)
 
 
@@ -29,11 +36,14 @@ def test_a_correct_script_is_exact_and_its_files_are_left_alone(tmp_path):
     (folder := tmp_path / "run").mkdir()
     (folder / "step-000000005.safetensors").write_text("no checkpoint")
     (scratch := tmp_path / "scratch").mkdir()
-    result = check(SCRIPT, folder, options=(), env=os.environ | {"TMPDIR": str(scratch)})
+    env = os.environ | {"TMPDIR": str(scratch)}
+    result = check(SCRIPT, folder, options=(), before=["--verbose"], env=env)
     assert result.stdout.startswith("exact for 21 steps, killed and resumed after steps 3, 7, 1")
-    assert "An epoch ended at step 7." in result.stdout
+    assert "That is the whole run. An epoch ended at step 7." in result.stdout
     assert "`index`, `printed`" in result.stdout or "`printed`, `index`" in result.stdout
     assert "resumed after step 7" in result.stderr
+    assert result.stderr.count(f"\nstarting {sys.executable} ") == 6
+    assert re.search(r"\nrestored \S+ \(step 7\)\nsaved ", result.stderr)
     assert {path.name for path in tmp_path.iterdir()} == {"run", "scratch"}
     assert os.listdir(folder) == ["step-000000005.safetensors"]
     assert not list(scratch.glob("netwright*"))
@@ -44,8 +54,10 @@ def test_a_correct_script_is_exact_and_its_files_are_left_alone(tmp_path):
     [
         ("enumerate", "differs", 4, "model.0.weight", "plain variable"),
         ("torch loader", "differs", 4, "model.0.weight", "torch DataLoader"),
+        ("late", "differs", 4, "model.0.weight", "Code after step() changes `gain`"),
+        ("reseeding", "differs", 4, "model.0.weight", "before the batch loop changes the global"),
         ("noise", "differs", 4, "model.0.weight", "generator `noise`"),
-        ("average", "differs", 4, "average.module.0.weight", "`average`, such as an averaged"),
+        ("average", "differs", 4, "average.module.0.weight", "averaged model `average`"),
         pytest.param(
             "slow scheduler", "differs", 18, "scheduler.last_epoch", "`scheduler`", marks=SOAK
         ),
@@ -69,11 +81,24 @@ def test_a_mistake_is_found_and_named(tmp_path, mistake, verdict, step, entry, c
     assert cause in report["cause"]
 
 
+def test_a_mistake_beyond_the_last_step_gets_a_note(tmp_path):
+    report = json.loads(
+        check(SCRIPT, tmp_path, "scheduler", options=("--json", "--steps", 2)).stdout
+    )
+    assert (report["verdict"], report["finished"]) == ("exact", False)
+    assert "The scheduler (StepLR)" in report["notes"][0]
+
+
+def test_a_script_may_end_by_exiting(tmp_path):
+    report = json.loads(check(SCRIPT, tmp_path, "exit").stdout)
+    assert (report["verdict"], report["steps"], report["finished"]) == ("exact", 5, True)
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         ("crash", "failed with status 3 after step 2"),
-        ("hang", "hangs, idle, after step 2"),
+        ("hang", "hangs after step 2: it has been idle"),
         ("no step", "ended before its first step. Call"),
     ],
 )
@@ -88,8 +113,9 @@ def test_a_script_that_does_not_get_there(tmp_path, mistake, message):
 def test_ctrl_c_leaves_no_process(tmp_path):
     command = "-m", "netwright", "check", "--", sys.executable, SCRIPT, tmp_path, "hang"
     with started(*command, preload="torch", fork_children=True) as process:
-        while not any(p.cmdline()[0] != "env" and not p.children() for p in survivors(tmp_path)):
+        while not survivors(tmp_path):
             assert process.poll() is None, process.errors()
+            time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         assert process.wait(120) == 130
         assert survivors(tmp_path) == []

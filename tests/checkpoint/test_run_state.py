@@ -1,8 +1,10 @@
 """Programs that hold their state in many ways end, killed and resumed, as they do unbroken."""
 
 import copy
+import multiprocessing
 import random
 import signal
+import time
 import warnings
 from collections import deque, namedtuple
 from contextlib import suppress
@@ -147,19 +149,45 @@ def freezing_modes_and_new_groups():
         step = yield model.state_dict()
 
 
+class Learner:
+    def __init__(self, **parts):
+        vars(self).update(parts)
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in vars(self).items()}
+
+    def load_state_dict(self, saved):
+        for name, part in vars(self).items():
+            part.load_state_dict(saved[name])
+
+
+@program
+def accumulation_inside_an_object_of_ones_own():
+    learner = Learner(model=(model := layers()), optimizer=torch.optim.Adam(model.parameters()))
+    step = yield {"learner": learner}
+    while True:
+        model(torch.randn(5, 3)).square().mean().backward()
+        if step % 2:
+            learner.optimizer.step(), learner.optimizer.zero_grad()
+            model[0].requires_grad_(False)
+        step = yield model.state_dict()
+
+
 @program
 def state_that_modules_hide():
     model = nn.Module()
     model.register_buffer("queue", torch.zeros(2), persistent=False)
+    model.register_buffer("count", torch.zeros(()), persistent=False)
     model.noise = torch.Generator().manual_seed(1)
     kinds = torchmetrics.classification
     model.scores = torchmetrics.MetricCollection([kinds.BinaryAccuracy(), kinds.BinaryRecall()])
     yield {"model": model, "all": (values := torchmetrics.CatMetric())}
     while True:
         model.queue += torch.rand(2, generator=model.noise)
+        model.count.data += 1
         model.scores.update(torch.rand(9), torch.randint(2, (9,)))
         values.update(torch.rand(2))
-        yield [model.queue, model.scores.compute(), values.compute()]
+        yield [model.queue, model.count, model.scores.compute(), values.compute()]
 
 
 def run(folder, build, stops):
@@ -256,10 +284,15 @@ def test_sigusr1_ends_a_run_unless_the_program_handles_it(tmp_path):
     assert heard == [1]
 
 
-class Learner:
-    def __init__(self, **parts):
-        self.state_dict = lambda: {name: part.state_dict() for name, part in parts.items()}
-        self.load_state_dict = lambda saved: [parts[n].load_state_dict(saved[n]) for n in saved]
+def test_a_forked_child_can_still_be_terminated(tmp_path):
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+    with nw.Checkpointer(tmp_path, {}):
+        (child := context.Process(target=lambda: (ready.set(), time.sleep(60)))).start()
+        ready.wait()
+        child.terminate()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
 
 
 def warned(folder, state, batches=range(3)):
@@ -287,6 +320,9 @@ def test_usage_errors_warn_once_and_correct_scripts_never(tmp_path):
     ours = nw.DataLoader(rows, num_workers=1)
     state |= {"model": model.state_dict(), "schedulers": [chain, plateau], "loader": ours}
     assert warned(tmp_path / "d", state, ours) == []
+    sampler = nw.data.RandomSampler(4, seed=0)
+    stock = torch.utils.data.DataLoader(rows, sampler=sampler)
+    assert warned(tmp_path / "f", {"sampler": sampler}, stock) == []
     learner = Learner(model=model, chain=chain, plateau=plateau)
     assert warned(tmp_path / "e", {"optimizer": optimizer, "learner": learner}) == []
 

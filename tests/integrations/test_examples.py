@@ -17,7 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     [
         ("with_lightning.py", ["--epochs", 3], 0, "last.ckpt"),
         ("with_transformers.py", ["--steps", 45], 0, "checkpoint-25/resume.safetensors"),
-        ("with_fsdp.py", ["--steps", 150], 2, "step-000000100.safetensors"),
+        ("with_fsdp.py", ["--steps", 40], 2, "step-000000004.safetensors"),
     ],
 )
 def test_a_killed_run_ends_with_the_same_weights(example, options, ranks, checkpoint, tmp_path):

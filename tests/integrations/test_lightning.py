@@ -90,6 +90,8 @@ def averaging():
 
 RUNS = {
     "accumulation": {"accumulate_grad_batches": 2, "schedule": "cycle"},
+    "accumulation by epoch": {"extra": lambda: [callbacks.GradientAccumulationScheduler({1: 3})]},
+    "float64": {"precision": 64, "max_epochs": 2},
     "max_steps": {"max_steps": 13, "schedule": "epoch", "limit_val_batches": 0},
     "validation within an epoch": {"val_check_interval": 2, "schedule": "plateau"},
     "validation across epochs": {"val_check_interval": 3, "check_val_every_n_epoch": None},
@@ -235,14 +237,22 @@ def test_omegaconf_and_load_from_checkpoint(kind, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "netwright"):
         weights = fit(tmp_path, **options)
         assert is_same(fit(tmp_path, tmp_path / "batch-0-0.ckpt", save=None, **options), weights)
-    assert f"Saved {tmp_path}/batch-0-1.ckpt (" in caplog.text
-    assert f"Restored {tmp_path}/batch-0-0.ckpt (step 1)" in caplog.text
+    assert f"saved {tmp_path}/batch-0-1.ckpt (" in caplog.text
+    assert f"restored {tmp_path}/batch-0-0.ckpt (step 1)" in caplog.text
     file = tmp_path / "batch-0-1.ckpt"
     assert is_same(nw.load(file, key="state_dict"), weights)
     model = load_from_checkpoint(kind, file)
     config = model.hparams.get("config", model.hparams)
     assert (type(config), config.width) == (DictConfig, 4)
     assert is_same(model.state_dict(), weights)
+
+
+class Thawing(Model):
+    def on_train_start(self):
+        self.layers[0].requires_grad_(False)
+
+    def on_train_batch_start(self, batch, index):
+        self.layers[0].requires_grad_(self.global_step > 0)
 
 
 def test_warnings_and_other_versions(tmp_path, monkeypatch):
@@ -253,6 +263,7 @@ def test_warnings_and_other_versions(tmp_path, monkeypatch):
         return [str(warning.message) for warning in caught if "netwright" in warning.filename]
 
     assert ours() == ours(loader="stock", save=last) == []
+    assert ours(kind=Thawing) == ours(kind=Thawing, resume=tmp_path / "batch-0-2.ckpt") == []
     (message,) = ours(loader="stock")
     assert "nw.DataLoader" in message
     monkeypatch.setattr(pl, "__version__", "9.0.1")

@@ -39,10 +39,32 @@ class Scheduling(transformers.TrainerCallback, ExportableState):
         return {"args": {}, "attributes": {"count": getattr(self, "count", 0)}}
 
 
+class Meddling(transformers.TrainerCallback):
+    """Changes the run in each hook that a resume runs again or skips, and cuts an epoch short."""
+
+    def on_train_begin(self, *_, model, **__):
+        model.transformer.h.requires_grad_(False)
+
+    def on_epoch_begin(self, *_, model, **__):
+        model.transformer.wpe.weight.data *= 0.5
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == 2:
+            model.transformer.h.requires_grad_(True)
+        control.should_epoch_stop = state.global_step == 3
+
+    def on_save(self, *_, **__):
+        torch.rand(1)
+
+
 PATIENT = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+STOCK_RESUME = {"ignore_data_skip": True, "restore_callback_states_from_checkpoint": True}
 RUNS = {
     "a callback's state": {"extra": lambda: [Scheduling()]},
-    "out of patience": PATIENT | {"extra": lambda: [transformers.EarlyStoppingCallback(4, 99)]},
+    "a meddling callback": {"extra": lambda: [Meddling()]},
+    "out of patience": PATIENT
+    | STOCK_RESUME
+    | {"extra": lambda: [transformers.EarlyStoppingCallback(4, 99)]},
     "epochs": {"save_strategy": "epoch", "eval_strategy": "epoch", "num_train_epochs": 3},
     "evaluation after the checkpoint": {"eval_strategy": "epoch"},
     "max_steps": {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 2},
@@ -102,6 +124,17 @@ def test_only_early_stopping_is_final(tmp_path):
     for patience, last in (1, 2), (1, 2), (2, 3):
         assert steps(transformers.EarlyStoppingCallback(patience, 99), **PATIENT)[-1] == str(last)
     assert [steps(Stopping()), steps(Stopping())] == ["checkpoint-5", "checkpoint-8"]
+
+
+def test_a_resume_does_not_evaluate_on_start_again(tmp_path):
+    class Counting(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, *_, **__):
+            evaluated.append(state.global_step)
+
+    evaluated = []
+    for steps in 1, 2:
+        train(tmp_path, True, max_steps=steps, eval_on_start=True, extra=lambda: [Counting()])
+    assert evaluated == [0]
 
 
 class Table(torch.nn.Module):
@@ -175,8 +208,8 @@ def test_other_trainers_combine_with_ours(build, tmp_path, monkeypatch, caplog):
         trainers.append(build(str(tmp_path)))
         trainers[-1].train(resume_from_checkpoint=True)
         shutil.rmtree(tmp_path / "checkpoint-4")
-    assert f"Saved {tmp_path}/checkpoint-2 (" in caplog.text
-    assert f"Restored {tmp_path}/checkpoint-2 (step 2)" in caplog.text
+    assert f"saved {tmp_path}/checkpoint-2 (" in caplog.text
+    assert f"restored {tmp_path}/checkpoint-2 (step 2)" in caplog.text
     assert_identical(*(trainer.model.state_dict() for trainer in trainers))
     assert len({trainer.state.log_history[0]["loss"] for trainer in trainers}) == 1
 

@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import dataloader
 
 from netwright.checkpoint import _optimizers, _tree
+from netwright.checkpoint._entries import Holdings
 from netwright.checkpoint._run_state import RunState
 
 TorchIterator = dataloader._BaseDataLoaderIter
@@ -25,6 +26,7 @@ TORCH_LOADER = (
     "or skips samples. Build it as nw.DataLoader, with the same arguments"
 )
 _ATTRIBUTES_SEARCHED = 10_000
+_KNOWN = "torch", "netwright", "accelerate"  # whose classes hide no scheduler from `_reachable`
 
 
 class Advisor:
@@ -33,15 +35,17 @@ class Advisor:
     def __init__(self, state: RunState, rank: int) -> None:
         parts = (part for entry in state.entries.values() for part in entry.start.values())
         has_loader = any(isinstance(part, torch.utils.data.DataLoader) for part in parts)
-        self._steps = 2 if rank or has_loader else 0
+        self._state, self._steps = state, 2 if rank or has_loader else 0
         self._yielded: list[tuple[weakref.ref[TorchIterator], int]] = []
-        for message in () if rank else _omissions(state):
+        self.omissions = [] if rank else [*_omissions(state.holdings())]
+        for message in self.omissions:
             warnings.warn(message, stacklevel=3)
 
     def step(self) -> None:
         self._steps += 1
         if self._steps == 1:
-            self._yielded = [(weakref.ref(it), it._num_yielded) for it in torch_iterators()]
+            iterators = unsaved_iterators(self._state)
+            self._yielded = [(weakref.ref(it), it._num_yielded) for it in iterators]
         elif self._steps == 2 and any(
             (iterator := ref()) is not None and iterator._num_yielded > count
             for ref, count in self._yielded
@@ -49,26 +53,49 @@ class Advisor:
             warnings.warn(f"{TORCH_LOADER}, and put it in state.", stacklevel=3)
 
 
-def torch_iterators() -> list[TorchIterator]:
-    """Return the live iterators of torch's own DataLoader."""
+def unsaved_iterators(state: RunState) -> list[TorchIterator]:
+    """Return the live iterators of torch's own DataLoader whose position no entry stores."""
     kinds = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
-    return [
+    iterators = [
         found
         for found in gc.get_referrers(*kinds)
         if type(found) in kinds
         and not type(getattr(found, "_dataset", None)).__module__.startswith("netwright.")
         and hasattr(found, "_num_yielded")
     ]
+    reached = _reachable(_custom_entries(state.holdings())) if iterators else {}
+
+    def is_saved(iterator: TorchIterator) -> bool:
+        order = iterator._index_sampler
+        sources = order, getattr(order, "sampler", None), iterator._dataset
+        has_state = any(id(source) in reached and _tree.is_stateful(source) for source in sources)
+        return has_state and not iterator._num_workers  # workers read ahead of the saved position
+
+    return [iterator for iterator in iterators if not is_saved(iterator)]
 
 
-def _omissions(state: RunState) -> Iterator[str]:
-    held = state.holdings()
+def _custom_entries(held: Holdings) -> list[_tree.Stateful]:
+    """Return the objects whose state dicts may hold anything, unlike a plain module's."""
+
+    def is_custom(part: object) -> bool:
+        if not isinstance(part, nn.Module):
+            return not isinstance(part, Optimizer)
+        methods = type(part).state_dict, type(part).get_extra_state
+        return not all(method.__module__.startswith("torch.") for method in methods)
+
+    parts = (part for parts in held.parts.values() for part in parts.values())
+    return [part for part in parts if _tree.is_stateful(part) and is_custom(part)]
+
+
+def _omissions(held: Holdings) -> Iterator[str]:
     if not held.optimizers:
         return
     parts = [part for parts in held.parts.values() for part in parts.values()]
-    others = [p for p in parts if _tree.is_stateful(p) and not isinstance(p, nn.Module | Optimizer)]
-    stored = [value for other in others for _, value in _tree.walk(other.state_dict())]
-    reached = reachable(others)
+    others = _custom_entries(held)
+    # A module's state_dict may wait for the other ranks.
+    states = (other.state_dict() for other in others if not isinstance(other, nn.Module))
+    stored = [value for state in states for _, value in _tree.walk(state)]
+    reached = _reachable(others)
     tensors = [t for t in (*parts, *stored, *reached.values()) if isinstance(t, torch.Tensor)]
     tensors += [p for module in held.modules.values() for p in module.parameters(recurse=False)]
     owned = set(map(_memory, tensors))
@@ -87,13 +114,10 @@ def _omissions(state: RunState) -> Iterator[str]:
     for scheduler in _schedulers([*held.optimizers.values(), *filter(_optimizers.inner, parts)]):
         if id(scheduler) not in reached:
             yield (
-                f"The {type(scheduler).__name__} of an optimizer in state is not in state itself, "
-                "so a resumed run starts its schedule afresh. Add the scheduler to state."
+                f"The scheduler ({type(scheduler).__name__}) of an optimizer in state is not in "
+                "state itself, so a resumed run starts its schedule afresh. Add it to state."
             )
             return
-
-
-_KNOWN = "torch", "netwright", "accelerate"
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -110,7 +134,7 @@ def _schedulers(optimizers: list[object]) -> list[LRScheduler]:
     return [referrer for referrer in referrers if issubclass(type(referrer), LRScheduler)]
 
 
-def reachable(roots: list[_tree.Stateful]) -> dict[int, object]:
+def _reachable(roots: list[_tree.Stateful]) -> dict[int, object]:
     """Return the objects that some entries refer to, nearest first, and only so many."""
     found: dict[int, object] = {id(root): root for root in roots}
     queue: list[object] = [*roots]

@@ -11,6 +11,7 @@ from netwright.checkpoint._entries import Holdings
 from netwright.checkpoint._modules import Attribute
 
 _GRAD = ".grad"
+_SMALL = 1024  # elements of a buffer that is cheap to compare by its values
 
 
 def gradients(held: Holdings) -> dict[str, torch.Tensor]:
@@ -52,17 +53,25 @@ def flags(held: Holdings) -> Flags:
     }
 
 
+def refrozen(held: Holdings, before: Flags, now: Flags) -> set[str]:
+    """Name the tensors that are frozen in just one of two runs, which may name them otherwise."""
+    a, b = ({id(held.tensors.get(name)) for name in each["frozen"]} for each in (before, now))
+    return {
+        name for name, tensor in held.distinct().items() if (id(tensor) in a) != (id(tensor) in b)
+    }
+
+
 def restore_frozen(
-    held: Holdings, start: Flags, saved: Flags, spared: Collection[int], *, forked: bool
+    held: Holdings, saved: Flags, edited: Collection[str], spared: Collection[int], *, forked: bool
 ) -> None:
-    """Restore `requires_grad`. A fork keeps what its script sets otherwise than the saved one's."""
-    at_start, frozen = ({id(held.tensors.get(n)) for n in f["frozen"]} for f in (start, saved))
+    """Restore `requires_grad`. A fork keeps it where its script is `edited` to start otherwise."""
+    frozen = {id(held.tensors.get(name)) for name in saved["frozen"]}
     overruled = []
     for name, tensor in held.distinct().items():
         wanted = id(tensor) not in frozen
         if id(tensor) in spared or tensor.requires_grad == wanted:
             continue
-        if tensor.requires_grad == (id(tensor) in at_start):
+        if name in edited:
             if forked:
                 continue
             overruled.append(name)
@@ -157,7 +166,9 @@ def _stamp(value: object) -> tuple[object, ...]:
     if not isinstance(value, torch.Tensor):
         return (value,)
     address = value.data_ptr() if value.layout is torch.strided else 0
-    return id(value), address, 0 if value.is_inference() else value._version
+    # A write through `.data` leaves the version as it is.
+    values = value.tolist() if address and value.numel() <= _SMALL else None
+    return id(value), address, 0 if value.is_inference() else value._version, values
 
 
 def _detached(value: object) -> object:

@@ -1,16 +1,16 @@
 """Compare what runs of a script recorded: where they first part, and the likely cause."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from netwright.checkpoint._advice import TORCH_LOADER
-from netwright.checkpoint._records import GENERATOR, Fingerprints, Record, Variable
+from netwright.checkpoint._records import ABSENT, GENERATOR, GLOBAL_RNG, Record, Variable, differing
 
 Trace = dict[int, list[Record]]  # by rank
 
-_ABSENT = "nothing"
 _MOST_NAMED = 5
 _SEEDS = {
     "torch": ("torch's", "torch.manual_seed(0)"),
@@ -25,8 +25,8 @@ _REMEDIES = {
     "loader": f"The loader {{}} is not in state, {_ADD}",
     "generator": f"The random number generator {{}} is not in state, {_ADD}",
     "parameter": f"The parameter {{}} is not in state, {_ADD}",
-    "module": f"The model {{}}, such as an averaged one, changes and is not in state, {_ADD}",
-    "weights": f"The copy of the weights {{}}, such as an average, is not in state, {_ADD}",
+    "module": f"The model or averaged model {{}} is not in state, {_ADD}",
+    "weights": f"The copy or average of the weights {{}} is not in state, {_ADD}",
     "stateful": f"{{}} has a state_dict and is not in state, {_ADD}",
 }
 _COPIES, _TRAINED = ("module", "weights"), ("scheduler", "optimizer", "parameter")
@@ -59,10 +59,6 @@ def compared(ranks: Trace) -> Trace:
     return {rank: [r for r in records if "state" in r] for rank, records in sorted(ranks.items())}
 
 
-def _differing(a: Fingerprints, b: Fingerprints) -> list[str]:
-    return [name for name in a | b if a.get(name) != b.get(name)]
-
-
 def first_difference(a: Trace, b: Trace, *, partial: bool = False) -> Difference | None:
     """Compare the states after each step. A `partial` second run may have fewer steps so far."""
     found = (_first_of_rank(rank, a[rank], b.get(rank, []), partial) for rank in a)
@@ -77,8 +73,8 @@ def _first_of_rank(rank: int, a: list[Record], b: list[Record], partial: bool) -
             record = x or y
             step = record["step"] + (record["event"] == "end")
             return Difference(step, rank, "steps", (_where(x), _where(y)))
-        for name in _differing(x["state"], y["state"]):
-            values = x["state"].get(name, _ABSENT), y["state"].get(name, _ABSENT)
+        for name in differing(x["state"], y["state"]):
+            values = x["state"].get(name, ABSENT), y["state"].get(name, ABSENT)
             return Difference(x["step"], rank, name, values)
     return None
 
@@ -94,7 +90,7 @@ def _listed(names: list[str]) -> str:
 def of_nondeterminism(runs: Runs, found: Difference) -> str:
     a, b = runs.first[found.rank], runs.second[found.rank]
     until = [(x, y) for x, y in zip(a, b, strict=False) if x["step"] <= found.step]
-    at_start = _differing(a[0]["state"], b[0]["state"])
+    at_start = differing(a[0]["state"], b[0]["state"])
     unseeded = [name for name in _SEEDS if a[0]["rng"][name] != b[0]["rng"][name]]
     drawn = [n for n in unseeded if a[0]["rng"][n] != until[-1][0]["rng"][n]]
     variables = {
@@ -104,7 +100,7 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
         if variable != y["outside"].get(name, variable)
     }
     changed = {
-        name for x, y in zip(a, b, strict=False) for name in _differing(x["state"], y["state"])
+        name for x, y in zip(a, b, strict=False) for name in differing(x["state"], y["state"])
     }
     if all(a[-1]["state"].get(n, "")[:1] != "#" for n in changed) and not at_start:
         return (
@@ -128,8 +124,8 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
     if early := at_start + built:
         return (
             f"{_listed(early[:1])} differs before the first step, so it comes from an unseeded "
-            "random number generator, the clock, or the order of a set or a folder. Seed or sort "
-            "its source, such as with numpy.random.seed(0) and random.seed(0)."
+            "random number generator, the clock, or the order of a set or a folder. Call "
+            "torch.manual_seed(0), numpy.random.seed(0) and random.seed(0) before building it."
         )
     return (
         "The two runs began alike, with the same seeds. That leaves a nondeterministic kernel: "
@@ -172,25 +168,55 @@ def of_divergence(runs: Runs, found: Difference) -> str:
     ]
     if any(sum(x["torch_loaders"]) < sum(y["torch_loaders"]) for x, y in pairwise(first[1:4])):
         causes.insert(0, f"{TORCH_LOADER}, and put it in state.")
-    if causes:
+    if causes := causes or _outside_steps(runs, found.rank, killed):
         return " ".join(causes[:2])
     saved = next(record for record in first if record["step"] == killed)
-    if restart is not None and found.entry in _differing(saved["state"], restart["state"]):
+    if restart is not None and found.entry in differing(saved["state"], restart["state"]):
         return f"`{found.entry}` does not get its saved value back. Look at its load_state_dict."
-    if counters := sorted(_plain(lost.get("counter", [])), key=lambda name: "." in name):
+    # What exists as soon as the script has started again is a cause, and the rest may be effects.
+    held = restart["outside"] if restart is not None else {}
+    counters, values = (_plain(lost.get(kind, []), first=held) for kind in ("counter", "value"))
+    kept = [name for name in values if name in held]
+    if counters and (not kept or counters[0] in held):
         return (
-            f"A counter is kept in a plain variable, which starts afresh on a resume: "
+            "A counter is kept in a plain variable, which starts afresh on a resume: "
             f"{_listed(counters)}. Count with checkpoints.steps, loader.batch_index and "
             "loader.epochs(n) in place of enumerate and range, or keep it in a dict in state."
+            + (f" These start afresh too: {_listed(kept)}." if kept else "")
         )
-    # What differs as soon as the script has started again is a cause, and the rest are effects.
-    held = restart["outside"] if restart is not None else {}
-    variables = sorted(_plain(lost.get("value", [])), key=lambda name: name not in held)
+    if variables := kept + counters or values:
+        return (
+            "Something that changes is kept in a plain variable, which starts afresh on a resume. "
+            f"It may be among these: {_listed(variables)}. Keep it in a dict in state."
+        )
     return (
-        "Either code before the batch loop runs a second time on a resume, and changes the state "
-        "or draws random numbers, or something that changes is not in state"
-        + (f". It may be among these variables: {_listed(variables)}." if variables else ".")
+        "Something that changes is not in state. Or code runs between two steps: what comes after "
+        "step() is skipped on a resume, and what comes before the batch loop runs a second time."
     )
+
+
+def _outside_steps(runs: Runs, rank: int, killed: int) -> list[str]:
+    """Blame the code that runs between a step and the next batch, if a resume changed its work."""
+    unbroken, resumed = (
+        next((record["between"] for record in trace[rank] if record["step"] > killed), {})
+        for trace in (runs.second, runs.resumed)
+    )
+    # Libraries draw from the generators that a script has no use for, and so has not seeded.
+    unseeded = differing(runs.first[rank][0]["rng"], runs.second[rank][0]["rng"])
+    for name in differing(resumed, unbroken):
+        if (owner := name.removeprefix(GLOBAL_RNG)) != name and owner in unseeded:
+            continue
+        what = f"`{name}`" if owner == name else "the global RNG state"
+        if name in resumed:
+            return [
+                f"Code before the batch loop changes {what}, and runs a second time on a resume. "
+                "Move it after the batch loop, or before the with block."
+            ]
+        return [
+            f"Code after step() changes {what}, and a resume skips it. Call step() last in the "
+            "loop's body."
+        ]
+    return []
 
 
 def _always_moves(records: list[Record], name: str) -> bool:
@@ -198,9 +224,11 @@ def _always_moves(records: list[Record], name: str) -> bool:
     return all(x != y for x, y in pairwise(steps))
 
 
-def _plain(names: list[str]) -> list[str]:
-    """Leave out the private attributes of other people's classes, and `_`."""
-    return [name for name in names if name != "_" and "._" not in name]
+def _plain(names: Iterable[str], first: Container[str] = ()) -> list[str]:
+    """Name a list once for all its items, and leave out `_` and private attributes."""
+    public = [name for name in names if name != "_" and "._" not in name]
+    public.sort(key=lambda name: (name not in first, "." in name))
+    return [*dict.fromkeys(re.sub(r"(\.\d+)+$", "", name) for name in public)]
 
 
 def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
@@ -211,12 +239,13 @@ def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
     for rank in runs.first:
         lost = list(_lost(runs, rank))
         for_good = {name for record, name, *_ in lost if record is runs.first[rank][-1]}
-        for record, name, variable, other, has_changed in lost:
+        updated = {name for _, name, *_, has_changed in lost if has_changed}
+        for record, name, variable, other, _ in lost:
             kind = variable["kind"]
-            if (kind in _COPIES and has_changed) or (kind in _TRAINED and name in for_good):
+            if (kind in _COPIES and name in updated) or (kind in _TRAINED and name in for_good):
                 ours, theirs = variable["values"], other["values"]
-                entry = next(iter(_differing(ours, theirs)), name)
-                values = ours.get(entry, _ABSENT), theirs.get(entry, _ABSENT)
+                entry = next(iter(differing(ours, theirs)), name)
+                values = ours.get(entry, ABSENT), theirs.get(entry, ABSENT)
                 cause = _REMEDIES[kind].format(_listed([name]))
                 return Difference(record["step"], rank, entry, values), cause
     return None
@@ -224,9 +253,9 @@ def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
 
 def notes(runs: Runs) -> list[str]:
     """Say what differed without effect in these steps, and might have one later."""
-    found = []
+    found = [*runs.first[0][0]["advice"]]
     names = [name for _, name, variable, *_ in _lost(runs, 0) if variable["kind"] != "loader"]
-    if names := sorted(_plain(list(dict.fromkeys(names))), key=lambda name: "." in name):
+    if names := _plain(names):
         found.append(
             f"These variables differ after a resume: {_listed(names)}. That is harmless if they "
             "are only printed. If they end the loop or steer later steps, put them in state."

@@ -4,11 +4,14 @@ The script runs twice unbroken, and then once as a chain of restarts. Every entr
 compared at every step. Its checkpoints go to a scratch directory.
 """
 
+import logging
 import os
+import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import Literal
 
 from netwright.checkpoint import _causes
@@ -18,6 +21,8 @@ from netwright.checkpoint._records import Plan, Record
 from netwright.errors import CheckpointError
 
 Progress = Callable[[str, int, int], None]
+
+_log = logging.getLogger("netwright")
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Report:
     values: list[str] | None = None  # in the two runs, where they are short enough to show
     cause: str | None = None
     steps: int = 0
+    finished: bool = False  # the run ended within those steps
     kills: list[int] = field(default_factory=list)
     epoch_end: int | None = None
     notes: list[str] = field(default_factory=list)
@@ -47,23 +53,30 @@ class _Check:
         self._command, self._scratch = command, scratch
         self._timeout, self._progress = timeout, progress
         self._launches = 0
+        self._kills: list[int] = []
 
     def _launch(
         self,
         stage: str,
         run: str,
         stop: int | None,
+        *,
         steps: int | None = None,
-        between: tuple[int | None, int | None] = (None, None),
+        begin: int | None = None,
+        kill: int | None = None,
     ) -> Outcome:
+        """Start the script. It resumes at `begin`, and saves if it is to stop early, at `kill`."""
         self._launches += 1
+        log = Path(self._scratch, f"log-{self._launches}")
         plan: Plan = {
             "checkpoints": os.path.join(self._scratch, run),
             "records": os.path.join(self._scratch, f"records-{self._launches}"),
             "steps": steps,
-            "resumes_at": between[0],
-            "stop_at": between[1] or stop,
-            "saves": between[1] is not None,
+            "resumes_at": begin,
+            "stop_at": kill or stop,
+            "saves": kill is not None,
+            "watched": self._kills,
+            "log": str(log) if _log.isEnabledFor(logging.INFO) else None,
             "command": os.getpid(),
         }
 
@@ -71,25 +84,30 @@ class _Check:
             self._progress(stage, step, max(step, stop or steps or 0))
 
         on_step(0)
-        return launch(self._command, plan, self._timeout, on_step)
+        _log.info("starting %s", shlex.join(self._command))
+        outcome = launch(self._command, plan, self._timeout, on_step)
+        for line in log.read_text("utf-8").splitlines() if log.exists() else ():
+            _log.info("%s", line)
+        return outcome
 
     def run(self, steps: int | None) -> Report:
-        first = _whole(self._launch("Run 1, unbroken", "first", None, steps), "")
+        first = _whole(self._launch("Run 1, unbroken", "first", None, steps=steps), "")
         records = [record for record in first[0] if record["event"] == "step"]
         last, has_ended = records[-1]["step"], first[0][-1]["event"] == "end"
         stop = last + has_ended  # a run that goes on past the end is to be seen doing so
         ends = [a["step"] for a, b in pairwise(records) if a["epoch"] != b["epoch"]]
-        report = Report("exact", steps=len(records), epoch_end=ends[0] if ends else None)
+        epoch_end = ends[0] if ends else None
+        report = Report("exact", steps=len(records), finished=has_ended, epoch_end=epoch_end)
+        self._kills = _kill_points(records, epoch_end, has_ended)
         second = _whole(self._launch("Run 2, unbroken", "second", stop), "On a second start, ")
         runs = Runs(first, second, resumed={rank: [] for rank in first})
         if (found := _causes.first_difference(first, second)) is not None:
             cause = _causes.of_nondeterminism(runs, found)
             return _with(report, "nondeterministic", found, cause)
-        points = _kill_points(records, report.epoch_end, has_ended)
-        for begin, end in pairwise([None, *points, None]):
+        for begin, end in pairwise([None, *self._kills, None]):
             stage = "Run 3, " + (f"resumed after step {begin}" if begin else "from the start")
             stage += f", to be killed after step {end}" if end else ", to the end"
-            outcome = self._launch(stage, "killed", stop, between=(begin, end))
+            outcome = self._launch(stage, "killed", stop, begin=begin, kill=end)
             report.kills += [begin] if begin else []
             runs.add(outcome.ranks, begin)
             if (found := _causes.first_difference(first, runs.resumed, partial=True)) is not None:

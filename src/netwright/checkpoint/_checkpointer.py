@@ -109,7 +109,8 @@ class Checkpointer:
             self._advisor = Advisor(self._state, self._group.rank)
             self._resume()
             if self._probe is not None:
-                self._probe.start(self._state, self._group, self.steps)
+                advice = self._advisor.omissions
+                self._probe.start(self._state, self._group, self.steps, advice=advice)
             self._saved_at = time.monotonic()
             self._open = stack.pop_all()
         return self
@@ -123,9 +124,10 @@ class Checkpointer:
         stack, self._open = self._open, None
         assert stack is not None
         with stack:
+            has_ended = error is None or (isinstance(error, SystemExit) and not error.code)
+            if self._probe is not None and has_ended:
+                self._probe.finish(self.steps)
             if error is None:
-                if self._probe is not None:
-                    self._probe.finish(self.steps)
                 self._save(step_name(self.steps), finished=True)
                 self._exit_if(*self._group.any(self._termination.requested))
             elif failure := self._writer.failure(wait=True):

@@ -103,7 +103,8 @@ class Holdings:
         modules: Every module and submodule.
         optimizers: Every optimizer.
         tensors: Everything that can have a gradient. A shared tensor comes under each of its
-            names: a module's first, and an optimizer's number for it last.
+            names: a module's first, and an optimizer's number for it last. Parameters that only
+            an attribute of the user's own object leads to come once.
     """
 
     def __init__(self, entries: Collection[Entry]) -> None:
@@ -128,6 +129,25 @@ class Holdings:
         for name, optimizer in self.optimizers.items():
             for number, parameter in enumerate(_optimizers.parameters_of(optimizer)):
                 self.tensors[f"{name}.{number}"] = parameter
+        known = set(map(id, self.tensors.values()))
+        for name, parameter in self._inside_objects():
+            if id(parameter) not in known and parameter.is_leaf:
+                known.add(id(parameter))
+                self.tensors[name] = parameter
+
+    def _inside_objects(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield the parameters of a learner, say, whose state dict leaves out their gradients."""
+        for name, parts in self.parts.items():
+            for keys, part in parts.items():
+                if not _tree.is_stateful(part) or isinstance(part, nn.Module | Optimizer):
+                    continue
+                for key, value in getattr(part, "__dict__", {}).items():
+                    place = dotted(name, (*keys, key))
+                    if isinstance(value, nn.Module):
+                        named = _modules.unwrapped(value).named_parameters(place)
+                        yield from ((_modules.plain(own), tensor) for own, tensor in named)
+                    elif isinstance(value, nn.Parameter):
+                        yield place, value
 
     def _named(self) -> Iterator[tuple[str, object]]:
         for name, parts in self.parts.items():

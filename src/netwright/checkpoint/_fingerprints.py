@@ -189,6 +189,8 @@ class _Search:
 
     def inside(self, value: object) -> list[tuple[object, object]]:
         if _is_users_class(type(value)) and hasattr(value, "__dict__"):
+            if id(vars(value)) in self._covered:
+                return self.inside(vars(value))
             return [item for item in vars(value).items() if item[0] not in _OF_EVERY_MODULE]
         if isinstance(value, torch.utils.data.DataLoader):
             return [("dataset", value.dataset)]

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,11 +49,11 @@ def launch(
                 "--, as in: netwright check -- python train.py"
             ) from None
     family, records = _Family(process.pid, marker), _Records(folder)
-    try:
+    with ExitStack() as stack:
+        stack.callback(process.wait)
+        stack.callback(family.kill)  # in case Ctrl-C interrupts the other call
+        stack.callback(family.kill)
         problem = _watch(process, family, records, timeout, on_step)
-    finally:
-        family.kill()
-        process.wait()
     if problem is not None:
         problem = f"`{shlex.join(command)}` {problem}\n{_tail(folder / 'output')}"
     return Outcome(records.ranks, problem)
@@ -85,9 +85,12 @@ def _watch(
         if round(waited / _TICK) % 10 == 0 and (now := family.cpu_seconds()) > used + 0.5:
             idle, used = 0.0, now
         if waited > timeout or idle > timeout / 3:
-            how = f"took no step for {waited:.0f} s" if waited > timeout else "hangs, idle,"
+            how = f"been idle for {idle:.0f}" if waited < timeout else f"run on for {waited:.0f}"
             advice = "" if records.step else f" {records.advice()}"
-            return f"{how} {records.progress()}. If it only needs longer, raise --timeout.{advice}"
+            return (
+                f"hangs {records.progress()}: it has {how} seconds without a step. If it only "
+                f"needs longer, raise --timeout.{advice}"
+            )
 
 
 class _Records:
@@ -124,7 +127,7 @@ class _Records:
 
     def advice(self) -> str:
         if self.step is not None:
-            return "It left its training loop by an exception or an exit. Let the loop end."
+            return "Its training loop did not end normally. Look for an exception that it catches."
         if self.ranks:
             return "Call the Checkpointer's step() at the end of the loop's body."
         return (
@@ -138,6 +141,7 @@ class _Family:
 
     def __init__(self, root: int, marker: str) -> None:
         self._marker = marker
+        self._spared: set[psutil.Process] = set()  # gone, or not ours to signal
         self._known: set[psutil.Process] = set()
         with suppress(psutil.Error):
             self._known.add(psutil.Process(root))
@@ -146,7 +150,7 @@ class _Family:
         for member in list(self._known):
             with suppress(psutil.Error):
                 self._known.update(member.children(recursive=True))
-        return [member for member in self._known if _is_alive(member)]
+        return [member for member in self._known - self._spared if _is_alive(member)]
 
     def cpu_seconds(self) -> float:
         total = 0.0
@@ -155,11 +159,15 @@ class _Family:
                 total += sum(member.cpu_times()[:4])  # its own, and its ended children's
         return total
 
-    def kill(self) -> None:
+    def _adopt_orphans(self) -> None:
         for other in psutil.process_iter():
             with suppress(psutil.Error):
                 if other.environ().get(PLAN) == self._marker:
                     self._known.add(other)
+
+    def kill(self) -> None:
+        """Return once a search finds no member. One may fork and exit while we look."""
+        self._adopt_orphans()
         while members := self._alive():
             # Stopped first, so that none sees another die, and reacts by starting a new one.
             for end in psutil.Process.suspend, psutil.Process.kill:
@@ -167,9 +175,10 @@ class _Family:
                     try:
                         end(member)
                     except psutil.Error:
-                        self._known.discard(member)
+                        self._spared.add(member)
                 members = self._alive()
             time.sleep(0.01)
+            self._adopt_orphans()
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -5,18 +5,30 @@ halts the script where the command's plan says. Outside that command, `Probe.att
 """
 
 import json
+import logging
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
 import psutil
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
 
 from netwright.checkpoint import _advice, _fingerprints
+from netwright.checkpoint._entries import dotted
 from netwright.checkpoint._group import Group
-from netwright.checkpoint._records import PLAN, Plan, Record
+from netwright.checkpoint._records import (
+    ABSENT,
+    GLOBAL_RNG,
+    PLAN,
+    Fingerprints,
+    Plan,
+    Record,
+    differing,
+)
 from netwright.checkpoint._run_state import RunState
 
 # Without --steps: a few steps, more while they are cheap, and more still to pass an epoch's end.
@@ -33,6 +45,10 @@ class Probe:
     def __init__(self, plan: Plan, directory: object) -> None:
         self._plan, self._real_directory = plan, str(directory)
         self.directory = os.path.join(plan["checkpoints"], str(Probe._attached))
+        if plan["log"] is not None and not Probe._attached:
+            logger = logging.getLogger("netwright")
+            logger.setLevel(logging.INFO)
+            logger.addHandler(logging.FileHandler(plan["log"], encoding="utf-8"))
         Probe._attached += 1
 
     @staticmethod
@@ -50,7 +66,9 @@ class Probe:
         group: Group,
         steps: int,
         others: Mapping[str, object] | None = None,
+        *,
         skip: Collection[str] = (),
+        advice: Sequence[str] = (),
     ) -> None:
         """Note the restored or fresh state.
 
@@ -60,6 +78,7 @@ class Probe:
             steps: How many it has taken.
             others: Objects to search like the script's variables.
             skip: Entries that may differ between equal runs.
+            advice: The warnings that the run began with.
         """
         self._skip = skip
         self._state, self._group, self._others = state, group, others or {}
@@ -67,7 +86,13 @@ class Probe:
         self._epoch: int | None = None
         self._epoch_ended: int | None = None
         self._began: float | None = None
-        self._opening = self._record("start", steps, None)
+        self._epoch_name: str | None = None
+        self._between: Fingerprints = {}
+        self._opening = self._record("start", steps, None) | Record(advice=[*advice])
+        for name, parts in state.holdings().parts.items():
+            for keys, part in parts.items():
+                if isinstance(part, DataLoader) and hasattr(part, "_before_batch"):
+                    part._before_batch = partial(self._before_batch, dotted(name, keys), part)
         register_optimizer_step_post_hook(lambda *_: setattr(self, "_updated", True))
         self._write({"event": "opened", "step": steps})
 
@@ -108,13 +133,12 @@ class Probe:
 
     def _record(self, event: str, steps: int, epoch: int | None) -> Record:
         state = _fingerprints.of_state(self._state, self._skip)
-        outside = _fingerprints.of_variables(self._state, self._others)
         is_early = steps <= self._first + 3  # finding them takes a pass over all objects
-        yielded = [it._num_yielded for it in _advice.torch_iterators()] if is_early else []
-        if epoch is None:
-            epochs = (value for name, value in state.items() if name.endswith(".epoch"))
-            epoch = next((int(value) for value in epochs if value.isdigit()), None)
-        return {
+        iterators = _advice.unsaved_iterators(self._state) if is_early else []
+        if event == "step" and epoch is None:
+            self._epoch_name = self._epoch_name or _name_of_epoch(state)
+            epoch = int(text) if (text := state.get(self._epoch_name, "")).isdigit() else None
+        record: Record = {
             "event": event,
             "step": steps,
             "epoch": epoch,
@@ -122,9 +146,24 @@ class Probe:
             "directory": self._real_directory,
             "state": state,
             "rng": _fingerprints.of_rng(),
-            "outside": outside,
-            "torch_loaders": yielded,
+            "outside": _fingerprints.of_variables(self._state, self._others),
+            "torch_loaders": [iterator._num_yielded for iterator in iterators],
+            "between": self._between,
         }
+        self._watched, self._between = record if steps in self._plan["watched"] else None, {}
+        return record
+
+    def _before_batch(self, name: str, loader: object) -> None:
+        """Note what has changed since the last step, or since the restore, outside any step."""
+        if self._watched is None or getattr(loader, "batch_index", -1) < 0:  # a validation begins
+            return
+        last, self._watched = self._watched, None
+        for prefix, before, now in (
+            ("", last["state"], _fingerprints.of_state(self._state, self._skip)),
+            (GLOBAL_RNG, last["rng"], _fingerprints.of_rng()),
+        ):
+            changed = (key for key in differing(before, now) if not key.startswith(f"{name}."))
+            self._between |= {prefix + key: now.get(key, ABSENT) for key in changed}
 
     def _write(self, record: Record) -> None:
         file = Path(self._plan["records"], f"{self._group.rank}-of-{self._group.size}.jsonl")
@@ -137,3 +176,10 @@ class Probe:
         while psutil.pid_exists(self._plan["command"]):
             time.sleep(0.2)
         os._exit(1)
+
+
+def _name_of_epoch(state: Fingerprints) -> str:
+    """Find the count of epochs. Of several loaders, the one for training is amid an epoch."""
+    owners = [name.removesuffix(".epoch") for name in state if name.endswith(".epoch")]
+    owners.sort(key=lambda owner: state.get(f"{owner}.position", "0") == "0")
+    return f"{owners[0]}.epoch" if owners else ""

@@ -6,15 +6,21 @@ PLAN = "NETWRIGHT_CHECK"  # the environment variable that holds a `Plan` as JSON
 
 Fingerprints = dict[str, str]  # by dotted name: a short value as it is, or "#" and a hash
 GENERATOR = "#rng:"  # begins the hash of a random number generator
+GLOBAL_RNG = "netwright.rng."  # begins the name of a global one, among the names of the state
+ABSENT = "nothing"  # stands in for a fingerprint that only the other side has
 
 
 class Plan(TypedDict):
+    """What one start of the script is to do."""
+
     checkpoints: str  # stands in for the run's directory
     records: str  # the folder where each rank appends its `Record`s
     resumes_at: int | None  # the step after which the last start was killed
     stop_at: int | None  # the step after which to halt
     steps: int | None  # or how many to take; without either, as many as are cheap
     saves: bool  # before it halts
+    watched: list[int]  # the steps after which to note `Record.between`
+    log: str | None  # the file for what the logger "netwright" says
     command: int  # the process that waits for it
 
 
@@ -27,6 +33,8 @@ class Variable(TypedDict):
 
 
 class Record(TypedDict, total=False):
+    """What one rank saw at one moment."""
+
     event: str  # opened, start, step, end or halt
     step: int
     epoch: int | None
@@ -36,3 +44,9 @@ class Record(TypedDict, total=False):
     rng: Fingerprints
     outside: dict[str, Variable]
     torch_loaders: list[int]  # how many batches each live iterator has given
+    between: Fingerprints  # what changed from the last record until this step's batch was loaded
+    advice: list[str]  # the warnings of usage errors that the run began with
+
+
+def differing(a: Fingerprints, b: Fingerprints) -> list[str]:
+    return [name for name in a | b if a.get(name) != b.get(name)]

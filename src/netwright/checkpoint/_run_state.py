@@ -8,7 +8,7 @@ name, facts about the whole under "netwright", what no state dict holds under na
 
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NotRequired, TypedDict, cast
 
@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from netwright._warmup import warm_up
 from netwright.archive._internal import Snapshot
 from netwright.checkpoint import _attributes, _environment, _modules, _optimizers, _rng, _tree
-from netwright.checkpoint._entries import RESERVED, Entry, Holdings, checked, dotted, is_reserved
+from netwright.checkpoint._entries import RESERVED, Entry, Holdings, checked, dotted
 from netwright.checkpoint._group import Group, world_size
 from netwright.checkpoint._tree import Keys, Stateful
 from netwright.errors import CheckpointError
@@ -59,7 +59,6 @@ class Saved:
     states: States
     rng: _rng.RngState
     about: About
-    rank: int = field(kw_only=True)
 
     @classmethod
     def read(
@@ -89,28 +88,17 @@ class Saved:
                 for name, pending in old.items()
                 for number, item in pending["state"].items()
             }
-        return cls(source, states, own["generators"], about, rank=rank)
+        return cls(source, states, own["generators"], about)
 
     @classmethod
-    def of(cls, source: str, states: States, rng: _rng.RngState, rank: int, ranks: int) -> "Saved":
+    def of(cls, source: str, states: States, rng: _rng.RngState, ranks: int) -> "Saved":
         """Make one from what a trainer stored in a layout of its own, in version 1."""
         about: About = {"version": 1, "world_size": ranks, "names": [*states], "per_rank": []}
-        return cls(source, states, rng, about, rank=rank)
-
-    @property
-    def names(self) -> list[str]:
-        """The names of the user's entries."""
-        return [name for name in self.about["names"] if not is_reserved(name)]
+        return cls(source, states, rng, about)
 
     @property
     def layout(self) -> _Layout | None:
         return cast("_Layout | None", self.states.get(LAYOUT))
-
-    def restore_rng(self) -> None:
-        """Restore the global random number generators. A new rank gets streams of its own."""
-        _rng.restore(self.rng)
-        if self.rank >= self.about["world_size"]:
-            _rng.reseed(self.rng, self.rank)
 
 
 class RunState:
@@ -237,7 +225,7 @@ class RunState:
         """Put back all that `saved` has, and the RNG state. It needs no other rank's help.
 
         Args:
-            saved: Is used up, but for its RNG state. An entry that it lacks keeps its state dict.
+            saved: Is used up. An entry that it lacks keeps its state dict.
             group: The ranks of this run.
             reset: Entries to leave as the script made them.
             forked: Whether another run continues from here, whose script may differ.
@@ -251,14 +239,16 @@ class RunState:
         left = self.holdings(self.entries.keys() - set(reset))
         spared = {id(p) for module in left.modules.values() for p in module.parameters(False)}
         spared |= {id(part) for parts in left.parts.values() for part in parts.values()}
+        spared |= set(map(id, left.tensors.values())) - set(map(id, held.tensors.values()))
         if layout is not None:
-            _attributes.restore_frozen(
-                held, layout["start"], layout["flags"], spared, forked=forked
-            )
+            edited = _attributes.refrozen(held, layout["start"], self._start)
+            _attributes.restore_frozen(held, layout["flags"], edited, spared, forked=forked)
             _attributes.restore_modes(held, layout["start"], layout["flags"], layout["in_step"])
         gradients = cast("dict[str, torch.Tensor]", states.pop(GRADIENTS, {}))
         _attributes.restore_gradients(self.holdings(), gradients, spared, clear=bool(layout))
-        saved.restore_rng()
+        _rng.restore(saved.rng)
+        if group.rank >= saved.about["world_size"]:  # a new rank gets streams of its own
+            _rng.reseed(saved.rng, group.rank)
         if not group.rank and not reset:
             _environment.warn_of_changes(saved.source, saved.about.get("environment", {}))
 

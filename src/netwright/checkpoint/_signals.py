@@ -1,5 +1,6 @@
 """Hear a scheduler's warning that the job is about to end, so that the run can save first."""
 
+import os
 import signal
 import threading
 from typing import Self
@@ -16,7 +17,7 @@ class Termination:
     def __init__(self, *, take_over: bool = True) -> None:
         """With `take_over`, a handler that the program has for SIGTERM is put aside meanwhile."""
         self.requested = False
-        self._take_over = take_over
+        self._take_over, self._pid = take_over, os.getpid()
         self._before: dict[int, signal._HANDLER] = {}
 
     def __enter__(self) -> Self:
@@ -33,5 +34,9 @@ class Termination:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, handler)
 
-    def _note(self, *_: object) -> None:
+    def _note(self, number: int, _: object) -> None:
         self.requested = True
+        if number == signal.SIGTERM and os.getpid() != self._pid:
+            # A forked child has inherited this handler, and `Pool.terminate` waits for it to die.
+            signal.signal(number, self._before[number])
+            signal.raise_signal(number)

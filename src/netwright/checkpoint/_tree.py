@@ -8,6 +8,7 @@ had put another object in its place, the restored run does the same.
 import argparse
 import copy
 import dataclasses
+import functools
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -207,8 +208,13 @@ def fill_tensor(own: torch.Tensor, saved: torch.Tensor) -> bool:
 
 def is_generator(value: object) -> bool:
     """Recognise a random number generator that has a state to store."""
-    is_subclass = isinstance(value, random.Random) and type(value) is not random.Random
-    return isinstance(value, GENERATORS) and not is_subclass
+    return _is_generator_type(type(value))
+
+
+@functools.lru_cache(maxsize=1024)  # each attribute of each module is asked at every save
+def _is_generator_type(kind: type) -> bool:
+    is_subclass = issubclass(kind, random.Random) and kind is not random.Random
+    return issubclass(kind, GENERATORS) and not is_subclass
 
 
 def storable(generator: object) -> object:

@@ -57,20 +57,20 @@ def check(
 
 
 def _describe(report: "Report") -> list[str]:
-    kills = ", ".join(map(str, report.kills))
-    killed = f"killed and resumed after step{'s' * (len(report.kills) > 1)} {kills}"
     if report.verdict == "exact":
-        reach = "No epoch ended within them; raise --steps to reach one."
-        if report.epoch_end is not None:
-            reach = f"An epoch ended at step {report.epoch_end}."
+        kills = f"step{'s' * (len(report.kills) > 1)} {', '.join(map(str, report.kills))}"
+        reach = "Later steps were not checked: --steps N goes further."
+        epoch = f"An epoch ended at step {report.epoch_end}."
         return [
-            f"exact for {count_text(report.steps, 'step')}, {killed}.",
-            f"Later steps were not checked. {reach}",
+            f"exact for {count_text(report.steps, 'step')}, killed and resumed after {kills}.",
+            ("That is the whole run." if report.finished else reach)
+            + f" {epoch if report.epoch_end else 'No end of an epoch was seen.'}",
             *(f"note: {note}" for note in report.notes),
         ]
-    runs = (
-        "two unbroken runs part" if report.verdict == "nondeterministic" else f"{killed}, it parts"
-    )
+    runs = "two unbroken runs differ"
+    if report.verdict == "differs":
+        kill = max((n for n in report.kills if n < (report.step or 0)), default=report.kills[0])
+        runs = f"killed and resumed after step {kill}, the run first differs"
     rank = f" on rank {report.rank}" if report.rank else ""
     values = f" ({' against '.join(report.values)})" if report.values else ""
     return [

@@ -12,6 +12,23 @@ from netwright.checkpoint._internal import Probe
 PROBES: WeakKeyDictionary[pl.Trainer, Probe] = WeakKeyDictionary()
 
 
+class _Logger(DummyLogger):
+    """Logs nothing. A script that asks for its logger's folder gets one of ours."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = folder
+
+    @property
+    def log_dir(self) -> str:
+        os.makedirs(self._folder, exist_ok=True)
+        return self._folder
+
+    @property
+    def save_dir(self) -> str:
+        return self.log_dir
+
+
 def checkpoint_of(probe: Probe) -> str:
     return os.path.join(probe.directory, "check.ckpt")
 
@@ -34,7 +51,7 @@ def install() -> None:
         assert probe is not None
         PROBES[trainer] = probe
         redirect(trainer, probe)
-        trainer.loggers = [DummyLogger()] if trainer.loggers else []
+        trainer.loggers = [_Logger(probe.directory)] if trainer.loggers else []
         path = checkpoint_of(probe) if os.path.exists(checkpoint_of(probe)) else None
         original(trainer, *arguments[:4], path, *arguments[5:])  # type: ignore[arg-type]
 

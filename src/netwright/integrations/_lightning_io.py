@@ -80,7 +80,7 @@ class ArchiveIO(CheckpointIO):
         remove(place := locate(path))
         if self._bases is not None:
             self._bases.collect(split(place)[0])
-        log.info("Pruned %s", place)
+        log.info("pruned %s", place)
 
 
 def load_from_checkpoint(cls: type[Module], path: StrPath, **kwargs: Any) -> Module:

@@ -14,6 +14,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -140,6 +141,7 @@ class _Fit:
         self._probe: Probe | None = probe
         self.signals = Signals(stack, trainer, self._group)
         loop, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        wrap(stack, trainer.strategy, "load_model_state_dict", self._load_model)
         wrap(stack, trainer.strategy, "load_optimizer_state_dict", self._load_optimizers)
         wrap(stack, trainer, "_run_sanity_check", lambda run: self._resumed or run())
         wrap(stack, loop, "run", self._run)
@@ -190,9 +192,15 @@ class _Fit:
             self._store.builds.is_replaying = True
         self._trainer.should_stop = self._stopped = place.stopped
         if not self._group.rank:
-            log.info("Restored %s (step %d)", saved.source, checkpoint["global_step"])
+            log.info("restored %s (step %d)", saved.source, checkpoint["global_step"])
             if place.stopped:
                 log.info("%s stopped early. Remove that callback to go on", saved.source)
+
+    def _load_model(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        if isinstance(precision := self._trainer.precision_plugin, DoublePrecision):
+            # Lightning converts the module only afterwards, when the weights have lost bits.
+            precision.convert_module(self._trainer.lightning_module)
+        original(*args, **kwargs)
 
     def _load_optimizers(self, original: Callable[..., None], checkpoint: dict[str, Any]) -> None:
         if self._resumed is None or len(checkpoint["optimizer_states"]) != len(
@@ -236,6 +244,7 @@ class _Fit:
         trainer, loop, store = self._trainer, self._trainer.fit_loop, self._store
         store.builds.apply()
         revive_averaging(trainer, in_epoch=place.in_epoch)
+        trainer.accumulate_grad_batches = place.accumulation or trainer.accumulate_grad_batches
         store.state.restore(saved, self._group)
         store.logged.apply(in_epoch=place.in_epoch)
         loop._last_train_dl_reload_epoch = place.reloaded
@@ -275,7 +284,8 @@ class _Fit:
         if self._probe is not None and not self._has_begun:
             others = {type(callback).__name__: callback for callback in trainer.callbacks}
             steps = loop.batch_progress.total.processed
-            self._probe.start(self._store.state, self._group, steps, others, skip=["builds"])
+            skip = "builds", "logged"  # they hold unseeded generators' states, and timings
+            self._probe.start(self._store.state, self._group, steps, others, skip=skip)
         self._has_begun = True
         if resumed is None:
             return

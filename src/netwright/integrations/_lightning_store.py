@@ -30,6 +30,7 @@ class Place:
     ended: bool  # the hooks that end training had run
     stopped: bool  # early, and for good
     reloaded: float  # the epoch in which the training loaders were built
+    accumulation: int | None  # batches to a step, if a hook has changed that
     shared: list[int]  # the loaders whose state fits any number of ranks
 
 
@@ -40,6 +41,7 @@ class Store:
         self._trainer: Any = trainer
         self.loaders, self.builds, self.logged = Loaders(trainer), Builds(trainer), Logged(trainer)
         self._optimizers: list[object] = []
+        self._accumulation = trainer.accumulate_grad_batches
         self._state: RunState | None = None
 
     @property
@@ -69,6 +71,7 @@ class Store:
             spent = {id(parameter.grad) for group in groups for parameter in group["params"]}
             kept: Any = states[GRADIENTS]
             states[GRADIENTS] = {name: grad for name, grad in kept.items() if id(grad) not in spent}
+        accumulation = trainer.accumulate_grad_batches
         return {
             "version": _VERSION,
             "run": self.state.gather(states, group, rng=rng),
@@ -76,6 +79,7 @@ class Store:
             "ended": ended,
             "stopped_by": self._callbacks() if stopped else None,
             "reloaded": trainer.fit_loop._last_train_dl_reload_epoch,
+            "accumulation": None if accumulation == self._accumulation else accumulation,
             "shared": [n for n, x in self.loaders.ours.items() if not x._state_is_per_rank],
         }
 
@@ -140,6 +144,7 @@ class Store:
             ended=ours.get("ended", False),
             stopped=ours.get("stopped_by") == self._callbacks() or self._lost_patience(checkpoint),
             reloaded=ours["reloaded"],
+            accumulation=ours.get("accumulation"),
             shared=ours["shared"],
         )
         if not place.in_epoch:
@@ -159,7 +164,7 @@ class Store:
             "logged": {"latest": own["metrics"]},
             GRADIENTS: {f"model.{name}.grad": grad for name, grad in own["gradients"].items()},
         }
-        return Saved.of(source, states, own["generators"], rank, len(ranks))
+        return Saved.of(source, states, own["generators"], len(ranks))
 
 
 def _round_up(progress: dict[str, Any]) -> bool:

@@ -1,10 +1,9 @@
-"""Say in the log what a trainer saved."""
+"""Say in the log what a trainer saved, in the words that the Checkpointer uses."""
 
 import logging
 import time
 
 from netwright._io.storage import listing, split
-from netwright._wording import size_text
 
 log = logging.getLogger("netwright")
 
@@ -15,4 +14,4 @@ def log_saved(path: str, began: float) -> None:
         folder, name = split(path)
         found = listing(folder)[name]
         size = sum(item.size for item in listing(path).values()) if found.is_folder else found.size
-        log.info("Saved %s (%s, %.2f s)", path, size_text(size), time.monotonic() - began)
+        log.info("saved %s (%d bytes, %.2f seconds)", path, size, time.monotonic() - began)

@@ -17,7 +17,15 @@ from transformers.trainer_utils import has_length, rotate_checkpoints
 from netwright._warmup import warm_up
 from netwright.archive import load, save
 from netwright.archive._internal import SharedBase
-from netwright.checkpoint._internal import Group, Probe, Saved, Termination
+from netwright.checkpoint._internal import (
+    Group,
+    Probe,
+    RngState,
+    Saved,
+    Termination,
+    capture_rng,
+    restore_rng,
+)
 from netwright.data import DataLoader
 from netwright.errors import ArgumentError, CheckpointError
 from netwright.integrations import _trainer_data, _trainer_state, _versions
@@ -29,35 +37,34 @@ _PRIVATE = (
     *("_save", "_save_checkpoint", "_save_optimizer_and_scheduler", "_save_scaler"),
     *("_save_rng_state", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state"),
     *("_get_output_dir", "_get_train_sampler", "_remove_unused_columns"),
-    *("_get_collator_with_removed_columns", "get_resumed_dataloader"),
+    *("_get_collator_with_removed_columns", "get_resumed_dataloader", "_load_from_checkpoint"),
     *("set_initial_training_values", "get_total_train_batch_size"),
 )
+# With these, the stock code would start the epoch over, evaluate again, and rebuild the callbacks.
+_OFF_WHILE_RESUMING = "ignore_data_skip", "eval_on_start", "restore_callback_states_from_checkpoint"
 
 
 class _Epochs(transformers.TrainerCallback):
-    """Knows whether an epoch's closing hooks have run, and finishes a restore late."""
+    """Knows whether an epoch is under way, and restores a run once the other callbacks have begun.
+
+    It comes last, so the restore undoes what their `on_train_begin` did a second time, and within
+    an epoch what their `on_epoch_begin` did.
+    """
 
     is_open = False
-    pending: Callable[[], None] | None = None
+    restore: Callable[[], None] | None = None
 
-    def __init__(self) -> None:
-        self._settings: list[tuple[dict[str, object], dict[str, object]]] = []
+    def _restore_once(self) -> None:
+        restore, self.restore = self.restore, None
+        if restore is not None:
+            restore()
 
-    def finish_restoring(self, *_: object, **__: object) -> None:
-        while self._settings:
-            group, settings = self._settings.pop()
-            group.update(settings)
-        pending, self.pending = self.pending, None
-        if pending is not None:
-            pending()
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        if not self.is_open:
+            self._restore_once()
 
-    on_train_end = finish_restoring
-
-    def on_epoch_begin(self, *_: object, **parts: Any) -> None:
-        if self.is_open:  # the other callbacks begin this epoch a second time
-            self._settings = [(group, dict(group)) for group in parts["optimizer"].param_groups]
-        else:
-            self.finish_restoring()
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
+        self._restore_once()
         self.is_open = True
 
     def on_epoch_end(self, *_: object, **__: object) -> None:
@@ -87,7 +94,7 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
-        """Check the version of Transformers. The constructor calls this before it writes."""
+        # The constructor calls this before it makes output_dir.
         _versions.require("transformers", transformers.__version__, transformers.Trainer, _PRIVATE)
         self._probe, self._own_folder = Probe.attach(self.args.output_dir), self.args.output_dir
         if self._probe is not None:
@@ -110,13 +117,17 @@ class Trainer(transformers.Trainer):
             self._group = stack.enter_context(contextlib.closing(Group()))
             self._folder = self._folder_to_resume(resume_from_checkpoint)
             self._archive: dict[str, Any] = {}
+            self._resuming = stack.enter_context(contextlib.ExitStack())
             if self._folder is not None:
                 self._archive = load(self._folder / folders.ARCHIVE, device="cpu")
-            self._epochs, self._epoch, self._epoch_offset = _Epochs(), 0, 0
+                for name in _OFF_WHILE_RESUMING:
+                    self._resuming.enter_context(patch.object(self.args, name, False))
+            self._epochs = _Epochs()
+            self._epoch = self._epoch_offset = self._epoch_began = 0
             self._stopped_early = self._preempted = False
             self._saved_at: tuple[int, bool] | None = None
             self._listen(stack)
-            self.callback_handler.callbacks.insert(0, self._epochs)
+            self.add_callback(self._epochs)
             stack.callback(self.remove_callback, self._epochs)
             self._callbacks = _trainer_state.Callbacks(self)
             result = super().train(self._folder and str(self._folder), *args, **kwargs)
@@ -183,40 +194,42 @@ class Trainer(transformers.Trainer):
             return epochs, 0
         if self.state.global_step >= max_steps:
             return epochs, 0
-        self._epochs.is_open = saved["in_epoch"]
+        self._epochs.is_open, epoch = saved["in_epoch"], saved["epoch"]
         if not has_length(self._loader):
             # The Trainer takes a stream to be in its first epoch, however often it has ended.
-            self._epoch_offset = saved["epoch"] + (not saved["in_epoch"])
-        elif saved["in_epoch"] and first > saved["epoch"]:  # only its closing hooks are left
-            return first - 1, per_epoch * self.args.gradient_accumulation_steps
-        return first, batches
+            self._epoch_offset = epoch + (not saved["in_epoch"])
+            return first, batches
+        # A callback may have cut epochs short, so the count of steps does not tell the epoch.
+        began = saved.get("epoch_began", epoch * per_epoch)
+        taken = per_epoch if saved.get("epoch_cut") else self.state.global_step - began
+        if taken == per_epoch and not saved["in_epoch"]:
+            return epoch + 1, 0
+        self._epoch_began = self.state.global_step - taken
+        return epoch, taken * self.args.gradient_accumulation_steps
 
     def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
         prepared = super()._prepare_for_training(*args, **kwargs)
-        loss = _trainer_state.RunningLoss(self)
-        self._run = _trainer_state.run_state(self, self._loader, self._callbacks, loss)
+        self._run = _trainer_state.run_state(self, self._loader, self._callbacks)
         if self._archive:
             source, exported = str(self._folder), self.state.stateful_callbacks or {}
             saved = _trainer_state.read(source, self._archive, exported, self._group.rank)
-            self._run.restore(saved, self._group)
-            self._archive = {}
-            self._epochs.pending = lambda: self._finish_restoring(saved, loss)
-            if not self._group.rank:
-                log.info("Restored %s (step %d)", source, self.state.global_step)
+            self._archive, self._epochs.restore = {}, lambda: self._restore(saved)
         self._is_first_epoch = True
         return prepared
 
-    def _finish_restoring(self, saved: Saved, loss: _trainer_state.RunningLoss) -> None:
-        """Undo what the hooks that open a run, or an epoch that had begun, did a second time."""
-        self._callbacks.apply()
-        loss.apply()
-        saved.restore_rng()
+    def _restore(self, saved: Saved) -> None:
+        if self._callbacks.may_change_weights():
+            self._load_from_checkpoint(saved.source)
+        self._run.restore(saved, self._group)
+        if not self._group.rank:
+            log.info("restored %s (step %d)", saved.source, self.state.global_step)
 
     def _run_epoch(self, *, epoch: int, epochs_trained: int, **rest: object) -> None:  # type: ignore[override]
-        self._epochs.finish_restoring()
         if self._probe is not None and self._is_first_epoch:
             others = self._callbacks.named()
             self._probe.start(self._run, self._group, self.state.global_step, others)
+        if not (self._is_first_epoch and rest["steps_trained_in_current_epoch"]):
+            self._epoch_began = self.state.global_step
         self._is_first_epoch = False
         self._epoch, first = epoch + self._epoch_offset, epochs_trained + self._epoch_offset
         super()._run_epoch(epoch=self._epoch, epochs_trained=first, **rest)  # type: ignore[no-untyped-call]
@@ -234,8 +247,11 @@ class Trainer(transformers.Trainer):
         """Run after each step and each epoch, which is where a checkpoint can be taken."""
         if self._preempted:  # the epoch is not really over
             return
-        self._was_stopping = self.control.should_training_stop
+        self._resuming.close()
+        self._was_stopping, self._saved_rng = self.control.should_training_stop, None
         super()._maybe_log_save_evaluate(loss, norm, model, trial, *a, **k)
+        if self._saved_rng is not None:  # `on_save` may have drawn, which a resume would skip
+            restore_rng(self._saved_rng)
         self._note_early_stop()
         self._was_stopping = True
 
@@ -256,6 +272,7 @@ class Trainer(transformers.Trainer):
             self.state.best_model_checkpoint = None  # or the new one could be removed for it
 
     _was_stopping = True
+    _saved_rng: RngState | None = None
 
     def _note_early_stop(self) -> None:
         """A stop that logged or evaluated figures decided is final. A time limit's is not."""
@@ -305,7 +322,7 @@ class Trainer(transformers.Trainer):
             before = set(run.glob("checkpoint-*"))
             rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint, use_mtime=True)
             for old in () if self._group.rank else sorted(before - set(run.glob("checkpoint-*"))):
-                log.info("Pruned %s", old)
+                log.info("pruned %s", old)
 
         self._group.own(lambda: None)  # on a shared disk, another node may still be writing
         self._on_writers(commit)
@@ -316,11 +333,14 @@ class Trainer(transformers.Trainer):
 
     def _gather(self) -> dict[str, object]:
         self._note_early_stop()
+        self._saved_rng = capture_rng()
         in_step = self._epochs.is_open and self.model.training
         states = self._group.own(lambda: self._run.capture(skip=["model"], in_step=in_step))
         return self._run.gather(states, self._group, everywhere=self.args.save_on_each_node) | {
             "version": _trainer_state.VERSION,
             "epoch": self._epoch,
+            "epoch_began": self._epoch_began,
+            "epoch_cut": self.control.should_epoch_stop,
             "in_epoch": self._epochs.is_open,
             "batch_size": self.get_total_train_batch_size(self.args),
             "stopped_by": self._callbacks.settings() if self._stopped_early else None,

@@ -58,7 +58,7 @@ def train_loader(trainer: transformers.Trainer) -> DataLoader[object]:
         pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
         persistent_workers=args.dataloader_persistent_workers,
         prefetch_factor=args.dataloader_prefetch_factor,
-        multiprocessing_context=args.dataloader_multiprocessing_context,
+        multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
         in_order=args.dataloader_in_order,
         seed=seed,
         **({"batch_sampler": sampler} if is_batched else order),

@@ -16,14 +16,10 @@ VERSION = 2
 
 
 class Callbacks:
-    """The callbacks that have a state: Transformers' `ExportableState`, or a `state_dict`.
-
-    A loaded state waits for `apply`, since the hooks that open a run may reset a callback.
-    """
+    """The callbacks that have a state: Transformers' `ExportableState`, or a `state_dict`."""
 
     def __init__(self, trainer: transformers.Trainer) -> None:
         self._trainer = trainer
-        self._pending: Mapping[str, Any] = {}
         self._arguments = copy.deepcopy(self._exported("args"))
 
     def named(self) -> dict[str, object]:
@@ -53,17 +49,23 @@ class Callbacks:
         own = {n: c.state_dict() for n, c in self.named().items() if is_stateful(c)}
         return {**attributes, **own}
 
-    def load_state_dict(self, state: Mapping[str, object]) -> None:
-        self._pending = state
-
-    def apply(self) -> None:
-        pending, self._pending = self._pending, {}
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, callback in self.named().items():
-            if name in pending and is_stateful(callback):
-                callback.load_state_dict(pending[name])
+            if name in state and is_stateful(callback):
+                callback.load_state_dict(state[name])
             else:
-                for attribute, value in pending.get(name, {}).items():
+                for attribute, value in state.get(name, {}).items():
                     setattr(callback, attribute, value)
+
+    def may_change_weights(self) -> bool:
+        """Say whether the user has code in a hook that a resume runs again."""
+        hooks = [
+            getattr(callback, name)
+            for callback in self.named().values()
+            for name in ("on_train_begin", "on_epoch_begin")
+        ]
+        modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
+        return not all(module.startswith(("transformers.", "netwright.")) for module in modules)
 
 
 class RunningLoss:
@@ -73,26 +75,19 @@ class RunningLoss:
 
     def __init__(self, trainer: transformers.Trainer) -> None:
         self._trainer = trainer
-        self._pending: Mapping[str, Any] | None = None
 
     def state_dict(self) -> dict[str, object]:
         trainer = self._trainer
         return {"sum": trainer._tr_loss.item(), "logged": trainer._globalstep_last_logged}
 
-    def load_state_dict(self, state: Mapping[str, object]) -> None:
-        self._pending = state
-
-    def apply(self) -> None:
-        trainer, (state, self._pending) = self._trainer, (self._pending, None)
-        if state is not None:
-            trainer._tr_loss += state["sum"]
-            trainer._total_loss_scalar -= state["sum"]  # that total is of this process's steps
-            trainer._globalstep_last_logged = state["logged"]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        trainer = self._trainer
+        trainer._tr_loss += state["sum"]
+        trainer._total_loss_scalar -= state["sum"]  # that total is of this process's steps
+        trainer._globalstep_last_logged = state["logged"]
 
 
-def run_state(
-    trainer: transformers.Trainer, loader: object, callbacks: Callbacks, loss: RunningLoss
-) -> RunState:
+def run_state(trainer: transformers.Trainer, loader: object, callbacks: Callbacks) -> RunState:
     return RunState(
         {
             "model": trainer.model,
@@ -101,7 +96,7 @@ def run_state(
             "accelerator": AcceleratorProgress(trainer.accelerator),
             "loader": loader,
             "callbacks": callbacks,
-            "loss": loss,
+            "loss": RunningLoss(trainer),
         }
     )
 
@@ -120,4 +115,4 @@ def read(source: str, archive: Mapping[str, Any], exported: Mapping[str, Any], r
         for name, state in exported.items()
         if isinstance(state, dict)
     }
-    return Saved.of(source, states, own["generators"], rank, len(archive["ranks"]))
+    return Saved.of(source, states, own["generators"], len(archive["ranks"]))
