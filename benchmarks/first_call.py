@@ -1,7 +1,8 @@
 """Count one-step resumes that differ from an unbroken run, with and without the MKL warm-up.
 
 The race shows only on Intel processors, with two threads really running: use an idle machine.
-`python -m benchmarks.first_call SECONDS` counts for that long.
+`python -m benchmarks.first_call SECONDS` counts for that long. Elsewhere it prints its counts, and
+leaves the stored result alone.
 """
 
 import gc
@@ -18,7 +19,7 @@ import torch._dynamo  # the first optimizer would import it in every process
 
 import netwright as nw
 from benchmarks.harness import publish
-from netwright.checkpoint import _run_state, _shards  # noqa: F401  (the first save imports it)
+from netwright.checkpoint import _environment, _run_state, _shards  # noqa: F401  (as a save does)
 
 
 def train(folder: Path, stop: int, *, save: bool = False) -> int:
@@ -66,6 +67,11 @@ def main(seconds: float = 80) -> None:
             for warm in differing:
                 found = forked(lambda: train(Path(name, "killed"), 2), warm=warm)
                 differing[warm] += found != expected
+    if "Intel" not in str(_environment.describe()["processor"]):
+        print(
+            f"Of {trials} resumes, {differing[False]} differ cold and {differing[True]} warmed up."
+        )
+        return
     publish(
         "first_call-resumes",
         title="Resumes that differ on an Intel processor",
