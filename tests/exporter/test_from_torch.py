@@ -177,6 +177,28 @@ def test_packed_sequences_ignore_their_padding(path):
         torch.testing.assert_close(tuple(run(path, *unseen).values()), model(*unseen))
 
 
+def test_a_streaming_decoder_from_one_sample_of_batch_one(path):
+    """Its states have the batch second, its code calls len(), and its decoder looks at its mask."""
+
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 4, batch_first=True)
+            self.decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 1, 4), 1)
+
+        def forward(self, x, state):
+            y, last = self.gru(x, state)
+            future = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+            return self.decoder(y.transpose(0, 1), last, future).view(-1, len(x), 2, 2), last
+
+    model, state = Decoder().eval(), torch.randn(1, 1, 4)
+    nw.export(model, path, samples=[(torch.randn(1, length, 4), state) for length in (3, 5)])
+    assert input_shapes(path)["state"] == [1, "batch", 4]
+    assert "len" not in globals()
+    unseen = torch.randn(3, 7, 4), torch.randn(1, 3, 4)
+    torch.testing.assert_close(tuple(run(path, *unseen).values()), model(*unseen))
+
+
 def test_another_path_at_size_one_is_in_the_file_with_the_same_weights(path):
     class Streaming(nn.Linear):
         def forward(self, x):
@@ -259,10 +281,10 @@ def test_the_module_is_compared_without_reduced_precision(path):
 
 
 class Bags(nn.Module):
-    def __init__(self, layer):
+    def __init__(self, plain, layer):
         super().__init__()
         modes = ("sum", "mean", "max")
-        self.plain = nn.ModuleList(layer(20, 3, mode=mode) for mode in modes)
+        self.plain = nn.ModuleList(plain(20, 3, mode=mode) for mode in modes)
         self.padded = nn.ModuleList(layer(20, 3, mode=mode, padding_idx=-19) for mode in modes)
         self.closed = layer(20, 3, mode="sum", include_last_offset=True, max_norm=1.0)
 
@@ -275,14 +297,14 @@ class Bags(nn.Module):
         ]
 
 
-@pytest.mark.parametrize("owner", [nn, nw], ids=["torch", "netwright"])
-def test_bags_need_no_loop(path, owner):
+@pytest.mark.parametrize("owners", [(nn, nw), pytest.param((nw, nn), marks=pytest.mark.soak)])
+def test_bags_need_no_loop(path, owners):
     def batch(sizes):
         ids, grid = torch.randint(4, (sum(sizes),)), torch.randint(4, (len(sizes), 2))
         grid[0] = 1  # nothing but padding
         return grid, ids, torch.tensor([0, *sizes[:-1]]).cumsum(0), torch.rand(len(ids))
 
-    model = Bags(owner.EmbeddingBag)
+    model = Bags(*(owner.EmbeddingBag for owner in owners))
     table = model.closed.weight.clone()
     nw.export(model, path, samples=[batch([2, 3, 4])])
 
@@ -331,10 +353,11 @@ def test_a_fixed_batch_size_is_refused_until_it_is_asked_for(path):
             lambda x: x * 2 if x.sum() > 0 else x,
             r"(?s)cannot trace Function.*x\.sum\(\) > 0.*values",
         ),
+        (lambda x: x.view(int(x.shape[0]), 2, -1), r"has size 3.*calls int\(\)"),
         (lambda x: {"label": "cat"}, "returns label as a str"),
         (lambda x: x @ x, r"fails on samples\[0\]: RuntimeError"),
     ],
-    ids=["large-batch", "even-batch", "values", "text", "bad-sample"],
+    ids=["large-batch", "even-batch", "values", "int", "text", "bad-sample"],
 )
 def test_what_a_graph_cannot_follow_is_refused(path, function, message):
     with pytest.raises(ExportError, match=message):

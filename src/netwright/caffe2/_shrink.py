@@ -25,7 +25,10 @@ def quantisable(model: ir.Model) -> set[str]:
 
 
 def shrunk(model: ir.Model, chosen: Mapping[str, ByteWeight]) -> ir.Model:
-    """Return a copy with the chosen weights quantised, less what its init net makes in vain."""
+    """Return a copy with the chosen weights quantised, and without unused init operators.
+
+    Needs: a Caffe2 net, and names from `quantisable`. Changes: nothing.
+    """
     index = Index(model := copy_model(model))
     graph = model.graph
     for node in reversed(graph):

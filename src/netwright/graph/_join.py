@@ -19,7 +19,10 @@ Dim = int | str | None
 
 
 def join(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Model:
-    """Return the joined model. `connect` maps inputs of the second to tensors of the first."""
+    """Return the joined model. `connect` maps inputs of the second to tensors of the first.
+
+    Needs: two ONNX models. Changes: neither.
+    """
     first, second = _in_one_opset(_parts.copied(first).model, _parts.copied(second).model)
     _check_types(first, second, connect)
     were_valid = all(map(_is_valid, (first, second)))

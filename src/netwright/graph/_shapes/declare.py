@@ -23,7 +23,10 @@ _TEMPORARY = "netwright_axis_"
 
 
 def with_shape(model: ir.Model, name: str, dims: Dims) -> tuple[ir.Model, bool]:
-    """Return a copy in which an input has that shape, and whether any node had to change."""
+    """Return a copy in which an input has that shape, and whether any node had to change.
+
+    Needs: to free an axis, a model that runs on made-up inputs. Changes: nothing.
+    """
     keep_given_names(result := copy_model(model))
     old = _input(result, name).shape
     if old is not None and len(old) != len(dims):

@@ -1,8 +1,9 @@
 """Which axes of a module's inputs may change size, and batches that put that to the test."""
 
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from netwright.errors import ArgumentError, ExportError
 
 # A branch on a size beyond this is not tried, since the batch might not fit in memory.
 _LARGEST_PROBE = 1 << 24
+_MOST_TRIALS = 32
 
 
 class Axis(NamedTuple):
@@ -50,6 +52,34 @@ def dynamic_axes(
                 axes.append(Axis(index, number, "batch", required=True))
             elif varies or number == 0:
                 axes.append(Axis(index, number, f"{names[index]}_dim{number}", required=varies))
+    return axes
+
+
+def with_batch_axes(
+    axes: list[Axis], batches: Sequence[Sequence[Tensor]], runs: Callable[[list[Tensor]], bool]
+) -> list[Axis]:
+    """Add the batch axis of inputs that do not have it first, such as an LSTM's states.
+
+    It is an axis that has the batch's size, and with which the module `runs` on a larger batch.
+    """
+    if not axes:
+        return axes
+    first, options = axes[0], []
+    for index, tensor in enumerate(batches[0]):
+        own = (Axis(index, number, first.label, required=False) for number in range(tensor.ndim))
+        alike = [a for a in own if all(_size(b, a) == _size(b, first) for b in batches)]
+        options += [alike] if alike and index != first.input else []
+    if not any(axis.number for alike in options for axis in alike):
+        return axes
+    for choice in itertools.islice(itertools.product(*options), _MOST_TRIALS):
+        if runs(_resized(batches[0], [first, *choice], _size(batches[0], first) + 1)):
+            later = {axis.input: axis for axis in choice if axis.number}
+            kept = [
+                axis
+                for axis in axes
+                if axis.input not in later or (axis.required and axis[:2] != later[axis.input][:2])
+            ]
+            return [*kept, *later.values()]
     return axes
 
 
@@ -98,8 +128,8 @@ def symbols(model: ir.Model, axes: Sequence[Axis]) -> dict[Axis, str]:
 def fixed_size(name: str | None, axis: Axis, size: int) -> ExportError:
     return ExportError(
         f"the module only works when axis {axis.number} of {name!r} has size {size}: its code "
-        "holds that number, or loops over the axis. Change the code, or pass dynamic_shapes={} "
-        "to export it for the samples' shapes alone."
+        "holds that number, calls int() or tolist(), or loops over the axis. Change the code, or "
+        "pass dynamic_shapes={} to export it for the samples' shapes alone."
     )
 
 
@@ -123,11 +153,12 @@ def probes(
 ) -> Iterator[tuple[list[Axis], dict[int, list[Tensor]]]]:
     """Yield axes, with the batch at size 1, at nearby sizes and just outside the bounds.
 
-    Axes of one size change together, since most belong together.
+    Axes of one size, and of one number or label, change together, since most belong together.
     """
     alike: dict[tuple[int, int], list[Axis]] = {}
     for axis in bounds:
-        alike.setdefault((axis.number, _size(batch, axis)), []).append(axis)
+        number = next(other.number for other in bounds if other.label == axis.label)
+        alike.setdefault((number, _size(batch, axis)), []).append(axis)
     elements = sum(tensor.numel() for tensor in batch)
     for (_, size), axes in alike.items():
         sizes = {1, size - 1, size + 1, 2 * size}

@@ -3,7 +3,8 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._torch._bags import LooplessBags
-from netwright.exporter._capture._torch._evaluation import full_precision, widen
+from netwright.exporter._capture._torch._evaluation import full_precision, substituting, widen
 from netwright.exporter._capture._torch._recurrent import padded_packing
 
 _PACKED = (
@@ -145,8 +146,39 @@ class _Traceable(nn.Module):
         self._forward, self._opset = call.forward, opset
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with LooplessBags(), padded_packing(self.module, self._opset):
+        with (
+            LooplessBags(),
+            padded_packing(self.module, self._opset),
+            _free_len(self.module),
+            substituting() as substitute,
+        ):
+            # It reads a mask's values, and only to choose a faster kernel.
+            substitute(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal)
             return self._forward(*tensors)
+
+
+@contextmanager
+def _free_len(module: nn.Module) -> Iterator[None]:
+    """Make `len(x)` mean `x.shape[0]` in the module's source files: an int would fix the axis."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    own = (vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch."))
+    scopes = [getattr(inspect.unwrap(forward), "__globals__", {}) for forward in own if forward]
+    for scope in scopes:
+        scope.setdefault("len", _len)
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            if scope.get("len") is _len:
+                del scope["len"]
+
+
+def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    return is_causal is True
+
+
+def _len(items: Sized) -> int:
+    return items.shape[0] if isinstance(items, Tensor) and items.ndim else len(items)
 
 
 def _fields(value: object, name: str) -> Mapping[object, object]:

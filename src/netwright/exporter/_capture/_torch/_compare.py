@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
+from netwright._onnx.distance import is_float, squared_distance
 from netwright._onnx.runtime import Session
 from netwright._onnx.walk import is_random
 from netwright.errors import ExportError, GraphError
@@ -21,6 +22,14 @@ class Mismatch(NamedTuple):
     raises: bool = False
 
 
+def expected(call: FlatCall, batch: Sequence[Tensor]) -> list[np.ndarray] | None:
+    """Return the module's outputs, or None if it does not take the batch."""
+    try:
+        return list(call.arrays(batch).values())
+    except Exception:
+        return None
+
+
 class Comparison:
     def __init__(self, model: ir.Model, call: FlatCall) -> None:
         self._call = call
@@ -32,13 +41,6 @@ class Comparison:
                 f"{type(call.module).__name__} was traced, but {error}\nIf its code asks for a "
                 "dtype that the operator lacks, such as float64, use float32 there."
             ) from None
-
-    def expected(self, batch: Sequence[Tensor]) -> list[np.ndarray] | None:
-        """Return the module's outputs, or None if it does not take the batch."""
-        try:
-            return list(self._call.arrays(batch).values())
-        except Exception:
-            return None
 
     def mismatch(self, batch: Sequence[Tensor], expected: Sequence[np.ndarray]) -> Mismatch | None:
         feeds = self._call.feeds(batch)
@@ -67,18 +69,16 @@ class Comparison:
 
 
 def difference(expected: np.ndarray, actual: np.ndarray) -> str | None:
-    """Say how two outputs differ by more than two runtimes' rounding, if they do."""
+    """Say how two outputs differ, if by more than two runtimes' floating-point error."""
     if expected.shape != actual.shape:
         return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
-    if expected.dtype.kind != "f":
-        share = np.mean(expected != actual) if expected.size else 0.0
-        return f"differs in {share:.0%} of its elements" if share > 0.01 else None
-    tolerance = 2e-2 if expected.dtype == np.float16 else 1e-3
-    finite = np.isfinite(expected)
-    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
+    error, reference = squared_distance(expected, actual)
+    if not is_float(expected):
+        is_close = error <= 0.01 * reference
+        return None if is_close else f"differs in {error / reference:.0%} of its elements"
+    if np.isinf(error):
         return "has its infinities or NaNs elsewhere"
-    expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
-    distance, norm = np.linalg.norm(expected - actual), np.linalg.norm(expected)
-    if distance <= tolerance * norm + 1e-6:
+    tolerance = 2e-2 if expected.dtype == np.float16 else 1e-3
+    if error**0.5 <= tolerance * reference**0.5 + 1e-6:
         return None
-    return f"is off by {distance:.3g}, where its norm is {norm:.3g}"
+    return f"is off by {error**0.5:.3g}, where its norm is {reference**0.5:.3g}"

@@ -5,7 +5,7 @@ results: TF32, autocast and the nested tensors of `nn.TransformerEncoder`.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     ):
         widened: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for layer in module.modules():
-            substitute(layer, "training", layer.training)
+            if hasattr(layer, "training"):  # frozen TorchScript has no mode
+                substitute(layer, "training", layer.training)
             for name, buffer in list(layer.named_buffers(recurse=False)):
                 substitute(layer, name, widen(buffer).clone())
             for name, weight in list(layer.named_parameters("", False, remove_duplicate=False)):
@@ -53,7 +54,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
                 table = layer.weight.renorm(layer.norm_type, 0, layer.max_norm)
                 substitute(layer, "weight", nn.Parameter(table))
                 substitute(layer, "max_norm", None)
-        module.eval()
+        with suppress(NotImplementedError):  # a module from torch.export has its mode baked in
+            module.eval()
         yield
 
 

@@ -16,7 +16,7 @@ from netwright.errors import ArgumentError, ExportError, NetwrightError
 from netwright.exporter._capture._torch import _axes, _script, _trace
 from netwright.exporter._capture._torch._call import FlatCall, choose_names
 from netwright.exporter._capture._torch._captured import Captured
-from netwright.exporter._capture._torch._compare import Comparison, Mismatch, difference
+from netwright.exporter._capture._torch._compare import Comparison, Mismatch, difference, expected
 from netwright.exporter._capture._torch._evaluation import evaluating, fast_attention
 from netwright.exporter._capture._torch._size_one import branched
 from netwright.graph import Net
@@ -56,6 +56,8 @@ def capture(
         names = choose_names(output_names, _output_names(call, batches[0]), "output_names")
         if both := set(names) & set(call.input_names):
             raise ArgumentError(f"{sorted(both)} name an input and an output. Pass output_names.")
+        if dynamic_shapes is None:
+            axes = _axes.with_batch_axes(axes, batches, lambda b: expected(call, b) is not None)
         tracer = _Tracer(call, names, opset or _OLDEST_OPSET)
         model = tracer.checked(batches, axes)
         notes += [*call.notes, *_fast_path_notes(call, batches)]
@@ -97,6 +99,9 @@ class _Tracer:
         """Return a graph that agrees with the module on the batches and around them."""
         example = _axes.traceable(batches, axes)
         model, bounds = self._trace(example, axes)
+        for axis, (lower, upper) in bounds.items():
+            if axis.required and lower == upper:
+                raise _axes.fixed_size(self._call.input_names[axis.input], axis, int(lower))
         comparison = Comparison(model, self._call)
         self._require(comparison, example)
         for group, probes in _axes.probes(example, bounds):
@@ -107,9 +112,9 @@ class _Tracer:
             sizes = {batch[axis.input].shape[axis.number] for batch in (*batches, example)}
             if axis.required and len(sizes) == 1 and not any(taken):
                 raise _axes.fixed_size(self._call.input_names[axis.input], axis, sizes.pop())
-            if single is None or (expected := comparison.expected(single)) is None:
+            if single is None or (wanted := expected(self._call, single)) is None:
                 continue
-            if (mismatch := comparison.mismatch(single, expected)) is None:
+            if (mismatch := comparison.mismatch(single, wanted)) is None:
                 continue
             others = [axis for axis in axes if axis not in group]
             if mismatch.only_rank or (special := self._at_size_one(single, others)) is None:
@@ -143,9 +148,9 @@ class _Tracer:
 
         Past the size of a table that the module would grow, it is enough that the graph raises.
         """
-        if (expected := comparison.expected(batch)) is None:
+        if (wanted := expected(self._call, batch)) is None:
             return False
-        mismatch = comparison.mismatch(batch, expected)
+        mismatch = comparison.mismatch(batch, wanted)
         if mismatch is None:
             return True
         if mismatch.only_rank or (may_raise and mismatch.raises):

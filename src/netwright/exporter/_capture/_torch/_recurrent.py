@@ -1,8 +1,8 @@
-"""Trace packed sequences as ONNX has them: a padded batch, and the length of each sequence.
+"""Trace recurrent layers as ONNX has them: on a padded batch, with the length of each sequence.
 
-`torch.export` cannot follow packing, whose sizes depend on values. While `padded_packing` is
-active, a `PackedSequence` holds the padded batch as its data, and only recurrent layers and
-`pad_packed_sequence` may read it.
+By itself, `torch.export` fixes the length of a recurrent layer's output, and cannot follow packing,
+whose sizes depend on values. While `padded_packing` is active, a `PackedSequence` holds the padded
+batch as its data, and only recurrent layers and `pad_packed_sequence` may read it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,17 +88,22 @@ def _forward(
     input: Tensor | PackedSequence,
     hx: State | None = None,
 ) -> object:
+    if layer.proj_size:
+        raise ExportError(
+            "the module has an LSTM with proj_size, which ONNX's LSTM lacks. Train one without it, "
+            "or write its steps as a loop and export that for one length."
+        )
     if isinstance(input, PackedSequence):
         first = [_in_order(state, input.sorted_indices) for state in _states(hx)]
         lengths = packing.lengths[input.batch_sizes].int()
         data, last = _run(layer, opset, input.data, lengths, first)
         last = [_in_order(state, input.unsorted_indices) for state in last]
         return input._replace(data=data), tuple(last) if len(last) > 1 else last[0]
-    if not isinstance(layer, nn.RNN) or input.ndim != 3:
+    if input.ndim != 3:
         return type(layer).forward(layer, input, hx)
-    time = int(layer.batch_first)  # torch would unroll a plain RNN, for one length
+    time = int(layer.batch_first)
     data, last = _run(layer, opset, input.movedim(time, 0), None, _states(hx))
-    return data.movedim(0, time), last[0]
+    return data.movedim(0, time), tuple(last) if len(last) > 1 else last[0]
 
 
 def _states(hx: State | None) -> list[Tensor]:
@@ -109,11 +114,6 @@ def _run(
     layer: nn.RNNBase, opset: int, data: Tensor, lengths: Tensor | None, first: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """Put [steps, batch, features] through ONNX's own operator, and return the last states too."""
-    if layer.proj_size:
-        raise ExportError(
-            "ONNX's LSTM has no proj_size, so a packed sequence cannot go through this one. "
-            "Give it the padded batch, or project with a Linear after it."
-        )
     operator, activations, _ = _CELLS[layer.mode]
     ways, width = 1 + layer.bidirectional, layer.hidden_size
     steps, batch = data.shape[:2]

@@ -12,7 +12,8 @@ from netwright.exporter._capture._torch._axes import Axis
 def branched(general: ir.Model, special: ir.Model, axes: Sequence[Axis]) -> ir.Model:
     """Return a model that runs `special` when all `axes` have size 1, and otherwise `general`.
 
-    Both are used up. Weights that they share are stored once, in the main graph.
+    Needs: two models with the same inputs and outputs. Changes: both, whose graphs become the
+    branches. Weights that they share are stored once, in the main graph.
     """
     inputs = [ir.Value(name=v.name, type=v.type, shape=v.shape) for v in general.graph.inputs]
     sizes = [

@@ -1,4 +1,4 @@
-"""Passes over what torch's ONNX exporter wrote. They keep the outputs, up to rounding."""
+"""Passes over what torch's ONNX exporter wrote. They keep the outputs, up to float error."""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,10 @@ from netwright._onnx.walk import bodies, name_of
 
 
 def tidy(model: ir.Model) -> None:
-    """Optimise, with weights under their state dict's names and no trace of the source files."""
+    """Optimise, with weights under their state dict's names and no trace of the source files.
+
+    Needs: a model as torch exported it, unoptimised. Changes: the model, in place.
+    """
     passes.CommonSubexpressionEliminationPass()(model)
     for weight in list(model.graph.initializers.values()):
         _fold_transpose(weight)

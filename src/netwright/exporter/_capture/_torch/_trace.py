@@ -3,11 +3,12 @@
 Nothing here compares the graph with the module: that is the caller's job.
 """
 
+import io
 import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ def trace(
     for axis in axes:
         shapes[axis.input][axis.number] = torch.export.Dim.AUTO
     try:
-        with quiet():
+        with quiet(), redirect_stderr(io.StringIO()):  # a failure prints the graph so far
             program = torch.onnx.export(
                 call,
                 tuple(example.values()),
@@ -76,7 +77,7 @@ def trace(
 def quiet() -> Iterator[None]:
     """Hide torch's remarks on its own internals; comparing with the module is the real check."""
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
-        for logger in map(logging.getLogger, ["torch.onnx", "onnxscript"]):
+        for logger in map(logging.getLogger, ["torch.onnx", "torch.fx.experimental", "onnxscript"]):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield
