@@ -33,10 +33,9 @@ TIME = "Time over float32's"
 
 
 def dynamic(original: Path, path: Path, samples: list[Batch], **options: bool) -> None:
-    from onnxruntime import quantization
+    from onnxruntime.quantization import quantize_dynamic
 
-    quantization.quant_pre_process(original, path, skip_symbolic_shape=True)
-    quantization.quantize_dynamic(path, path, **options)
+    quantize_dynamic(original, path, **options)  # pre-processing would untie a tied table
 
 
 def static(original: Path, path: Path, samples: list[Batch], **options: bool) -> None:
@@ -245,9 +244,9 @@ def measure(name: str, rows: dict[Path, dict], batches: list[Batch]) -> None:
     publish(
         f"exporter-{list(TABLES).index(name) + 1}-{name}",
         title=TABLES[name].title,
-        method=f"""{TABLES[name].method} ONNX Runtime's quantisers get a pre-processed model, and
-        use int8 weights with uint8 activations. The last two columns are the export's own processor
-        time on one thread, and its peak memory, in a new process.""",
+        method=f"""{TABLES[name].method} ONNX Runtime's quantisers use int8 weights and uint8
+        activations. The last two columns are the export's own processor time on one thread, and its
+        peak memory, in a new process.""",
         rows=list(rows.values()),
         packages=["onnxruntime"],
         plot=[TIME],

@@ -85,7 +85,7 @@ def test_what_was_skipped_has_a_note(tmp_path, monkeypatch):
     monkeypatch.setattr(_moments, "MOST_COLUMNS", 63)
     monkeypatch.setattr(_codes, "FOLDING_LIMIT", 1000)
     untuned, unfolded = export(model, tmp_path, bits=8, samples=batches(8))[0].notes
-    assert "did not tune 'w'" in untuned
+    assert "did not fully tune 'w'" in untuned
     assert "at every call" in unfolded
 
     monkeypatch.setattr(_propose, "_PATIENCE", 0)
@@ -99,7 +99,7 @@ def test_layers_that_samples_cannot_tune_are_named(tmp_path):
     shapes = {"plain": (32, 32, 1, 1), "grouped": (32, 8, 1, 1), "up": (32, 8, 2, 2)}
     model = with_weights(text, {name: normal(*shape) for name, shape in shapes.items()})
     (note,) = export(model, tmp_path, bits=4, samples=[{"x": normal(8, 32, 6, 6)}])[0].notes
-    assert "did not tune 'grouped', 'up':" in note
+    assert "did not fully tune 'grouped', 'up':" in note
 
 
 def test_weights_that_the_model_quantises_are_stored_as_codes(tmp_path):

@@ -214,7 +214,8 @@ class _IntegerMatMul(Scheme):
 
     def rewrite(self, model: ir.Model, chosen: Sequence[Quantised]) -> None:
         with Rewriter(model) as op:
-            one = op.DequantizeLinear(np.uint8(1), np.float32(1))
+            # Without the Abs, ONNX Runtime would run a copy of that node for each reader.
+            one = op.Abs(op.DequantizeLinear(np.uint8(1), np.float32(1)))
             inputs: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value | None]] = {}
             for quantised in chosen:
                 assert isinstance(quantised, IntegerCodes)

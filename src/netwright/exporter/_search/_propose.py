@@ -29,7 +29,7 @@ from netwright.exporter._search._sensitivity import Prober
 
 WIDTHS = (16, 8, 7, 6, 5, 4, 3, 2)
 _TABLE_BYTES = 8192  # at most, for what unpacks codes; no weight's own size counts it
-_PATIENCE = 15  # modelled seconds, for what only the report shows
+_PATIENCE = 30  # modelled seconds, for what only the report shows
 _FEEDING = 1e-9  # seconds for each byte of weights that a probe hands to ONNX Runtime
 
 
@@ -135,7 +135,8 @@ class _Planner:
                     self.doubts.append(f"{blank} is empty or NaN on every sample, so not measured")
                 return evaluator, False
             self.doubts.append("the samples measure nothing: every output is empty or NaN")
-        if goal.bits is None:
+        # A caller that has a metric of its own knows that generated inputs would not suit it.
+        if goal.bits is None or (not source.batches and type(goal.metric) is not Metric):
             return None, False
         try:
             evaluator = Evaluator(source.model, generated_batches(source), Metric(), self.progress)
@@ -302,7 +303,7 @@ class _Planner:
         skipped = gather(self.model, needs, batches, self.progress)
         for why in dict.fromkeys(skipped.values()):
             names = _listed([weight.name for weight, own in skipped.items() if own == why])
-            self.notes.append(f"the samples did not tune {names}: {why}")
+            self.notes.append(f"the samples did not fully tune {names}: {why}")
 
     def _check_generated_ids(self, formats: Mapping[Weight, Sequence[Format]]) -> None:
         few = [w.name for w in formats if w.rows > 8 and (w.coverage or 1) * w.rows < 2.5]
