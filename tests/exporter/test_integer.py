@@ -94,7 +94,7 @@ def test_every_spelling_of_a_product_computes_in_integers(tmp_path, opset, has_s
 
     assert not operators(path).keys() & {"MatMul", "Gemm"}
     assert kernels(path)["MatMulIntegerToFloat"] == 8
-    assert kernels(path)["DequantizeLinear"] == 1
+    assert kernels(path)["DequantizeLinear"] <= 3
     assert error(original, path, batches[8:]) < 0.03
 
 

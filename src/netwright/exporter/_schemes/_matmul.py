@@ -6,7 +6,8 @@ offered only after a normalisation, which has scaled each token already.
 
 ONNX Runtime fuses MatMulInteger, Cast, Mul and the bias into one kernel, if the scale is itself
 the result of a Mul. Constant folding would remove that Mul, so one of its factors comes from a
-DequantizeLinear, which is never folded.
+DequantizeLinear, which is never folded. ONNX Runtime runs a copy of that node for each reader, so
+layers share one through an Abs. A weight's several products do not: their Muls would be merged.
 """
 
 import math
@@ -214,14 +215,15 @@ class _IntegerMatMul(Scheme):
 
     def rewrite(self, model: ir.Model, chosen: Sequence[Quantised]) -> None:
         with Rewriter(model) as op:
-            # Without the Abs, ONNX Runtime would run a copy of that node for each reader.
-            one = op.Abs(op.DequantizeLinear(np.uint8(1), np.float32(1)))
+            copied = op.DequantizeLinear(np.uint8(1), np.float32(1))
+            common = op.Abs(copied)
             inputs: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value | None]] = {}
             for quantised in chosen:
                 assert isinstance(quantised, IntegerCodes)
                 weight = quantised.weight
                 codes = op.constant(np.ascontiguousarray(quantised.codes.T), f"{weight.name}.codes")
                 zeros = op.constant(quantised.zeros, f"{weight.name}.zeros")
+                one = common if len(weight.products) == 1 else copied
                 for product in weight.products:
                     quantiser = self._quantiser(weight, product, quantised.format)
                     shared = id(quantiser) if weight.statistic(_Tokens) else 0

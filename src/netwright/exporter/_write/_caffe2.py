@@ -37,12 +37,12 @@ class Caffe2Target(Target):
     def schemes(self, goal: Goal) -> list[type[Scheme]]:
         assert self.source.caffe2 is not None
         check_caffe2_options(goal.bits, goal.optimize)
-        return [caffe2_scheme(caffe2_internal.roundable(self.source.caffe2.ir))]
+        return [caffe2_scheme(caffe2_internal.quantisable(self.source.caffe2.ir))]
 
     def stage(self, proposal: Proposal, chosen: Mapping[Weight, Quantised], folder: Path) -> Staged:
         assert self.source.caffe2 is not None
         stored = {
-            weight.name: caffe2_internal.Rounded(
+            weight.name: caffe2_internal.ByteWeight(
                 weight.array(found.codes).astype(np.int8),
                 found.scales.astype(np.float32).ravel(),
                 weight.is_transposed,
