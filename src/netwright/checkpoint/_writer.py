@@ -120,10 +120,9 @@ class Writer:
                 self._warn(f"{error} {save.name} is written again in full, and does not need it.")
                 archive = self._store(save, increment := None)
         if (step := step_of(save.name)) is not None:
-            base = increment.base if increment else None
-            self._stored[save.name] = Stored(save.name, step, base, is_finite=culprit is None)
+            new = Stored(save.name, step, increment.base if increment else None, culprit is None)
             group.own(lambda: self._note_written(save, archive))
-            group.first(lambda: self._prune(save.name, culprit))
+            group.first(lambda: self._prune(new, culprit))
             self._was_finite = culprit is None
 
     def _first_non_finite(self, save: _Save) -> str | None:
@@ -177,10 +176,11 @@ class Writer:
                 with suppress(*UNREADABLE):  # the next save will meet it again, and say so
                     self._staging[role].written(part.headers.chain(path))
 
-    def _prune(self, name: str, culprit: str | None) -> None:
+    def _prune(self, new: Stored, culprit: str | None) -> None:
         is_news = culprit is not None and self._was_finite is not False
         if self._retention.keep is None and not is_news:
             return
+        self._stored[new.name] = new
         self._stored = {
             other: self._stored.get(other) or self._describe(other, is_folder=item.is_folder)
             for other, item in self._directory.checkpoints().items()
@@ -189,7 +189,8 @@ class Writer:
         if is_news:
             good = newest_finite(stored)
             self._warn(
-                f"{self._directory.path(name)}: the weights are not finite, first in {culprit!r}. "
+                f"{self._directory.path(new.name)}: the weights are not finite, first in "
+                f"{culprit!r}. "
                 + (
                     f"{good} is the newest checkpoint whose weights are, and is kept. To go back "
                     "to it, pass it as start_from with a new directory."
