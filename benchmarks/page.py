@@ -18,7 +18,6 @@ SECTIONS = {
     "embedding": "Embeddings",
     "graph": "Graph surgery",
     "exporter": "Export",
-    "speed": "Export for speed",
     "language_model": "Language models",
     "from_torch": "Export from PyTorch",
     "caffe2": "Caffe2",
