@@ -17,18 +17,18 @@ _SEEDS = {
     "numpy": ("NumPy's", "numpy.random.seed(0)"),
     "python": ("Python's", "random.seed(0)"),
 }
-_ADD = "so it starts afresh on a resume. Add it to state."
 # By kind of variable, from the likeliest cause down.
-_REMEDIES = {
-    "scheduler": f"The scheduler {{}} is not in state, {_ADD}",
-    "optimizer": f"The optimizer {{}} is not in state, {_ADD}",
-    "loader": f"The loader {{}} is not in state, {_ADD}",
-    "generator": f"The random number generator {{}} is not in state, {_ADD}",
-    "parameter": f"The parameter {{}} is not in state, {_ADD}",
-    "module": f"The model or averaged model {{}} is not in state, {_ADD}",
-    "weights": f"The copy or average of the weights {{}} is not in state, {_ADD}",
-    "stateful": f"{{}} has a state_dict and is not in state, {_ADD}",
+_KINDS = {
+    "scheduler": "scheduler",
+    "optimizer": "optimizer",
+    "loader": "loader",
+    "generator": "random number generator",
+    "parameter": "parameter",
+    "module": "model or averaged model",
+    "weights": "copy or average of the weights",
+    "stateful": "object",
 }
+_IN_TRAINER = "Keep it in the model's buffers, or give its callback state_dict and load_state_dict."
 _COPIES, _TRAINED = ("module", "weights"), ("scheduler", "optimizer", "parameter")
 
 
@@ -47,6 +47,13 @@ class Runs:
     second: Trace
     resumed: Trace
     restarts: dict[int, Mapping[int, Record]] = field(default_factory=dict)  # by step, then rank
+
+    def remedy(self, for_checkpointer: str, for_trainer: str = _IN_TRAINER) -> str:
+        return for_trainer if self.first[0][0]["in_trainer"] else for_checkpointer
+
+    def unsaved(self, kind: str, name: str) -> str:
+        found = f"The {_KINDS[kind]} `{name}` is not saved, so it starts afresh on a resume."
+        return f"{found} {self.remedy('Add it to state.')}"
 
     def add(self, ranks: Trace, killed_after: int | None) -> None:
         for rank, records in compared(ranks).items():
@@ -163,11 +170,9 @@ def of_divergence(runs: Runs, found: Difference) -> str:
             is_stale = variable["kind"] in _COPIES and not has_changed
             names = lost.setdefault("value" if is_stale else variable["kind"], [])
             names += [] if name in names else [name]
-    causes = [
-        text.format(_listed(lost[kind][:1])) for kind, text in _REMEDIES.items() if kind in lost
-    ]
+    causes = [runs.unsaved(kind, lost[kind][0]) for kind in _KINDS if kind in lost]
     if any(sum(x["torch_loaders"]) < sum(y["torch_loaders"]) for x, y in pairwise(first[1:4])):
-        causes.insert(0, f"{TORCH_LOADER}, and put it in state.")
+        causes.insert(0, TORCH_LOADER + runs.remedy(", and put it in state.", "."))
     if causes := causes or _outside_steps(runs, found.rank, killed):
         return " ".join(causes[:2])
     saved = next(record for record in first if record["step"] == killed)
@@ -178,20 +183,25 @@ def of_divergence(runs: Runs, found: Difference) -> str:
     counters, values = (_plain(lost.get(kind, []), first=held) for kind in ("counter", "value"))
     kept = [name for name in values if name in held]
     if counters and (not kept or counters[0] in held):
+        remedy = runs.remedy(
+            "Count with checkpoints.steps, loader.batch_index and loader.epochs(n) in place of "
+            "enumerate and range, or keep it in a dict in state."
+        )
         return (
             "A counter is kept in a plain variable, which starts afresh on a resume: "
-            f"{_listed(counters)}. Count with checkpoints.steps, loader.batch_index and "
-            "loader.epochs(n) in place of enumerate and range, or keep it in a dict in state."
+            f"{_listed(counters)}. {remedy}"
             + (f" These start afresh too: {_listed(kept)}." if kept else "")
         )
     if variables := kept + counters or values:
+        remedy = runs.remedy("Keep it in a dict in state.")
         return (
             "Something that changes is kept in a plain variable, which starts afresh on a resume. "
-            f"It may be among these: {_listed(variables)}. Keep it in a dict in state."
+            f"It may be among these: {_listed(variables)}. {remedy}"
         )
-    return (
+    return runs.remedy(
         "Something that changes is not in state. Or code runs between two steps: what comes after "
-        "step() is skipped on a resume, and what comes before the batch loop runs a second time."
+        "step() is skipped on a resume, and what comes before the batch loop runs a second time.",
+        f"Something that changes is not saved. {_IN_TRAINER}",
     )
 
 
@@ -246,8 +256,7 @@ def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
                 ours, theirs = variable["values"], other["values"]
                 entry = next(iter(differing(ours, theirs)), name)
                 values = ours.get(entry, ABSENT), theirs.get(entry, ABSENT)
-                cause = _REMEDIES[kind].format(_listed([name]))
-                return Difference(record["step"], rank, entry, values), cause
+                return Difference(record["step"], rank, entry, values), runs.unsaved(kind, name)
     return None
 
 
@@ -258,7 +267,7 @@ def notes(runs: Runs) -> list[str]:
     if names := _plain(names):
         found.append(
             f"These variables differ after a resume: {_listed(names)}. That is harmless if they "
-            "are only printed. If they end the loop or steer later steps, put them in state."
+            "are only printed. If they end the loop or steer later steps, they must be saved."
         )
     a, b, c = runs.first[0], runs.second[0], runs.resumed[0]
     if any(

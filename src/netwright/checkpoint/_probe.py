@@ -76,7 +76,7 @@ class Probe:
             state: The run's.
             group: Its ranks.
             steps: How many it has taken.
-            others: Objects to search like the script's variables.
+            others: A trainer's objects, to search like the script's variables.
             skip: Entries that may differ between equal runs.
             advice: The warnings that the run began with.
         """
@@ -88,7 +88,8 @@ class Probe:
         self._began: float | None = None
         self._epoch_name: str | None = None
         self._between: Fingerprints = {}
-        self._opening = self._record("start", steps, None) | Record(advice=[*advice])
+        about = Record(in_trainer=others is not None, advice=[*advice])
+        self._opening = self._record("start", steps, None) | about
         for name, parts in state.holdings().parts.items():
             for keys, part in parts.items():
                 if isinstance(part, DataLoader) and hasattr(part, "_before_batch"):

@@ -45,6 +45,7 @@ class Record(TypedDict, total=False):
     outside: dict[str, Variable]
     torch_loaders: list[int]  # how many batches each live iterator has given
     between: Fingerprints  # what changed from the last record until this step's batch was loaded
+    in_trainer: bool  # Lightning's or Transformers', where the user writes no `state`
     advice: list[str]  # the warnings of usage errors that the run began with
 
 
