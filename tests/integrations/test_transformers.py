@@ -215,7 +215,7 @@ def test_other_trainers_combine_with_ours(build, tmp_path, monkeypatch, caplog):
 
 
 def test_other_versions(tmp_path, monkeypatch):
-    monkeypatch.setitem(_versions.TESTED, "transformers", ["4.0", "4.1"])
+    monkeypatch.setitem(_versions.TESTED, "transformers", ("4.0", "4.1"))
     with pytest.warns(UserWarning, match="tested with 4.0 to 4.1, not"):
         train(tmp_path, max_steps=1)
     monkeypatch.delattr(transformers.Trainer, "_run_epoch")

@@ -37,7 +37,7 @@ _PRIVATE = (
     *("_save", "_save_checkpoint", "_save_optimizer_and_scheduler", "_save_scaler"),
     *("_save_rng_state", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state"),
     *("_get_output_dir", "_get_train_sampler", "_remove_unused_columns"),
-    *("_get_collator_with_removed_columns", "get_resumed_dataloader", "_load_from_checkpoint"),
+    *("_get_collator_with_removed_columns", "_load_from_checkpoint"),
     *("set_initial_training_values", "get_total_train_batch_size"),
 )
 # With these, the stock code would start the epoch over, evaluate again, and rebuild the callbacks.
@@ -122,6 +122,9 @@ class Trainer(transformers.Trainer):
                 self._archive = load(self._folder / folders.ARCHIVE, device="cpu")
                 for name in _OFF_WHILE_RESUMING:
                     self._resuming.enter_context(patch.object(self.args, name, False))
+            if not hasattr(transformers.Trainer, "get_resumed_dataloader"):  # before 5.25
+                skip = "transformers.trainer.skip_first_batches"
+                stack.enter_context(patch(skip, self.get_resumed_dataloader))
             self._epochs = _Epochs()
             self._epoch = self._epoch_offset = self._epoch_began = 0
             self._stopped_early = self._preempted = False

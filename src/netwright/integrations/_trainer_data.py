@@ -59,7 +59,7 @@ def train_loader(trainer: transformers.Trainer) -> DataLoader[object]:
         persistent_workers=args.dataloader_persistent_workers,
         prefetch_factor=args.dataloader_prefetch_factor,
         multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
-        in_order=args.dataloader_in_order,
+        in_order=getattr(args, "dataloader_in_order", True),
         seed=seed,
         **({"batch_sampler": sampler} if is_batched else order),
     )
