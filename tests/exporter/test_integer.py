@@ -227,6 +227,15 @@ def test_the_search_keeps_a_slow_layer_in_integers_so_as_not_to_break_a_chain(tm
     assert error(original, path, normal(1, 64, 28, 28, seed=2)) <= 1.05 * 0.06
 
 
+def test_a_chain_that_does_not_pay_for_its_conversions_stays_float(tmp_path):
+    g = Graph()
+    x = g.Tanh(g.conv(g.Relu(g.conv("x", 64, 64, 3, 3)), 64, 64, 3, 3))
+    gate = g.conv(g.Relu(g.conv(g.GlobalAveragePool(x), 32, 64, 1, 1)), 64, 32, 1, 1)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 64, 28, 28]}, g.Mul(x, g.Sigmoid(gate)))
+    path, _ = fast(original, max_error=0.1, samples=normal(1, 64, 28, 28))
+    assert (operators(path)["QLinearConv"], operators(path)["Conv"]) == (2, 2)
+
+
 def test_channels_that_are_quiet_on_the_samples_survive(tmp_path):
     g = Graph()
     y = g.conv(g.Relu(g.conv("x", 32, 16, 3, 3)), 32, 32, 3, 3)

@@ -98,6 +98,18 @@ def ends(chosen: list[Step]) -> tuple[list[ir.Value], list[ir.Value]]:
     return list(entering), leaving
 
 
+def connected(chosen: list[Step]) -> list[list[Step]]:
+    """Return the chains: the groups of these steps that read or write the same tensors."""
+    chains: list[tuple[set[ir.Value], list[Step]]] = []
+    for step in chosen:
+        values, steps = {*step.inputs, step.output}, [step]
+        for joined in [chain for chain in chains if not chain[0].isdisjoint(step.inputs)]:
+            values, steps = joined[0] | values, joined[1] + steps
+            chains.remove(joined)
+        chains.append((values, steps))
+    return [steps for _, steps in chains]
+
+
 def _convolution(node: ir.Node) -> Step | None:
     image, kernel, given = (*node.inputs, None)[:3]
     tensor = constant_of(kernel)

@@ -18,7 +18,14 @@ import onnx_ir as ir
 
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import name_of
-from netwright.exporter._schemes._chains import SELECTING, Step, ends, find_steps, in_integers
+from netwright.exporter._schemes._chains import (
+    SELECTING,
+    Step,
+    connected,
+    ends,
+    find_steps,
+    in_integers,
+)
 from netwright.exporter._schemes._cost import Convolution, pass_time
 from netwright.exporter._schemes._integers import (
     STRENGTHS,
@@ -115,6 +122,11 @@ class IntegerConv(Scheme):
         entering, leaving = ends(in_integers(self._steps, names))
         sizes = [math.prod(self._shape(value)) for value in entering + leaving]
         return sum(pass_time(size, _CONVERSION_PASSES) for size in sizes)
+
+    def chains(self, plan: Plan) -> Iterable[list[Weight]]:
+        own = {weight.name: weight for weight, format in plan.items() if format.scheme is self}
+        for chain in connected(in_integers(self._steps, own)):
+            yield [own[step.weight_name] for step in chain if step.weight_name]
 
     def needs(self, weight: Weight, formats: Sequence[Format]) -> Iterable[Statistic]:
         self._weights[weight.name] = weight

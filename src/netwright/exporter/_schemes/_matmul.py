@@ -144,6 +144,12 @@ class _IntegerMatMul(Scheme):
                 unpaid[key] = unpaid.get(key, seconds) - seconds / _sharers(product)
         return sum(unpaid.values())
 
+    def chains(self, plan: Plan) -> Iterable[list[Weight]]:
+        readers: dict[ir.Value, list[Weight]] = {}
+        for weight in (weight for weight, format in plan.items() if format.scheme is self):
+            readers.setdefault(weight.products[0].activation, []).append(weight)
+        return readers.values()
+
     def _quantiser_time(self, product: Product, weight: Weight, format: Format) -> float:
         passes = 0.8 + _is_smoothed(format)
         if self.scales_tokens:

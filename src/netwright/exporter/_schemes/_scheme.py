@@ -8,7 +8,7 @@ from this processor, so that the same call gives the same bytes.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -103,6 +103,10 @@ class Scheme(ABC):
     def overhead(self, plan: Plan) -> float:
         """Return the modelled seconds that depend on neighbours, such as a chain's conversions."""
         return 0.0
+
+    def chains(self, plan: Plan) -> Iterable[Collection[Weight]]:
+        """Return the groups of a plan's weights that share their overhead."""
+        return ()
 
     @property
     def has_overhead(self) -> bool:

@@ -103,7 +103,19 @@ def cheapest(
         if found[-1][0] == around:
             break
         around = found[-1][0]
-    return min(found, key=lambda pair: objective.total(pair[0]))
+    plans = [_without_slow_chains(objective, plan) for plan, _ in found]
+    best = min(plans, key=objective.total)
+    return best, sum(errors[w][formats[w].index(f)] for w, f in best.items())
+
+
+def _without_slow_chains(objective: Size, plan: Plan) -> Plan:
+    """Drop each chain that is slower than floats. No single weight's change can find that."""
+    for scheme in objective.schemes:
+        for chain in list(scheme.chains(plan)):
+            without = {weight: format for weight, format in plan.items() if weight not in chain}
+            if (objective.time(without) or 0) < (objective.time(plan) or 0):
+                plan = without
+    return plan
 
 
 def _changed(plan: Plan, weight: Weight, format: Format | None) -> Plan:
