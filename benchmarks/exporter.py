@@ -100,7 +100,8 @@ TABLES = {
         "MiniLM",
         """Xenova/all-MiniLM-L6-v2, calibrated on 256 sentences of the Python reference and measured
         on 256 others, without padding. The error is the relative L2 distance of the hidden states.
-        MatMulNBits has blocks of 32 and `accuracy_level=4`, on MatMul and Gather.""",
+        MatMulNBits has blocks of 32 and `accuracy_level=4`, on MatMul and Gather. The larger budget
+        is the error of `quantize_dynamic` per channel.""",
         [DYNAMIC, DEFAULT, STATIC_7, N_BITS],
         [
             for_speed((1, DYNAMIC)),
@@ -116,9 +117,9 @@ TABLES = {
         "ResNet-50",
         """microsoft/resnet-50, calibrated on 64 crops of eight of scikit-image's photos. It is
         measured on 64 other crops of those, and on 40 crops of five other photos. The error is the
-        logits' relative L2 distance.""",
+        logits' relative L2 distance. The budget for speed is half of `quantize_static`'s error.""",
         [STATIC, STATIC_7],
-        [for_speed((1, STATIC)), for_speed((0.5, STATIC)), {"max_error": 0.02}],
+        [for_speed((0.5, STATIC)), {"max_error": 0.02}],
         timed_batches=1,
     ),
     "piper": Table(
