@@ -97,6 +97,24 @@ def test_any_shapes_give_pytorchs_output_and_the_defined_gradient(shapes, size, 
         assert_equal(bag.weight.grad.to_dense(), defined_sum(each, flat, len(bag.weight)))
 
 
+def test_a_plan_that_is_kept_fits_batches_that_grow_and_shrink():
+    torch.set_num_threads(4)
+    shapes = {f"t{n}": (3000, 8 + n) for n in range(6)}
+    tables = make("sum", True, shapes)
+    for size, count in (3, 2000), (3, 2040), (3, 2049), (3, 1100), (70, 1100), (3, 90), (3, 0):
+        ids = {name: torch.randint(3000, (count + n,)) for n, name in enumerate(shapes)}
+        starts = torch.arange(size) * (count // size)
+        out, gradients = outcome(tables, ids, dict.fromkeys(shapes, starts), {})
+        upstream = torch.arange(out.numel()).sin().view(out.shape)
+        splits = (each.split([*range(8, 14)], 1) for each in (out, upstream))
+        for flat, bag, gradient, own, each in zip(
+            ids.values(), tables.values(), gradients, *splits, strict=True
+        ):
+            assert_equal(own, nn.functional.embedding_bag(flat, bag.weight, starts, mode="sum"))
+            each = each.repeat_interleave(starts.diff(append=torch.tensor([len(flat)])), 0)
+            assert_equal(gradient.to_dense(), defined_sum(each, flat, 3000))
+
+
 @pytest.mark.parametrize("kind", [SparseAdam, SparseAdagrad, partial(SparseAdagrad, rowwise=True)])
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_updates(kind, in_backward):

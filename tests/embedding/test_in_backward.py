@@ -159,7 +159,7 @@ def test_what_comes_too_late_is_reported(loop, cause):
     with pytest.warns(UserWarning, match=cause) as caught:
         loop(model, SparseAdagrad(model.parameters(), in_backward=True))
     assert "in_backward" in str(caught[0].message)
-    assert caught[0].filename == __file__ or loop in (clip, scale)
+    assert caught[0].filename == __file__
 
 
 def test_a_scaler_with_nothing_to_unscale_is_refused():

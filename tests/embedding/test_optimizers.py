@@ -61,6 +61,31 @@ def test_threads_change_no_bit_and_repeats_are_summed(kind):
     torch.testing.assert_close(train(layer, kind(layer.parameters()), range(2)), results[0])
 
 
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_one_step_for_tables_that_cannot_share_a_launch(name, set_to_none):
+    results = []
+    for kind in PAIRS[name]:
+        layers = [table(), table(nn.Embedding), table(dtype=torch.float64), table(), table()]
+        layers[-1].weight.data = layers[-2].weight.data
+        optimizer = kind([layer.weight for layer in layers], lr=0.1)
+        for count in 2000, 300:
+            optimizer.zero_grad(set_to_none)
+            for layer in layers:
+                (layer(make_ids("zipf", count, 3000)) - 5).square().sum().backward()
+            optimizer.step()
+        results.append([layer.weight for layer in layers])
+    torch.testing.assert_close(*results)
+
+
+def test_a_gradient_that_claims_to_be_coalesced_is_checked():
+    layer = table()
+    rows, options = torch.tensor([[5, 3000]]), {"is_coalesced": True, "check_invariants": False}
+    layer.weight.grad = torch.sparse_coo_tensor(rows, torch.ones(2, 37), (3000, 37), **options)
+    with pytest.raises(IndexError, match="id 3000"):
+        SparseAdagrad(layer.parameters()).step()
+
+
 @pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_rowwise_is_the_formula(sparse, dtype):

@@ -1,19 +1,15 @@
-"""The one CPU kernel that sums gradients and takes steps, for any number of tables.
+"""The CPU kernel that sums gradients, and may apply them at once, for any number of tables.
 
 One thread owns each row, so neither their number nor the plan of tasks can change a bit.
 """
 
-from collections.abc import Sequence
+from array import array
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from netwright.embedding._bags import MODES
-from netwright.embedding._grouping import Source, group, lists
-from netwright.embedding._jit import Tag, kernel, part, spread
+from netwright.embedding._grouping import group, lists
+from netwright.embedding._jit import Tag, kernel, part, spread, unpack
 from netwright.embedding._lanes import (
-    LANES,
     WIDE,
     Floats,
     Integers,
@@ -28,121 +24,125 @@ from netwright.embedding._lanes import (
     where_equal,
     zeros,
 )
-from netwright.embedding._updates import DENSE, SPARSE, Target, step
+from netwright.embedding._sources import Source, end_of_bag
+from netwright.embedding._updates import DENSE, ROWS_AHEAD, SPARSE, Update, count_step, step
+from netwright.embedding._vector_ir import LANES
 
 BLOCK = 256
 _MEAN = MODES["mean"]
-_SINGLE = np.empty(0, np.float32)
 _TOKENS_AHEAD = 12  # between the request for a row and its use
-_ROWS_AHEAD = 8
 
 
 class Task(NamedTuple):
-    """Work on one target: to group its tokens, and to do one of `shares` of its rows.
+    """Work on the table at `place`: to group its tokens, and to do one of `shares` of its rows.
 
     With no `passes` it does not group, and with no `shares` it does no rows. A thread's scratch is
     at `scratch + thread * stride`: room for `group`, and at `copy` room for the table's values.
     """
 
-    target: int
-    source: int
+    place: int
+    number: int  # of its count and its `Update`
+    rule: int
+    sums: int  # where a sparse gradient's values start, after its rows
     passes: int
     bits: int
-    share: int
-    shares: int
-    scratch: int
-    stride: int
     copy: int
-    past_cache: int
+    share: int = 0
+    shares: int = 1
+    scratch: int = 0
+    stride: int = 0
+    past_cache: int = False
 
 
 @kernel
 def run(
-    threads: int,
-    tasks: Sequence[Task],
-    sources: Sequence[Source],
-    targets: Sequence[Target],
-    counts: NDArray[np.int64],
-    memory: int,
-    room: int,
+    rounds: tuple[int, int, int, int],
+    job: tuple[int, int, int, int, int],
+    tasks: bytes,
+    sources: bytes,
+    updates: bytes | None,
+    counts: "array[int]",
     values_tag: Tag,
     tag: Tag,
-) -> None:
-    """Do the tasks. `counts` has, or gets, each table's number of rows: -1 for bad ids or offsets.
+) -> bool:
+    """Do two rounds of tasks, and count each table's rows. Return False for bad ids or offsets.
 
-    Scratch is counted from the address `memory`, and starts with `room` bytes for each thread.
+    `rounds` has the threads and the number of tasks of each. `job` has the address of the output's
+    gradient, its rows and their pitch, and the address of the scratch, which starts with `room`
+    bytes for each thread. Where `updates` is None, Numba leaves the optimizers out.
     """
-    args = tasks, sources, targets, counts, memory, room, values_tag, tag
-    spread(_do, threads, len(tasks), args)
+    for turn in range(2):
+        args = turn * rounds[1], job, tasks, sources, updates, counts, values_tag, tag
+        if not spread(_do, rounds[2 * turn], rounds[2 * turn + 1], args):
+            return False
+    return True
 
 
 @part
 def _do(
     number: int,
     thread: int,
-    tasks: Sequence[Task],
-    sources: Sequence[Source],
-    targets: Sequence[Target],
-    counts: NDArray[np.int64],
-    memory: int,
-    room: int,
+    done: int,
+    job: tuple[int, int, int, int, int],
+    tasks: bytes,
+    sources: bytes,
+    updates: bytes | None,
+    counts: "array[int]",
     values_tag: Tag,
     tag: Tag,
-) -> None:
-    task = tasks[number]
-    source, target = sources[task.source], targets[task.target]
-    scratch, width = memory + task.scratch + thread * task.stride, target.width
-    values, pitch = floats(source.values, values_tag), source.pitch
-    is_divided = source.mode == _MEAN and (source.offsets != 0 or source.tokens > source.batch)
-    is_copied = is_divided or (pitch != width and source.tokens > 2 * source.batch)
-    if is_copied:
-        values, pitch = floats(scratch + task.copy, values_tag), width
+) -> bool:
+    at_values, batch, pitch, memory, room = job
+    task = unpack(Task, tasks, done + number)
+    source = unpack(Source, sources, task.place)
+    scratch, width = memory + task.scratch + thread * task.stride, source.width
+    values = floats(at_values + source.column * values_tag.itemsize, values_tag)
     if task.passes:
-        counts[task.target] = group(source, task.passes, task.bits, scratch)
-        if is_copied and counts[task.target] > 0:
-            _copy(source, width, values)
-    count = counts[task.target]
+        counts[task.number] = group(source, batch, task.passes, task.bits, scratch)
+    count = counts[task.number]
+    is_divided = source.mode == _MEAN and (source.offsets != 0 or source.length > 1)
+    if is_divided or (pitch != width and source.length > 2):
+        copy = floats(scratch + task.copy, values_tag)
+        if task.passes and count > 0:
+            _copy(source, batch, values, pitch, copy)
+        values, pitch = copy, width
     if count < 0 or not task.shares:
-        return
+        return count >= 0
 
-    if target.counter and not task.share:
-        floats(target.counter, _SINGLE)[0] += 1
+    if updates is not None:
+        update = unpack(Update, updates, task.number)
+        if not task.share:
+            count_step(update)
     at_order, at_rows, at_starts, at_bags = lists(scratch, source.tokens)
-    rows, starts = integers(target.rows if target.sums else at_rows), integers(at_starts)
-    rule, row_bytes, past_cache = target.rule, width * tag.itemsize, task.past_cache != 0
+    rows, starts = integers(at_rows), integers(at_starts)
+    rule, row_bytes, past_cache = task.rule, width * tag.itemsize, task.past_cache != 0
     # A dense gradient is shared out by its rows, since most work is to clear them; else by tokens.
-    total = source.size if rule == DENSE else count if target.sums else starts[count]
+    total, marks = (source.size, rows) if rule == DENSE else (starts[count], starts)
     low, high = total * task.share // task.shares, total * (task.share + 1) // task.shares
-    first, stop = low, high
-    if not target.sums:
-        marks = rows if rule == DENSE else starts
-        first, stop = _first_from(marks, count, low), _first_from(marks, count, high)
-    for g in range(first, stop):
+    lists_ = at_order, at_bags, source.scales, source.winners
+    for g in range(_first_from(marks, count, low), _first_from(marks, count, high)):
         row, out = rows[g], memory + thread * room
-        if rule == DENSE:
-            out = target.out + row * row_bytes
-            clear(target.out + low * row_bytes, out, past_cache)
+        if updates is None and rule == DENSE:
+            out = source.table + row * row_bytes
+            clear(source.table + low * row_bytes, out, past_cache)
             low = row + 1
         elif rule == SPARSE:
-            out, integers(target.rows)[g] = target.out + g * row_bytes, row
-        if target.sums:
-            out = target.sums + g * row_bytes
-        else:
-            lists_ = at_order, at_bags, source.scales, source.winners
-            terms = values, pitch, lists_, starts[count] - 1, width, row
-            column, begin, end = 0, starts[g], starts[g + 1]
-            while column + WIDE <= width:
-                wide = _sum(terms, begin, end, column, WIDE, zeros(tag, WIDE))
-                stream(floats(out, tag), column, WIDE, wide, past_cache)
-                column += WIDE
-            while column < width:
-                narrow = _sum(terms, begin, end, column, width - column, zeros(tag, LANES))
-                stream(floats(out, tag), column, width - column, narrow, past_cache)
-                column += LANES
-        if rule > SPARSE:
-            step(target, floats(out, tag), row, rows[min(g + _ROWS_AHEAD, count - 1)])
+            out, integers(source.table)[g] = source.table + task.sums + g * row_bytes, row
+        terms = values, pitch, lists_, starts[count], width, row
+        column, begin, end = 0, starts[g], starts[g + 1]
+        while column + WIDE <= width:
+            wide = _sum(terms, begin, end, column, WIDE, zeros(tag, WIDE))
+            stream(floats(out, tag), column, WIDE, wide, past_cache)
+            column += WIDE
+        while column < width:
+            few = _sum(terms, begin, end, column, width - column, zeros(tag, LANES))
+            stream(floats(out, tag), column, width - column, few, past_cache)
+            column += LANES
+        if updates is not None:
+            later = rows[g + ROWS_AHEAD if g + ROWS_AHEAD < count else g]
+            step(update, floats(out, tag), width, row, later)
     if rule == DENSE:
-        clear(target.out + low * row_bytes, target.out + high * row_bytes, past_cache)
+        clear(source.table + low * row_bytes, source.table + high * row_bytes, past_cache)
+    return True
 
 
 @part
@@ -155,13 +155,14 @@ def _sum(
     zero: Vector,
 ) -> Vector:
     """Return the defined sum for some columns of one row. They stay in registers throughout."""
-    values, pitch, (at_order, at_bags, at_scales, at_winners), last, width, row = terms
+    values, pitch, (at_order, at_bags, at_scales, at_winners), tokens, width, row = terms
     order, bags, scales = integers(at_order), integers(at_bags), floats(at_scales, zero)
     total, previous = zero, -1
     while begin < end:
-        block, stop = zero, min(begin + BLOCK, end)
+        block, stop = zero, begin + BLOCK if begin + BLOCK < end else end
         while begin < stop:
-            own, later = order[begin], order[min(begin + _TOKENS_AHEAD, last)]
+            ahead = begin + _TOKENS_AHEAD
+            own, later = order[begin], order[ahead if ahead < tokens else begin]
             if at_scales:
                 prefetch(values, bags[later] * pitch + column, left, zero)
                 block += load(values, bags[own] * pitch + column, left, zero) * scales[own]
@@ -179,21 +180,17 @@ def _sum(
 
 
 @part
-def _copy(source: Source, width: int, out: Floats) -> None:
+def _copy(source: Source, batch: int, values: Floats, pitch: int, out: Floats) -> None:
     """Copy a table's columns to where they are close together, and divide them for a mean."""
-    values, zero = floats(source.values, out), zeros(out, LANES)
-    ids, offsets, batch = integers(source.ids), integers(source.offsets), source.batch
-    stop, length, pitch = 0, source.tokens // batch, source.pitch
+    ids, width, zero, stop = integers(source.ids), source.width, zeros(out, LANES), 0
     for bag in range(batch):
-        start, stop = stop, stop + length
-        if source.offsets:
-            stop = offsets[bag + 1] if bag + 1 < batch else source.tokens
+        start, stop = stop, end_of_bag(source, batch, bag)
         size = stop - start if source.mode == _MEAN else 1
         if source.mode == _MEAN and source.skipped >= 0:
             for token in range(start, stop):
                 size -= ids[token] == source.skipped
         for column in range(0, width, LANES):
-            prefetch(values, (bag + _ROWS_AHEAD) * pitch + column, width - column, zero)
+            prefetch(values, (bag + ROWS_AHEAD) * pitch + column, width - column, zero)
             lanes = load(values, bag * pitch + column, width - column, zero)
             lanes = lanes / float(size) if size > 1 else lanes
             store(out, bag * width + column, width - column, lanes)

@@ -48,6 +48,9 @@ class Tables:
         self.modes = [MODES[table.mode] for table in each]
         self.skipped = [table.skipped for table in each]
         *self.columns, self.width = itertools.accumulate(self.widths, initial=0)
+        self.any_max, self.any_mean = MODES["max"] in self.modes, MODES["mean"] in self.modes
+        self.any_by_frequency = any(table.by_frequency for table in each)
+        self.capacities = (0,) * len(each)  # the tokens that the last backward plan had room for
         self.any_last_offset = any(table.include_last_offset for table in each)
 
 
@@ -100,7 +103,7 @@ def bags_for(
     ids = [(t if t.dtype is torch.int64 else t.long()).contiguous() for t in ids]
     offsets = [t if t is None else t.long().contiguous() for t in offsets]
     factors = [t if t is None else t.contiguous() for t in factors]
-    batches = [(i if o is None else o).size(0) for i, o in zip(ids, offsets, strict=True)]
+    batches = [(i if o is None else o).shape[0] for i, o in zip(ids, offsets, strict=True)]
     if batches.count(batches[0]) < len(batches):
         check_batches([table.name for table in tables.each], batches)
     return Bags(tables, weights, ids, offsets, factors, batches[0])

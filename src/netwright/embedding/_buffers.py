@@ -11,6 +11,7 @@ import math
 import mmap
 import weakref
 from collections import deque
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,12 @@ import torch
 from numpy.typing import NDArray
 
 IDLE_LIMIT = 2 << 30
-LARGER_THAN_CACHE = 16 << 20  # bytes that are best written past the cache
+LARGER_THAN_CACHE = 3 << 20  # more bytes than this are best written past a core's caches
 _IDLE_COUNT = 64
 _SMALLEST = 128 << 10  # the C allocator keeps and reuses anything smaller
 _SMALLEST_HUGE = 4 << 20  # as for NumPy
 _PAGE = 4096
+_SIZE = attrgetter("size")
 _NUMPY_TYPES: dict[torch.dtype, np.dtype[np.generic]] = {
     torch.int64: np.dtype(np.int64),
     torch.float64: np.dtype(np.float64),
@@ -34,15 +36,25 @@ _NUMPY_TYPES: dict[torch.dtype, np.dtype[np.generic]] = {
 Memory = NDArray[np.uint8]
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     memory: memoryview
     address: int
     size: int
 
 
-# Finalizers run on any thread, even in the middle of `_take`, so a lock could deadlock. Instead
+# Finalizers run on any thread, even in the middle of `take`, so a lock could deadlock. Instead
 # every change is one atomic operation on the deque, and a block belongs to whoever removed it.
-_idle: deque[_Block] = deque(maxlen=_IDLE_COUNT)
+_idle: deque[Block] = deque(maxlen=_IDLE_COUNT)
+
+
+class _Lease(weakref.ref[Memory]):
+    """Gives a block back when the array over it dies."""
+
+    __slots__ = ("block",)
+    block: Block
+
+
+_leases: dict[int, _Lease] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -55,11 +67,12 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 def raw(size: int) -> tuple[Memory, int]:
     """Return uninitialised bytes that start on a cache line, and their address."""
-    block = _take(_capacity_for(max(size, _SMALLEST)))
-    # Its base is not an array, so every view of `lease` refers to `lease` itself.
-    lease = np.frombuffer(block.memory, np.uint8)
-    weakref.finalize(lease, _give_back, block).atexit = False
-    return lease, block.address
+    block = take(size)
+    # Its base is not an array, so every view of `memory` refers to `memory` itself.
+    memory = np.frombuffer(block.memory, np.uint8)
+    lease = _Lease(memory, _end)
+    lease.block, _leases[id(lease)] = block, lease
+    return memory, block.address
 
 
 def view(memory: Memory, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -75,11 +88,8 @@ def prefer_huge_pages(table: torch.Tensor) -> torch.Tensor:
     """
     is_real = type(table) in (torch.Tensor, torch.nn.Parameter) and table.is_cpu
     if hasattr(mmap, "MADV_HUGEPAGE") and is_real and table.nbytes >= _SMALLEST_HUGE:
-        start, end = (
-            table.data_ptr() + -table.data_ptr() % mmap.PAGESIZE,
-            table.data_ptr() + table.nbytes,
-        )
-        span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        skipped = -table.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(table.data_ptr() + skipped), ctypes.c_size_t(table.nbytes - skipped)
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
     return table
 
@@ -89,13 +99,14 @@ def full_like(table: torch.Tensor, value: float) -> torch.Tensor:
     return prefer_huge_pages(torch.empty_like(table)).fill_(value)
 
 
-def _capacity_for(size: int) -> int:
-    """Round up by at most an eighth, so that sizes which vary a little share their blocks."""
-    step = 1 << (size.bit_length() - 4)
-    return -(-size // step) * step
+def rounded_up(size: int) -> int:
+    """Add at most an eighth, so that sizes which vary a little become the same."""
+    return size + -size % (1 << max(size.bit_length() - 4, 0))
 
 
-def _take(capacity: int) -> _Block:
+def take(size: int) -> Block:
+    """Return a block of at least `size` bytes, which is the caller's until `give_back`."""
+    capacity = rounded_up(size) if size > _SMALLEST else _SMALLEST
     for _ in range(len(_idle)):
         try:
             block = _idle.pop()
@@ -106,12 +117,16 @@ def _take(capacity: int) -> _Block:
         _idle.appendleft(block)
     fresh = np.empty(capacity + _PAGE, np.uint8)  # NumPy asks for huge pages
     start = -fresh.ctypes.data % _PAGE
-    return _Block(fresh[start : start + capacity].data, fresh.ctypes.data + start, capacity)
+    return Block(fresh[start : start + capacity].data, fresh.ctypes.data + start, capacity)
 
 
-def _give_back(block: _Block) -> None:
+def give_back(block: Block) -> None:
     if block.size <= IDLE_LIMIT:
         _idle.append(block)
-    with contextlib.suppress(IndexError):
-        while sum(block.size for block in tuple(_idle)) > IDLE_LIMIT:
+    while sum(map(_SIZE, tuple(_idle))) > IDLE_LIMIT:
+        with contextlib.suppress(IndexError):
             _idle.popleft()
+
+
+def _end(lease: _Lease) -> None:
+    give_back(_leases.pop(id(lease)).block)

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from netwright.embedding._bags import MODES, BadLookupError, check_batches
-from netwright.embedding._dispatch import is_plain, is_recorded, misfit, pool_alone, pool_together
+from netwright.embedding._dispatch import (
+    argument_error,
+    is_plain,
+    is_recorded,
+    pool_alone,
+    pool_together,
+)
 from netwright.embedding._layers import EmbeddingBag
 from netwright.errors import ArgumentError
 
@@ -85,7 +91,7 @@ class EmbeddingBagCollection(nn.ModuleDict):
             # One graph break for all tables: the compiler has no sparse tensors.
             joined: Tensor = torch.compiler.disable(self.forward)(ids, offsets, per_sample_weights)
             return joined
-        labels = [f"Table {name!r}" for name in tables]
+        labels = [f"Table {name!r}" for name in tables]  # the compiler cannot see through a cache
         outs = [_pooled(*args) for args in zip(labels, self.values(), *given, strict=True)]
         if not is_recorded():
             check_batches(labels, [out.shape[0] for out in outs])
@@ -148,7 +154,7 @@ def _pooled(
 ) -> Tensor:
     """Look up one table by itself, and name it in any error."""
     if _is_ours(bag) and is_plain(bag.weight, ids):
-        if problem := misfit(bag, bag.weight, ids, offsets, factors):
+        if problem := argument_error(bag, bag.weight, ids, offsets, factors):
             raise BadLookupError(f"{label} {problem}")
         return pool_alone(label, bag, bag.weight, ids, offsets, factors)
     try:

@@ -1,196 +1,163 @@
-"""Plan and launch the CPU kernel: sum many tables' gradients, or update many tables, at once.
+"""Plan and launch the CPU backward kernel, which sums or applies many tables' gradients at once.
 
 A table is one task, so that its sort and its sums stay in one core's cache, and the costliest
 goes first. One that would hold up the other threads is only grouped then, and shared out after.
-A plan is kept, and serves every later step whose token counts round up to the same powers of two.
+A plan is kept, and serves every later step that has about as many tokens.
 """
 
 import functools
-from collections.abc import Sequence
-from itertools import repeat
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import repeat, starmap
+from operator import le
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from netwright.embedding import _backward, _buffers
 from netwright.embedding._backward import Task
 from netwright.embedding._bags import Tables, Terms, check_ids, check_offsets
-from netwright.embedding._grouping import Source, digits, scratch_bytes
-from netwright.embedding._jit import (
-    TAGS,
-    TASKS_PER_THREAD,
-    Records,
-    addresses,
-    thread_count,
-    threads_for,
-)
-from netwright.embedding._lanes import CACHE_LINE
-from netwright.embedding._updates import ADAGRAD, ADAM, DENSE, ROWWISE_ADAGRAD, SPARSE, Target
-
-Fields = tuple[int, int, *tuple[float, ...]]  # those of a `Target`, which takes longer to make
+from netwright.embedding._grouping import digits, scratch_bytes
+from netwright.embedding._jit import TAGS, packer, thread_count, threads_and_tasks
+from netwright.embedding._sources import pack_sources
+from netwright.embedding._updates import ADAGRAD, ADAM, DENSE, ROWWISE_ADAGRAD, SPARSE
+from netwright.embedding._vector_ir import CACHE_LINE
 
 # How often each rule moves a touched row to or from memory.
-_MOVES = {DENSE: 0, SPARSE: 1, ADAM: 6, ADAGRAD: 4, ROWWISE_ADAGRAD: 2}
+MOVES = {DENSE: 1, SPARSE: 1, ADAM: 6, ADAGRAD: 4, ROWWISE_ADAGRAD: 2}
 _GROUPING_COST = 64  # grouping a token takes as long as moving about this many bytes
-_SOURCES, _TARGETS, _TASKS = Records(Source), Records(Target), Records(Task)
-_NO_SOURCES = _SOURCES.of_columns(tokens=[0])
-_NO_STEP = (0,) * (len(Target._fields) - 4)
-_ALIGNING = CACHE_LINE // 2  # any multiple of this many rows is a whole number of cache lines
+_pack_task = packer(Task)
 
 
 class _Plan(NamedTuple):
-    """Rounds of tasks with their threads, the bytes of scratch, and each thread's `room` in it."""
+    """The arguments of `run`, and the layout of the one buffer that sparse gradients share."""
 
-    rounds: list[tuple[int, Sequence[Task]]]
+    rounds: tuple[int, int, int, int]
+    tasks: bytes
     scratch: int
     room: int
+    spans: list[tuple[int, int, int]]  # for each, its place and the offsets of its rows and sums
+    buffer: int
 
 
 def sum_rows(terms: Terms, places: Sequence[int]) -> list[tuple[Tensor | None, Tensor]]:
     """Return a sparse table's touched rows [1, n] and their sums, or None and a dense table."""
-    dtype, tables, end = terms.tables.dtype, terms.tables.each, 0
-    spans = []  # sparse gradients share one buffer, with room for every token to be a new row
-    for place in places:
-        table, tokens = tables[place], terms.ids[place].numel()
-        most = (tokens if tokens < table.size else table.size) + _ALIGNING if table.sparse else 0
-        most -= most % _ALIGNING
-        spans.append((table, end, end + 8 * most))
-        end += most * (8 + table.width * dtype.itemsize)
-    memory, base = _buffers.raw(end)
-    dense = [None if t.sparse else _buffers.empty((t.size, t.width), dtype) for t, _, _ in spans]
-    targets: list[Fields] = [
-        (SPARSE, table.width, base + sums, base + rows, *_NO_STEP)
-        if whole is None
-        else (DENSE, table.width, whole.data_ptr(), 0, *_NO_STEP)
-        for (table, rows, sums), whole in zip(spans, dense, strict=True)
-    ]
-    counts, view = apply_terms(targets, terms, places), _buffers.view
+    tables, dtype, view = terms.tables, terms.tables.dtype, _buffers.view
+    tokens, plan = _planned(terms, places, None)
+    memory, base = _buffers.raw(plan.buffer)
+    starts, dense = [0] * len(tokens), {}
+    for place, rows, sums in plan.spans:
+        starts[place] = base + rows
+        if sums < 0:
+            dense[place] = _buffers.empty((tables.sizes[place], tables.widths[place]), dtype)
+            starts[place] = dense[place].data_ptr()
+    counts = _run(plan, terms, tokens, starts, None)
     return [
-        (
+        (None, dense[place])
+        if sums < 0
+        else (
             view(memory, rows, (1, count), torch.int64),
-            view(memory, sums, (count, table.width), dtype),
+            view(memory, sums, (count, tables.widths[place]), dtype),
         )
-        if whole is None
-        else (None, whole)
-        for (table, rows, sums), whole, count in zip(spans, dense, counts, strict=True)
+        for (place, rows, sums), count in zip(plan.spans, counts, strict=True)
     ]
 
 
-def apply_terms(targets: list[Fields], terms: Terms, places: Sequence[int]) -> list[int]:
-    """Sum the terms of each place for its target, and return how many rows each has."""
+def apply_terms(terms: Terms, places: Sequence[int], rules: Sequence[int], updates: bytes) -> None:
+    """Sum the terms of each place, and apply them by its `Update`, which has this rule."""
+    tokens, plan = _planned(terms, places, tuple(rules))
+    _run(plan, terms, tokens, repeat(0), updates)
+
+
+def _planned(
+    terms: Terms, places: Sequence[int], rules: tuple[int, ...] | None
+) -> tuple[list[int], _Plan]:
+    """Return each table's number of tokens, and a plan with room for them."""
+    tables, values, tokens = terms.tables, terms.values, [*map(Tensor.numel, terms.ids)]
+    capacities = tables.capacities
+    if not all(map(le, tokens, capacities)) or sum(capacities) > 2 * sum(tokens):
+        capacities = tables.capacities = tuple(
+            kept if count <= kept <= 2 * count else _buffers.rounded_up(count)
+            for count, kept in zip(tokens, capacities, strict=True)
+        )
+    column_bytes = _buffers.rounded_up(values.shape[0]) * values.itemsize
+    return tokens, _plan(tables, tuple(places), rules, capacities, column_bytes, thread_count())
+
+
+def _run(
+    plan: _Plan, terms: Terms, tokens: list[int], starts: Iterable[int], updates: bytes | None
+) -> Sequence[int]:
+    """Launch the kernel, and return how many rows each planned table has."""
     tables, values, ids, offsets, scales, winners = terms
-    first, itemsize, tokens = values.data_ptr(), values.itemsize, [*map(Tensor.numel, ids)]
-    pitch, batch = values.stride(0), values.size(0)
-    sources = _SOURCES.of_columns(
-        values=[first + column * itemsize for column in tables.columns],
-        pitch=repeat(pitch),
-        batch=repeat(batch),
-        ids=map(Tensor.data_ptr, ids),
-        tokens=tokens,
-        offsets=addresses(offsets),
-        scales=addresses(scales),
-        winners=addresses(winners),
-        size=tables.sizes,
-        mode=tables.modes,
-        skipped=tables.skipped,
-    )
-    work = [(t[0], p, (tokens[p] - 1).bit_length()) for t, p in zip(targets, places, strict=True)]
-    column_bytes = itemsize << (batch - 1).bit_length()
-    plan = _plan_terms(tables, tuple(work), pitch, column_bytes, thread_count())
-    counts = _run(plan, sources, targets, [0] * len(targets), values.dtype, tables.dtype)
-    if -1 in counts:  # changed since the lookup, in a way that autograd cannot see
-        place = places[counts.index(-1)]
+    batch, counts = values.shape[0], array("q", bytes(8 * len(plan.spans)))
+    sources = pack_sources(tables, starts, batch, tokens, ids, offsets, scales, winners)
+    scratch, tags = _buffers.take(plan.scratch), (TAGS[values.dtype], TAGS[tables.dtype])
+    job = values.data_ptr(), batch, values.stride()[0], scratch.address, plan.room
+    are_valid = _backward.run(plan.rounds, job, plan.tasks, sources, updates, counts, *tags)
+    _buffers.give_back(scratch)
+    if not are_valid:  # changed since the lookup, in a way that autograd cannot see
+        place = plan.spans[counts.index(-1)][0]
         check_offsets(tables.each[place], ids[place], offsets[place])
         check_ids(tables.each[place], ids[place])
     return counts
 
 
-def apply_sums(targets: list[Fields], counts: list[int], dtype: torch.dtype) -> None:
-    """Take steps whose gradients are summed already, and have `counts` rows: at least one."""
-    work = [
-        (t[0], t[1], (count - 1).bit_length()) for t, count in zip(targets, counts, strict=True)
-    ]
-    plan = _plan_sums(tuple(work), dtype.itemsize, thread_count())
-    _run(plan, _NO_SOURCES, targets, counts, dtype, dtype)
-
-
-def _run(
-    plan: _Plan,
-    sources: Sequence[Source],
-    targets: list[Fields],
-    counts: list[int],
-    values_dtype: torch.dtype,
-    dtype: torch.dtype,
-) -> list[int]:
-    _memory, base = _buffers.raw(plan.scratch) if plan.scratch else (None, 0)
-    found = np.array(counts, np.int64)
-    args = sources, _TARGETS.of_rows(targets), found, base, plan.room
-    for threads, tasks in plan.rounds:
-        _backward.run(threads, tasks, *args, TAGS[values_dtype], TAGS[dtype])
-    counts = found.tolist()
-    return counts
-
-
 @functools.lru_cache(256)
-def _plan_terms(
+def _plan(
     tables: Tables,
-    work: tuple[tuple[int, int, int], ...],
-    pitch: int,
+    places: tuple[int, ...],
+    rules: tuple[int, ...] | None,
+    capacities: tuple[int, ...],
     column_bytes: int,
     threads: int,
 ) -> _Plan:
-    """`work` has each target's rule, its table's place, and the bits in its count of tokens."""
-    tasks, costs, needs = [], [], []
-    for target, (rule, place, magnitude) in enumerate(work):
-        table, tokens = tables.each[place], 1 << magnitude
+    """Without `rules`, each gradient is kept, dense or sparse as its table asks."""
+    work, spans, end, written = [], [], 0, 0
+    for number, place in enumerate(places):
+        table, tokens = tables.each[place], capacities[place]
+        rule = rules[number] if rules else SPARSE if table.sparse else DENSE
         row_bytes = table.width * tables.dtype.itemsize
-        rows = table.size if rule == DENSE else min(table.size, tokens) * _MOVES[rule]
+        rows = table.size if rule == DENSE else min(table.size, tokens)
+        sums = _whole_lines(8 * rows)
+        spans.append((place, end, end + sums if rule == SPARSE else -1))
+        end += sums + _whole_lines(rows * row_bytes) if rule == SPARSE else 0
+        written += 0 if rules else rows * row_bytes
         passes, bits = digits(table.size, tokens, table.strategy)
-        copy = _whole_lines(scratch_bytes(tokens, bits))
-        copied = column_bytes * table.width if table.mode == "mean" or pitch != table.width else 0
-        costs.append(rows * row_bytes + tokens * (row_bytes // 2 + _GROUPING_COST) + copied)
-        needs.append(copy + _whole_lines(copied))
-        tasks.append(Task(target, place, passes, bits, 0, 1, 0, 0, copy, rule in (DENSE, SPARSE)))
+        copy = _whole_lines(scratch_bytes(tokens, passes, bits))
+        cost = rows * row_bytes * MOVES[rule] + tokens * (row_bytes // 2 + _GROUPING_COST)
+        need = copy + _whole_lines(column_bytes * table.width)
+        work.append((cost, need, Task(place, number, rule, sums, passes, bits, copy)))
+    past_cache = written > _buffers.LARGER_THAN_CACHE
+    work = [(cost, need, task._replace(past_cache=past_cache)) for cost, need, task in work]
     room = _whole_lines(max(tables.widths) * tables.dtype.itemsize) + CACHE_LINE
-    return _share_out(tasks, costs, needs, room, threads)
-
-
-@functools.lru_cache(256)
-def _plan_sums(work: tuple[tuple[int, int, int], ...], itemsize: int, threads: int) -> _Plan:
-    """`work` has each target's rule, its width, and the bits in its count of rows."""
-    costs = [(_MOVES[rule] + 1) * width * itemsize << magnitude for rule, width, magnitude in work]
-    tasks = [Task(target, 0, 0, 0, 0, 1, 0, 0, 0, False) for target in range(len(work))]
-    return _share_out(tasks, costs, [0] * len(work), 0, threads)
+    return _Plan(*_share_out(work, room, threads), room, spans, end)
 
 
 def _share_out(
-    tasks: list[Task], costs: list[int], needs: list[int], room: int, available: int
-) -> _Plan:
-    """Order whole tables' tasks by cost, split the large ones, and give each its scratch."""
-    total = sum(costs)
-    threads = threads_for(total, available)
+    work: list[tuple[int, int, Task]], room: int, available: int
+) -> tuple[tuple[int, int, int, int], bytes, int]:
+    """Order tables' tasks by cost, split the large ones, and give each the scratch it needs."""
+    total = sum(cost for cost, _, _ in work)
+    threads, tasks = threads_and_tasks(total, available)
     largest_whole = total if threads == 1 else total // (2 * threads)
-    stride = max([n for n, cost in zip(needs, costs, strict=True) if cost <= largest_whole] or [0])
+    stride = max((need for cost, need, _ in work if cost <= largest_whole), default=0)
     start, end = threads * room, threads * (room + stride)
     first: list[Task] = []
     second: list[Task] = []
-    for cost, need, task in sorted(zip(costs, needs, tasks, strict=True), reverse=True):
-        if total <= 2 * _buffers.LARGER_THAN_CACHE:
-            task = task._replace(past_cache=False)
+    for cost, need, task in sorted(work, reverse=True):
         if cost <= largest_whole:
             first.append(task._replace(scratch=start, stride=stride))
             continue
-        task, shares = task._replace(scratch=end), -(-TASKS_PER_THREAD * threads * cost // total)
-        if task.passes:
-            first.append(task._replace(shares=0))
-        (second if task.passes else first).extend(
-            task._replace(passes=0, share=share, shares=shares) for share in range(shares)
-        )
+        shares = -(-tasks * cost // total)
+        first.append(task._replace(scratch=end, shares=0))
+        second += [
+            task._replace(scratch=end, passes=0, share=share, shares=shares)
+            for share in range(shares)
+        ]
         end += need
-    rounds = [(min(threads, len(some)), _TASKS.of_rows(some)) for some in (first, second) if some]
-    return _Plan(rounds, end, room)
+    rounds = min(threads, len(first)), len(first), min(threads, len(second)), len(second)
+    return rounds, b"".join(starmap(_pack_task, first + second)), end
 
 
 def _whole_lines(size: int) -> int:

@@ -15,11 +15,11 @@ from netwright.embedding._compiled import CompiledLookup, pool_compiled
 from netwright.embedding._forward import pool, pool_with_torch
 from netwright.embedding._gradient import has_kernels
 from netwright.embedding._in_backward import UpdatedParameter, may_defer
-from netwright.embedding._lookup import BagLookup, Lookup
+from netwright.embedding._lookup import apply_bag_lookup, apply_lookup
 
 _PLAIN = (Tensor, nn.Parameter, UpdatedParameter)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-# All that `_verdict` depends on, of a layer, of its weight and of an input.
+# All that `_check` depends on, of a layer, of its weight and of an input.
 _SETTINGS = attrgetter(
     "mode",
     "padding_idx",
@@ -33,7 +33,7 @@ _SETTINGS = attrgetter(
 _OF_WEIGHT = attrgetter("__class__", "dtype", "device", "shape", "requires_grad")
 _OF_INPUT = attrgetter("__class__", "dtype", "device", "ndim", "is_nested")
 _TRACING = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
-_MOST_VERDICTS = 1024
+_MOST_CHECKED = 1024
 
 
 class Layer(Protocol):
@@ -51,7 +51,7 @@ class BagLayer(Layer, Protocol):
     include_last_offset: bool
 
 
-class _Verdict(NamedTuple):
+class _Checked(NamedTuple):
     """The tables can share a launch. Their weights may not all learn."""
 
     tables: Tables
@@ -59,7 +59,7 @@ class _Verdict(NamedTuple):
     all_learn: bool
 
 
-_verdicts: dict[tuple[object, ...], _Verdict | None] = {}
+_checked: dict[tuple[object, ...], _Checked | None] = {}
 
 
 def is_recorded() -> bool:
@@ -97,7 +97,7 @@ def look_up(layer: Layer, weight: Tensor, ids: Tensor) -> Tensor | None:
     if is_compiling:
         out = CompiledLookup.apply(weight, ids, table)
     else:
-        out = Lookup.apply(weight, ids, table, layer.sparse and may_defer(layer.training))
+        out = apply_lookup(weight, ids, table, layer.sparse and may_defer(layer.training))
     return out
 
 
@@ -120,20 +120,20 @@ def pool_together(
     ):
         return None
     try:
-        verdict = _verdicts[key]
+        checked = _checked[key]
     except KeyError:
-        if len(_verdicts) >= _MOST_VERDICTS:
-            _verdicts.clear()
-        verdict = _verdicts[key] = _verdict(names, layers, weights, ids, offsets, factors)
-    if verdict is None or len(set(map(id, weights))) < len(weights):
+        if len(_checked) >= _MOST_CHECKED:
+            _checked.clear()
+        checked = _checked[key] = _check(names, layers, weights, ids, offsets, factors)
+    if checked is None or len(set(map(id, weights))) < len(weights):
         return None
-    if not verdict.all_learn and any(map(_only_factors_learn, weights, factors)):
+    if not checked.all_learn and any(map(_only_factors_learn, weights, factors)):
         return None
-    bags = bags_for(verdict.tables, weights, ids, offsets, factors)
+    bags = bags_for(checked.tables, weights, ids, offsets, factors)
     if not torch.is_grad_enabled():
         return pool(bags)[0]
     scaled = [f for f in bags.factors if f is not None] if scaled else []
-    out: Tensor = BagLookup.apply(bags, may_defer(verdict.is_training), *weights, *scaled)
+    out: Tensor = apply_bag_lookup(bags, may_defer(checked.is_training), *weights, *scaled)
     return out
 
 
@@ -160,11 +160,11 @@ def pool_alone(
     if not has_kernels(weight) or _only_factors_learn(weight, factors):
         return pool_with_torch(bags, 0)[0]
     scaled = [f for f in bags.factors if f is not None]
-    out = BagLookup.apply(bags, may_defer(layer.training), weight, *scaled)
+    out = apply_bag_lookup(bags, may_defer(layer.training), weight, *scaled)
     return out
 
 
-def misfit(
+def argument_error(
     layer: BagLayer,
     weight: Tensor,
     ids: Tensor,
@@ -201,16 +201,16 @@ def misfit(
     return None
 
 
-def _verdict(
+def _check(
     names: Sequence[str],
     layers: Sequence[BagLayer],
     weights: Sequence[Tensor],
     ids: Sequence[Tensor],
     offsets: Sequence[Tensor | None],
     factors: Sequence[Tensor | None],
-) -> _Verdict | None:
+) -> _Checked | None:
     if not all(map(is_plain, weights, ids)) or any(
-        map(misfit, layers, weights, ids, offsets, factors)
+        map(argument_error, layers, weights, ids, offsets, factors)
     ):
         return None
     is_alike = len({(weight.dtype, weight.device) for weight in weights}) == 1
@@ -221,7 +221,7 @@ def _verdict(
         for layer, name, weight in zip(layers, names, weights, strict=True)
     ]
     is_training = all(layer.training for layer in layers)
-    return _Verdict(tables_of(*each), is_training, all(weight.requires_grad for weight in weights))
+    return _Checked(tables_of(*each), is_training, all(weight.requires_grad for weight in weights))
 
 
 def _table(

@@ -3,7 +3,8 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,12 +13,11 @@ from torch import Tensor
 
 from netwright.embedding import _cpu
 from netwright.embedding._bags import FLOATS, Table, Terms, bag_of_each, exact_dtype, tables_of
-from netwright.embedding._grouping import is_ascending
+from netwright.embedding._eager import eager
+from netwright.embedding._updates import are_coalesced, pack_sums
 
 # Our operators read ids back from the device, which a CUDA graph cannot record.
 SYNCHRONISES = (torch.Tag.cudagraph_unsafe,)
-# For what autograd calls, which the compiler would trace if a compiled function calls `backward`.
-eager = torch._disable_dynamo
 
 
 def has_kernels(weight: Tensor) -> bool:
@@ -50,7 +50,7 @@ torch.compiler.assume_constant_result(_can_launch_triton)
 
 def readable(values: Tensor) -> Tensor:
     """Return a matrix whose rows a kernel can read by address, as lazy zeros or signs cannot be."""
-    if values.stride(1) == 1 and values.data_ptr() and not values.is_neg():
+    if values.stride()[1] == 1 and values.data_ptr() and not values.is_neg():
         return values
     return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
 
@@ -108,11 +108,19 @@ def _plain_terms(
     )
 
 
-def is_coalesced(gradient: Tensor) -> bool:
-    """Say whether a sparse gradient's rows are distinct, in order and in range, flag or no flag."""
-    rows = gradient._indices()
-    rows = (rows if rows.is_cpu else rows.cpu()).contiguous()
-    return is_ascending(rows.data_ptr(), gradient._nnz(), gradient.size(0))
+def packed_if_coalesced(
+    gradients: Sequence[Tensor], values: Iterable[int], elements: Iterable[int]
+) -> bytes | None:
+    """Return sparse CPU gradients as `Sums`, given the addresses and sizes of their values.
+
+    Return None unless all rows are contiguous, distinct, in order and in range, flag or no flag.
+    """
+    rows, sizes = [*map(Tensor._indices, gradients)], [each.shape[0] for each in gradients]
+    if not all(map(Tensor.is_contiguous, rows)):
+        return None
+    columns = map(Tensor.data_ptr, rows), values, map(Tensor.numel, rows), sizes, elements
+    packed = b"".join(map(pack_sums, *columns))
+    return packed if are_coalesced(packed, len(rows)) else None
 
 
 def keep_coalesced(weights: Sequence[Tensor]) -> None:
@@ -122,10 +130,20 @@ def keep_coalesced(weights: Sequence[Tensor]) -> None:
 
 @eager
 def _mark(weights: Sequence[Tensor]) -> None:
-    for weight in weights:
-        gradient = weight.grad if weight.is_leaf else None
-        if gradient is not None and gradient.is_sparse and is_coalesced(gradient):
-            gradient._coalesced_(True)
+    gradients = [g for w in weights if w.is_leaf and (g := w.grad) is not None and has_rows(g)]
+    if not (weights[0].is_cpu and packed_if_coalesced(gradients, repeat(0), repeat(0))):
+        gradients = [*filter(_ascends, gradients)]
+    for gradient in gradients:
+        gradient._coalesced_(True)
+
+
+def has_rows(gradient: Tensor) -> bool:
+    """Say whether this is a sparse tensor of whole rows."""
+    return gradient.is_sparse and gradient.sparse_dim() == 1
+
+
+def _ascends(gradient: Tensor) -> bool:
+    return bool((gradient._indices().diff() > 0).all())
 
 
 def coalesced(gradient: Tensor) -> Tensor:
@@ -133,7 +151,7 @@ def coalesced(gradient: Tensor) -> Tensor:
     if gradient.is_coalesced():
         return gradient
     values = gradient._values()
-    if not (values.is_cpu and values.dtype in FLOATS and gradient.sparse_dim() == 1):
+    if not (values.is_cpu and values.dtype in FLOATS and has_rows(gradient)):
         return gradient.coalesce()
     size, width = gradient.shape[0], gradient.shape[1:].numel()
     table = Table("A sparse gradient", size, width, values.dtype, "sum", -1, False, "auto", True)

@@ -4,30 +4,13 @@
 does not depend on the number of rows. The first is the second with a single, wide digit.
 """
 
-from typing import NamedTuple
-
-from netwright.embedding._jit import kernel, part
+from netwright.embedding._jit import part
 from netwright.embedding._lanes import clear, integers
+from netwright.embedding._sources import Source, end_of_bag
 
 _WIDEST_DIGIT = 11  # bits: the counters then stay in the first-level cache
 # `direct` wins up to about this many rows a token; benchmarks/embedding.py shows the crossing.
 _ROWS_PER_TOKEN = 1
-
-
-class Source(NamedTuple):
-    """A table's part of `Terms`, with addresses for tensors and 0 for None."""
-
-    values: int
-    pitch: int
-    batch: int
-    ids: int
-    tokens: int
-    offsets: int
-    scales: int
-    winners: int
-    size: int
-    mode: int
-    skipped: int
 
 
 def digits(size: int, tokens: int, strategy: str) -> tuple[int, int]:
@@ -39,9 +22,9 @@ def digits(size: int, tokens: int, strategy: str) -> tuple[int, int]:
     return passes, -(-bits // passes)
 
 
-def scratch_bytes(tokens: int, bits: int) -> int:
+def scratch_bytes(tokens: int, passes: int, bits: int) -> int:
     """Return the room that `group` needs."""
-    return 8 * (4 * tokens + 1 + (1 << bits))
+    return 8 * (4 * tokens + 1 + (1 << bits) * min(passes, 2))
 
 
 @part
@@ -55,49 +38,51 @@ def lists(scratch: int, tokens: int) -> tuple[int, int, int, int]:
 
 
 @part
-def group(source: Source, passes: int, bits: int, scratch: int) -> int:
+def group(source: Source, batch: int, passes: int, bits: int, scratch: int) -> int:
     """Fill `lists`, and return the number of rows, or -1 for an id or offset out of range."""
-    tokens, size = source.tokens, source.size
+    tokens, size, skipped = source.tokens, source.size, source.skipped
     at_order, at_rows, at_starts, at_bags = lists(scratch, tokens)
     order, rows, starts = integers(at_order), integers(at_rows), integers(at_starts)
-    ids, offsets, bags = integers(source.ids), integers(source.offsets), integers(at_bags)
+    ids, bags = integers(source.ids), integers(at_bags)
     # Each key is a row above a place in `values`, so that no pass has to look an id up.
     shift = 0
-    while max(tokens, source.batch) >> shift:
+    while (tokens | batch) >> shift:
         shift += 1
     keys, moved = (rows, order) if passes % 2 else (order, rows)
+    # Each pass counts the digits that the next one sorts by.
+    mask, at_counts = (1 << bits) - 1, at_bags + 8 * tokens
+    used = size if size <= mask else mask + 1
+    counts, at_next = integers(at_counts), at_counts + 8 * used
+    clear(at_counts, at_next, False)
     kept = stop = 0
-    batch, skipped, is_scaled = source.batch, source.skipped, source.scales != 0
-    length = tokens // max(batch, 1)
     for bag in range(batch):
-        start, stop = stop, stop + length
-        if source.offsets:
-            stop = offsets[bag + 1] if bag + 1 < batch else tokens
+        start, stop = stop, end_of_bag(source, batch, bag)
         if not start <= stop <= tokens:
             return -1
         for token in range(start, stop):
             row = ids[token]
             if not 0 <= row < size:
                 return -1
-            if is_scaled:
+            if source.scales:
                 bags[token] = bag
-            keys[kept] = row << shift | (token if is_scaled else bag)
+            keys[kept] = row << shift | (token if source.scales else bag)
+            counts[row & mask] += row != skipped
             kept += row != skipped
 
-    at_counts, mask, used = at_bags + 8 * tokens, (1 << bits) - 1, min(size, 1 << bits)
-    counts = integers(at_counts)
     for digit in range(passes):
-        low, end = shift + digit * bits, 0
-        clear(at_counts, at_counts + 8 * used, False)
-        for place in range(kept):
-            counts[(keys[place] >> low) & mask] += 1
+        counts, next_counts = integers(at_counts), integers(at_next)
+        low, end, is_last = shift + digit * bits, 0, digit + 1 == passes
         for value in range(used):
             counts[value], end = end, end + counts[value]
+        if not is_last:
+            clear(at_next, at_next + 8 * used, False)
         for place in range(kept):
             key = keys[place]
             slot = counts[(key >> low) & mask]
             moved[slot], counts[(key >> low) & mask] = key, slot + 1
-        keys, moved = moved, keys
+            if not is_last:
+                next_counts[(key >> low >> bits) & mask] += 1
+        keys, moved, at_counts, at_next = moved, keys, at_next, at_counts
 
     groups, last = 0, -1
     for place in range(kept):
@@ -108,13 +93,3 @@ def group(source: Source, passes: int, bits: int, scratch: int) -> int:
         last = key >> shift
     starts[groups] = kept
     return groups
-
-
-@kernel
-def is_ascending(address: int, count: int, size: int) -> bool:
-    """Say whether `count` int64 rows are distinct, in order and inside a table of `size` rows."""
-    rows, last, ascends = integers(address), -1, True
-    for place in range(count):
-        ascends &= rows[place] > last
-        last = rows[place]
-    return ascends and last < size

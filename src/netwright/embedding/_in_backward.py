@@ -18,7 +18,8 @@ from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from netwright.embedding._bags import Terms
-from netwright.embedding._gradient import eager, summed
+from netwright.embedding._eager import eager
+from netwright.embedding._gradient import summed
 from netwright.errors import ArgumentError
 
 
@@ -123,7 +124,7 @@ class UpdatedParameter(nn.Parameter):
             parameters = (p for group in owner.param_groups for p in group["params"])
             if reader.endswith("grad_scaler") and all(p.grad is None for p in parameters):
                 raise ArgumentError(message)  # the scaler is about to fail on its own
-            warnings.warn(message, stacklevel=2)
+            warn_caller(message)
         return gradient
 
     @grad.setter
@@ -135,6 +136,14 @@ _TOO_LATE = {
     "torch.nn.utils.clip_grad": "its gradient was not clipped, nor counted in the norm",
     "torch.amp.grad_scaler": "the GradScaler neither unscaled its gradient nor checked it for infs",
 }
+
+
+def warn_caller(message: str) -> None:
+    """Warn at the first caller outside PyTorch and netwright: the line in the user's loop."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "netwright.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def watch(table: Tensor) -> None:

@@ -10,14 +10,14 @@ number of tables, and its caller must check their sizes and keep them alive.
 
 import contextlib
 import ctypes
-import itertools
+import math
 import os
 import struct
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar, cast
+from typing import TypeVar, cast
 
 import llvmlite.binding
 import numba
@@ -35,7 +35,6 @@ Generate = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], 
 Definition = tuple[Signature, Generate]  # of an intrinsic
 Tag = NDArray[np.generic]
 _Function = TypeVar("_Function", bound=Callable[..., object])
-_Record = TypeVar("_Record", bound=tuple[float, ...])
 
 # Empty arrays, whose types tell Numba which dtype to compile a kernel for. It has no 16-bit
 # floats, so integers stand for them.
@@ -47,8 +46,8 @@ TAGS: dict[torch.dtype, Tag] = {
 }
 # Enough tasks that a thread which is slow or late holds up none of the others.
 TASKS_PER_THREAD = 8
-# Below this much memory traffic a thread, waking it costs more than it saves.
-_BYTES_PER_THREAD = 128 << 10
+# Below this much memory traffic a task, starting it costs more than it saves.
+_BYTES_PER_TASK = 128 << 10
 # Kernels allocate nothing and raise nothing, so they need no reference counts or error paths.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _LIBRARY_NAMES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
@@ -57,7 +56,7 @@ _LIBRARY_NAMES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _FOUNDATIONS = zlib.crc32(
     b"".join(
         Path(__file__).with_name(f"_{name}.py").read_bytes()
-        for name in ("bags", "jit", "lanes", "grouping", "updates")
+        for name in ("bags", "jit", "vector_ir", "lanes", "sources", "grouping", "updates")
     )
 )
 _is_forked = False
@@ -74,28 +73,36 @@ def kernel(function: _Function) -> _Function:
 
 def part(function: _Function) -> _Function:
     """Compile a function that only kernels call."""
-    compile_inline = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
-    return cast(_Function, compile_inline(function))
+    compiled = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    # Numba would compile it again for each constant that a variable of its caller starts with.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda args, kws: template([*map(types.unliteral, args)], kws)
+    return cast(_Function, compiled)
 
 
-class Records(Generic[_Record]):
-    """Packs numbers into arrays that a kernel reads as sequences of one kind of named tuple."""
+def packer(record: type[tuple[float, ...]]) -> Callable[..., bytes]:
+    """Return a function that packs the fields of a named tuple of ints and floats for `unpack`."""
+    kinds = record.__annotations__.values()
+    return struct.Struct("".join("d" if kind is float else "n" for kind in kinds)).pack
 
-    def __init__(self, record: type[_Record]) -> None:
-        codes = {
-            name: "d" if kind is float else "q" for name, kind in record.__annotations__.items()
-        }
-        self._fields, self._dtype = record.__annotations__, np.dtype(list(codes.items()))
-        self._pack = struct.Struct("".join(codes.values())).pack
 
-    def of_rows(self, rows: Iterable[Iterable[float]]) -> Sequence[_Record]:
-        packed = b"".join(itertools.starmap(self._pack, rows))
-        return cast(Sequence[_Record], np.frombuffer(packed, self._dtype))
+@intrinsic
+def unpack(
+    _: Context, record: types.NamedTupleClass, packed: types.Bytes, index: types.Integer
+) -> Definition:
+    """Return one of the records that were packed and joined."""
+    kinds = record.instance_class.__annotations__.values()
+    fields = [types.float64 if kind is float else types.int64 for kind in kinds]
+    result = types.BaseTuple.from_types(fields, record.instance_class)
 
-    def of_columns(self, **columns: Iterable[float]) -> Sequence[_Record]:
-        """A field that is not given is 0."""
-        zeros = itertools.repeat(0)
-        return self.of_rows(zip(*[columns.get(name, zeros) for name in self._fields], strict=False))
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        start = context.make_array(packed)(context, builder, args[1]).data
+        records = builder.bitcast(start, context.get_value_type(result).as_pointer())
+        return builder.load(builder.gep(records, [args[2]]), align=1)
+
+    return result(record, packed, types.int64), generate
 
 
 def addresses(tensors: Iterable[torch.Tensor | None]) -> list[int]:
@@ -107,9 +114,13 @@ def thread_count() -> int:
     return 1 if _is_forked else torch.get_num_threads()
 
 
-def threads_for(traffic: int, available: int) -> int:
-    """Return how many threads should share work that moves `traffic` bytes."""
-    return max(1, min(available, traffic // _BYTES_PER_THREAD))
+def threads_and_tasks(traffic: int, available: int) -> tuple[int, int]:
+    """Return how many threads should share work that moves `traffic` bytes, in how many tasks."""
+    most = traffic // _BYTES_PER_TASK
+    if most < 2 or available == 1:
+        return 1, 1
+    threads = min(available, most)
+    return threads, threads * min(TASKS_PER_THREAD, math.isqrt(most // threads))
 
 
 @intrinsic
@@ -122,7 +133,8 @@ def spread(
 ) -> Definition:
     """Call the part `work(task, thread, *args)` for each task in turn, on any thread that is free.
 
-    `thread` is below `threads`, and no two calls that run at once have the same.
+    `thread` is below `threads`, and no two calls that run at once have the same. Return whether
+    all calls returned true.
     """
     work_signature = work.get_call_type(typing_context, (types.int64, types.int64, *args), {})
     compiled = work.dispatcher.overloads[work_signature.args]
@@ -134,7 +146,7 @@ def spread(
         thread.linkage = "internal"
         builder = ir.IRBuilder(thread.append_basic_block())
         job = builder.bitcast(thread.args[2], job_type.as_pointer())
-        counter, tasks, args = (cgutils.gep_inbounds(builder, job, 0, field) for field in range(3))
+        counter, failed, tasks, args = (cgutils.gep_inbounds(builder, job, 0, n) for n in range(4))
         tasks, args = builder.load(tasks), cgutils.unpack_tuple(builder, builder.load(args))
         claim = thread.append_basic_block()
         builder.branch(claim)
@@ -143,28 +155,31 @@ def spread(
         task = builder.atomic_rmw("add", counter, i64(1), "seq_cst")
         with builder.if_then(builder.icmp_signed(">=", task, tasks)):
             builder.ret_void()
-        context.call_internal_no_propagate(
+        _, succeeded = context.call_internal_no_propagate(
             builder, compiled.fndesc, work_signature, [task, thread.args[0], *args]
         )
+        with builder.if_then(builder.not_(succeeded), likely=False):
+            builder.store(i64(1), failed)
         builder.branch(claim)
         return thread
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[ir.Value]
-    ) -> None:
+    ) -> ir.Value:
         threads, tasks, args = values[1:]
         context.add_linking_libs([compiled.library])
-        fields = cgutils.make_anonymous_struct(builder, [i64(0), tasks, args])
-        job = builder.bitcast(cgutils.alloca_once_value(builder, fields), pointer)
+        fields = cgutils.make_anonymous_struct(builder, [i64(0), i64(0), tasks, args])
+        job = cgutils.alloca_once_value(builder, fields)
         thread = builder.bitcast(define_thread(context, builder.module, fields.type), pointer)
         parallel_for = cgutils.get_or_insert_function(
             builder.module,
             ir.FunctionType(ir.IntType(32), [i64, i64, i64, pointer, pointer]),
             "torch_parallel_for",
         )
-        builder.call(parallel_for, [i64(0), threads, i64(1), thread, job])
+        builder.call(parallel_for, [i64(0), threads, i64(1), thread, builder.bitcast(job, pointer)])
+        return cgutils.is_null(builder, builder.load(cgutils.gep_inbounds(builder, job, 0, 1)))
 
-    return types.void(work, types.int64, types.int64, args), generate
+    return types.boolean(work, types.int64, types.int64, args), generate
 
 
 def _link_to_torch() -> None:

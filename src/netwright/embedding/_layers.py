@@ -10,18 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netwright.embedding._buffers import prefer_huge_pages
-from netwright.embedding._dispatch import is_plain, look_up, misfit, pool_alone
+from netwright.embedding._dispatch import argument_error, is_plain, look_up, pool_alone
 from netwright.errors import ArgumentError
 
 Strategy = Literal["auto", "direct", "sorted"]
 
 
 class Embedding(nn.Embedding):
-    """`torch.nn.Embedding` with a faster gradient, the same under every strategy.
+    """`torch.nn.Embedding` with a faster, deterministic backward pass.
 
     Args:
         *args: Those of `torch.nn.Embedding`.
-        strategy: How tokens are grouped by row: "direct", "sorted", or "auto" for the faster.
+        strategy: How ids are grouped by row: "direct", "sorted", or "auto" to pick the faster.
+            It never changes a result.
 
     >>> table = nw.Embedding(1000, 16)
     >>> table(torch.tensor([[3, 7, 3]])).shape
@@ -63,11 +64,12 @@ class Embedding(nn.Embedding):
 
 
 class EmbeddingBag(nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag` with a faster gradient, the same under every strategy.
+    """`torch.nn.EmbeddingBag` with a faster, deterministic backward pass.
 
     Args:
         *args: Those of `torch.nn.EmbeddingBag`.
-        strategy: How tokens are grouped by row: "direct", "sorted", or "auto" for the faster.
+        strategy: How ids are grouped by row: "direct", "sorted", or "auto" to pick the faster.
+            It never changes a result.
 
     >>> table = nw.EmbeddingBag(1000, 16, mode="sum")
     >>> table(torch.tensor([3, 7, 3, 9]), offsets=torch.tensor([0, 3])).shape
@@ -96,7 +98,7 @@ class EmbeddingBag(nn.EmbeddingBag):
     ) -> Tensor:
         weight = self.weight
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
-            if is_plain(weight, input) and not misfit(
+            if is_plain(weight, input) and not argument_error(
                 self, weight, input, offsets, per_sample_weights
             ):
                 return pool_alone("EmbeddingBag", self, weight, input, offsets, per_sample_weights)

@@ -1,7 +1,8 @@
 """The autograd nodes of our layers. A call makes one, however many tables it looks up."""
 
-import itertools
 from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.embedding._bags import (
-    MODES,
     Bags,
     Table,
     Tables,
@@ -18,9 +18,9 @@ from netwright.embedding._bags import (
     exact_dtype,
     tables_of,
 )
+from netwright.embedding._eager import eager
 from netwright.embedding._forward import gather, pool
 from netwright.embedding._gradient import (
-    eager,
     keep_coalesced,
     readable,
     spelled_out,
@@ -34,6 +34,7 @@ class Lookup(torch.autograd.Function):
     """An `Embedding`'s rows."""
 
     @staticmethod
+    @eager
     def forward(ctx: Any, weight: Tensor, ids: Tensor, table: Table, may_defer: bool) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.weights, ctx.table, ctx.may_defer = [weight], table, may_defer
@@ -53,9 +54,10 @@ class BagLookup(torch.autograd.Function):
     """Tables' bags side by side. Its inputs are the weights, then the factors that there are."""
 
     @staticmethod
+    @eager
     def forward(ctx: Any, bags: Bags, may_defer: bool, *inputs: Tensor) -> Tensor:
         out, winners = pool(bags)
-        needed = [
+        needed = inputs[len(bags.weights) :] and [
             weight if factors.requires_grad else None
             for weight, factors in zip(bags.weights, bags.factors, strict=True)
             if factors is not None
@@ -68,15 +70,22 @@ class BagLookup(torch.autograd.Function):
     @eager
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         saved, tables, count = ctx.saved_tensors, ctx.tables, len(ctx.weights)
-        ids, offsets, factors, winners = (saved[n * count : (n + 1) * count] for n in range(4))
-        terms = terms_of(tables, gradient, ids, offsets, factors, winners)
-        scaled = [place for place in tables.places if factors[place] is not None]
-        of_factors = [
-            None if weight is None else factors_gradient(terms, place, weight)
-            for place, weight in zip(scaled, saved[4 * count :], strict=True)
-        ]
-        places = [*itertools.compress(tables.places, ctx.needs_input_grad[2:])]
+        ids, offsets = saved[:count], saved[count : 2 * count]
+        factors, winners = saved[2 * count : 3 * count], saved[3 * count : 4 * count]
+        terms, of_factors = terms_of(tables, gradient, ids, offsets, factors, winners), []
+        if needed := saved[4 * count :]:
+            scaled = [place for place in tables.places if factors[place] is not None]
+            of_factors = [
+                None if weight is None else factors_gradient(terms, place, weight)
+                for place, weight in zip(scaled, needed, strict=True)
+            ]
+        places = [*compress(tables.places, ctx.needs_input_grad[2:])]
         return None, None, *_of_weights(ctx, terms, places), *of_factors
+
+
+# `Function.apply` only adds what function transforms need, and those never get here.
+apply_lookup = super(torch.autograd.Function, Lookup).apply  # type: ignore[misc]
+apply_bag_lookup = super(torch.autograd.Function, BagLookup).apply  # type: ignore[misc]
 
 
 def terms_of(
@@ -88,9 +97,11 @@ def terms_of(
     winners: Sequence[Tensor | None],
 ) -> Terms:
     """Return the terms that the gradient of a lookup's output gives."""
-    if gradient.itemsize == 2 and MODES["mean"] in tables.modes:
+    if tables.any_mean and gradient.itemsize == 2:
         gradient = gradient.float()  # the quotients are not rounded to 16 bits
-    scales = [*map(scales_of, tables.each, ids, factors)]
+    scales, is_scaled = factors, any(map(is_not, factors, repeat(None)))
+    if tables.any_by_frequency or is_scaled:
+        scales = [*map(scales_of, tables.each, ids, factors)]
     return Terms(tables, _values(gradient), ids, offsets, scales, winners)
 
 

@@ -5,7 +5,6 @@ An update has the same bits in `step` and in the backward pass, alone and with o
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, ParamSpec, TypeVar, cast
@@ -18,10 +17,12 @@ from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global
 
 from netwright.embedding._bags import FLOATS, Terms
 from netwright.embedding._buffers import full_like
-from netwright.embedding._cpu import Fields, apply_sums, apply_terms
-from netwright.embedding._gradient import coalesced, is_coalesced
-from netwright.embedding._in_backward import register, unwatch, watch
-from netwright.embedding._updates import ADAGRAD, ADAM, ROWWISE_ADAGRAD
+from netwright.embedding._cpu import MOVES, apply_terms
+from netwright.embedding._eager import eager
+from netwright.embedding._gradient import coalesced, has_rows, packed_if_coalesced
+from netwright.embedding._in_backward import register, unwatch, warn_caller, watch
+from netwright.embedding._jit import TAGS, thread_count, threads_and_tasks
+from netwright.embedding._updates import ADAGRAD, ADAM, ROWWISE_ADAGRAD, pack_update, update_all
 from netwright.errors import ArgumentError, StateError
 
 Group = dict[str, Any]
@@ -54,7 +55,7 @@ class _Fused(Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-        """Run PyTorch's wrapper only for a profiler or a hook: it takes as long as a small step."""
+        # PyTorch's wrapper takes as long as a small step, so it runs only for a profiler or a hook.
         wrapped = Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
@@ -66,7 +67,17 @@ class _Fused(Optimizer):
                 *args, **kwargs
             )
 
-        return cast(Callable[_Args, _Result], torch.compiler.disable(step))
+        return eager(step)
+
+    @eager
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        # As for `step`, PyTorch's own is mostly the profiler's bookkeeping.
+        if not set_to_none or torch.autograd._profiler_enabled():
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for table in group["params"]:
+                table.grad = None
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters."""
@@ -82,40 +93,41 @@ class _Fused(Optimizer):
                 loss = closure()
         if self._updated:
             self._end_backward_steps()
-        work = [
-            (self._prepare(group, table, gradient.is_sparse), gradient)
-            for group in self.param_groups
-            for table in group["params"]
-            if (gradient := table.grad) is not None
-        ]
-        if work:
-            self._update(work)
+        steps, gradients, others = [], [], []
+        for group in self.param_groups:
+            for table in group["params"]:
+                if (gradient := table.grad) is None:
+                    continue
+                step = self._prepare(group, table, gradient.is_sparse)
+                is_plain = has_rows(gradient) and gradient.is_cpu
+                if is_plain and _fits(step, gradient.shape, gradient.dtype):
+                    steps.append(step)
+                    gradients.append(gradient)
+                else:
+                    others.append((step, gradient))
+        if steps:
+            self._update(steps, gradients)
+        for step, gradient in others:
+            self._update_with_torch(step, gradient)
+            _note_changes([step])
         return loss
 
-    def _update(self, work: list[tuple[_Step, Tensor]]) -> None:
-        """Launch once for each dtype, and again for a table that comes twice."""
-        launches: dict[tuple[torch.dtype, int], tuple[list[Fields], list[int]]] = {}
-        turns: dict[int, int] = {}
-        alive: list[Tensor] = []
-        for step, gradient in work:
-            has_rows = gradient.is_sparse and gradient.sparse_dim() == 1 and gradient.is_cpu
-            if not (has_rows and _fits(step, gradient.shape, gradient.dtype) and gradient._nnz()):
-                self._update_with_torch(step, gradient)
-                continue
-            if not is_coalesced(gradient):
-                gradient = coalesced(gradient.detach()._coalesced_(False))
-            rows, sums = gradient._indices().contiguous(), gradient._values().contiguous()
-            count, table = gradient._nnz(), step[1].data_ptr()
-            turn = turns[table] = turns.get(table, -1) + 1
-            targets, counts = launches.setdefault((sums.dtype, turn), ([], []))
-            targets.append(
-                self._target(step, sums.numel() // count, rows.data_ptr(), sums.data_ptr())
-            )
-            counts.append(count)
-            alive += rows, sums
-        for (dtype, _), (targets, counts) in launches.items():
-            apply_sums(targets, counts, dtype)
-        _note_changes([step for step, _ in work])
+    def _update(self, steps: list[_Step], gradients: list[Tensor]) -> None:
+        """Launch once, unless the dtypes differ, a table comes twice or rows need sorting."""
+        values = [*map(Tensor.contiguous, map(Tensor._values, gradients))]
+        elements = [*map(Tensor.numel, values)]
+        sums = packed_if_coalesced(gradients, map(Tensor.data_ptr, values), elements)
+        dtypes, tables = {each.dtype for each in values}, {step[1].data_ptr() for step in steps}
+        if sums and len(dtypes) == 1 and len(tables) == len(steps):
+            traffic = (MOVES[steps[0][3]] + 1) * values[0].itemsize * sum(elements)
+            work = b"".join(map(self._packed, steps)), sums, len(steps), TAGS[dtypes.pop()]
+            update_all(*threads_and_tasks(traffic, thread_count()), *work)
+            _note_changes(steps)
+        elif len(steps) > 1:
+            for step, gradient in zip(steps, gradients, strict=True):
+                self._update([step], [gradient])
+        else:
+            self._update(steps, [coalesced(gradients[0].detach()._coalesced_(False))])
 
     def _take(self, terms: Terms, tables: dict[int, Tensor]) -> list[int]:
         """Update those of the tables, given by place, that the kernel can. Return the others."""
@@ -130,11 +142,11 @@ class _Fused(Optimizer):
                 steps[place], updated[id(table)] = step, (table, group, float(group["lr"]))
             else:
                 others.append(place)
-        if not before.keys().isdisjoint(updated):
-            warnings.warn(_SECOND_PASS, stacklevel=9)
+        if before and not before.keys().isdisjoint(updated):
+            warn_caller(_SECOND_PASS)
         if steps:
-            targets = [self._target(step, widths[place], 0, 0) for place, step in steps.items()]
-            apply_terms(targets, terms, [*steps])
+            rules = [step[3] for step in steps.values()]
+            apply_terms(terms, [*steps], rules, b"".join(map(self._packed, steps.values())))
             _note_changes(steps.values())
             self._updated = {**before, **updated}
             for key, (table, _, _) in updated.items():
@@ -151,14 +163,14 @@ class _Fused(Optimizer):
             if group["lr"] != lr:
                 problems.add(_LATE_RATE)
         for problem in problems:
-            warnings.warn(problem, stacklevel=5)
+            warn_caller(problem)
 
     def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
         """Check that such a gradient can be applied, and make the state if there is none yet."""
         raise NotImplementedError
 
-    def _target(self, step: _Step, width: int, rows: int, sums: int) -> Fields:
-        """Return the step's `Target`, which counts as taking it."""
+    def _packed(self, step: _Step) -> bytes:
+        """Return the step's `Update`, which counts as taking it."""
         raise NotImplementedError
 
     def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
@@ -166,11 +178,12 @@ class _Fused(Optimizer):
 
 
 class SparseAdam(_Fused, torch.optim.SparseAdam):
-    """`torch.optim.SparseAdam`, with its state, in one pass over each row.
+    """A faster `torch.optim.SparseAdam`, with the same arguments and state dict.
 
     Args:
         *args: Those of `torch.optim.SparseAdam`.
-        in_backward: Update our sparse CPU layers as their backward pass ends, without a `.grad`.
+        in_backward: Update netwright's sparse CPU layers during `backward()`, and store no `.grad`.
+            Faster, but not for gradient accumulation, clipping or a `GradScaler`.
 
     >>> table = nw.Embedding(1000, 16, sparse=True)
     >>> optimizer = nw.embedding.SparseAdam(table.parameters(), lr=0.01)
@@ -192,14 +205,14 @@ class SparseAdam(_Fused, torch.optim.SparseAdam):
             state.update(step=0, exp_avg=full_like(table, 0), exp_avg_sq=full_like(table, 0))
         return group, table, state, ADAM, (state["exp_avg_sq"], state["exp_avg"])
 
-    def _target(self, step: _Step, width: int, rows: int, sums: int) -> Fields:
+    def _packed(self, step: _Step) -> bytes:
         group, table, state, rule, (squares, means) = step
         state["step"] += 1
         count, (beta1, beta2) = int(state["step"]), group["betas"]
         rate = float(group["lr"]) * math.sqrt(1 - beta2**count) / (1 - beta1**count)
         numbers = rate, group["eps"], -1 if group.get("maximize") else 1, 1 - beta1, 1 - beta2
-        places = table.data_ptr(), rows, sums, squares.data_ptr(), means.data_ptr(), 0
-        return rule, width, *places, *numbers
+        places = table.data_ptr(), squares.data_ptr(), means.data_ptr(), 0
+        return pack_update(rule, *places, *numbers)
 
     def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
         group, table, state, _, (squares, means) = step
@@ -212,18 +225,21 @@ class SparseAdam(_Fused, torch.optim.SparseAdam):
 
 
 class SparseAdagrad(_Fused):
-    """`torch.optim.Adagrad`, with its state, in one pass over each row. Dense gradients work too.
+    """A faster `torch.optim.Adagrad` for sparse gradients, with the same state dict.
+
+    Dense gradients work too.
 
     Args:
         params: Parameters, or groups of them.
         lr: The learning rate.
         lr_decay: Step `t` uses `lr / (1 + (t - 1) * lr_decay)`.
         weight_decay: An L2 penalty. As in PyTorch, it is for dense gradients only.
-        initial_accumulator_value: Where the sums of squares start.
+        initial_accumulator_value: The initial value of the sums of squared gradients.
         eps: Added to their square root.
-        maximize: Whether to climb the gradient.
-        rowwise: Keep one sum for each row, of its mean square, instead of one for each element.
-        in_backward: Update our sparse CPU layers as their backward pass ends, without a `.grad`.
+        maximize: Whether to maximize the objective.
+        rowwise: Keep one accumulator for each row instead of each element, as FBGEMM does.
+        in_backward: Update netwright's sparse CPU layers during `backward()`, and store no `.grad`.
+            Faster, but not for gradient accumulation, clipping or a `GradScaler`.
 
     >>> table = nw.Embedding(1000, 16, sparse=True)
     >>> optimizer = nw.embedding.SparseAdagrad(table.parameters(), lr=0.1, rowwise=True)
@@ -286,14 +302,14 @@ class SparseAdagrad(_Fused):
         state, rule = self.state[table], ROWWISE_ADAGRAD if _by_row(group, table) else ADAGRAD
         return group, table, state, rule, (state["sum"],)
 
-    def _target(self, step: _Step, width: int, rows: int, sums: int) -> Fields:
+    def _packed(self, step: _Step) -> bytes:
         group, table, state, rule, (squares,) = step
         counter, rate = state["step"], _adagrad_rate(group, state)
         at_counter = counter.data_ptr() if counter.dtype is torch.float32 and counter.is_cpu else 0
         if not at_counter:  # the kernel counts in a fraction of the time
             counter += 1
-        places = table.data_ptr(), rows, sums, squares.data_ptr(), 0, at_counter
-        return rule, width, *places, rate, group["eps"], 0, 0, 0
+        places = table.data_ptr(), squares.data_ptr(), 0, at_counter
+        return pack_update(rule, *places, rate, group["eps"], 0, 0, 0)
 
     def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
         group, table, state, _, (sums,) = step

@@ -1,42 +1,40 @@
-"""What a kernel does with a row's summed gradient: keep it, or take an optimizer's step.
+"""The optimizers' CPU kernel. A step passes once over each row, and rows are independent.
 
-A step passes once over its row, and asks for a later row meanwhile. Rows are independent.
+The backward kernel calls the same `step`, so an update has the same bits there.
 """
 
 from typing import NamedTuple
 
-from netwright.embedding._jit import part
+import torch
+
+from netwright.embedding._jit import TAGS, Tag, kernel, packer, part, spread, unpack
 from netwright.embedding._lanes import (
-    LANES,
     Floats,
     add_lanes,
     floats,
+    integers,
     load,
     prefetch,
     sqrt,
     store,
     zeros,
 )
+from netwright.embedding._vector_ir import LANES
 
+# What becomes of a row's summed gradient: it is kept in one of two layouts, or it is applied.
 DENSE, SPARSE, ADAM, ADAGRAD, ROWWISE_ADAGRAD = range(5)
+ROWS_AHEAD = 8  # between the request for a row and its use
+_SINGLE = TAGS[torch.float32]
 
 
-class Target(NamedTuple):
-    """A rule, with the addresses and numbers that it needs.
-
-    `out` is the gradient for `DENSE` and `SPARSE`, and the table for a step. `SPARSE` lists its
-    rows at `rows`. A step finds a gradient that is summed already in `rows` and `sums`, and adds
-    one to the float32 at `counter`, if there is one.
-    """
+class Update(NamedTuple):
+    """An optimizer's rule, with the addresses and numbers that it needs for one table."""
 
     rule: int
-    width: int
-    out: int
-    rows: int
-    sums: int
+    table: int
     squares: int
     means: int
-    counter: int
+    counter: int  # a float32 that counts the steps, or 0
     rate: float
     eps: float
     sign: float
@@ -44,13 +42,70 @@ class Target(NamedTuple):
     square_gain: float
 
 
+class Sums(NamedTuple):
+    """A sparse gradient: the addresses of `nnz` int64 rows and of their values."""
+
+    rows: int
+    values: int
+    nnz: int
+    size: int  # of the table
+    elements: int  # in `values`
+
+
+pack_update, pack_sums = packer(Update), packer(Sums)
+
+
+@kernel
+def are_coalesced(gradients: bytes, count: int) -> bool:
+    """Say whether the rows of all these `Sums` are distinct, in order and inside their tables."""
+    are = True
+    for place in range(count):
+        sums = unpack(Sums, gradients, place)
+        rows = integers(sums.rows)
+        are &= not sums.nnz or (rows[0] >= 0 and rows[sums.nnz - 1] < sums.size)
+        for g in range(1, sums.nnz):
+            are &= rows[g - 1] < rows[g]
+    return are
+
+
+@kernel
+def update_all(
+    threads: int, shares: int, updates: bytes, gradients: bytes, count: int, tag: Tag
+) -> None:
+    """Apply `count` coalesced `Sums`. Each task takes one of `shares` of every table's rows."""
+    spread(_update_share, threads, shares, (shares, updates, gradients, count, tag))
+
+
 @part
-def step(target: Target, gradient: Floats, row: int, later: int) -> None:
-    """Update `row` of the table by the one row at `gradient`."""
-    width, rate, eps, zero = target.width, target.rate, target.eps, zeros(gradient, LANES)
-    table, squares = floats(target.out, gradient), floats(target.squares, gradient)
+def _update_share(
+    share: int, thread: int, shares: int, updates: bytes, gradients: bytes, count: int, tag: Tag
+) -> bool:
+    for place in range(count):
+        update, sums = unpack(Update, updates, place), unpack(Sums, gradients, place)
+        if not share:
+            count_step(update)
+        rows, stop = integers(sums.rows), sums.nnz * (share + 1) // shares
+        width = sums.elements // sums.nnz if sums.nnz else 0
+        for g in range(sums.nnz * share // shares, stop):
+            gradient = floats(sums.values + g * width * tag.itemsize, tag)
+            later = rows[g + ROWS_AHEAD if g + ROWS_AHEAD < stop else g]
+            step(update, gradient, width, rows[g], later)
+    return True
+
+
+@part
+def count_step(update: Update) -> None:
+    if update.counter:
+        floats(update.counter, _SINGLE)[0] += 1
+
+
+@part
+def step(update: Update, gradient: Floats, width: int, row: int, later: int) -> None:
+    """Update `row` of the table by the one row at `gradient`, and start to fetch row `later`."""
+    rate, eps, zero = update.rate, update.eps, zeros(gradient, LANES)
+    table, squares = floats(update.table, gradient), floats(update.squares, gradient)
     first, ahead, one = row * width, (later - row) * width, zeros(gradient, 1)
-    if target.rule == ROWWISE_ADAGRAD:
+    if update.rule == ROWWISE_ADAGRAD:
         total = zero
         prefetch(squares, later, 1, one)
         for column in range(0, width, LANES):
@@ -65,8 +120,8 @@ def step(target: Target, gradient: Floats, row: int, later: int) -> None:
             change = load(gradient, column, left, zero) * scale
             store(table, at, left, load(table, at, left, zero) - change)
         return
-    means, is_adam = floats(target.means, gradient), target.rule == ADAM
-    sign, gain, square_gain = target.sign, target.gain, target.square_gain
+    means, is_adam = floats(update.means, gradient), update.rule == ADAM
+    sign, gain, square_gain = update.sign, update.gain, update.square_gain
     for column in range(0, width, LANES):
         at, left = first + column, width - column
         prefetch(table, at + ahead, 1, one)
