@@ -98,9 +98,11 @@ def test_kernels_run_in_a_forked_worker():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
-@pytest.mark.parametrize("check", ["interpreted", "compiled"])
+@pytest.mark.parametrize(
+    "check", ["interpreted", "compiled", pytest.param("soak", marks=pytest.mark.soak)]
+)
 def test_triton(check):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(check == "interpreted"))}
+    environment = os.environ | {"TRITON_INTERPRET": str(int(check != "compiled"))}
     run("-m", "tests.embedding.triton_checks", check, env=environment, preload=None)
 
 

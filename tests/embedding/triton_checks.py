@@ -1,7 +1,7 @@
 """Check the Triton kernels, in a process of their own because Triton picks its mode at import.
 
-`interpreted` needs TRITON_INTERPRET=1, `compiled` builds them for an H100 without running them,
-and `gpu` runs every token count on a GPU.
+`interpreted` and the longer `soak` need TRITON_INTERPRET=1, `compiled` builds them for an H100
+without running them, and `gpu` runs every token count on a GPU.
 """
 
 import re
@@ -65,6 +65,8 @@ if sys.argv[1] == "compiled":
     compile_for_h100()
 elif sys.argv[1] == "gpu":
     run("cuda", [(spread, count) for spread in SPREADS for count in COUNTS])
+elif sys.argv[1] == "soak":
+    run("cpu", [("equal", 256), ("equal", 769), ("uniform", 255), ("zipf", 1025)])
 else:
-    edges = [("equal", count) for count in (0, 1, 256, 257, 769)]
-    run("cpu", [*edges, ("uniform", 255), ("zipf", 1025)])
+    _cuda._WINDOW = triton.language.constexpr(16)  # so that few tokens span several
+    run("cpu", [("equal", 0), ("equal", 1), ("equal", 257), ("uniform", 40)])
