@@ -5,6 +5,7 @@ run whenever you like and start it again: it resumes.
 """
 
 import argparse
+import codecs
 import csv
 import io
 import json
@@ -50,10 +51,12 @@ def generated():
 def read_rows(path):
     """Return the number and the cells of each line that has any."""
     try:
-        text = path.read_text("utf-8-sig")
+        with path.open("rb") as file:  # Excel's "Unicode Text" is UTF-16, and says so
+            is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig").read()
     except OSError as error:
         sys.exit(f"error: {path} cannot be read: {error.strerror}. Give the path of a CSV file.")
-    except UnicodeDecodeError:
+    except UnicodeError:
         text = "\0"
     if "\0" in text:
         sys.exit(f"error: {path} is not UTF-8 text. Save it as CSV UTF-8.")

@@ -32,6 +32,7 @@ def test_the_shipped_scorer_beats_popularity(tmp_path):
     "options",
     [
         {"encoding": "utf-8-sig"},
+        {"encoding": "utf-16", "delimiter": "\t"},
         {"delimiter": ";", "lineterminator": "\r"},
         {"delimiter": ";", "before": "sep=;\r\n"},
         {"before": "Orders, by day\n\nShop 7,,\n"},
@@ -47,7 +48,7 @@ def test_a_spreadsheets_csv_is_the_same_data(options, tmp_path):
     ("pairs", "encoding", "cause"),
     [
         (PAIRS[:200], "cp1252", "not UTF-8"),
-        (PAIRS[:200], "utf-16", "not UTF-8"),
+        (PAIRS[:200], "utf-16-le", "not UTF-8"),
         (PAIRS[:3], "utf-8", "has 3 different"),
         ([*PAIRS[:3], ("a", "")], "utf-8", "line 5, lacks"),
     ],
