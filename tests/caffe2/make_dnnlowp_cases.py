@@ -1,7 +1,7 @@
 """Record what real Caffe2 computes with its DNNLOWP engine. Run it as docs/caffe2.md says.
 
 Caffe2 runs with `force_slow_path`: its fast x86 kernels let sums of two products saturate at 16
-bits, and which of them do depends on the processor.
+bits. Depthwise convolutions do so even then, but not on the narrow net that is recorded here.
 """
 
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, workspace
 
+ENGINE = "DNNLOWP"
 rng = np.random.RandomState(0)
 arrays = {}
 
@@ -34,8 +35,8 @@ class Recording:
         workspace.FeedBlob("data", self.data)
         self.x = self.add("Int8Quantize", ["data"], **scale_for(self.data), **arguments)
 
-    def add(self, kind, inputs, engine="DNNLOWP", **arguments):
-        blob = f"t{len(self.ops)}"
+    def add(self, kind, inputs, engine=None, **arguments):
+        blob, engine = f"t{len(self.ops)}", engine or ENGINE
         self.ops.append(core.CreateOperator(kind, inputs, blob, engine=engine, **arguments))
         workspace.RunOperatorOnce(self.ops[-1])
         return blob
@@ -82,11 +83,11 @@ class Recording:
             arrays[title + "|" + half] = np.frombuffer(data, np.uint8)
 
 
-def mobilenet(width=8, size=32, blocks=(1, 2, 3, 4, 3, 3, 1)):
+def mobilenet(title, width=8, size=32, classes=10):
     """MobileNetV2's 52 convolutions and 10 sums, narrow."""
     net = Recording(2, size, size, 3)
     x = net.conv("ConvRelu", net.x, width, 3, stride=2)
-    for stage, count in enumerate(blocks):
+    for stage, count in enumerate([1, 2, 3, 4, 3, 3, 1]):
         for number in range(count):
             stride = 2 if stage in (1, 3) and not number else 1
             y = net.conv("ConvRelu", x, 3 * width) if stage else x
@@ -97,7 +98,7 @@ def mobilenet(width=8, size=32, blocks=(1, 2, 3, 4, 3, 3, 1)):
     x = net.conv("ConvRelu", x, 4 * width)
     mean = scale_for(real(x).mean((1, 2)))
     x = net.add("Int8AveragePool", [x], global_pooling=1, order="NHWC", **mean)
-    net.save("MobileNetV2", net.layer("FC", x, (10, 4 * width)))
+    net.save(title, net.layer("FC", x, (classes, 4 * width)))
 
 
 def operators():
@@ -135,6 +136,6 @@ def operators():
 
 if __name__ == "__main__":
     workspace.GlobalInit(["caffe2", "--caffe2_dnnlowp_force_slow_path=1"])
-    mobilenet()
+    mobilenet("MobileNetV2")
     operators()
     np.savez_compressed(Path(__file__).parent / "fixtures" / "dnnlowp.npz", **arrays)

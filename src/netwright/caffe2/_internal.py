@@ -4,15 +4,4 @@ from netwright.caffe2._convert import convert
 from netwright.caffe2._inputs import Declared, declared
 from netwright.caffe2._shrink import ByteWeight, quantisable, shrunk
 
-Rounded, roundable = ByteWeight, quantisable
-
-__all__ = [
-    "ByteWeight",
-    "Declared",
-    "Rounded",
-    "convert",
-    "declared",
-    "quantisable",
-    "roundable",
-    "shrunk",
-]
+__all__ = ["ByteWeight", "Declared", "convert", "declared", "quantisable", "shrunk"]
