@@ -87,6 +87,10 @@ def test_a_free_batch_stays_free_or_the_join_is_refused():
     mixing = net("g (float[1,4] x) => (float[1,4] y) { [soft] y = Softmax<axis=0>(x) }")
     with pytest.raises(GraphError, match=r"free batch 'N'.*'soft' would merge"):
         joined(net(FORK), mixing, x="h")
+    for given, result in ("?", "?"), ("batch", "Negy_dim_0"):  # as the older exporter names them
+        first = net(f"g (float[{given},4] x) => (float[{result},4] y) {{ y = Neg(x) }}")
+        with pytest.raises(GraphError, match="'soft' would merge"):
+            joined(first, mixing, x="y")
 
 
 @pytest.mark.parametrize(

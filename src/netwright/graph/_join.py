@@ -170,11 +170,15 @@ def _with_free_batch(
     except _shapes.UncheckedError:
         return second
     except GraphError as error:
-        if batch not in _axis_names(real_inputs(first)):  # inference could not tell its size
+        fed = real_inputs(first)
+        may_merge = isinstance(error, _shapes.MergeError) and any(
+            not isinstance(dim, int) for value in fed for dim in _dims(first, name_of(value))[:1]
+        )
+        if batch not in _axis_names(fed) and not may_merge:  # inference could not tell its size
             return second
         raise GraphError(
-            f"the first net has a free batch {batch!r}, which input {name!r} of the second cannot "
-            f"take: {error} To keep it, fix the first net's batch with set_shape."
+            f"the first net has a free batch {batch or '?'!r}, which input {name!r} of the second "
+            f"cannot take: {error} To keep it, fix the first net's batch with set_shape."
         ) from None
 
 
