@@ -224,16 +224,16 @@ def test_a_table_that_would_grow_is_a_warning_and_bfloat16_code_is_followed(path
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
-            self.table = nn.Buffer(torch.arange(9.0))
+            self.table = torch.empty(0)
 
         def forward(self, x):
-            places = torch.arange(x.shape[0])
-            table = self.table if x.shape[0] <= 9 else places.float()
-            return x.bfloat16() * table[places].bfloat16()
+            if x.shape[1] > self.table.shape[0]:
+                self.table = torch.arange(x.shape[1]).float()
+            return x.bfloat16() * self.table[torch.arange(x.shape[1])].bfloat16()
 
-    with pytest.warns(UserWarning, match=r"fails on x \[10\]"):
-        nw.export(Positions(), path, samples=[torch.randn(4)])
-    assert torch.equal(run(path, x := torch.randn(9))["output"], Positions()(x).float())
+    with pytest.warns(UserWarning, match=r"fails on x \[2, 10\]"):
+        nw.export(Positions(), path, samples=[torch.randn(2, 4), torch.randn(2, 9)])
+    assert torch.equal(run(path, x := torch.randn(3, 9))["output"], Positions()(x).float())
 
 
 def test_every_sample_is_compared(path):

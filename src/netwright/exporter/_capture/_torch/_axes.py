@@ -129,7 +129,7 @@ def fixed_size(name: str | None, axis: Axis, size: int) -> ExportError:
     return ExportError(
         f"the module only works when axis {axis.number} of {name!r} has size {size}: its code "
         "holds that number, calls int() or tolist(), or loops over the axis. Change the code, or "
-        "pass dynamic_shapes={} to export it for the samples' shapes alone."
+        "give every sample that size and pass dynamic_shapes={}, or a dict of the other axes."
     )
 
 

@@ -44,7 +44,10 @@ class FlatCall(nn.Module):
         self._device = next(module.parameters(), torch.empty(0)).device
         self._leaves, self._structure, names = self._flatten(batch, "samples[0]")
         if not names:
-            raise ArgumentError("samples[0] holds no tensor. Give the tensors that forward takes.")
+            raise ArgumentError(
+                "samples[0] holds no tensor. Give the tensors that forward takes, alone or in "
+                "tuples, lists or dicts; tensors inside other objects are not seen."
+            )
         self.input_names = choose_names(input_names, names, "input_names")
 
     def tensors(self, batch: object, where: str) -> list[Tensor]:

@@ -58,6 +58,9 @@ def capture(
             raise ArgumentError(f"{sorted(both)} name an input and an output. Pass output_names.")
         if dynamic_shapes is None:
             axes = _axes.with_batch_axes(axes, batches, lambda b: expected(call, b) is not None)
+        longest = max(batches, key=lambda batch: [tensor.shape[1:] for tensor in batch])
+        if longest is not batches[0]:
+            expected(call, longest)  # so that a cached table, as of positions, covers every sample
         tracer = _Tracer(call, names, opset or _OLDEST_OPSET)
         model = tracer.checked(batches, axes)
         notes += [*call.notes, *_fast_path_notes(call, batches)]
@@ -158,7 +161,7 @@ class _Tracer:
             return True
         raise ExportError(
             f"the traced module {mismatch.text}. Its forward may branch on a size or change state "
-            "between calls. Remove that, or pass dynamic_shapes={} to export it for one shape."
+            "between calls. Remove that, or give samples of one shape and pass dynamic_shapes={}."
         )
 
     def _caution(self, mismatch: Mismatch) -> None:

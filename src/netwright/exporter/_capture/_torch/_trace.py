@@ -21,6 +21,16 @@ from netwright.errors import ExportError
 from netwright.exporter._capture._torch import _attention, _axes
 from netwright.exporter._capture._torch._tidy import tidy
 
+# What to do, by the first of these phrases that torch's error has.
+_REMEDIES = {
+    "grouped_mm": 'Call model.set_experts_implementation("batched_mm") first.',
+    "No ONNX function": "Compute that with other operators, or move it out of the module.",
+    "PackedParams": "PyTorch has quantised it already. Export the float module, with bits=8.",
+    "data-dependent": "That depends on a tensor's values, which a graph cannot follow. Write a "
+    "branch with torch.where or torch.cond, and pass tensors on without item() or tolist().",
+    "": "Make torch.export.export accept the module; the error above this one has the details.",
+}
+
 
 class Traced(NamedTuple):
     """A graph, and for each axis that stayed dynamic the sizes that tracing assumed for it."""
@@ -92,22 +102,15 @@ def _untraceable(name: str, error: BaseException) -> ExportError:
         root = root.__cause__
     first, _, rest = str(root).strip().partition("\n")
     reason = " ".join([first, *rest.splitlines()[: first.endswith(":")]])
-    if "No ONNX function found" in reason:
-        return ExportError(
-            f"PyTorch cannot translate an operator of {name} to ONNX: {reason}\n"
-            "Compute it with other operators, or move it out of the module."
-        )
-    torch_folder, ours = Path(torch.__file__).parent, Path(__file__).parents[3]
+    libraries = {Path(torch.__file__).parent, Path(__file__).parents[3]}
     frames = [
         frame
         for frame in traceback.extract_tb(cause.__traceback__)
-        if frame.line and not {torch_folder, ours} & set(Path(frame.filename).parents)
+        if frame.line and libraries.isdisjoint(Path(frame.filename).parents)
     ]
+    is_torchs_own = "No ONNX function" in reason or "PackedParams" in reason
     place = "".join(f"\n  {f.filename}:{f.lineno}: {f.line}" for f in frames[-1:])
-    remedy = (
-        "That depends on a tensor's values, which a graph cannot follow. Write a branch with "
-        "torch.where or torch.cond, and keep sizes independent of values."
-        if "data-dependent" in reason
-        else "Make torch.export.export accept the module; the error above this one has the details."
+    remedy = next(remedy for sign, remedy in _REMEDIES.items() if sign in reason)
+    return ExportError(
+        f"PyTorch cannot trace {name}: {reason}{place * (not is_torchs_own)}\n{remedy}"
     )
-    return ExportError(f"PyTorch cannot trace {name}: {reason}{place}\n{remedy}")
