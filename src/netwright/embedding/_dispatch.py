@@ -65,7 +65,7 @@ _checked: dict[tuple[object, ...], _Checked | None] = {}
 def is_recorded() -> bool:
     """Say whether an exporter, a tracer or a function transform needs PyTorch's own operators."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return torch.compiler._is_exporting_flag  # torch 2.10 compiles is_exporting() to True
     if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING)):
         return True
     transformed = torch._C._are_functorch_transforms_active()
