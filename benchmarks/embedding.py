@@ -49,7 +49,7 @@ def draw(rng, rows: int, shape: tuple[int, ...], spread: str) -> torch.Tensor:
 
 def milliseconds(rivals: dict, turns: int = TURNS) -> dict:
     """Return each rival's time for one batch. Quick rivals get more rounds."""
-    first = interleave(rivals, rounds=1, warmup=0)
+    first = interleave(rivals, rounds=1)
     rounds = min(25, max(3, int(1 / sum(first.values()))))
     seconds = interleave(rivals, rounds=rounds, warmup=0)
     return {name: each * 1e3 / turns for name, each in seconds.items()}
@@ -78,7 +78,8 @@ def in_child(function, environment: dict) -> list[dict]:
 def with_means(rows: list[dict]) -> list[dict]:
     label, *headings = rows[0]
     means = {k: statistics.geometric_mean(row[k] for row in rows) for k in headings if "×" in k}
-    return [*rows, {label: "geometric mean"} | means]
+    worst = {k: min(row[k] for row in rows) for k in means}
+    return [*rows, {label: "geometric mean"} | means, {label: "worst case"} | worst]
 
 
 class Case:
@@ -119,23 +120,26 @@ def dense_times() -> list[dict]:
 
 
 def dense() -> None:
-    runs = zip(cases(), in_child(dense_times, HUGE_PAGES), dense_times(), strict=True)
+    tuned = (in_child(dense_times, each) for each in (HUGE_PAGES, HUGE_PAGES | KEEP_MEMORY))
+    runs = zip(cases(), *tuned, dense_times(), strict=True)
     rows = [
         {
             "Table, tokens": case.label,
             "netwright, ms": huge["ours"],
             "Floor, ms": case.floor(case.rows),
             "Over PyTorch on huge pages ×": huge["torch"] / huge["ours"],
+            "If it also keeps freed memory ×": kept["torch"] / kept["ours"],
             "Over default PyTorch ×": plain["torch"] / plain["ours"],
         }
-        for case, huge, plain in runs
+        for case, huge, kept, plain in runs
     ]
     publish(
         "embedding-1-dense",
         title="Forward and dense backward",
         method=f"""float32 at 2 threads; Zipf has exponent 1.1. Both sides run with
         `THP_MEM_ALLOC_ENABLE=1`, which spares PyTorch most page faults in each new gradient,
-        except in the last column. {floor_text()}""",
+        except in the last column. To keep freed memory, and spare the rest, set
+        `MALLOC_MMAP_MAX_=0` and a large `MALLOC_TRIM_THRESHOLD_`. {floor_text()}""",
         rows=with_means(rows),
         packages=PACKAGES,
         plot=["Over PyTorch on huge pages ×", "Over default PyTorch ×"],
@@ -174,8 +178,8 @@ def sparse() -> None:
         publish(
             f"embedding-2-{name.lower()}",
             title=f"One table: forward, sparse backward and {name}",
-            method=f"""Our layer and optimizer over PyTorch's. Pages and floors are as in the first
-            table, at {bandwidth() / 1e9:.0f} GB/s.""",
+            method=f"""netwright's layer and optimizer over PyTorch's. Pages and floors are as in
+            the first table, at {bandwidth() / 1e9:.0f} GB/s.""",
             rows=with_means(rows),
             packages=PACKAGES,
             plot=["Over PyTorch on huge pages ×", "Over default PyTorch ×"],
