@@ -35,6 +35,21 @@ def decoder(kind, **options):
     return randomised(transformers.AutoModelForCausalLM.from_config(config))
 
 
+def branching(condition, **options):
+    """Return a GPT-2 whose logits are 1% larger where `condition(new, total)` holds of lengths."""
+
+    class Branching(transformers.GPT2LMHeadModel):
+        def forward(self, input_ids, attention_mask=None, cache=None, **options):
+            output = super().forward(
+                input_ids, attention_mask=attention_mask, cache=cache, **options
+            )
+            if attention_mask is not None and condition(input_ids.size(1), attention_mask.size(1)):
+                output.logits = output.logits * 1.01
+            return output
+
+    return Branching(decoder("gpt2", **options).config)
+
+
 def t5():
     torch.manual_seed(0)
     sizes = {"d_model": 32, "d_kv": 6, "d_ff": 64, "num_heads": 2, "num_layers": 1}

@@ -16,6 +16,7 @@ MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 16}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 DECODERS = [
+    ("biogpt", {}),
     ("bloom", {}),
     ("codegen", {"rotary_dim": 4}),
     ("cohere2", GROUPED | MIXED),
@@ -26,6 +27,7 @@ DECODERS = [
     ),
     ("falcon", {"multi_query": True}),
     ("falcon", {"alibi": True, "multi_query": False}),
+    ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     ("gemma2", GROUPED | MIXED | {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"}),
     ("gemma3_text", GROUPED | MIXED),
     ("gpt_bigcode", {}),
@@ -34,13 +36,16 @@ DECODERS = [
     ("gpt_oss", GROUPED | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     ("gptj", {"rotary_dim": 4}),
     ("granite", GROUPED),
+    ("granitemoe", GROUPED | {"num_local_experts": 4}),
     ("llama", GROUPED | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     ("llama", GROUPED | {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}),
     ("mixtral", GROUPED | {"num_local_experts": 4}),
+    ("olmo", {"num_key_value_heads": 2, "clip_qkv": 1.0}),
     ("olmo2", GROUPED),
     ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16}),
     ("phi", {}),
     ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 8}),
+    ("phimoe", GROUPED | {"num_local_experts": 4}),
     ("qwen3", GROUPED),
     ("qwen3_moe", GROUPED | EXPERTS),
     ("smollm3", GROUPED),
@@ -56,6 +61,24 @@ def test_a_decoder(tmp_path, kind, options):
     nw.integrations.transformers.export(model, tmp_path)
     inputs = models.tokenizer()(["a longer one", "short"], padding=True, return_tensors="pt")
     models.assert_same_decoding(tmp_path, model, inputs)
+
+
+@pytest.mark.parametrize(
+    ("condition", "where"),
+    [
+        (lambda new, total: new == 1, "step 2"),
+        (lambda new, total: new > 16, "step 1, with a batch of 1 and 23 tokens"),
+        (lambda new, total: new * total > 600, "step 1, with a batch of 1 and 29 tokens"),
+    ],
+)
+def test_a_branch_on_a_length_is_refused(tmp_path, condition, where):
+    with pytest.raises(ExportError, match=rf"differs from the model by 0\.99% at {where}"):
+        nw.integrations.transformers.export(models.branching(condition), tmp_path)
+
+
+def test_a_branch_too_far_out_to_check_is_noted(tmp_path):
+    model = models.branching(lambda new, total: total > 4096, max_position_embeddings=8192)
+    assert "from 4,097 tokens on" in nw.integrations.transformers.export(model, tmp_path).notes[0]
 
 
 @pytest.mark.parametrize("kind", ["bart", "marian", "mbart", "m2m_100", "mt5", "pegasus"])
@@ -110,6 +133,7 @@ def test_an_encoder(tmp_path, kind, options):
     ("kind", "options", "cause"),
     [
         ("lfm2", GROUPED | {"num_hidden_layers": 2, "full_attn_idxs": [1]}, "recurrent"),
+        ("llama4_text", GROUPED | {"num_local_experts": 2, "intermediate_size_mlp": 32}, "complex"),
         ("mpt", {}, "cannot trace MptForCausalLM"),
         ("openai-gpt", {}, "no key-value cache"),
         ("rwkv", {"num_hidden_layers": 2}, "no key-value cache"),

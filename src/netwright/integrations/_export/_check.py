@@ -1,10 +1,12 @@
 """Decode with the exported graphs, step by step, and compare each step with the model.
 
 The model decodes with its own cache and attention. Batch sizes and lengths differ from those that
-were traced, and take in left padding, one token, an empty cache and the end of a sliding window.
+were traced, and take in left padding, one token, an empty cache, the end of a sliding window and
+any length at which the model's code branches.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -64,8 +66,8 @@ class Check:
     """Holds the model's logits, so that the model is not needed when the files are ready."""
 
     def __init__(self, model: PreTrainedModel, source: Mapping[str, Tensor]) -> None:
-        self._name = type(model).__name__
-        self._texts = list(_texts(model, source))
+        self._name, self._source = type(model).__name__, source
+        self._texts = [_text(model, source, batch, cuts) for batch, cuts in _plans(model)]
         try:
             self._expected = [list(_model_steps(model, text)) for text in self._texts]
         except ExportError:
@@ -75,6 +77,21 @@ class Check:
                 f"{self._name} itself fails to decode with its cache, in float32 on the CPU: "
                 f"{type(error).__name__}: {error}"
             ) from error
+
+    def add_branch(self, model: PreTrainedModel, length: int | None, notes: list[str]) -> None:
+        """Also compare at a length where the model's code takes another path than was traced."""
+        if length is None:
+            return
+        if length > _LONGEST:
+            notes.append(
+                f"the model's code takes another path from {length:,} tokens on, where the file "
+                "was not checked and may differ"
+            )
+            return
+        text = _text(model, self._source, 1, [0, length, length + 1])
+        with suppress(IndexError, RuntimeError, ValueError):  # that path may be to refuse the text
+            self._expected.append(list(_model_steps(model, text)))
+            self._texts.append(text)
 
     def run(
         self,
@@ -118,22 +135,28 @@ class Check:
         )
 
 
-def _texts(model: PreTrainedModel, source: Mapping[str, Tensor]) -> Iterator[Text]:
-    rng, longest = torch.Generator().manual_seed(0), _calls.longest(model, _LONGEST)
-    plans = [(3, [0, 7, 8, 9, 11, 12]), (1, [0, 1, 2, 3])]
+def _plans(model: PreTrainedModel) -> Iterator[tuple[int, list[int]]]:
+    """Yield batch sizes, each with the places where its text is cut into steps."""
+    yield 3, [0, 7, 8, 9, 11, 12]
+    yield 1, [0, 1, 2, 3]
     config = model.config.get_text_config(decoder=True)
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
     for window in windows:
-        if isinstance(window, int) and 8 < window < longest - 4:
-            plans.append((1, [*range(0, window - 1, _PIECE), *range(window - 1, window + 4)]))
-    for batch, cuts in plans:
-        cuts = [cut for cut in cuts if cut <= longest]
-        ids = torch.randint(_calls.vocabulary(model), (batch, cuts[-1]), generator=rng)
-        mask = torch.ones_like(ids)
-        if not source:
-            mask[1:2, :2] = mask[2:, :5] = 0
-        rows = {name: tensor[torch.arange(batch) % len(tensor)] for name, tensor in source.items()}
-        yield Text(ids, mask, cuts, rows)
+        if isinstance(window, int) and 8 < window < _calls.longest(model, _LONGEST):
+            yield 1, [*range(0, window - 1, _PIECE), *range(window - 1, window + 4)]
+
+
+def _text(
+    model: PreTrainedModel, source: Mapping[str, Tensor], batch: int, cuts: list[int]
+) -> Text:
+    cuts = [cut for cut in cuts if cut == _calls.longest(model, cut)]
+    rng = torch.Generator().manual_seed(0)
+    ids = torch.randint(_calls.vocabulary(model), (batch, cuts[-1]), generator=rng)
+    mask = torch.ones_like(ids)
+    if not source:
+        mask[1:2, :2] = mask[2:, :5] = 0
+    rows = {name: tensor[torch.arange(batch) % len(tensor)] for name, tensor in source.items()}
+    return Text(ids, mask, cuts, rows)
 
 
 def _real(logits: np.ndarray, text: Text, stop: int) -> np.ndarray:

@@ -26,10 +26,9 @@ def export_decoder(job: Job) -> Report:
         job.notes.append("only the language model was exported: the file takes no image or sound")
     check = Check(job.model, {})
     job.progress("tracing the decoder", 0, 1)
-    graph = decoder_graph(_copy.traceable(job.model, job.notes), {})
-    job.model.to(
-        "meta"
-    )  # the graph and the check hold all that is needed, and the search needs room
+    graph, branches_at = decoder_graph(_copy.traceable(job.model, job.notes), {})
+    check.add_branch(job.model, branches_at, job.notes)
+    job.model.to("meta")  # the search needs the room, and only the config is read from here on
     empty = partial(empty_cache, graph)
     if not job.is_exact:  # refuse a wrong graph before the long search
         check.run(job.session(graph), None, empty, is_exact=True)

@@ -42,7 +42,8 @@ def export_seq2seq(job: Job) -> Report:
     model = _copy.traceable(job.model, job.notes)
     encoder = encoder_graph(job, model.get_encoder(), examples[:4])
     job.progress("tracing the decoder", 0, 1)
-    decoder = decoder_graph(model, examples[0])
+    decoder, branches_at = decoder_graph(model, examples[0])
+    check.add_branch(job.model, branches_at, job.notes)
     del model
     empty = partial(empty_cache, decoder)
     original = _Pair(job.session(encoder), job.session(decoder), empty(1))

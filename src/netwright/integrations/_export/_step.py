@@ -4,7 +4,9 @@ One graph serves the prompt and every later token: the cache is an input, and em
 holds every token so far, also for a sliding window, which the attention mask then applies.
 """
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -17,16 +19,23 @@ from transformers.modeling_outputs import BaseModelOutput
 from netwright._onnx.walk import name_of
 from netwright.exporter._internal import trace
 from netwright.integrations._export import _calls
+from netwright.integrations._export._guards import Guards
 
 OPSET = 21  # the first with 4-bit tensors
 PAST, PRESENT = "past_key_values", "present"
 # Sizes to trace with. They differ, so that tracing takes no two for the same.
 _BATCH, _NEW, _OLD, _OLD_SOURCE = 2, 3, 5, 4
+_LONGEST = 1 << 17  # tokens, for a model whose config sets no limit
 
 Feeds = dict[str, np.ndarray]
 
 
-def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor]) -> ir.Model:
+class Decoder(NamedTuple):
+    graph: ir.Model
+    branches_at: int | None  # the least length at which the model's code takes another path
+
+
+def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor]) -> Decoder:
     """Trace a step. `source` is a batch for the encoder, and empty if there is none."""
     ids = torch.ones(_BATCH, _NEW, dtype=torch.int64)
     example, lengths = {"input_ids": ids}, {"input_ids": "sequence_length"}
@@ -59,7 +68,22 @@ def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor]) -> ir.Mo
                 axes[f"{PAST}.{name}"] = {0: "batch_size", 2: length}
                 outputs.append(f"{PRESENT}.{name}")
     depths = {side: len(cache.layers) for side, cache in caches.items()}
-    return trace(_Step(model, list(example), axes, depths), example, axes, outputs, OPSET)
+    guards = Guards(axes)
+    step = _Step(model, list(example), depths, guards.sizes)
+    graph = trace(step, example, axes, outputs, OPSET)
+
+    def is_untraced(length: int) -> bool:
+        """Try a long prompt, and a short step after a long text."""
+        return not all(
+            guards.hold(
+                sequence_length=new, past_sequence_length=length - new, total_sequence_length=length
+            )
+            for new in (length - _OLD, _NEW)
+        )
+
+    lengths = range(_OLD + _NEW, _calls.longest(model, _LONGEST) + 1)
+    first = bisect_left(lengths, True, key=is_untraced)
+    return Decoder(graph, lengths[first] if first < len(lengths) else None)
 
 
 def empty_cache(graph: ir.Model, batch_size: int, length: int = 0) -> Feeds:
@@ -101,21 +125,16 @@ class _Step(nn.Module):
         self,
         module: PreTrainedModel,
         names: Sequence[str],
-        axes: Mapping[str, Mapping[int, str]],
         depths: Mapping[str, int],
+        sizes: Callable[[Mapping[str, Tensor]], dict[str, int]],
     ) -> None:
         super().__init__()
         self.module = module
-        self._names, self._axes, self._depths = names, axes, depths
+        self._names, self._depths, self._sizes = names, depths, sizes
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(self._names, tensors, strict=True))
-        sizes: dict[str, int] = {}
-        for name, axes in self._axes.items():  # one symbol for each size keeps shape code short
-            for number, label in axes.items():
-                size = given[name].shape[number]
-                torch._check(size == sizes.setdefault(label, size))
-
+        sizes = self._sizes(given)
         arguments: dict[str, object]
         if "encoder_hidden_states" in given:
             # Only what is not cached is projected: all at first, and later one row that is dropped,
