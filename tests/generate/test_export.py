@@ -213,33 +213,22 @@ def test_an_encoder_decoder_s_budget_covers_both_files(tmp_path):
 
 
 def test_a_wrong_graph_leaves_an_earlier_export_alone(exported, tmp_path):
-    class Forgetful(transformers.GPT2LMHeadModel):
-        def forward(self, input_ids, attention_mask=None, cache=None, **options):
-            output = super().forward(
-                input_ids, attention_mask=attention_mask, cache=cache, **options
-            )
-            if input_ids.shape[1] == 1:
-                output.logits = output.logits * 1.01
-            return output
-
-    folder, model = exported("gpt2")
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(exported("gpt2")[0], tmp_path, dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     (killed := tmp_path / ".export.0123456789ab.nw-tmp").mkdir()
     (killed / "export.lock").touch()
-    with pytest.raises(ExportError, match=r"Forgetful differs from the model by 0\.99% at step 2"):
-        export(Forgetful(model.config), tmp_path)
+    with pytest.raises(ExportError, match=r"Branching differs .* by 0\.99% .* 42 tokens"):
+        export(models.branching(lambda new, total: total > 40), tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
 def test_a_saved_adapter_replaces_an_earlier_export_from_the_command_line(exported, tmp_path, cli):
-    base = models.decoder("gpt2")
-    base.save_pretrained(tmp_path / "base")
+    for part in models.decoder("gpt2"), TOKENIZER:
+        part.save_pretrained(tmp_path / "base")
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False)
     model = peft.get_peft_model(base, lora).eval()
-    for part in model, TOKENIZER:
-        part.save_pretrained(tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "adapter")
     folder = shutil.copytree(exported("t5")[0], tmp_path / "out")
     (folder / "notes.txt").write_text("\n".join(PROMPTS))
 

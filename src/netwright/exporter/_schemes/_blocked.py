@@ -2,7 +2,7 @@
 
 The file has DequantizeLinear before MatMul, which ONNX Runtime fuses into MatMulNBits. That kernel
 reads 4-bit or 8-bit codes, and quantises the activations to int8 in the same blocks. A runtime
-without it computes the same weights in float32, dequantising them at every call.
+without it, such as the WebAssembly build, dequantises the weights at every call, which is slow.
 
 Below 8 bits each block has a zero point, and a range that is searched for. Widths that no kernel
 reads are stored packed, and widened when the file is loaded. A table that also serves as the output

@@ -31,17 +31,19 @@ def export(
     bits: int | None = None,
     optimize: Literal["size", "speed"] = "size",
 ) -> Report:
-    """Write a model of Transformers as a folder that ONNX Runtime and transformers.js run.
+    """Write a Transformers model as a folder that ONNX Runtime and transformers.js run.
 
     - A decoder becomes `onnx/model.onnx`, with a key-value cache. An encoder-decoder becomes
       `onnx/encoder_model.onnx` and `onnx/decoder_model_merged.onnx`, and any other model
       `onnx/model.onnx`. The configs and the files of `processor` are written beside them.
-    - `model` is left as it is. Its peft adapters are merged into a float32 copy.
+    - `model` is not changed: peft adapters are merged into a float32 copy.
     - `samples` are batches of the model's inputs or, with a `processor`, texts, chats, sounds or
-      images. `max_error`, `bits` and `optimize` are as for `nw.export`.
+      images. `max_error`, `bits` and `optimize` are as for `nw.export`. Choose `"speed"` for
+      native ONNX Runtime, and keep `"size"` for a browser.
     - For a model that generates, the error is the mean KL divergence of the next token's
       distribution, in nats, over real tokens.
-    - Cached steps are compared with the model before anything appears in `directory`.
+    - The export decodes several steps beside `model`. If they differ, it raises `ExportError`
+      and leaves `directory` as it was.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2))
@@ -65,7 +67,7 @@ def export_folder(
     progress: Progress,
 ) -> Report:
     """Export what `save_pretrained` wrote: a model or an adapter, and any processor."""
-    check_options(samples is not None, max_error, bits, optimize)
+    check_options(samples is not None, max_error, bits, optimize)  # before the slow load
     model, processor = _pretrained.load(Path(source))
     return _export(model, directory, processor, samples, max_error, bits, optimize, progress)
 
@@ -104,7 +106,19 @@ def _export(
         else:
             report = export_decoder(job)
         _folder.describe(stage, reference, processor)
-    return replace(report, path=str(directory), notes=[*job.notes, *report.notes])
+    return replace(report, path=str(directory), notes=[*notes, *report.notes, *_advice(job)])
+
+
+def _advice(job: Job) -> Iterator[str]:
+    if not job.model.can_generate():
+        return
+    if job.bits is not None and not job.batches:
+        yield "give samples, such as 64 texts, to measure the error and to lower it"
+    if job.optimize == "speed":
+        yield (
+            'for a browser, export with optimize="size": in WebAssembly, weights that stay '
+            "quantised can decode far slower than float32"
+        )
 
 
 @contextmanager

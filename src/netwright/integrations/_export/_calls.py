@@ -28,8 +28,8 @@ def caches(model: PreTrainedModel, output: object) -> dict[str, Cache]:
     name, cache = type(model).__name__, cache_of(output)
     if cache is None:
         raise ExportError(
-            f"{name} returns no key-value cache, so a decoding step cannot be exported. Export it "
-            "with nw.export, which recomputes the whole text for each token."
+            f"{name} returns no key-value cache: its state is recurrent or absent, so a decoding "
+            "step cannot be exported. nw.export writes a graph that reads the whole text each time."
         )
     found = {"": cache}
     if isinstance(cache, EncoderDecoderCache):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import transformers
 from torch import nn
+from transformers.utils import cached_file
 
 from netwright.errors import ExportError
 from netwright.integrations._export._samples import Processor
@@ -14,10 +15,11 @@ _PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "proces
 
 def load(folder: Path) -> tuple[nn.Module, Processor | None]:
     try:
-        model = _adapted(folder) if (folder / "adapter_config.json").exists() else _model(folder)
-        processor = None
-        if any((folder / name).exists() for name in _PROCESSOR_FILES):
-            processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        is_adapter = (folder / "adapter_config.json").exists()
+        model = _adapted(folder) if is_adapter else _model(folder)
+        processor = _processor(folder)
+        if is_adapter and processor is None:  # few people save one beside an adapter
+            processor = _processor(str(model.name_or_path))
     except ExportError:
         raise
     except Exception as error:  # its errors share no other base
@@ -27,6 +29,17 @@ def load(folder: Path) -> tuple[nn.Module, Processor | None]:
             "wrote, or load the model in Python and call nw.integrations.transformers.export."
         ) from error
     return model, processor
+
+
+def _processor(source: Path | str) -> Processor | None:
+    """Load the processor of a folder or of a model on the Hub, if it has one."""
+    if not any(
+        cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+        for name in _PROCESSOR_FILES
+    ):
+        return None
+    found: Processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    return found
 
 
 def _model(folder: Path) -> nn.Module:
