@@ -22,6 +22,7 @@ from benchmarks.harness import interleave, peak_memory, publish
 NAME, BUDGET = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.045
 PROMPT, STEPS = 64, 32
 LEVELS = (1, 4)  # float32 and int8; on a CPU, the other accuracy levels fall back to the first
+OBJECTIVES = ("speed", "size")
 FILE = "onnx/model.onnx"
 
 
@@ -52,15 +53,16 @@ def export(folder: Path, **options: object) -> None:
         AutoModelForCausalLM.from_pretrained(NAME),
         AutoTokenizer.from_pretrained(NAME),
     )
-    start, start_cpu = time.perf_counter(), time.process_time()
+    start = time.process_time()
     print(nw.integrations.transformers.export(model, folder, processor=tokenizer, **options))
-    costs = {"wall": time.perf_counter() - start, "cpu": time.process_time() - start_cpu}
-    (folder / "costs.json").write_text(json.dumps(costs | {"memory": peak_memory()}))
+    costs = {"Export, CPU minutes": (time.process_time() - start) / 60}
+    (folder / "costs.json").write_text(json.dumps(costs | {"Export, GB": peak_memory() / 1e9}))
 
 
 def quantise_with_peer(source: Path, path: Path, bits: int, level: int) -> None:
     from onnxruntime.quantization import matmul_nbits_quantizer as peer
 
+    peer.logger.setLevel("WARNING")  # it logs a line for each node
     model = onnx.load(source)
     weights = {weight.name: weight for weight in model.graph.initializer}
     for node in list(model.graph.node):  # it only takes an output layer that has its own weight
@@ -79,8 +81,9 @@ def quantise_with_peer(source: Path, path: Path, bits: int, level: int) -> None:
 
 
 def prepare(folder: Path) -> dict[str, Path]:
-    within = {"samples": SAMPLES, "max_error": BUDGET, "optimize": "speed"}
-    for name, options in ("float", {}), ("ours", within):
+    within = {"samples": SAMPLES, "max_error": BUDGET}
+    for name in "float", *OBJECTIVES:
+        options = {} if name == "float" else within | {"optimize": name}
         if not (folder / name).exists():
             process = multiprocessing.get_context("spawn").Process(
                 target=export, args=[folder / name], kwargs=options
@@ -93,7 +96,7 @@ def prepare(folder: Path) -> dict[str, Path]:
             files[f"{bits} {level}"] = path = folder / f"peer-{bits}-{level}.onnx"
             if not path.exists():
                 quantise_with_peer(files["float32"], path, bits, level)
-    return files | {"ours": folder / "ours" / FILE}
+    return files | {name: folder / name / FILE for name in OBJECTIVES}
 
 
 class Decoder:
@@ -162,20 +165,20 @@ def measure(folder: Path) -> None:
     for bits in 8, 4:
         level = min(LEVELS, key=lambda level: token[f"{bits} {level}"])
         labels[f"{bits} {level}"] = f"MatMulNBits, {bits} bits, accuracy_level={level}"
-    labels["ours"] = f'netwright, max_error={BUDGET}, optimize="speed"'
+    labels |= {name: f'netwright, max_error={BUDGET}, optimize="{name}"' for name in OBJECTIVES}
     lossy = {name: files[name] for name in list(labels)[1:]}
     errors = divergences(lossy, unseen), divergences(lossy, unlike)
-    costs = json.loads((folder / "ours/costs.json").read_text())
+    costs = {name: json.loads((folder / name / "costs.json").read_text()) for name in OBJECTIVES}
     publish(
         "language_model-1-smollm2",
         title="SmolLM2-135M-Instruct",
-        method=f"""Ours is tuned on {len(SAMPLES)} passages of the Python reference. KL is the mean
-        divergence of the next token from PyTorch's float32 model, in nats, on {len(UNSEEN)} other
-        passages and on the text of the Apache licence. Decoding is {STEPS} tokens after a prompt of
-        {PROMPT}, in a batch of one. All rows share one graph. The peer is ONNX Runtime's quantiser,
-        with asymmetric blocks of 32, a 4-bit lookup table and its faster `accuracy_level`. Our
-        export took {costs["cpu"] / 60:.0f} minutes of processor time, and
-        {costs["memory"] / 1e9:.1f} GB at its peak.""",
+        method=f"""Ours are calibrated on {len(SAMPLES)} passages of the Python reference. KL is the
+        mean divergence of the next token from PyTorch's float32 model, in nats, on {len(UNSEEN)}
+        other passages and on the text of the Apache licence. Decoding is {STEPS} tokens after a
+        prompt of {PROMPT}, in a batch of one. All rows share one graph. The peer is ONNX Runtime's
+        quantiser, with asymmetric blocks of 32, a 4-bit lookup table and its faster
+        `accuracy_level`; it stores the tied table twice. An export's cost is its processor time
+        and its peak memory.""",
         rows=[
             {
                 "File": label,
@@ -185,6 +188,7 @@ def measure(folder: Path) -> None:
                 "Prompt, ms": prompt[name] * 1e3,
                 "Tokens a second": 1 / token[name],
                 "Decoding ×": token["float32"] / token[name],
+                **costs.get(name, {}),
             }
             for name, label in labels.items()
         ],
