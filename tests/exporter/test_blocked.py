@@ -1,5 +1,6 @@
 """Blocked weights for decoding, and the KL budget, on a tiny model with a tied table."""
 
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import netwright as nw
 from netwright.exporter._internal import NextTokenKL, export_graph, kl
 from tests.exporter.models import normal, with_weights
+from tests.web.test_web import run_in_wasm
 
 pytestmark = pytest.mark.usefixtures("no_costs")
 
@@ -69,6 +71,14 @@ def test_a_budget_on_kl_holds_on_unseen_tokens(tmp_path):
     assert 0.001 < divergence(path, texts(8, seed=1)) < 0.0021
     assert report.size < 0.25 * report.original_size
     assert "the opset rose from 18 to 21" in report.notes
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
+def test_a_packed_tied_table_keeps_its_error_in_webassembly(tmp_path):
+    report, [batch] = export(path := tmp_path / "a.onnx", bits=5), texts(1)
+    expected = nw.Net(MODEL).run(batch)["logits"]
+    [[logits]] = run_in_wasm([path], batch)
+    assert kl(expected, np.reshape(logits, expected.shape)).mean() < 1.3 * report.error
 
 
 def test_kl_survives_masked_and_huge_logits():
