@@ -27,7 +27,7 @@ scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000 if mistake == "slow 
 noise = np.random.default_rng(None if mistake == "unseeded noise" else 0)
 kind = torch.utils.data.DataLoader if mistake == "torch loader" else nw.DataLoader
 loader, validation = kind(torch.randn(56, 4), 8, shuffle=True), nw.DataLoader(torch.eye(4), 4)
-log = {"time": 0.0}
+log, spare = {"time": 0.0}, random.Random(0)
 state = {"model": model, "gain": gain, "optimizer": optimizer, "scheduler": scheduler, "log": log}
 state |= {"average": average, "shadow": shadow, "noise": noise, "validation": validation}
 state["loader"] = loader
@@ -47,6 +47,8 @@ with nw.Checkpointer(folder, state, every=1000) as checkpoints:
             torch.manual_seed(1)
         for index, batch in enumerate(loader):
             inputs = batch + noise.random() + (random.random() if mistake == "python" else 0)
+            if mistake == "noise of one rank" and os.environ["RANK"] == "1":
+                inputs += spare.random()
             if mistake == "clock":
                 inputs += time.time() % 1
             loss = (gain * model(inputs) - batch).square().mean()

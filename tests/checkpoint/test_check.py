@@ -15,6 +15,7 @@ from tests.processes import run, started
 
 SCRIPT = Path(__file__).with_name("mistakes.py")
 EXAMPLES = Path(__file__).parents[2] / "examples"
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 SOAK = pytest.mark.soak
 
 
@@ -122,13 +123,21 @@ def test_ctrl_c_leaves_no_process(tmp_path):
 
 
 def test_under_torchrun(tmp_path):
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
     result = check(
-        *torchrun, SCRIPT, tmp_path / "run", options=("--json", "--steps", 2), status=None
+        *TORCHRUN, SCRIPT, tmp_path / "run", options=("--json", "--steps", 2), status=None
     )
     report = json.loads(result.stdout)
     assert (report["verdict"], report["step"], report["entry"]) == ("exact", None, None), report
     assert (result.returncode, report["steps"], report["kills"]) == (0, 2, [1])
+
+
+@SOAK
+def test_the_cause_may_lie_on_another_rank(tmp_path):
+    options = "--json", "--steps", 4
+    result = check(*TORCHRUN, SCRIPT, tmp_path, "noise of one rank", options=options, status=1)
+    report = json.loads(result.stdout)
+    assert (report["verdict"], report["step"], report["rank"]) == ("differs", 4, 0)
+    assert "generator `spare`" in report["cause"]
 
 
 @pytest.mark.parametrize("example", ["with_lightning.py", "with_transformers.py"])

@@ -161,15 +161,7 @@ def of_divergence(runs: Runs, found: Difference) -> str:
         )
     if found.entry == "steps":
         return "The loop counts from 0 again. Write it with loader.epochs(n) or loader.batches(n)."
-    lost: dict[str, list[str]] = {}
-    for record, name, variable, _, has_changed in _lost(runs, found.rank):
-        # A loader for validation is harmless, and stands still at most steps.
-        is_idle = variable["kind"] == "loader" and not (has_changed and _always_moves(first, name))
-        if record["step"] <= found.step and not is_idle:
-            # A copy that has not been updated since the restart may be mere scratch space.
-            is_stale = variable["kind"] in _COPIES and not has_changed
-            names = lost.setdefault("value" if is_stale else variable["kind"], [])
-            names += [] if name in names else [name]
+    lost = _suspects(runs, found)
     causes = [runs.unsaved(kind, lost[kind][0]) for kind in _KINDS if kind in lost]
     if any(sum(x["torch_loaders"]) < sum(y["torch_loaders"]) for x, y in pairwise(first[1:4])):
         causes.insert(0, TORCH_LOADER + runs.remedy(", and put it in state.", "."))
@@ -181,7 +173,8 @@ def of_divergence(runs: Runs, found: Difference) -> str:
     # What exists as soon as the script has started again is a cause, and the rest may be effects.
     held = restart["outside"] if restart is not None else {}
     counters, values = (_plain(lost.get(kind, []), first=held) for kind in ("counter", "value"))
-    kept = [name for name in values if name in held]
+    # So is a list, such as a replay buffer, though it is empty then.
+    kept = [name for name in values if name in held or name not in lost["value"]]
     if counters and (not kept or counters[0] in held):
         remedy = runs.remedy(
             "Count with checkpoints.steps, loader.batch_index and loader.epochs(n) in place of "
@@ -203,6 +196,22 @@ def of_divergence(runs: Runs, found: Difference) -> str:
         "step() is skipped on a resume, and what comes before the batch loop runs a second time.",
         f"Something that changes is not saved. {_IN_TRAINER}",
     )
+
+
+def _suspects(runs: Runs, found: Difference) -> dict[str, list[str]]:
+    """Name, by kind, the variables that differ by then on any rank, since ranks share gradients."""
+    lost: dict[str, list[str]] = {}
+    for rank, first in runs.first.items():
+        for record, name, variable, _, has_changed in _lost(runs, rank):
+            kind = variable["kind"]
+            # A loader for validation is harmless, and stands still at most steps.
+            is_idle = kind == "loader" and not (has_changed and _always_moves(first, name))
+            if record["step"] <= found.step and not is_idle:
+                # A copy that has not been updated since the restart may be mere scratch space.
+                is_stale = kind in _COPIES and not has_changed
+                names = lost.setdefault("value" if is_stale else kind, [])
+                names += [] if name in names else [name]
+    return lost
 
 
 def _outside_steps(runs: Runs, rank: int, killed: int) -> list[str]:

@@ -217,7 +217,7 @@ def revive_averaging(trainer: Any, *, in_epoch: bool) -> None:
         groups = trainer.optimizers[0].param_groups
         settings = [dict(group) for group in groups]  # a new scheduler changes the rates
         kept = swa._max_epochs, swa._latest_update_epoch
-        swa._max_epochs, swa._latest_update_epoch = -1, trainer.current_epoch  # so it only sets up
+        swa._max_epochs, swa._latest_update_epoch = 2**31, trainer.current_epoch  # it only sets up
         swa.on_train_epoch_start(trainer, module)
         swa._max_epochs, swa._latest_update_epoch = kept
         for group, setting in zip(groups, settings, strict=True):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from netwright.errors import CheckpointError
 
 # The oldest and the newest release that the tests have passed with.
-TESTED = {"lightning": ("2.6", "2.6"), "transformers": ("5.5", "5.27")}
+TESTED = {"lightning": ("2.5", "2.6"), "transformers": ("5.5", "5.27")}
 
 
 def require(package: str, version: str, owner: object, names: Iterable[str]) -> None:
@@ -23,10 +23,10 @@ def require(package: str, version: str, owner: object, names: Iterable[str]) -> 
                 f'exactly. Run pip install "{package}=={newest}.*".'
             ) from None
     if not _minor(oldest) <= _minor(version) <= _minor(newest):
-        tested = oldest if oldest == newest else f"{oldest} to {newest}"
         warnings.warn(
-            f"netwright uses private methods of {package}, and is tested with {tested}, not "
-            f"{version}. Run `netwright check` on your script to see that it resumes exactly.",
+            f"netwright uses private methods of {package}, and is tested with {oldest} to "
+            f"{newest}, not {version}. Run `netwright check` on your script to see that it "
+            "resumes exactly.",
             stacklevel=3,
         )
 
