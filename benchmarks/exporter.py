@@ -127,7 +127,8 @@ TABLES = {
         """The voice en_US-ljspeech-medium without noise, calibrated on 32 sentences and measured on
         16 others. The error is the relative L2 distance of magnitude spectrograms.""",
         [DYNAMIC],
-        [for_speed(0.05), {"max_error": 0.05}],
+        [for_speed(0.05)],
+        timed_batches=1,
     ),
     "distilgpt2": Table(
         "distilgpt2",
@@ -136,6 +137,7 @@ TABLES = {
         is the rise in perplexity.""",
         [DYNAMIC],
         [{"max_error": 0.02}],
+        timed_batches=1,
         is_from_module=True,
     ),
     "recommender": Table(
