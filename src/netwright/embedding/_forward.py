@@ -117,7 +117,8 @@ def _are_plain(weights: Sequence[Tensor]) -> bool:
 @kernel
 def _gather_all(threads: int, job: tuple[int, ...], past_cache: bool) -> bool:
     """Copy each token's row, and say whether all ids were in range."""
-    return spread(_gather_share, threads, job[0], (job, past_cache))
+    are_valid: bool = spread(_gather_share, threads, job[0], (job, past_cache))
+    return are_valid
 
 
 @part
@@ -144,7 +145,9 @@ def _pool_all(
 
     Where `has_max` is None, Numba leaves that mode out, and compiles sooner.
     """
-    return spread(_pool_share, threads, job[0] * job[1], (job, sources, past_cache, has_max))
+    args = job, sources, past_cache, has_max
+    are_valid: bool = spread(_pool_share, threads, job[0] * job[1], args)
+    return are_valid
 
 
 @part
