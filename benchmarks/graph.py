@@ -32,9 +32,14 @@ def reroutes(size):
     names, loaded = [f"t{n}" for n in range(0, size, size // EDITS)], {}
 
     def load():
+        """Load the chain for whichever rival runs next."""
+        was_ours = "net" in loaded
         loaded.clear()
-        graph = gs.import_onnx(chain)
-        loaded.update(net=nw.Net(chain), graph=graph, tensors=graph.tensors())
+        if was_ours:
+            graph = gs.import_onnx(chain)
+            loaded.update(graph=graph, tensors=graph.tensors())
+        else:
+            loaded.update(net=nw.Net(chain))
 
     def ours():
         for name in names:
@@ -134,9 +139,9 @@ def publish_memory(folder):
         "graph-2-memory",
         title="Editing a 1.25 GB model",
         method="""Load a model with external data, insert a Relu, cut off the first layer and save
-        to another folder, each in a new process with the same imports. The fair peer loads with
+        to another folder, each in a new process. The fair peer loads with
         `load_external_data=False` and copies the data file, which still holds the layer that was
-        cut off.""",
+        cut off. netwright's figure includes importing onnx-ir and ONNX Runtime.""",
         rows=large(folder),
         packages=PACKAGES,
     )

@@ -15,7 +15,7 @@ from netwright._io.files import EmptyFileError, read_head
 from netwright._onnx.walk import tensor_slots
 from netwright.errors import GraphError, MissingFileError
 
-_CHUNK = 1 << 24
+_CHUNK = 1 << 22
 
 
 class DataFile:
