@@ -181,7 +181,7 @@ class Recipe(NamedTuple):
 
 def table_rows(ids: ir.Value) -> int:
     """Return the length of the shortest table that these values look up, or 0 if there is none."""
-    rows, pending = [], [ids]
+    rows, pending = list[int](), [ids]
     for value in pending:
         for node, position in value.uses():
             kind, table = node.op_type, None
@@ -194,7 +194,7 @@ def table_rows(ids: ir.Value) -> int:
             if table is not None and table.size:
                 rows += table.shape.numpy()[:1]
     if rows and ids.dtype is not None and ids.dtype.is_integer():
-        rows.append(ids.dtype.max)
+        rows.append(int(ids.dtype.max))
     return min(rows, default=0)
 
 

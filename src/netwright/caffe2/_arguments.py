@@ -66,7 +66,8 @@ def _argument(item: ir.Attr) -> Proto:
 def from_python(name: str, value: object) -> ir.Attr:
     items = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     is_list = isinstance(items, list | tuple)
-    items = [v.item() if isinstance(v, np.generic) else v for v in (items if is_list else [items])]
+    listed = items if isinstance(items, list | tuple) else [items]
+    items = [v.item() if isinstance(v, np.generic) else v for v in listed]
     if all(isinstance(item, int) and -(2**63) <= item < 2**63 for item in items):
         field, items = "i", list(map(int, items))
     elif all(isinstance(item, int | float) for item in items):
