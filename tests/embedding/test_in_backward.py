@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+import netwright as nw
 from netwright.embedding import Embedding, EmbeddingBag, SparseAdagrad, SparseAdam, clip_grad_norm_
 from netwright.errors import ArgumentError
 from tests.embedding.reference import make_ids
@@ -183,3 +184,14 @@ def test_an_ordinary_loop_is_not_warned():
         scheduler.step()
     assert [optimizer.state[table.weight]["step"] for table in tables] == [len(steps)] * 2
     assert {type(table.weight) for table in tables} == {torch.nn.Parameter}
+
+
+def test_a_table_is_saved_as_a_parameter_before_the_step(tmp_path):
+    layer = Embedding(3000, 5, sparse=True)
+    optimizer = SparseAdam(layer.parameters(), in_backward=True)
+    layer(IDS).sum().backward()
+    nw.save(layer.weight, tmp_path / "table.safetensors")
+    optimizer.step()
+    loaded = nw.load(tmp_path / "table.safetensors")
+    assert type(loaded) is torch.nn.Parameter
+    assert torch.equal(loaded, layer.weight)

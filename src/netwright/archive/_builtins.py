@@ -26,6 +26,7 @@ def for_class(cls: type) -> Codec | Callable[[object], object]:
     """Return how instances of exactly `cls` are stored. A subclass would lose its type."""
     if cls not in BY_CLASS:
         add_imported_types()
+    cls = vars(cls).get("_netwright_saved_as", cls)  # a class that ours stand in for, for a while
     if cls in BY_CLASS:
         return BY_CLASS[cls]
     if hasattr(cls, "state_dict"):

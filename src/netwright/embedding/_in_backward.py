@@ -112,6 +112,8 @@ class UpdatedParameter(nn.Parameter):
     Their reading it is the only sign that the table needed them.
     """
 
+    _netwright_saved_as = nn.Parameter
+
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
         gradient = super().grad
