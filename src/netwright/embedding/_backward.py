@@ -106,7 +106,7 @@ def _do(
             _copy(source, batch, values, pitch, copy)
         values, pitch = copy, width
     if count < 0 or not task.shares:
-        return count >= 0
+        return bool(count >= 0)
 
     if updates is not None:
         update = unpack(Update, updates, task.number)

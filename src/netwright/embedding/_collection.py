@@ -81,7 +81,7 @@ class EmbeddingBagCollection(nn.ModuleDict):
             _in_order(tables, "per_sample_weights", per_sample_weights),
         )
         if not torch.compiler.is_compiling():
-            bags = [*tables.values()]
+            bags: list[Any] = [*tables.values()]
             if all(map(_is_ours, bags)):
                 weights = [bag._parameters["weight"] for bag in bags]
                 out = pool_together(_labels(*tables), bags, weights, *given)

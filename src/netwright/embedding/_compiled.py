@@ -25,7 +25,7 @@ class CompiledLookup(torch.autograd.Function):
         return torch.embedding(weight, ids)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         table, ids = ctx.table, ctx.saved_tensors[0].reshape(-1).long()
         values, scales = gradient.reshape(ids.shape[0], table.width), scales_of(table, ids, None)
         return summed_differentiably(table, values, ids, None, scales), None, None

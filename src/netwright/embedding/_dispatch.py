@@ -95,7 +95,7 @@ def look_up(layer: Layer, weight: Tensor, ids: Tensor) -> Tensor | None:
         return out
     _renormalise(layer, table, weight, ids)
     if is_compiling:
-        out = CompiledLookup.apply(weight, ids, table)
+        out = CompiledLookup.apply(weight, ids, table)  # type: ignore[no-untyped-call]
     else:
         out = apply_lookup(weight, ids, table, layer.sparse and may_defer(layer.training))
     return out

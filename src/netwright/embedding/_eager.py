@@ -16,11 +16,10 @@ def eager(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     """Like `torch.compiler.disable`, whose wrapper takes as long as a small kernel."""
     disabled: Callable[_Args, _Result] = torch.compiler.disable(function)
 
-    @functools.wraps(function)
     def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
         if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None:
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 
     skip_code(call.__code__)
-    return call
+    return functools.wraps(function)(call)

@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ def defer(node: Node, tables: Sequence[Tensor], terms: Terms, places: list[int])
             continue
         try:
             # If not, the pass is for other inputs, and autograd would drop this gradient.
-            if torch._C._will_engine_execute_node(accumulators[place][0]):
+            if torch._C._will_engine_execute_node(cast(Node, accumulators[place][0])):
                 offers[owner][place] = table
         except RuntimeError:  # `torch.autograd.grad` wants the gradient, and no step
             others.append(place)
@@ -114,7 +114,7 @@ class UpdatedParameter(nn.Parameter):
 
     _netwright_saved_as = nn.Parameter
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         gradient = super().grad
         reader = sys._getframe(1).f_globals.get("__name__")
@@ -131,7 +131,7 @@ class UpdatedParameter(nn.Parameter):
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
-        Tensor.grad.__set__(self, gradient)  # type: ignore[attr-defined]
+        Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
 
 
 _TOO_LATE = {

@@ -1,6 +1,6 @@
 """The autograd nodes of our layers. A call makes one, however many tables it looks up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any
@@ -42,7 +42,7 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     @eager
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         table, ids = ctx.table, ctx.saved_tensors[0].long()
         values = gradient if gradient.dim() == 2 else gradient.reshape(ids.numel(), table.width)
         rows, scales = [ids.contiguous()], [scales_of(table, ids, None)]
@@ -68,7 +68,7 @@ class BagLookup(torch.autograd.Function):
 
     @staticmethod
     @eager
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved, tables, count = ctx.saved_tensors, ctx.tables, len(ctx.weights)
         ids, offsets = saved[:count], saved[count : 2 * count]
         factors, winners = saved[2 * count : 3 * count], saved[3 * count : 4 * count]
@@ -84,8 +84,8 @@ class BagLookup(torch.autograd.Function):
 
 
 # `Function.apply` only adds what function transforms need, and those never get here.
-apply_lookup = super(torch.autograd.Function, Lookup).apply  # type: ignore[misc]
-apply_bag_lookup = super(torch.autograd.Function, BagLookup).apply  # type: ignore[misc]
+apply_lookup: Callable[..., Tensor] = super(torch.autograd.Function, Lookup).apply
+apply_bag_lookup: Callable[..., Tensor] = super(torch.autograd.Function, BagLookup).apply
 
 
 def terms_of(

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _profiler_enabled
 from torch.optim import Optimizer
 from torch.optim._functional import sparse_adam
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -63,16 +64,14 @@ class _Fused(Optimizer):
             self = cast(Optimizer, args[0])
             own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
             hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-            return (wrapped if hooks or torch.autograd._profiler_enabled() else func)(
-                *args, **kwargs
-            )
+            return (wrapped if hooks or _profiler_enabled() else func)(*args, **kwargs)
 
         return eager(step)
 
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         # As for `step`, PyTorch's own is mostly the profiler's bookkeeping.
-        if not set_to_none or torch.autograd._profiler_enabled():
+        if not set_to_none or _profiler_enabled():
             super().zero_grad(set_to_none)
             return
         for group in self.param_groups:
@@ -121,7 +120,8 @@ class _Fused(Optimizer):
         if sums and len(dtypes) == 1 and len(tables) == len(steps):
             traffic = (MOVES[steps[0][3]] + 1) * values[0].itemsize * sum(elements)
             work = b"".join(map(self._packed, steps)), sums, len(steps), TAGS[dtypes.pop()]
-            update_all(*threads_and_tasks(traffic, thread_count()), *work)
+            threads, tasks = threads_and_tasks(traffic, thread_count())
+            update_all(threads, tasks, *work)
             _note_changes(steps)
         elif len(steps) > 1:
             for step, gradient in zip(steps, gradients, strict=True):

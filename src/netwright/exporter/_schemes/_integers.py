@@ -169,7 +169,7 @@ def quantised_rows(
 
 
 def finite(array: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(array, nan=0.0, posinf=0.0, neginf=0.0)
+    return np.asarray(np.nan_to_num(array, nan=0.0, posinf=0.0, neginf=0.0))
 
 
 def fixed_array(value: ir.Value | None) -> np.ndarray | None:
