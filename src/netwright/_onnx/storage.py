@@ -106,7 +106,7 @@ def write(model: ir.Model, path: StrPath) -> None:
     data_name = None
     if any(isinstance(t, StoredTensor) for t in tensors) or not fits_one_file(model):
         records = _write_data([t for t in tensors if _goes_outside(t)], path)
-        data_name = next((record.location for record in records.values()), None)
+        data_name = next((str(record.location) for record in records.values()), None)
         proto = serde.to_proto(model, lambda t: records.get(id(t)) or in_memory(t))
     else:
         proto = serde.to_proto(model)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
 from netwright._onnx import arguments
 from netwright._onnx.walk import name_of
@@ -23,7 +22,7 @@ _OF_IMAGES |= {"NCHW2NHWC", "NHWC2NCHW", "Int8Conv", "Int8ConvRelu", "Int8MaxPoo
 
 
 def declared(
-    model: ir.Model, batches: Sequence[Mapping[str, ArrayLike]], shapes: Mapping[str, Sequence[int]]
+    model: ir.Model, batches: Sequence[Mapping[str, object]], shapes: Mapping[str, Sequence[int]]
 ) -> Declared:
     """Describe each input by the batches, else by `shapes`, else by what reads it.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
@@ -50,6 +50,7 @@ class Call:
 
 Result = ir.Value | Quantised
 Lower = Callable[..., Result | Sequence[Result | None]]
+_Lower = TypeVar("_Lower", bound=Lower)
 # An argument's kind: int, float or str; list for integers; object for any; or the values allowed.
 Kind = type | tuple[object, ...]
 _KIND_NAMES = {int: "an integer", float: "a float", str: "a string", list: "a list of integers"}
@@ -94,10 +95,10 @@ OPERATORS: dict[str, Operator] = {}
 
 def lowers(
     types: str, inputs: int | tuple[int, int] = 1, /, *required: str, **arguments: Kind
-) -> Callable[[Lower], Lower]:
+) -> Callable[[_Lower], _Lower]:
     low, high = (inputs, inputs) if isinstance(inputs, int) else inputs
 
-    def register(lower: Lower) -> Lower:
+    def register(lower: _Lower) -> _Lower:
         for name in types.split():
             OPERATORS[name] = Operator(lower, range(low, high + 1), arguments, required)
         return lower

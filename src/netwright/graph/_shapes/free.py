@@ -25,7 +25,6 @@ from netwright._onnx.walk import (
     copy_model,
     is_random,
     name_of,
-    nested_graphs,
 )
 from netwright.errors import GraphError
 from netwright.graph._shapes.sizes import Pair
@@ -139,7 +138,7 @@ def _attempt(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
 
 
 def _holds(node: ir.Node, inner: ir.Node) -> bool:
-    return node is inner or any(inner.graph in nested_graphs(body) for body in bodies(node))
+    return node is inner or any(inner in body.all_nodes() for body in bodies(node))
 
 
 def _declare(
