@@ -208,7 +208,8 @@ def fill_tensor(own: torch.Tensor, saved: torch.Tensor) -> bool:
 
 def is_generator(value: object) -> bool:
     """Recognise a random number generator that has a state to store."""
-    return _is_generator_type(type(value))
+    kind: type = type(value)
+    return _is_generator_type(kind)
 
 
 @functools.lru_cache(maxsize=1024)  # each attribute of each module is asked at every save

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import lightning.pytorch as pl
@@ -34,7 +35,7 @@ def checkpoint_of(probe: Probe) -> str:
 
 
 def redirect(trainer: pl.Trainer, probe: Probe) -> None:
-    trainer._default_root_dir = probe.directory
+    trainer._default_root_dir = probe.directory  # type: ignore[attr-defined]
     for number, callback in enumerate(trainer.checkpoint_callbacks):
         if hasattr(callback, "dirpath"):
             callback.dirpath = os.path.join(probe.directory, str(number))
@@ -42,7 +43,7 @@ def redirect(trainer: pl.Trainer, probe: Probe) -> None:
 
 def install() -> None:
     """Step in before `fit` looks for its checkpoint, which is earlier than any callback's hook."""
-    original = pl.Trainer._fit_impl
+    original: Callable[..., None] = pl.Trainer._fit_impl
 
     @functools.wraps(original)
     def fit(trainer: pl.Trainer, *arguments: object) -> None:
@@ -53,6 +54,6 @@ def install() -> None:
         redirect(trainer, probe)
         trainer.loggers = [_Logger(probe.directory)] if trainer.loggers else []
         path = checkpoint_of(probe) if os.path.exists(checkpoint_of(probe)) else None
-        original(trainer, *arguments[:4], path, *arguments[5:])  # type: ignore[arg-type]
+        original(trainer, *arguments[:4], path, *arguments[5:])
 
     pl.Trainer._fit_impl = fit  # type: ignore[method-assign,assignment]

@@ -31,7 +31,7 @@ _PRIVATE = (
 
 
 def check_version(trainer: pl.Trainer) -> None:
-    _versions.require("lightning", pl.__version__, trainer, _PRIVATE)
+    _versions.require("lightning", pl.__version__, trainer, _PRIVATE)  # type: ignore[attr-defined]
 
 
 def wrap(stack: ExitStack, owner: object, name: str, around: Callable[..., object]) -> None:

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from unittest.mock import patch
 
 import lightning.pytorch as pl
@@ -72,7 +72,7 @@ class ArchiveIO(CheckpointIO):
         checkpoint: dict[str, Any] = load(path, device=device)
         self._resumed_from = path
         if isinstance(checkpoint, dict) and _CONFIGS in checkpoint:
-            return _with_configs(checkpoint)
+            checkpoint = _with_configs(checkpoint)
         return checkpoint
 
     def remove_checkpoint(self, path: StrPath) -> None:
@@ -95,8 +95,7 @@ def load_from_checkpoint(cls: type[Module], path: StrPath, **kwargs: Any) -> Mod
     >>> model = nw.integrations.lightning.load_from_checkpoint(BoringModel, "last.ckpt")
     """
     with patch.object(saving, "pl_load", ArchiveIO().load_checkpoint):
-        module: Module = cls.load_from_checkpoint(locate(path), **kwargs)
-    return module
+        return cast(Module, cls.load_from_checkpoint(locate(path), **kwargs))
 
 
 def _with_plain_configs(checkpoint: dict[str, Any]) -> object:
@@ -130,13 +129,13 @@ def _without_attributes(value: object) -> object:
 def _with_configs(checkpoint: dict[str, Any]) -> Any:
     about = checkpoint.pop(_CONFIGS)
     for kind, keys in reversed(about["places"]):  # the innermost first
-        value = dict(walk(checkpoint)).get(keys)
+        value: Any = dict(walk(checkpoint)).get(keys)
         if kind == "omegaconf":
             from omegaconf import OmegaConf
 
-            config: Any = substitute(checkpoint, {id(value): OmegaConf.create(value)})  # type: ignore[call-overload]
+            config: Any = substitute(checkpoint, {id(value): OmegaConf.create(value)})
         else:
-            config = substitute(checkpoint, {id(value): AttributeDict(value)})  # type: ignore[arg-type]
+            config = substitute(checkpoint, {id(value): AttributeDict(value)})
         checkpoint = config
     for key in about["typed"]:
         checkpoint[key] = type(checkpoint[key.replace("hparams_type", "hyper_parameters")])

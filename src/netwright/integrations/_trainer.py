@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -133,7 +133,7 @@ class Trainer(transformers.Trainer):
             self.add_callback(self._epochs)
             stack.callback(self.remove_callback, self._epochs)
             self._callbacks = _trainer_state.Callbacks(self)
-            result = super().train(self._folder and str(self._folder), *args, **kwargs)
+            result = super().train(str(self._folder) if self._folder else None, *args, **kwargs)
             if self._probe is not None:
                 self._probe.finish(self.state.global_step)
             if self._group.any(self._termination.requested)[0]:
@@ -191,7 +191,7 @@ class Trainer(transformers.Trainer):
             )
         for callback in self.callback_handler.callbacks:  # the stock method expects each's entry
             if isinstance(callback, transformers.trainer_callback.ExportableState):
-                self.state.stateful_callbacks.setdefault(type(callback).__name__, {})
+                self._exported().setdefault(type(callback).__name__, {})
         if saved.get("stopped_by") == self._callbacks.settings():
             log.info("%s stopped early. Change or remove that callback to go on", self._folder)
             return epochs, 0
@@ -210,11 +210,15 @@ class Trainer(transformers.Trainer):
         self._epoch_began = self.state.global_step - taken
         return epoch, taken * self.args.gradient_accumulation_steps
 
+    def _exported(self) -> dict[str, object]:
+        """Return the callbacks' states in trainer_state.json. Their annotation says a list."""
+        return cast("dict[str, object]", self.state.stateful_callbacks)
+
     def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
-        prepared = super()._prepare_for_training(*args, **kwargs)
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._run = _trainer_state.run_state(self, self._loader, self._callbacks)
         if self._archive:
-            source, exported = str(self._folder), self.state.stateful_callbacks or {}
+            source, exported = str(self._folder), self._exported() or {}
             saved = _trainer_state.read(source, self._archive, exported, self._group.rank)
             self._archive, self._epochs.restore = {}, lambda: self._restore(saved)
         self._is_first_epoch = True
@@ -337,7 +341,7 @@ class Trainer(transformers.Trainer):
     def _gather(self) -> dict[str, object]:
         self._note_early_stop()
         self._saved_rng = capture_rng()
-        in_step = self._epochs.is_open and self.model.training
+        in_step = self._epochs.is_open and cast(torch.nn.Module, self.model).training
         states = self._group.own(lambda: self._run.capture(skip=["model"], in_step=in_step))
         return self._run.gather(states, self._group, everywhere=self.args.save_on_each_node) | {
             "version": _trainer_state.VERSION,

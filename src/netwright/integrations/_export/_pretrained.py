@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 from torch import nn
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from netwright.errors import ExportError
 from netwright.integrations._export._samples import Processor

@@ -81,9 +81,9 @@ def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor]) -> Decod
             for new in (length - _OLD, _NEW)
         )
 
-    lengths = range(_OLD + _NEW, _calls.longest(model, _LONGEST) + 1)
-    first = bisect_left(lengths, True, key=is_untraced)
-    return Decoder(graph, lengths[first] if first < len(lengths) else None)
+    totals = range(_OLD + _NEW, _calls.longest(model, _LONGEST) + 1)
+    first = bisect_left(totals, True, key=is_untraced)
+    return Decoder(graph, totals[first] if first < len(totals) else None)
 
 
 def empty_cache(graph: ir.Model, batch_size: int, length: int = 0) -> Feeds:
