@@ -13,7 +13,7 @@ from torch import Tensor
 class Guards:
     def __init__(self, axes: Mapping[str, Mapping[int, str]]) -> None:
         self._axes = axes
-        self._symbols: dict[str, torch.SymInt] = {}
+        self._traced: Mapping[str, object] = {}
 
     def sizes(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
         """Return the size of each named axis. Call this first, in the function that is traced."""
@@ -22,14 +22,16 @@ class Guards:
             for number, label in axes.items():
                 size = inputs[name].shape[number]
                 torch._check(size == sizes.setdefault(label, size))
-        self._symbols = {label: s for label, s in sizes.items() if isinstance(s, torch.SymInt)}
+        self._traced = sizes
         return sizes
 
     def hold(self, **sizes: int) -> bool:
         """Say whether the model runs the traced code at these sizes. Others stay as traced."""
-        nodes = {label: symbol.node for label, symbol in self._symbols.items()}
+        nodes = {label: s.node for label, s in self._traced.items() if isinstance(s, torch.SymInt)}
+        if not nodes:  # torch fell back to its strict tracer, which hides the symbols
+            return True
         values = {node.expr: sizes.get(label, node.hint) for label, node in nodes.items()}
-        shapes = nodes["batch_size"].shape_env
+        shapes = next(iter(nodes.values())).shape_env
         # A bound on one size is kept as its range, and any other condition as an expression.
         if any(size not in shapes.bound_sympy(symbol) for symbol, size in values.items()):
             return False
