@@ -3,9 +3,9 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
 from netwright import caffe2
 from netwright.caffe2 import _internal as caffe2_internal
@@ -14,7 +14,7 @@ from netwright.graph import Net
 
 def lowered(
     net: Net,
-    batches: Sequence[Mapping[str, ArrayLike]],
+    batches: Sequence[Mapping[str, Any]],
     shapes: Mapping[str, Sequence[int]],
     opset: int | None,
 ) -> tuple[ir.Model, int]:
