@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from netwright._extras import needs_extra as _needs_extra
 from netwright.errors import NetwrightError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Checkpointer",
