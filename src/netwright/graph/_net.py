@@ -39,9 +39,9 @@ class Net:
     keyword, so `op.Unsqueeze(x, axes=[1])` is right in every opset.
 
     >>> import onnx
-    >>> net = nw.Net(onnx.parser.parse_model(
-    ...     '<ir_version: 8, opset_import: ["": 17]> g (float[1, 2] x) => (float[1, 2] y)'
-    ...     '{ y = Neg(x) }'))
+    >>> header = '<ir_version: 8, opset_import: ["": 17]>'
+    >>> graph = "g (float[1, 2] x) => (float[1, 2] y) { y = Neg(x) }"
+    >>> net = nw.Net(onnx.parser.parse_model(header + graph))
     >>> net.reroute("y", lambda op, y: op.Relu(y))
     1
     >>> net.set_shape("x", ["N", 2])

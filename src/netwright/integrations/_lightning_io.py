@@ -90,8 +90,8 @@ def load_from_checkpoint(cls: type[Module], path: StrPath, **kwargs: Any) -> Mod
     another device.
 
     >>> from lightning.pytorch.demos import BoringModel
-    >>> nw.save({"state_dict": BoringModel().state_dict(), "pytorch-lightning_version": "2.6.0"},
-    ...         "last.ckpt")
+    >>> weights = BoringModel().state_dict()
+    >>> nw.save({"state_dict": weights, "pytorch-lightning_version": "2.6.0"}, "last.ckpt")
     >>> model = nw.integrations.lightning.load_from_checkpoint(BoringModel, "last.ckpt")
     """
     with patch.object(saving, "pl_load", ArchiveIO().load_checkpoint):
