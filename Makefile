@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The release that the tests and the published figures are made with.
 TORCH := torch==2.13.0
+# Python compiles the modules that are imported, which are few of those that pip installs.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: example test soak bench
 
@@ -25,5 +27,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile $(TORCH) --editable ".[$*]"
 	touch $@

@@ -1,7 +1,7 @@
 """Fine-tune SmolLM2 with LoRA, export it within a budget, and chat through ONNX Runtime alone.
 
 Kill it while it trains and run it again: it resumes where it was. It needs peft, and about
-a quarter of an hour of processor time, most of it for the export.
+ten minutes of processor time, most of it for the export.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Settings and fixtures that every test shares."""
 
+import gc
 import os
 
 import pytest
@@ -11,6 +12,7 @@ from tests.processes import run
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of them compiles the source anew
+gc.set_threshold(100_000)  # a full collection walks all of torch and Transformers
 
 settings.register_profile(
     "seeded",
