@@ -27,5 +27,26 @@ for sparse, in_backward in (False, False), (True, False), (True, True):
         first = theirs.detach().clone()
         dist.broadcast(first, 0)
         assert torch.equal(ours, first), (sparse, in_backward)
+
+
+def take_over(flags, bucket):
+    """Stand where the all-reduce does, and leave a mark that any later hand would undo."""
+    flags.append(bucket.buffer().is_coalesced())
+    done = torch.futures.Future()
+    done.set_result(bucket.buffer()._coalesced_(False))
+    return done
+
+
+# A gradient is finished before DDP's threads get it, and is not touched while they have it.
+tables, flags = nw.EmbeddingBagCollection(SHAPES, sparse=True), []
+tables(ids).sum().backward()
+assert all(table.grad.is_coalesced() for table in tables.parameters())
+tables.zero_grad()
+replica = DistributedDataParallel(tables)
+replica.register_comm_hook(flags, take_over)
+replica(ids).sum().backward()
+assert flags == [True, True]
+assert not any(table.grad.is_coalesced() for table in tables.parameters())
+assert not any(table._post_accumulate_grad_hooks for table in tables.parameters())
 print("equal", flush=True)
 dist.destroy_process_group()

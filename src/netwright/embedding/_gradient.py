@@ -8,6 +8,7 @@ from itertools import repeat
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -124,8 +125,18 @@ def packed_if_coalesced(
 
 
 def keep_coalesced(weights: Sequence[Tensor]) -> None:
-    """Set the flag again when this pass ends: autograd drops it as it fills `.grad`."""
-    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_mark, weights))
+    """Set the flag again in this pass: autograd drops it as it fills `.grad`.
+
+    One call at the end is quickest. But by then DDP's threads may be rewriting the gradients, so
+    in a process group each is marked by a hook, which runs before DDP's.
+    """
+    at_end = torch.autograd.Variable._execution_engine.queue_callback
+    if dist.is_available() and dist.is_initialized():
+        for weight in weights:
+            if weight.is_leaf:
+                at_end(weight.register_post_accumulate_grad_hook(lambda w: _mark([w])).remove)
+    else:
+        at_end(functools.partial(_mark, weights))
 
 
 @eager
