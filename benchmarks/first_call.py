@@ -67,6 +67,7 @@ def main(seconds: float = 80) -> None:
             for warm in differing:
                 found = forked(lambda: train(Path(name, "killed"), 2), warm=warm)
                 differing[warm] += found != expected
+    gc.unfreeze()  # or Triton's bindings report all their objects as leaked
     if "Intel" not in str(_environment.describe()["processor"]):
         print(
             f"Of {trials} resumes, {differing[False]} differ cold and {differing[True]} warmed up."

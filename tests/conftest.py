@@ -34,6 +34,10 @@ def _frozen_heap():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report all their objects as leaked
+
+
 @pytest.fixture
 def cli():
     """Run the real command: `cli("inspect", path)` gives a CompletedProcess with text output.
