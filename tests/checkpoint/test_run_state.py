@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, SequentialLR, StepLR
 
 import netwright as nw
-from netwright.checkpoint import _rng
+from netwright._state import _rng
 from netwright.errors import ArchiveError, CheckpointError
 from tests.compare import assert_same
 

@@ -13,16 +13,17 @@ from typing import Self
 from netwright._io.files import StrPath
 from netwright._io.kinds import step_name, step_of
 from netwright._io.storage import locate, split
-from netwright.checkpoint import _contents, _entries, _restart
-from netwright.checkpoint._advice import Advisor
-from netwright.checkpoint._directory import Directory, absolute, named_file
-from netwright.checkpoint._group import Group
-from netwright.checkpoint._probe import Probe
-from netwright.checkpoint._retention import Retention
-from netwright.checkpoint._run_state import RunState
+from netwright._state import _entries
+from netwright._state._run_state import RunState
+from netwright.check._probe import Probe
+from netwright.checkpoint import _contents, _restart
+from netwright.checkpoint._omissions import Advisor
 from netwright.checkpoint._signals import Termination
-from netwright.checkpoint._writer import Writer
 from netwright.errors import ArgumentError, CheckpointError
+from netwright.parallel._group import Group
+from netwright.store._directory import Directory, absolute, named_file
+from netwright.store._retention import Retention
+from netwright.store._writer import Writer
 
 
 class Checkpointer:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
 import torch
 
+from netwright._state._entries import RESERVED, is_reserved
+from netwright._state._run_state import GRADIENTS, About, RunState, Saved, States
 from netwright._wording import suggestion
 from netwright.archive._internal import Archive, Options, Sharded, Snapshot, shard_name
-from netwright.checkpoint._entries import RESERVED, is_reserved
-from netwright.checkpoint._group import Group
-from netwright.checkpoint._run_state import GRADIENTS, About, RunState, Saved, States
 from netwright.errors import ArgumentError, CheckpointError, NetwrightError
+from netwright.parallel._group import Group
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -51,7 +51,7 @@ def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) 
         states = state.capture(in_step=in_step)
         if not ("torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()):
             return states  # there can be no DTensor, and looking for one takes time
-        from netwright.checkpoint._shards import set_apart
+        from netwright._state._shards import set_apart
 
         return {name: set_apart(value, name, tensors) for name, value in states.items()}
 
@@ -59,7 +59,7 @@ def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) 
     cast("States", whole[RESERVED]).update(run)
     parts = {}
     if tensors:
-        from netwright.checkpoint._shards import deal
+        from netwright._state._shards import deal
 
         parts["shard"] = Snapshot(deal(tensors, shard_name(group.rank, token), group))
     parts |= group.own(lambda: {} if group.rank else {"archive": Snapshot(whole)})
@@ -93,7 +93,7 @@ def read(
 
         saved = Saved.read(path, get, group.rank, skip=reset)
     if archive.is_sharded:
-        from netwright.checkpoint._shards import fill
+        from netwright._state._shards import fill
 
         for name, value in saved.states.items():
             try:

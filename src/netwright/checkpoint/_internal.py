@@ -1,15 +1,15 @@
 """The private names that other packages may use."""
 
-from netwright.checkpoint._advice import TORCH_LOADER
-from netwright.checkpoint._check import Report, check
-from netwright.checkpoint._group import Group
-from netwright.checkpoint._probe import Probe
-from netwright.checkpoint._rng import RngState
-from netwright.checkpoint._rng import capture as capture_rng
-from netwright.checkpoint._rng import restore as restore_rng
-from netwright.checkpoint._run_state import GRADIENTS, RunState, Saved
+from netwright._state._rng import RngState
+from netwright._state._rng import capture as capture_rng
+from netwright._state._rng import restore as restore_rng
+from netwright._state._run_state import GRADIENTS, RunState, Saved
+from netwright._state._tree import is_stateful, substitute, walk
+from netwright.check._check import Report, check
+from netwright.check._probe import Probe
+from netwright.checkpoint._omissions import TORCH_LOADER
 from netwright.checkpoint._signals import Termination
-from netwright.checkpoint._tree import is_stateful, substitute, walk
+from netwright.parallel._group import Group
 
 __all__ = [
     "GRADIENTS",

@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Collection
 from functools import partial
 
+from netwright._state._run_state import RunState, Saved
 from netwright.archive._internal import is_run, retried, search
 from netwright.checkpoint import _contents
 from netwright.checkpoint._contents import Run
-from netwright.checkpoint._directory import Directory
-from netwright.checkpoint._group import Group
-from netwright.checkpoint._run_state import RunState, Saved
 from netwright.errors import CheckpointError, MissingFileError
+from netwright.parallel._group import Group
+from netwright.store._directory import Directory
 
 _log = logging.getLogger("netwright")
 

@@ -3,6 +3,6 @@
 from netwright._extras import needs_extra
 
 with needs_extra("exporting a Transformers folder"):
-    from netwright.integrations._export import export_folder
+    from netwright.exporter._capture._transformers import export_folder
 
 __all__ = ["export_folder"]

@@ -1,0 +1,240 @@
+"""Fingerprints of a run's state, and of what its script holds besides, for `netwright check`.
+
+Taking them draws no random number and changes nothing. Equal bits give equal fingerprints in any
+process. The state is hashed whole; of a tensor outside it, only a sample is.
+"""
+
+import functools
+import inspect
+import itertools
+import sys
+import sysconfig
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType, ModuleType, NoneType
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from netwright._state import _modules, _optimizers, _rng, _tree
+from netwright._state._entries import dotted
+from netwright._state._run_state import ATTRIBUTES, GRADIENTS, LAYOUT, RunState
+from netwright.archive._internal import Snapshot
+from netwright.check._records import GENERATOR, Fingerprints, Variable
+
+_SCALARS = NoneType, bool, int, float, str
+_SAMPLED = 4096  # elements of a tensor outside the state
+_LONGEST_LIST = 64  # whose plain values are listed one by one
+_DEEPEST, _WIDEST, _MOST_VARIABLES = 4, 32, 2000
+
+
+def of_state(state: RunState, skip: Collection[str]) -> Fingerprints:
+    states = state.capture(skip=skip)
+    del states[LAYOUT]
+    found: Fingerprints = {}
+    for name, value in states.items():
+        for key, leaf in _leaves(name, value):
+            for prefix in GRADIENTS, ATTRIBUTES:  # their keys name the entry already
+                key = key.removeprefix(f"{prefix}.")
+            if key not in (GRADIENTS, ATTRIBUTES):
+                found[key] = _fingerprint(leaf)
+    frozen = (name for name, t in state.holdings().distinct().items() if not t.requires_grad)
+    return found | {f"{name}.requires_grad": "False" for name in frozen}
+
+
+def of_rng() -> Fingerprints:
+    return {name: _hash(repr(value).encode()) for name, value in _rng.capture().items()}
+
+
+def _leaves(name: str, root: object) -> Iterator[tuple[str, object]]:
+    stack: list[tuple[str, object, tuple[int, ...]]] = [(name, root, ())]
+    while stack:
+        name, value, above = stack.pop()
+        items = [*_tree.children(value)]
+        if id(value) in above:
+            yield name, "a cycle"
+        elif len(items) > _LONGEST_LIST and all(isinstance(v, _SCALARS) for _, v in items):
+            yield name, repr(items)
+        elif items:
+            stack += [(dotted(name, (k,)), v, (*above, id(value))) for k, v in reversed(items)]
+        else:
+            yield name, value
+
+
+def _fingerprint(value: object, *, sampled: bool = False) -> str:
+    if isinstance(value, _SCALARS):
+        text = repr(value)
+        return text if len(text) <= 40 else _hash(text.encode())
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "OT":
+        array = value.flat[:: value.size // _SAMPLED + 1] if sampled else value
+        return _hash(array.tobytes(), value.shape, value.dtype)
+    if not isinstance(value, torch.Tensor):
+        mark = GENERATOR if _tree.is_generator(value) else "#"
+        return f"{mark}{Snapshot(_tree.storable(value)).digest():x}"
+    if nn.parameter.is_lazy(value) or value.is_meta:
+        return "empty"
+    tensor = getattr(value, "_local_tensor", value).detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        return _hash((_fingerprint(tensor.indices()) + _fingerprint(tensor.values())).encode())
+    if type(tensor) is not torch.Tensor or tensor.is_quantized or tensor.layout != torch.strided:
+        return f"#{Snapshot(tensor).digest():x}"
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    flat = flat[:: len(flat) // _SAMPLED + 1] if sampled else flat
+    packed = torch.empty(len(flat), dtype=flat.dtype, device="cpu").copy_(flat)
+    return _hash(packed.view(torch.uint8).numpy().data, tensor.shape, tensor.dtype)
+
+
+def _hash(data: bytes | memoryview, *facts: object) -> str:
+    return f"#{xxhash.xxh3_64_intdigest(data) ^ xxhash.xxh3_64_intdigest(repr(facts).encode()):x}"
+
+
+def of_variables(state: RunState, others: Mapping[str, object]) -> dict[str, Variable]:
+    """Describe the variables of the script's own code on the call stack, and what they hold."""
+    search = _Search(state)
+    queue = deque((name, value, 0) for name, value in _variables())
+    queue += [(name, value, 0) for name, value in others.items()]
+    queue += [(name, module, 1) for name, module in search.held.modules.items()]
+    found: dict[str, Variable] = {}
+    seen: dict[int, object] = {}
+    while queue and len(seen) < _MOST_VARIABLES:
+        name, value, depth = queue.popleft()
+        if not isinstance(value, _SCALARS):
+            if id(value) in seen or isinstance(value, type | ModuleType | FunctionType):
+                continue
+            seen[id(value)] = value
+        # These are other people's objects, and whatever goes wrong in them is no concern here.
+        with suppress(Exception):
+            if (variable := search.describe(name, value)) is not None:
+                found.setdefault(name, variable)
+            elif depth < _DEEPEST:
+                queue += [(dotted(name, (k,)), v, depth + 1) for k, v in search.inside(value)]
+    return found
+
+
+def _variables() -> Iterator[tuple[str, object]]:
+    frame = inspect.currentframe()
+    scopes = []
+    while frame is not None:
+        if _is_users(frame.f_code.co_filename):
+            scopes += [frame.f_locals, frame.f_globals]
+        frame = frame.f_back
+    for scope in {id(scope): scope for scope in scopes}.values():
+        yield from ((n, value) for n, value in list(scope.items()) if not n.startswith("__"))
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    path = Path(file)
+    libraries = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (
+        is_installed or file.startswith("<frozen") or any(map(path.is_relative_to, libraries))
+    )
+
+
+def _is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ == "__main__" or (file is not None and _is_users(file))
+
+
+class _Search:
+    """Tells what kind of state a variable is, unless the run's state covers it."""
+
+    def __init__(self, state: RunState) -> None:
+        self.held = held = state.holdings()
+        parts = [part for parts in held.parts.values() for part in parts.values()]
+        self._covered = set(map(id, [*parts, *held.modules.values(), *held.optimizers.values()]))
+        weights = [t for t in parts if isinstance(t, torch.Tensor)]
+        weights += [t for m in held.modules.values() for t in m.parameters(recurse=False)]
+        weights += [t for m in held.modules.values() for t in m.buffers(recurse=False)]
+        self._memory = set(map(_address, weights))
+        self._updated = set(map(id, held.tensors.values()))
+        self._shapes = Counter(t.shape for t in held.distinct().values() if _is_trained(t))
+
+    def describe(self, name: str, value: object) -> Variable | None:
+        if id(value) in self._covered or id(_optimizers.inner(value)) in self._covered:
+            return None
+        if isinstance(value, bool | int | float):
+            return _variable("counter" if type(value) is int else "value", value, value, name)
+        if isinstance(value, _tree.GENERATORS):
+            return _variable("generator", value, value, name)
+        if isinstance(value, nn.Module):
+            named = itertools.chain(value.named_parameters(), value.named_buffers())
+            own = {_modules.plain(k): t for k, t in named if _address(t) not in self._memory}
+            return _variable("module", value, own, name) if own else None
+        content = value.state_dict() if _tree.is_stateful(value) else value
+        if isinstance(value, LRScheduler):  # one that is made anew at the right epoch is as good
+            public = {k: v for k, v in value.state_dict().items() if not k.startswith("_")}
+            return _variable("scheduler", value, public, name)
+        if isinstance(value, torch.optim.Optimizer):
+            return _variable("optimizer", value, content, name)
+        if isinstance(value, torch.utils.data.DataLoader):
+            return _variable("loader", value, content, name) if content is not value else None
+        if isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad:
+            is_updated = id(value) in self._updated and _address(value) not in self._memory
+            return _variable("parameter", value, value, name) if is_updated else None
+        if self._is_like_weights(content):
+            return _variable("weights", value, content, name)
+        if content is not value and content:
+            return _variable("stateful", value, content, name)
+        if isinstance(value, torch.Tensor | np.ndarray) and _address(value) not in self._memory:
+            return _variable("value", value, value, name)
+        return None
+
+    def inside(self, value: object) -> list[tuple[object, object]]:
+        if _is_users_class(type(value)) and hasattr(value, "__dict__"):
+            if id(vars(value)) in self._covered:
+                return self.inside(vars(value))
+            return [item for item in vars(value).items() if item[0] not in _OF_EVERY_MODULE]
+        if isinstance(value, torch.utils.data.DataLoader):
+            return [("dataset", value.dataset)]
+        if id(value) in self._covered and not isinstance(value, dict):
+            return []
+        items = itertools.islice(_tree.children(value), _WIDEST)
+        is_covered = id(value) in self._covered
+        return [(k, v) for k, v in items if not (is_covered and isinstance(v, _SCALARS))]
+
+    def _is_like_weights(self, content: object) -> bool:
+        """Say whether something holds tensors in the shapes of a model's weights."""
+        if isinstance(content, dict | list | tuple) and len(content) > _MOST_VARIABLES:
+            return False
+        nodes = itertools.islice(_tree.walk(content), _MOST_VARIABLES)
+        tensors = [node for _, node in nodes if isinstance(node, torch.Tensor)]
+        if any(_address(tensor) in self._memory for tensor in tensors):
+            return False
+        shapes = Counter(t.shape for t in tensors if t.is_floating_point() and t.is_leaf)
+        common = shapes & self._shapes
+        is_all = bool(common) and common.keys() == self._shapes.keys()
+        return is_all or (len(common) > 1 and 2 * _size(common) > _size(shapes))
+
+
+def _size(shapes: Counter[torch.Size]) -> int:
+    return sum(shape.numel() for shape in shapes.elements())
+
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+
+
+def _is_trained(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and not nn.parameter.is_lazy(tensor)
+
+
+def _address(value: object) -> int:
+    if type(value) in (torch.Tensor, nn.Parameter):
+        assert isinstance(value, torch.Tensor)
+        return (value.layout is torch.strided and value.data_ptr()) or id(value)
+    return id(value)
+
+
+def _variable(kind: str, value: object, content: object, name: str) -> Variable:
+    values: Fingerprints = {}
+    for key, leaf in _leaves(name, content):
+        with suppress(Exception):  # an archive cannot hold it
+            values[key] = _fingerprint(leaf, sampled=True)
+    return {"kind": kind, "type": type(value).__name__, "values": values}

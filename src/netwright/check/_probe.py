@@ -1,0 +1,187 @@
+"""The side of `netwright check` that runs inside the user's script.
+
+It sends the run to a scratch directory, records a fingerprint of the state at every step, and
+halts the script where the command's plan says. Outside that command, `Probe.attach` gives None.
+"""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import ClassVar, NoReturn
+
+import psutil
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from netwright._state._entries import dotted
+from netwright._state._run_state import RunState
+from netwright.check import _fingerprints
+from netwright.check._records import (
+    ABSENT,
+    GLOBAL_RNG,
+    PLAN,
+    Fingerprints,
+    Plan,
+    Record,
+    differing,
+)
+from netwright.checkpoint import _omissions as _advice
+from netwright.parallel._group import Group
+
+# Without --steps: a few steps, more while they are cheap, and more still to pass an epoch's end.
+_FEWEST_STEPS, _MOST_STEPS, _STEPS_AFTER_EPOCH = 20, 200, 6
+_SECONDS, _SECONDS_FOR_EPOCH = 2, 8
+
+
+class Probe:
+    """Watches one run of the script. Of several, the first to take a step is checked."""
+
+    _attached: ClassVar[int] = 0
+    _checked: ClassVar["Probe | None"] = None
+
+    def __init__(self, plan: Plan, directory: object) -> None:
+        self._plan, self._real_directory = plan, str(directory)
+        self.directory = os.path.join(plan["checkpoints"], str(Probe._attached))
+        if plan["log"] is not None and not Probe._attached:
+            logger = logging.getLogger("netwright")
+            logger.setLevel(logging.INFO)
+            logger.addHandler(logging.FileHandler(plan["log"], encoding="utf-8"))
+        Probe._attached += 1
+
+    @staticmethod
+    def is_active() -> bool:
+        return PLAN in os.environ
+
+    @classmethod
+    def attach(cls, directory: object) -> "Probe | None":
+        """Return a probe for the run in `directory`, if `netwright check` started this process."""
+        return cls(json.loads(os.environ[PLAN]), directory) if cls.is_active() else None
+
+    def start(
+        self,
+        state: RunState,
+        group: Group,
+        steps: int,
+        others: Mapping[str, object] | None = None,
+        *,
+        skip: Collection[str] = (),
+        advice: Sequence[str] = (),
+    ) -> None:
+        """Note the restored or fresh state.
+
+        Args:
+            state: The run's.
+            group: Its ranks.
+            steps: How many it has taken.
+            others: A trainer's objects, to search like the script's variables.
+            skip: Entries that may differ between equal runs.
+            advice: The warnings that the run began with.
+        """
+        self._skip = skip
+        self._state, self._group, self._others = state, group, others or {}
+        self._first, self._updated = steps, False
+        self._epoch: int | None = None
+        self._epoch_ended: int | None = None
+        self._began: float | None = None
+        self._epoch_name: str | None = None
+        self._between: Fingerprints = {}
+        about = Record(in_trainer=others is not None, advice=[*advice])
+        self._opening = self._record("start", steps, None) | about
+        for name, parts in state.holdings().parts.items():
+            for keys, part in parts.items():
+                if isinstance(part, DataLoader) and hasattr(part, "_before_batch"):
+                    part._before_batch = partial(self._before_batch, dotted(name, keys), part)
+        register_optimizer_step_post_hook(lambda *_: setattr(self, "_updated", True))
+        self._write({"event": "opened", "step": steps})
+
+    def step(self, steps: int, save: Callable[[], None], epoch: int | None = None) -> None:
+        """Record a step. If the plan ends here, `save` if it says so, and never return."""
+        if not self._claim():
+            return
+        self._write(record := self._record("step", steps, epoch))
+        if self._epoch not in (None, record["epoch"]) and self._epoch_ended is None:
+            self._epoch_ended = steps
+        self._updated, self._epoch = False, record["epoch"]
+        if self._group.any(self._is_far_enough(steps))[0]:
+            if self._plan["saves"]:
+                save()
+            self._halt(steps)
+
+    def finish(self, steps: int) -> None:
+        """Record the end of the run, and halt before the script ships anything."""
+        if Probe._checked is self or (steps == self._plan["resumes_at"] and self._claim()):
+            self._write(self._record("end", steps, None))
+            self._halt(steps)
+
+    def _claim(self) -> bool:
+        if Probe._checked is None:
+            Probe._checked, self._began = self, time.monotonic()
+            self._write(self._opening)
+        return Probe._checked is self
+
+    def _is_far_enough(self, steps: int) -> bool:
+        if self._plan["stop_at"] is not None:
+            return steps >= self._plan["stop_at"]
+        taken, seconds = steps - self._first, time.monotonic() - (self._began or 0)
+        if self._plan["steps"] is not None:
+            return taken >= self._plan["steps"]
+        has_passed = self._epoch_ended and steps >= self._epoch_ended + _STEPS_AFTER_EPOCH
+        limit = _SECONDS if has_passed or self._epoch is None else _SECONDS_FOR_EPOCH
+        return taken >= _MOST_STEPS or (taken >= _FEWEST_STEPS and seconds > limit)
+
+    def _record(self, event: str, steps: int, epoch: int | None) -> Record:
+        state = _fingerprints.of_state(self._state, self._skip)
+        is_early = steps <= self._first + 3  # finding them takes a pass over all objects
+        iterators = _advice.unsaved_iterators(self._state) if is_early else []
+        if event == "step" and epoch is None:
+            self._epoch_name = self._epoch_name or _name_of_epoch(state)
+            epoch = int(text) if (text := state.get(self._epoch_name, "")).isdigit() else None
+        record: Record = {
+            "event": event,
+            "step": steps,
+            "epoch": epoch,
+            "accumulating": not self._updated,
+            "directory": self._real_directory,
+            "state": state,
+            "rng": _fingerprints.of_rng(),
+            "outside": _fingerprints.of_variables(self._state, self._others),
+            "torch_loaders": [iterator._num_yielded for iterator in iterators],
+            "between": self._between,
+        }
+        self._watched, self._between = record if steps in self._plan["watched"] else None, {}
+        return record
+
+    def _before_batch(self, name: str, loader: object) -> None:
+        """Note what has changed since the last step, or since the restore, outside any step."""
+        if self._watched is None or getattr(loader, "batch_index", -1) < 0:  # a validation begins
+            return
+        last, self._watched = self._watched, None
+        for prefix, before, now in (
+            ("", last["state"], _fingerprints.of_state(self._state, self._skip)),
+            (GLOBAL_RNG, last["rng"], _fingerprints.of_rng()),
+        ):
+            changed = (key for key in differing(before, now) if not key.startswith(f"{name}."))
+            self._between |= {prefix + key: now.get(key, ABSENT) for key in changed}
+
+    def _write(self, record: Record) -> None:
+        file = Path(self._plan["records"], f"{self._group.rank}-of-{self._group.size}.jsonl")
+        with file.open("a", encoding="utf-8") as lines:
+            lines.write(json.dumps(record) + "\n")
+
+    def _halt(self, steps: int) -> NoReturn:
+        """Wait for the command's SIGKILL. Exiting would let the script, or torchrun, clean up."""
+        self._write({"event": "halt", "step": steps})
+        while psutil.pid_exists(self._plan["command"]):
+            time.sleep(0.2)
+        os._exit(1)
+
+
+def _name_of_epoch(state: Fingerprints) -> str:
+    """Find the count of epochs. Of several loaders, the one for training is amid an epoch."""
+    owners = [name.removesuffix(".epoch") for name in state if name.endswith(".epoch")]
+    owners.sort(key=lambda owner: state.get(f"{owner}.position", "0") == "0")
+    return f"{owners[0]}.epoch" if owners else ""

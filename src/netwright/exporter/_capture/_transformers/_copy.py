@@ -1,0 +1,132 @@
+"""Copies of the user's model to trace and to compare with. The model itself is never changed.
+
+A copy is float32, on the CPU and in eval mode. It shares each weight that is all that already.
+"""
+
+import copy
+import sys
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from netwright.errors import ArgumentError, ExportError
+from netwright.exporter._capture._transformers import _attention
+
+
+def reference(model: nn.Module) -> PreTrainedModel:
+    """Return what the files have to match: the model's own code, with its adapters unmerged."""
+    base = _base(model)
+    if getattr(base, "is_quantized", False):
+        raise ExportError(
+            "the model's weights are quantised already, in a form that only its own kernels read. "
+            "Load it without a quantization_config, add any adapter, and export that."
+        )
+    if any(weight.is_meta or isinstance(weight, DTensor) for weight in base.parameters()):
+        raise ExportError(
+            "some of the model's weights are offloaded, sharded or not loaded. Save it, and export "
+            "the folder, or the model that from_pretrained loads from it without a device_map."
+        )
+    twin = _float_copy(base)
+    for layer in twin.modules():
+        # Accelerate wraps forward for autocast and for devices, and keeps the original beside it.
+        if vars(layer).keys() & {"_original_forward", "_old_forward"}:
+            vars(layer).pop("forward", None)
+    twin.disable_input_require_grads()
+    _attention.use(twin, traced=False)
+    twin.eval()
+    return twin
+
+
+def traceable(model: PreTrainedModel, notes: list[str]) -> PreTrainedModel:
+    """Return a copy of the reference whose graph is short, with adapters merged."""
+    twin = _float_copy(model)
+    if "peft" in sys.modules:
+        _merge_adapters(twin)
+    _attention.use(twin, traced=True)
+    if any(hasattr(layer, "num_experts") for layer in twin.modules()):
+        twin.set_experts_implementation("batched_mm")  # the others loop over what the values say
+    for layer in twin.modules():
+        if type(layer) is Conv1D:
+            layer.__class__ = _Projection
+        if "dynamic" in str(vars(layer).get("rope_type")):
+            _fix_frequencies(layer)
+            notes.append(
+                f"dynamic RoPE scaling is left out, so beyond {layer.original_max_seq_len} tokens "
+                "the file differs from the model"
+            )
+    return twin
+
+
+def _base(model: nn.Module) -> PreTrainedModel:
+    if isinstance(model, PreTrainedModel):
+        return model
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _base(model.module)
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        return _base(model._orig_mod)
+    if "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel):
+        if (adapter := model.active_peft_config).is_prompt_learning:
+            raise ExportError(
+                f"a {type(adapter).__name__} adds virtual tokens, which cannot be merged into the "
+                "weights. Fine-tune with an adapter that can, such as LoRA."
+            )
+        return _base(model.get_base_model())
+    raise ArgumentError(
+        f"model is a {type(model).__name__}, not a model of Transformers or peft. Load one with "
+        "from_pretrained, or export any other module with nw.export."
+    )
+
+
+def _float_copy(model: PreTrainedModel) -> PreTrainedModel:
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
+
+    memo: dict[int, object] = {id(b): moved(b).clone() for b in model.buffers()}
+    memo |= {id(p): nn.Parameter(moved(p), requires_grad=False) for p in model.parameters()}
+    return copy.deepcopy(model, memo)
+
+
+def _merge_adapters(parent: nn.Module) -> None:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    for name, child in list(parent.named_children()):
+        if not isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            _merge_adapters(child)
+            continue
+        for layer in child.modules():  # merging writes in place, and a tied weight has two readers
+            for key, weight in list(layer.named_parameters(recurse=False)):
+                setattr(layer, key, nn.Parameter(weight.clone(), requires_grad=False))
+        try:
+            if hasattr(child, "unload_and_optionally_merge_module"):
+                plain = child.unload_and_optionally_merge_module(
+                    merge=not child.disable_adapters, safe_merge=False, adapter_names=None
+                )
+            else:
+                if not (child.disable_adapters or child.merged):
+                    child.merge()
+                plain = child.get_base_layer()
+        except NotImplementedError as error:
+            raise ExportError(
+                f"the adapter on {name!r} cannot be merged into its weights: {error} "
+                "Fine-tune with one that can, such as plain LoRA."
+            ) from error
+        setattr(parent, name, plain)
+
+
+def _fix_frequencies(rotary: nn.Module) -> None:
+    """Dynamic scaling branches on the positions, but only acts past the trained length."""
+    kind = vars(rotary)["rope_type"]
+    vars(rotary)["rope_type"] = (
+        dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"
+    )
+
+
+class _Projection(Conv1D):
+    """GPT-2's linear layer as one MatMul, where its own code flattens the batch for a Gemm."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weight + self.bias

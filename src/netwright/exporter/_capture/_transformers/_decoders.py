@@ -1,0 +1,58 @@
+"""Export a language model that has only a decoder, as one graph with a key-value cache."""
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from netwright.errors import ArgumentError
+from netwright.exporter import Report
+from netwright.exporter._capture._transformers import _calls, _copy, _folder
+from netwright.exporter._capture._transformers._check import Check, Text, step_feeds
+from netwright.exporter._capture._transformers._job import Job
+from netwright.exporter._capture._transformers._step import Feeds, decoder_graph, empty_cache
+from netwright.exporter._internal import NextTokenKL
+
+_TIMED_CONTEXT = 64  # tokens in the cache of the step whose time counts
+
+
+def export_decoder(job: Job) -> Report:
+    longest = max((batch["input_ids"].shape[1] for batch in job.batches), default=0)
+    if (limit := _calls.longest(job.model, longest)) < longest:
+        raise ArgumentError(
+            f"a sample has {longest:,} tokens, but the model has {limit:,} positions. Truncate it."
+        )
+    if job.model.config.get_text_config() is not job.model.config:
+        job.notes.append("only the language model was exported: the file takes no image or sound")
+    check = Check(job.model, {})
+    job.progress("tracing the decoder", 0, 1)
+    graph, branches_at = decoder_graph(_copy.traceable(job.model, job.notes), {})
+    check.add_branch(job.model, branches_at, job.notes)
+    job.model.to("meta")  # the search needs the room, and only the config is read from here on
+    empty = partial(empty_cache, graph)
+    if not job.is_exact:  # refuse a wrong graph before the long search
+        check.run(job.session(graph), None, empty, is_exact=True)
+
+    # Rows are taken apart, since padding would skew the statistics that the quantiser collects.
+    rows = (
+        ids[mask != 0].unsqueeze(0)
+        for batch in job.batches
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        if mask.any()
+    )
+    texts = (Text(ids, ids.new_ones(ids.shape), [], {}) for ids in rows)
+    batches = [step_feeds(text, 0, text.ids.shape[1], None) | empty(1) for text in texts]
+    timed = _later_step(graph, _calls.longest(job.model, _TIMED_CONTEXT) - 1)
+    report = job.write(graph, _folder.MODEL, batches, NextTokenKL(), job.max_error, timed)
+    job.progress("checking cached steps", 0, 1)
+    check.run(job.session(_folder.MODEL), None, empty, is_exact=job.is_exact)
+    return report
+
+
+def _later_step(graph: ir.Model, past: int) -> Feeds:
+    return {
+        "input_ids": np.zeros((1, 1), np.int64),
+        "attention_mask": np.ones((1, past + 1), np.int64),
+        "position_ids": np.full((1, 1), past, np.int64),
+        **empty_cache(graph, 1, past),
+    }

@@ -1,5 +1,0 @@
-"""Export of Transformers' models, as folders that ONNX Runtime and transformers.js run."""
-
-from netwright.integrations._export._api import export, export_folder
-
-__all__ = ["export", "export_folder"]

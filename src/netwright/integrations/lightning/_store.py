@@ -1,0 +1,175 @@
+"""A run's state inside a Lightning checkpoint, under the key "netwright"."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, StochasticWeightAveraging
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from netwright.checkpoint._internal import GRADIENTS, Group, RngState, RunState, Saved
+from netwright.errors import CheckpointError
+from netwright.integrations.lightning._state import Builds, Loaders, Logged, Stored
+
+KEY, _VERSION = "netwright", 2
+_STORED_BY_LIGHTNING = "model", "optimizers", "trainer"
+
+
+@dataclass
+class Place:
+    """Where in Lightning's loop a checkpoint was taken, and so what is left to do."""
+
+    in_batch: bool  # in the hooks that end one
+    in_validation: bool  # likewise
+    in_epoch: bool
+    in_epoch_end: bool
+    ran_out: bool  # the loader had no more batches
+    batches: int  # in that epoch
+    ended: bool  # the hooks that end training had run
+    stopped: bool  # early, and for good
+    reloaded: float  # the epoch in which the training loaders were built
+    accumulation: int | None  # batches to a step, if a hook has changed that
+    shared: list[int]  # the loaders whose state fits any number of ranks
+
+
+class Store:
+    """The run's state for one call of `fit`."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer: Any = trainer
+        self.loaders, self.builds, self.logged = Loaders(trainer), Builds(trainer), Logged(trainer)
+        self._optimizers: list[object] = []
+        self._accumulation = trainer.accumulate_grad_batches
+        self._state: RunState | None = None
+
+    @property
+    def state(self) -> RunState:
+        """The state, which is first asked for once there are optimizers."""
+        self._optimizers[:] = self._trainer.optimizers
+        self._state = self._state or RunState(
+            {
+                "model": self._trainer.lightning_module,
+                "optimizers": self._optimizers,
+                "trainer": Stored(self._trainer),
+                "loaders": self.loaders,
+                "builds": self.builds,
+                "logged": self.logged,
+            }
+        )
+        return self._state
+
+    def gather(
+        self, group: Group, rng: RngState | None, *, ended: bool, stopped: bool
+    ) -> dict[str, object]:
+        trainer = self._trainer
+        with self._training_modes():
+            states = group.own(lambda: self.state.capture(skip=_STORED_BY_LIGHTNING))
+        if self._are_gradients_spent():
+            groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+            spent = {id(parameter.grad) for group in groups for parameter in group["params"]}
+            kept: Any = states[GRADIENTS]
+            states[GRADIENTS] = {name: grad for name, grad in kept.items() if id(grad) not in spent}
+        accumulation = trainer.accumulate_grad_batches
+        return {
+            "version": _VERSION,
+            "run": self.state.gather(states, group, rng=rng),
+            "in_validation": trainer.validating,
+            "ended": ended,
+            "stopped_by": self._callbacks() if stopped else None,
+            "reloaded": trainer.fit_loop._last_train_dl_reload_epoch,
+            "accumulation": None if accumulation == self._accumulation else accumulation,
+            "shared": [n for n, x in self.loaders.ours.items() if not x._state_is_per_rank],
+        }
+
+    def _callbacks(self) -> list[str]:
+        """Name the callbacks that might stop a run: Lightning's for patience, and the user's."""
+        return [
+            callback.state_key
+            for callback in self._trainer.callbacks
+            if isinstance(callback, EarlyStopping)
+            or not (
+                isinstance(callback, Checkpoint) or callback.__module__.startswith("lightning.")
+            )
+        ]
+
+    @contextmanager
+    def _training_modes(self) -> Iterator[None]:
+        modules = [*self._trainer.lightning_module.modules()] if self._trainer.validating else []
+        modes = [module.training for module in modules]
+        if modules:
+            loop = self._trainer.fit_loop.epoch_loop.val_loop
+            loop._module_mode.restore(self._trainer.lightning_module)
+        try:
+            yield
+        finally:
+            for module, mode in zip(modules, modes, strict=True):
+                module.training = mode
+
+    def _are_gradients_spent(self) -> bool:
+        """Say whether Lightning will drop the optimizer's gradients before anything reads them."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        return (
+            module.automatic_optimization
+            and not trainer.fit_loop._should_accumulate()
+            and not is_overridden("optimizer_zero_grad", module)
+            and not any(isinstance(c, StochasticWeightAveraging) for c in trainer.callbacks)
+        )
+
+    def read(self, checkpoint: dict[str, Any], rank: int) -> tuple[Saved, Place]:
+        """Return this rank's state, and round the checkpoint's counters up to a clean point."""
+        ours, source = checkpoint[KEY], str(self._trainer.ckpt_path)
+        if ours["version"] > _VERSION:
+            raise CheckpointError(f"{source} is from a later netwright. Upgrade it.")
+        if ours["version"] > 1:
+            saved = Saved.read(source, ours["run"].__getitem__, rank)
+        else:
+            saved = self._read_version_1(source, ours["ranks"], rank)
+        loop = checkpoint["loops"]["fit_loop"]
+        loop["state_dict"].pop("combined_loader", None)  # rank 0's, and loaded only at times
+        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+        in_batch, in_epoch_end = _round_up(batches), _round_up(epochs)
+        if batches["total"]["ready"] > batches["total"]["completed"]:  # it runs again
+            batches["is_last_batch"] = False
+        for counts in batches["total"], batches["current"]:
+            counts["ready"] = counts["started"] = counts["completed"]
+        place = Place(
+            in_batch=in_batch,
+            in_validation=ours["in_validation"],
+            in_epoch=epochs["total"]["started"] > epochs["total"]["processed"],
+            in_epoch_end=in_epoch_end,
+            ran_out=batches["is_last_batch"],
+            batches=batches["current"]["ready"],
+            ended=ours.get("ended", False),
+            stopped=ours.get("stopped_by") == self._callbacks() or self._lost_patience(checkpoint),
+            reloaded=ours["reloaded"],
+            accumulation=ours.get("accumulation"),
+            shared=ours["shared"],
+        )
+        if not place.in_epoch:
+            batches["current"] = dict.fromkeys(batches["current"], 0)
+            batches["is_last_batch"] = False
+        return saved, place
+
+    def _lost_patience(self, checkpoint: dict[str, Any]) -> bool:
+        stoppers = [c for c in self._trainer.callbacks if isinstance(c, EarlyStopping)]
+        states = [checkpoint["callbacks"].get(stopper.state_key, {}) for stopper in stoppers]
+        return any(state.get("stopping_reason") or state.get("stopped_epoch") for state in states)
+
+    def _read_version_1(self, source: str, ranks: list[Any], rank: int) -> Saved:
+        own = ranks[rank % len(ranks)]
+        states = {
+            "loaders": (own if len(ranks) == self._trainer.world_size else ranks[0])["loaders"],
+            "logged": {"latest": own["metrics"]},
+            GRADIENTS: {f"model.{name}.grad": grad for name, grad in own["gradients"].items()},
+        }
+        return Saved.of(source, states, own["generators"], len(ranks))
+
+
+def _round_up(progress: dict[str, Any]) -> bool:
+    """Count what was processed as completed, and say whether it was not."""
+    was_open = bool(progress["total"]["completed"] < progress["total"]["processed"])
+    for counts in progress["total"], progress["current"]:
+        counts["completed"] = counts["processed"]
+    return was_open
