@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import netwright as nw
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 
 CPU = torch.device("cpu")
 WRAPPERS = {

@@ -22,7 +22,7 @@ from netwright._state._tree import Keys, Stateful
 from netwright._warmup import warm_up
 from netwright.archive._internal import Snapshot
 from netwright.errors import CheckpointError
-from netwright.parallel._group import Group, world_size
+from netwright.parallel._internal import Group, world_size
 
 VERSION = 2
 GRADIENTS, ATTRIBUTES = f"{RESERVED}.gradients", f"{RESERVED}.attributes"

@@ -22,7 +22,7 @@ from netwright._state._entries import dotted
 from netwright._state._tree import Keys, substitute, walk
 from netwright.archive._internal import Piece, Sharded, Shards
 from netwright.errors import CheckpointError
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 
 
 def set_apart(state: object, name: str, tensors: dict[str, tuple[DTensor, Sharded]]) -> object:

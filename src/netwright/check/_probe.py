@@ -30,7 +30,7 @@ from netwright.check._records import (
     differing,
 )
 from netwright.checkpoint import _omissions as _advice
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 
 # Without --steps: a few steps, more while they are cheap, and more still to pass an epoch's end.
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_AFTER_EPOCH = 20, 200, 6

@@ -20,7 +20,7 @@ from netwright.checkpoint import _contents, _restart
 from netwright.checkpoint._omissions import Advisor
 from netwright.checkpoint._signals import Termination
 from netwright.errors import ArgumentError, CheckpointError
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 from netwright.store._directory import Directory, absolute, named_file
 from netwright.store._retention import Retention
 from netwright.store._writer import Writer

@@ -13,7 +13,7 @@ from netwright._state._run_state import GRADIENTS, About, RunState, Saved, State
 from netwright._wording import suggestion
 from netwright.archive._internal import Archive, Options, Sharded, Snapshot, shard_name
 from netwright.errors import ArgumentError, CheckpointError, NetwrightError
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -9,7 +9,7 @@ from netwright.check._check import Report, check
 from netwright.check._probe import Probe
 from netwright.checkpoint._omissions import TORCH_LOADER
 from netwright.checkpoint._signals import Termination
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 
 __all__ = [
     "GRADIENTS",

@@ -14,7 +14,7 @@ from netwright.archive._internal import is_run, retried, search
 from netwright.checkpoint import _contents
 from netwright.checkpoint._contents import Run
 from netwright.errors import CheckpointError, MissingFileError
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 from netwright.store._directory import Directory
 
 _log = logging.getLogger("netwright")

@@ -1,26 +1,16 @@
-"""The ranks of a run, as far as checkpoints need them. A lone process is a group of one."""
+"""Decisions that the ranks of a run take together. A lone process is a group of one."""
 
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from netwright._private.torch import timeout_of
 from netwright.errors import CheckpointError, NetwrightError
+from netwright.parallel._shares import rank, world_size
 
 T = TypeVar("T")
-
-
-def _timeout() -> timedelta | None:
-    """Return the timeout that the run gave `init_process_group`, which a new group ignores."""
-    world = dist.distributed_c10d._get_default_group()
-    options = (getattr(world._get_backend(d), "options", None) for d in world._device_types)
-    return max((option._timeout for option in options if option is not None), default=None)
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 class Group:
@@ -28,10 +18,11 @@ class Group:
 
     def __init__(self) -> None:
         self.size = world_size()
-        self.rank = dist.get_rank() if self.size > 1 else 0
+        self.rank = rank()
         self.handle: dist.ProcessGroup | None = None
         if self.size > 1:
-            self.handle = dist.new_group(backend="gloo", timeout=_timeout())
+            assert dist.group.WORLD is not None
+            self.handle = dist.new_group(backend="gloo", timeout=timeout_of(dist.group.WORLD))
 
     def any(self, *flags: bool) -> list[bool]:
         """Say for each flag whether some rank has it set."""

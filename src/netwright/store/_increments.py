@@ -24,7 +24,7 @@ from netwright.archive._internal import (
     make_standalone,
 )
 from netwright.errors import MissingFileError
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 from netwright.store._chains import Plan, plan
 from netwright.store._directory import Directory
 

@@ -15,7 +15,7 @@ from netwright._state import _finite
 from netwright._state._entries import Holdings
 from netwright.archive._internal import NON_FINITE, Staging, base_of, header_of, shard_name
 from netwright.checkpoint._contents import Contents
-from netwright.parallel._group import Group
+from netwright.parallel._internal import Group
 from netwright.store._directory import Directory
 from netwright.store._increments import UNREADABLE, Headers, Increment, Part
 from netwright.store._retention import Retention, Stored, newest_finite
