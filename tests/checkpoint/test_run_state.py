@@ -18,8 +18,8 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau, SequentialLR, StepLR
 
 import netwright as nw
-from netwright._state import _rng
 from netwright.errors import ArchiveError, CheckpointError
+from netwright.parallel import _rng
 from tests.compare import assert_same
 
 PROGRAMS = []

@@ -16,12 +16,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from netwright._state import _attributes, _environment, _modules, _optimizers, _rng, _tree
+from netwright._state import _attributes, _environment, _modules, _optimizers, _tree
 from netwright._state._entries import RESERVED, Entry, Holdings, checked, dotted
 from netwright._state._tree import Keys, Stateful
 from netwright._warmup import warm_up
 from netwright.archive._internal import Snapshot
 from netwright.errors import CheckpointError
+from netwright.parallel import _rng
 from netwright.parallel._internal import Group, world_size
 
 VERSION = 2

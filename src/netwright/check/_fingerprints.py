@@ -21,11 +21,12 @@ import xxhash
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from netwright._state import _modules, _optimizers, _rng, _tree
+from netwright._state import _modules, _optimizers, _tree
 from netwright._state._entries import dotted
 from netwright._state._run_state import ATTRIBUTES, GRADIENTS, LAYOUT, RunState
 from netwright.archive._internal import Snapshot
 from netwright.check._records import GENERATOR, Fingerprints, Variable
+from netwright.parallel import _rng
 
 _SCALARS = NoneType, bool, int, float, str
 _SAMPLED = 4096  # elements of a tensor outside the state

@@ -1,8 +1,5 @@
 """The private names that other packages may use."""
 
-from netwright._state._rng import RngState
-from netwright._state._rng import capture as capture_rng
-from netwright._state._rng import restore as restore_rng
 from netwright._state._run_state import GRADIENTS, RunState, Saved
 from netwright._state._tree import is_stateful, substitute, walk
 from netwright.check._check import Report, check
@@ -10,6 +7,9 @@ from netwright.check._probe import Probe
 from netwright.checkpoint._omissions import TORCH_LOADER
 from netwright.checkpoint._signals import Termination
 from netwright.parallel._internal import Group
+from netwright.parallel._rng import RngState
+from netwright.parallel._rng import capture as capture_rng
+from netwright.parallel._rng import restore as restore_rng
 
 __all__ = [
     "GRADIENTS",

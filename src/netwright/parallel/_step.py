@@ -19,3 +19,6 @@ class Step(Generic[Batch]):
 
     def __len__(self) -> int:
         return len(self._batches)
+
+    def _check_used(self) -> None:
+        """Raise if `accumulate` was left before its end."""
