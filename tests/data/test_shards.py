@@ -44,7 +44,7 @@ class InlineWorkers:
 
 @pytest.fixture
 def inline_workers():
-    with mock.patch("netwright.data._loader.Workers", InlineWorkers):
+    with mock.patch("netwright.data._loader._loader.Workers", InlineWorkers):
         yield
 
 

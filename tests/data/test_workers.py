@@ -43,7 +43,7 @@ def test_the_programs_own_handler_for_sigusr1_stays():
 
 def test_a_loader_in_a_reference_cycle_stops_its_workers_in_order(monkeypatch):
     others = set(multiprocessing.active_children())
-    monkeypatch.setattr("netwright.data._workers._GRACE_SECONDS", 600)
+    monkeypatch.setattr("netwright.data._loader._workers._GRACE_SECONDS", 600)
     monkeypatch.setattr(multiprocessing.Process, "terminate", multiprocessing.Process.kill)
     loader = nw.DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
     loader.owner = loader

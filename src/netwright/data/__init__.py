@@ -6,10 +6,10 @@ The samplers need only NumPy. `DataLoader` and `Shards` need torch, and load on 
 from typing import TYPE_CHECKING
 
 from netwright._extras import needs_extra as _needs_extra
-from netwright.data._mixture import MixtureSampler
-from netwright.data._samplers import RandomSampler, SequentialSampler, StreamSampler
-from netwright.data._token_batches import TokenBatchSampler
-from netwright.data._weighted import WeightedSampler
+from netwright.data._samplers._mixture import MixtureSampler
+from netwright.data._samplers._sampler import RandomSampler, SequentialSampler, StreamSampler
+from netwright.data._samplers._token_batches import TokenBatchSampler
+from netwright.data._samplers._weighted import WeightedSampler
 
 __all__ = [
     "DataLoader",
@@ -23,18 +23,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from netwright.data._loader import DataLoader
-    from netwright.data._shards import Shards
+    from netwright.data._loader._loader import DataLoader
+    from netwright.data._streams._shards import Shards
 else:
 
     def __getattr__(name: str) -> object:
         if name == "DataLoader":
             with _needs_extra("netwright.DataLoader"):
-                from netwright.data._loader import DataLoader
+                from netwright.data._loader._loader import DataLoader
             return DataLoader
         if name == "Shards":
             with _needs_extra("netwright.data.Shards"):
-                from netwright.data._shards import Shards
+                from netwright.data._streams._shards import Shards
             return Shards
         raise AttributeError(f"module 'netwright.data' has no attribute {name!r}")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from netwright.data._cursor import States
 from netwright.data._dataset_state import DatasetState
 from netwright.data._digest import digest
-from netwright.data._fetch import Fetcher, Reply
+from netwright.data._loader._fetchers import Fetcher, Reply
 
 
 class Job(NamedTuple):

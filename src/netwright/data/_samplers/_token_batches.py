@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from netwright.data._checks import valid_seed, whole_number, whole_numbers
 from netwright.data._order import Indices, derive_keys, permute, permute_each, random_bits
-from netwright.data._samplers import BLOCK, ONE_RANK, Sampler
+from netwright.data._samplers._sampler import BLOCK, ONE_RANK, Sampler
 from netwright.errors import ArgumentError
 
 

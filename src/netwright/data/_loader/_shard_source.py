@@ -6,13 +6,13 @@ from typing import Any
 
 from netwright.data._checks import check_same
 from netwright.data._cursor import Bookmark, Progress
-from netwright.data._dealing import Catalogue, Layout, Stage, with_useful_lanes
+from netwright.data._loader._sampler_sources import OwnSampler
+from netwright.data._loader._shard_reader import LaneId, ShardFetcher, ShardTask
+from netwright.data._loader._source import OWNER, Plan, Setting
 from netwright.data._order import MAX_SIZE
-from netwright.data._routes import OWNER, Plan, Setting
-from netwright.data._samplers import Sampler, SequentialSampler
-from netwright.data._shard_reader import LaneId, ShardFetcher, ShardTask
-from netwright.data._shards import Shards
-from netwright.data._sources import OwnSampler
+from netwright.data._samplers._sampler import Sampler, SequentialSampler
+from netwright.data._streams._partition import Catalogue, Layout, Stage, with_useful_lanes
+from netwright.data._streams._shards import Shards
 from netwright.errors import StateError
 
 logger = logging.getLogger("netwright")

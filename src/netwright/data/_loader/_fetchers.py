@@ -16,9 +16,9 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from netwright.data._cursor import Bookmark, States
 from netwright.data._dataset_state import DatasetState
+from netwright.data._loader._third_party import Reading, ThirdParty
 from netwright.data._order import Indices, Key, derive_keys
 from netwright.data._seeding import Seeder
-from netwright.data._third_party import Reading, ThirdParty
 
 Task_contra = TypeVar("Task_contra", contravariant=True)
 

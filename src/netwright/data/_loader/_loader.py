@@ -14,26 +14,26 @@ from netwright.data._checks import (
     valid_seed,
     whole_number,
 )
-from netwright.data._choosing import (
+from netwright.data._cursor import Copies, Cursor, Progress
+from netwright.data._loader._dataset_record import DatasetRecord, Topology, check_entry
+from netwright.data._loader._dispatch import (
     check_supported,
     default_sampler,
     index_source,
     state_of,
     warn_if_unsharded,
 )
-from netwright.data._cursor import Copies, Cursor, Progress
-from netwright.data._dataset_record import DatasetRecord, Topology, check_entry
+from netwright.data._loader._iterable_source import Stream
+from netwright.data._loader._pass import Pass, Started, jobs
+from netwright.data._loader._runner import Runner
+from netwright.data._loader._sampler_sources import OwnSampler
+from netwright.data._loader._shard_source import ShardSource
+from netwright.data._loader._source import Setting, Source, length
+from netwright.data._loader._third_party import own_generators
+from netwright.data._loader._workers import Workers
 from netwright.data._order import derive_keys
-from netwright.data._pass import Pass, Started, jobs
-from netwright.data._routes import Setting, Source, length
-from netwright.data._runner import Runner
-from netwright.data._samplers import RandomSampler, Sampler, StreamSampler, process_group
-from netwright.data._shard_source import ShardSource
-from netwright.data._shards import Shards
-from netwright.data._sources import OwnSampler
-from netwright.data._streams import Stream
-from netwright.data._third_party import own_generators
-from netwright.data._workers import Workers
+from netwright.data._samplers._sampler import RandomSampler, Sampler, StreamSampler, process_group
+from netwright.data._streams._shards import Shards
 from netwright.errors import ArgumentError, StateError
 
 T_co = TypeVar("T_co", covariant=True)

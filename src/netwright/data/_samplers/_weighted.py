@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from netwright.data._checks import valid_seed, whole_number
 from netwright.data._order import Indices, derive_keys, random_bits
-from netwright.data._samplers import BLOCK, ONE_RANK, Sampler
+from netwright.data._samplers._sampler import BLOCK, ONE_RANK, Sampler
 from netwright.errors import ArgumentError
 
 Floats = NDArray[np.float64]

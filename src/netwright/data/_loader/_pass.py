@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
 from netwright.data._cursor import Copies, Cursor, Progress
-from netwright.data._dataset_record import DatasetRecord
-from netwright.data._fetch import Reply
-from netwright.data._routes import Route
-from netwright.data._runner import Job, refuse_stop
-from netwright.data._workers import Workers
+from netwright.data._loader._dataset_record import DatasetRecord
+from netwright.data._loader._fetchers import Reply
+from netwright.data._loader._runner import Job, refuse_stop
+from netwright.data._loader._source import Route
+from netwright.data._loader._workers import Workers
 from netwright.errors import StateError
 
 # An error leaves its pass in a reference cycle. Workers that were collected with it would be shut

@@ -5,10 +5,10 @@ from typing import Any
 
 from netwright.data._checks import check_same
 from netwright.data._cursor import Progress
-from netwright.data._fetch import Fetcher, IndexFetcher, IndexTask
-from netwright.data._routes import OWNER, Plan, PlannedRoute, Route, Setting, length
-from netwright.data._samplers import Sampler
-from netwright.data._third_party import Reading, ThirdParty
+from netwright.data._loader._fetchers import Fetcher, IndexFetcher, IndexTask
+from netwright.data._loader._source import OWNER, Plan, PlannedRoute, Route, Setting, length
+from netwright.data._loader._third_party import Reading, ThirdParty
+from netwright.data._samplers._sampler import Sampler
 
 
 class OwnSampler:

@@ -7,12 +7,12 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from netwright.data._cursor import Bookmark, Progress
-from netwright.data._fetch import Reply, StreamFetcher, StreamTask
+from netwright.data._loader._fetchers import Reply, StreamFetcher, StreamTask
+from netwright.data._loader._sampler_sources import check_continues, describe
+from netwright.data._loader._source import Route, Setting
+from netwright.data._loader._third_party import ThirdParty, has_exact_state
 from netwright.data._order import MAX_SIZE, Key
-from netwright.data._routes import Route, Setting
-from netwright.data._samplers import StreamSampler
-from netwright.data._sources import check_continues, describe
-from netwright.data._third_party import ThirdParty, has_exact_state
+from netwright.data._samplers._sampler import StreamSampler
 
 
 class Stream:

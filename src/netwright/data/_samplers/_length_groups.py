@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from netwright.data._checks import valid_seed, whole_number, whole_numbers
 from netwright.data._order import Indices, derive_keys
-from netwright.data._samplers import Sampler
-from netwright.data._token_batches import fingerprint, longest_first
+from netwright.data._samplers._sampler import Sampler
+from netwright.data._samplers._token_batches import fingerprint, longest_first
 
 
 class LengthGroupedSampler(Sampler[int]):

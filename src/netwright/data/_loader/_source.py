@@ -10,8 +10,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from netwright.data._cursor import Progress
-from netwright.data._fetch import Fetcher, Reply
-from netwright.data._third_party import ThirdParty
+from netwright.data._loader._fetchers import Fetcher, Reply
+from netwright.data._loader._third_party import ThirdParty
 
 OWNER = "DataLoader"
 

@@ -18,8 +18,8 @@ from numpy.typing import ArrayLike
 
 from netwright.data._checks import valid_seed, whole_number, whole_numbers
 from netwright.data._order import Bits, Indices, derive_keys, permute_each, random_bits
-from netwright.data._samplers import ONE_RANK, Sampler
-from netwright.data._weighted import valid_weights
+from netwright.data._samplers._sampler import ONE_RANK, Sampler
+from netwright.data._samplers._weighted import valid_weights
 from netwright.errors import ArgumentError
 
 _MOST_SAMPLES = 2**53  # so that shares of 64 bits are exact enough

@@ -23,8 +23,8 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from netwright._warmup import warm_up
-from netwright.data._fetch import Reply
-from netwright.data._runner import Job, Runner, refuse_stop
+from netwright.data._loader._fetchers import Reply
+from netwright.data._loader._runner import Job, Runner, refuse_stop
 
 _GRACE_SECONDS = 5  # as long as torch waits for a worker to finish its batch
 _SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)}

@@ -7,12 +7,17 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from netwright.data._dataset_state import DatasetState
-from netwright.data._routes import Source, length
-from netwright.data._samplers import RandomSampler, Sampler, SequentialSampler, warn_unsharded
-from netwright.data._shards import Shards
-from netwright.data._sources import OwnSampler, ThirdPartySampler
-from netwright.data._streams import Stream
-from netwright.data._token_batches import TokenBatchSampler
+from netwright.data._loader._iterable_source import Stream
+from netwright.data._loader._sampler_sources import OwnSampler, ThirdPartySampler
+from netwright.data._loader._source import Source, length
+from netwright.data._samplers._sampler import (
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    warn_unsharded,
+)
+from netwright.data._samplers._token_batches import TokenBatchSampler
+from netwright.data._streams._shards import Shards
 from netwright.errors import ArgumentError
 
 _TORCHS_UNSHARDED = (

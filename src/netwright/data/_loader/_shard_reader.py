@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netwright.data._dealing import Catalogue, History, Layout, Stage
-from netwright.data._fetch import Reply
+from netwright.data._loader._fetchers import Reply
 from netwright.data._order import Key
 from netwright.data._seeding import Seeder
-from netwright.data._shards import Shards
+from netwright.data._streams._partition import Catalogue, History, Layout, Stage
+from netwright.data._streams._shards import Shards
 
 _BLOCK = 2048  # samples that are located at a time
 

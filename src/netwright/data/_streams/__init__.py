@@ -1,0 +1,1 @@
+"""Datasets that are read from files, front to back: `Shards`, and `Packed` rows of tokens."""
