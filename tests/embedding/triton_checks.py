@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from netwright.embedding import _cuda
+from netwright.embedding._cuda import _kernels
 from tests.embedding.reference import COUNTS, SPREADS, defined_sum, make_ids
 
 
@@ -24,7 +24,7 @@ def check(device, spread, count, dtype=torch.float32, width=5, *, bags=False):
     expected = defined_sum(each[ids != skipped], ids[ids != skipped], 50, dtype)
     inputs = [None if t is None else t.to(device) for t in (values, ids, sources, scales)]
     for strategy in ("direct", "sorted"):
-        rows, sums = _cuda.sum_rows(*inputs, 50, skipped, dtype, strategy, not bags)
+        rows, sums = _kernels.sum_rows(*inputs, 50, skipped, dtype, strategy, not bags)
         assert torch.equal(sums.cpu(), expected[rows.cpu()] if bags else expected), (
             count,
             strategy,
@@ -49,8 +49,8 @@ def compile_for_h100():
         "width": "i32",
     }
     for kernel, own in {
-        _cuda._sorted: {"tokens": "*i64", "starts": "*i64"},
-        _cuda._direct: {"ids": "*i64", "count": "i32", "skipped": "i32", "leads": "*i8"},
+        _kernels._sorted: {"tokens": "*i64", "starts": "*i64"},
+        _kernels._direct: {"ids": "*i64", "count": "i32", "skipped": "i32", "leads": "*i8"},
     }.items():
         for absent in ({}, {"sources": None, "scales": None}):
             constants = absent | {"COLUMNS": 128}
@@ -68,5 +68,5 @@ elif sys.argv[1] == "gpu":
 elif sys.argv[1] == "soak":
     run("cpu", [("equal", 256), ("equal", 769), ("uniform", 255), ("zipf", 1025)])
 else:
-    _cuda._WINDOW = triton.language.constexpr(16)  # so that few tokens span several
+    _kernels._WINDOW = triton.language.constexpr(16)  # so that few tokens span several
     run("cpu", [("equal", 0), ("equal", 1), ("equal", 257), ("uniform", 40)])

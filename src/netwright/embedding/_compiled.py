@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netwright.embedding._bags import Bags, Table, bags_for, tables_of
-from netwright.embedding._forward import pool
+from netwright.embedding._cpu._forward import pool
 from netwright.embedding._gradient import SYNCHRONISES, summed, summed_differentiably
 from netwright.embedding._lookup import factors_gradient, scales_of, terms_of
 

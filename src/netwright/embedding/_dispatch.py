@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from netwright.embedding._bags import MODES, Table, Tables, bags_for, check_ids, tables_of
 from netwright.embedding._compiled import CompiledLookup, pool_compiled
-from netwright.embedding._forward import pool, pool_with_torch
+from netwright.embedding._cpu._forward import pool, pool_with_torch
 from netwright.embedding._gradient import has_kernels
 from netwright.embedding._in_backward import UpdatedParameter, may_defer
 from netwright.embedding._lookup import apply_bag_lookup, apply_lookup

@@ -12,10 +12,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.embedding import _cpu
 from netwright.embedding._bags import FLOATS, Table, Terms, bag_of_each, exact_dtype, tables_of
+from netwright.embedding._cpu import _plan
+from netwright.embedding._cpu._updates import are_coalesced, pack_sums
 from netwright.embedding._eager import eager
-from netwright.embedding._updates import are_coalesced, pack_sums
 
 # Our operators read ids back from the device, which a CUDA graph cannot record.
 SYNCHRONISES = (torch.Tag.cudagraph_unsafe,)
@@ -60,7 +60,7 @@ def summed(terms: Terms, places: Sequence[int]) -> list[Tensor]:
     """Return the gradients of the tables at these places, each dense or sparse as it asks."""
     tables = terms.tables
     if terms.values.is_cpu:
-        results = _cpu.sum_rows(terms, places)
+        results = _plan.sum_rows(terms, places)
     else:
         results = [_sum_on_cuda(tables.each[place], *spelled_out(terms, place)) for place in places]
     return [
@@ -167,7 +167,9 @@ def coalesced(gradient: Tensor) -> Tensor:
     size, width = gradient.shape[0], gradient.shape[1:].numel()
     table = Table("A sparse gradient", size, width, values.dtype, "sum", -1, False, "auto", True)
     flat = values.reshape(len(values), width)
-    ((rows, sums),) = _cpu.sum_rows(_plain_terms(table, flat, gradient._indices(), None, None), [0])
+    ((rows, sums),) = _plan.sum_rows(
+        _plain_terms(table, flat, gradient._indices(), None, None), [0]
+    )
     assert rows is not None
     return _as_sparse(rows, sums.view(len(sums), *gradient.shape[1:]), gradient.shape)
 
@@ -187,12 +189,12 @@ def _is_first(keys: Tensor) -> Tensor:
 def _sum_on_cuda(
     table: Table, values: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor | None, Tensor]:
-    from netwright.embedding import _cuda
+    from netwright.embedding._cuda import _kernels
 
     is_one_each = offsets is None and len(ids) == len(values)
     sources = None if is_one_each else bag_of_each(ids, offsets, len(values))
     options = table.size, table.skipped, table.dtype, table.strategy, not table.sparse
-    rows, sums = _cuda.sum_rows(values.contiguous(), ids, sources, scales, *options)
+    rows, sums = _kernels.sum_rows(values.contiguous(), ids, sources, scales, *options)
     return rows[None] if table.sparse else None, sums
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from netwright.embedding._buffers import prefer_huge_pages
+from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._dispatch import argument_error, is_plain, look_up, pool_alone
 from netwright.errors import ArgumentError
 

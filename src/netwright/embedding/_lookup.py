@@ -18,8 +18,8 @@ from netwright.embedding._bags import (
     exact_dtype,
     tables_of,
 )
+from netwright.embedding._cpu._forward import gather, pool
 from netwright.embedding._eager import eager
-from netwright.embedding._forward import gather, pool
 from netwright.embedding._gradient import (
     keep_coalesced,
     readable,

@@ -17,13 +17,19 @@ from torch.optim._functional import sparse_adam
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from netwright.embedding._bags import FLOATS, Terms
-from netwright.embedding._buffers import full_like
-from netwright.embedding._cpu import MOVES, apply_terms
+from netwright.embedding._cpu._buffers import full_like
+from netwright.embedding._cpu._jit import TAGS, thread_count, threads_and_tasks
+from netwright.embedding._cpu._plan import MOVES, apply_terms
+from netwright.embedding._cpu._updates import (
+    ADAGRAD,
+    ADAM,
+    ROWWISE_ADAGRAD,
+    pack_update,
+    update_all,
+)
 from netwright.embedding._eager import eager
 from netwright.embedding._gradient import coalesced, has_rows, packed_if_coalesced
 from netwright.embedding._in_backward import register, unwatch, warn_caller, watch
-from netwright.embedding._jit import TAGS, thread_count, threads_and_tasks
-from netwright.embedding._updates import ADAGRAD, ADAM, ROWWISE_ADAGRAD, pack_update, update_all
 from netwright.errors import ArgumentError, StateError
 
 Group = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from netwright.embedding._bags import Tables
-from netwright.embedding._jit import addresses, packer, part
-from netwright.embedding._lanes import integers
+from netwright.embedding._cpu._jit import addresses, packer, part
+from netwright.embedding._cpu._simd import integers
 
 
 class Source(NamedTuple):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from netwright.embedding._jit import TAGS, Tag, kernel, packer, part, spread, unpack
-from netwright.embedding._lanes import (
+from netwright.embedding._cpu._jit import TAGS, Tag, kernel, packer, part, spread, unpack
+from netwright.embedding._cpu._simd import (
     Floats,
     add_lanes,
     floats,
@@ -19,7 +19,7 @@ from netwright.embedding._lanes import (
     store,
     zeros,
 )
-from netwright.embedding._vector_ir import LANES
+from netwright.embedding._cpu._vector_ir import LANES
 
 # What becomes of a row's summed gradient: it is kept in one of two layouts, or it is applied.
 DENSE, SPARSE, ADAM, ADAGRAD, ROWWISE_ADAGRAD = range(5)

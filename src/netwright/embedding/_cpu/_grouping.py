@@ -4,9 +4,9 @@
 does not depend on the number of rows. The first is the second with a single, wide digit.
 """
 
-from netwright.embedding._jit import part
-from netwright.embedding._lanes import clear, integers
-from netwright.embedding._sources import Source, end_of_bag
+from netwright.embedding._cpu._jit import part
+from netwright.embedding._cpu._simd import clear, integers
+from netwright.embedding._cpu._sources import Source, end_of_bag
 
 _WIDEST_DIGIT = 11  # bits: the counters then stay in the first-level cache
 # `direct` wins up to about this many rows a token; benchmarks/embedding.py shows the crossing.

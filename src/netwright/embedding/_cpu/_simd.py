@@ -18,8 +18,8 @@ from numba.core.datamodel import DataModelManager
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from netwright.embedding._jit import Definition
-from netwright.embedding._vector_ir import (
+from netwright.embedding._cpu._jit import Definition
+from netwright.embedding._cpu._vector_ir import (
     CACHE_LINE,
     I32,
     I64,

@@ -7,9 +7,9 @@ from array import array
 from typing import NamedTuple
 
 from netwright.embedding._bags import MODES
-from netwright.embedding._grouping import group, lists
-from netwright.embedding._jit import Tag, kernel, part, spread, unpack
-from netwright.embedding._lanes import (
+from netwright.embedding._cpu._grouping import group, lists
+from netwright.embedding._cpu._jit import Tag, kernel, part, spread, unpack
+from netwright.embedding._cpu._simd import (
     WIDE,
     Floats,
     Integers,
@@ -24,9 +24,9 @@ from netwright.embedding._lanes import (
     where_equal,
     zeros,
 )
-from netwright.embedding._sources import Source, end_of_bag
-from netwright.embedding._updates import DENSE, ROWS_AHEAD, SPARSE, Update, count_step, step
-from netwright.embedding._vector_ir import LANES
+from netwright.embedding._cpu._sources import Source, end_of_bag
+from netwright.embedding._cpu._updates import DENSE, ROWS_AHEAD, SPARSE, Update, count_step, step
+from netwright.embedding._cpu._vector_ir import LANES
 
 BLOCK = 256
 _MEAN = MODES["mean"]

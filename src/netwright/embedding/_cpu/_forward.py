@@ -10,9 +10,9 @@ from operator import mul
 import torch
 from torch import Tensor
 
-from netwright.embedding import _buffers
 from netwright.embedding._bags import MODES, Bags, check_ids, check_offsets, starts_of
-from netwright.embedding._jit import (
+from netwright.embedding._cpu import _buffers
+from netwright.embedding._cpu._jit import (
     TAGS,
     kernel,
     part,
@@ -21,7 +21,7 @@ from netwright.embedding._jit import (
     threads_and_tasks,
     unpack,
 )
-from netwright.embedding._lanes import (
+from netwright.embedding._cpu._simd import (
     WIDE,
     Floats,
     Vector,
@@ -33,8 +33,8 @@ from netwright.embedding._lanes import (
     stream,
     zeros,
 )
-from netwright.embedding._sources import Source, end_of_bag, pack_sources
-from netwright.embedding._vector_ir import LANES
+from netwright.embedding._cpu._sources import Source, end_of_bag, pack_sources
+from netwright.embedding._cpu._vector_ir import LANES
 
 _MEAN, _MAX = MODES["mean"], MODES["max"]
 _SINGLE = TAGS[torch.float32]

@@ -1,4 +1,4 @@
-"""The LLVM instructions behind `_lanes`: reading, writing and converting part of a row."""
+"""The LLVM instructions behind `_simd`: reading, writing and converting part of a row."""
 
 from llvmlite import ir
 from numba import types

@@ -54,10 +54,7 @@ _LIBRARY_NAMES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 
 # Numba's cache notices a change to a kernel's own file, but not to the files that it builds on.
 _FOUNDATIONS = zlib.crc32(
-    b"".join(
-        Path(__file__).with_name(f"_{name}.py").read_bytes()
-        for name in ("bags", "jit", "vector_ir", "lanes", "sources", "grouping", "updates")
-    )
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 )
 _is_forked = False
 

@@ -15,14 +15,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.embedding import _backward, _buffers
-from netwright.embedding._backward import Task
 from netwright.embedding._bags import Tables, Terms, check_ids, check_offsets
-from netwright.embedding._grouping import digits, scratch_bytes
-from netwright.embedding._jit import TAGS, packer, thread_count, threads_and_tasks
-from netwright.embedding._sources import pack_sources
-from netwright.embedding._updates import ADAGRAD, ADAM, DENSE, ROWWISE_ADAGRAD, SPARSE
-from netwright.embedding._vector_ir import CACHE_LINE
+from netwright.embedding._cpu import _backward, _buffers
+from netwright.embedding._cpu._backward import Task
+from netwright.embedding._cpu._grouping import digits, scratch_bytes
+from netwright.embedding._cpu._jit import TAGS, packer, thread_count, threads_and_tasks
+from netwright.embedding._cpu._sources import pack_sources
+from netwright.embedding._cpu._updates import ADAGRAD, ADAM, DENSE, ROWWISE_ADAGRAD, SPARSE
+from netwright.embedding._cpu._vector_ir import CACHE_LINE
 
 # How often each rule moves a touched row to or from memory.
 MOVES = {DENSE: 1, SPARSE: 1, ADAM: 6, ADAGRAD: 4, ROWWISE_ADAGRAD: 2}
