@@ -11,7 +11,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -77,25 +77,34 @@ def check_writable(path: StrPath) -> None:
 
 
 @contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
+def replacing(path: StrPath, like: Iterable[StrPath] = ()) -> Iterator[Path]:
     """Yield an empty temporary file that durably takes the name `path` if the block succeeds.
 
-    Until then any old file stays whole. A new file gets the umask's permissions, a replaced
-    one keeps its own, and a symbolic link is written through. Temporary files that killed
-    writes left in the folder a day ago or more are removed.
+    Until then any old file stays whole. A replaced file keeps its permissions. A new one gets the
+    umask's, and is as private as the files in `like`. A symbolic link is written through.
+    Temporary files that killed writes left in the folder a day ago or more are removed.
     """
     check_writable(path)
     target = Path(os.path.realpath(path))
     temporary = target.with_name(temporary_name(target.name))
     _remove_stale_temporaries(target.parent)
     try:
-        temporary.touch(exist_ok=False)
-        with suppress(OSError):  # there is no old file, or the mount has no modes
-            shutil.copymode(target, temporary)
-        yield temporary
-        sync_file(temporary)
-        os.replace(temporary, target)
-        sync_folder(target.parent)
+        with explaining_failure(path):
+            temporary.touch(shared_mode([target, *like]), exist_ok=False)
+            copy_permissions(target, temporary)
+            yield temporary
+            sync_file(temporary)
+            os.replace(temporary, target)
+            sync_folder(target.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def explaining_failure(path: StrPath) -> Iterator[None]:
+    """Turn the system's errors while `path` is written into a `FileError`."""
+    try:
+        yield
     except NetwrightError:
         raise
     except OSError as error:
@@ -105,8 +114,27 @@ def replacing(path: StrPath) -> Iterator[Path]:
         )
         refusal.errno = error.errno
         raise refusal from error
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+def shared_mode(files: Iterable[StrPath]) -> int:
+    """Return the mode that lets others read a new file only if they may read all of `files`."""
+    mode = 0o666
+    for file in files:
+        with suppress(OSError):
+            own = os.stat(file).st_mode
+            if not own & stat.S_IRGRP:
+                mode &= ~stat.S_IRWXG
+            if not own & stat.S_IROTH:
+                mode &= ~stat.S_IRWXO
+    return mode
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give a file the mode and the group of the one that it replaces, if there is one."""
+    with suppress(OSError):  # there is no old file, or the mount has no modes
+        shutil.copymode(old, new)
+        if old.stat().st_gid != new.stat().st_gid:
+            shutil.chown(new, group=old.stat().st_gid)
 
 
 @contextmanager
