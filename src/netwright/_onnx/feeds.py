@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx import maps
+from netwright._onnx.proto import maps
 from netwright._onnx.walk import constant_of, name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError

@@ -7,8 +7,8 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
-from netwright._onnx import maps
-from netwright._onnx.serde import SparseTensor
+from netwright._onnx.proto import maps
+from netwright._onnx.proto.serde import SparseTensor
 from netwright._onnx.walk import constant_of, name_of, opset_of
 
 InferenceErrors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)

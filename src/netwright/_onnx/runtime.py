@@ -14,8 +14,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from netwright._onnx import serde, storage
-from netwright._onnx.external import StoredTensor
+from netwright._onnx import storage
+from netwright._onnx.proto import serde
+from netwright._onnx.proto.external import StoredTensor
 from netwright._onnx.walk import tensor_slots
 from netwright.errors import GraphError
 

@@ -18,8 +18,8 @@ from google.protobuf.message import DecodeError
 
 from netwright._io.files import StrPath, check_writable, read_head, replacing, temporary_name
 from netwright._io.kinds import DESCRIPTIONS, kind_of
-from netwright._onnx import external, serde
-from netwright._onnx.external import StoredTensor
+from netwright._onnx.proto import external, serde
+from netwright._onnx.proto.external import StoredTensor
 from netwright._onnx.walk import tensor_slots
 from netwright._wording import size_text
 from netwright.errors import GraphError

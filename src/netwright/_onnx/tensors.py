@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 import xxhash
 
-from netwright._onnx.external import chunks
 from netwright._onnx.feeds import dtype_text
+from netwright._onnx.proto.external import chunks
 from netwright._onnx.walk import constant_of
 
 

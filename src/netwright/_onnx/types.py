@@ -12,9 +12,10 @@ import onnx
 import onnx_ir as ir
 
 from netwright._onnx import feeds as _feeds
-from netwright._onnx import inference, maps
+from netwright._onnx import inference
 from netwright._onnx.index import Index
 from netwright._onnx.passes import prune
+from netwright._onnx.proto import maps
 from netwright._onnx.runtime import Session
 from netwright._onnx.walk import bodies, constant_of, copy_model, name_of, nested_graphs
 from netwright.errors import GraphError

@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from netwright._onnx.index import Index
 from netwright._onnx.passes import prune, with_outputs
+from netwright._onnx.proto.serde import SparseTensor
 from netwright._onnx.runtime import Session
-from netwright._onnx.serde import SparseTensor
 from netwright._onnx.storage import stored_size
 from netwright._onnx.tensors import constants, digest, duplicates
 from netwright._onnx.walk import (

@@ -11,10 +11,11 @@ import onnx
 import onnx_ir
 
 from netwright._io.files import StrPath
-from netwright._onnx import agreement, external, serde, storage
+from netwright._onnx import agreement, storage
 from netwright._onnx import feeds as _feeds
 from netwright._onnx import opset as _opset
 from netwright._onnx.index import Index
+from netwright._onnx.proto import external, serde
 from netwright._onnx.runtime import Session
 from netwright._onnx.types import Types
 from netwright._onnx.walk import all_graphs, name_of, opset_of

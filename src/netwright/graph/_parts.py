@@ -8,7 +8,7 @@ from netwright._onnx import types as _types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.passes import prune
-from netwright._onnx.serde import TRAINING_INFO
+from netwright._onnx.proto.serde import TRAINING_INFO
 from netwright._onnx.walk import (
     add_weight,
     bodies,

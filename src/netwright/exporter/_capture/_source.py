@@ -14,8 +14,8 @@ import onnx_ir as ir
 from netwright._io.kinds import kind_of
 from netwright._onnx import feeds, storage
 from netwright._onnx import opset as opsets
-from netwright._onnx.external import StoredTensor
 from netwright._onnx.passes import with_outputs
+from netwright._onnx.proto.external import StoredTensor
 from netwright._onnx.walk import ancestors, name_of, tensor_slots
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ExportError, GraphError

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from netwright._onnx.serde import SparseTensor
+from netwright._onnx.proto.serde import SparseTensor
 from netwright._onnx.tensors import constants
 from netwright._onnx.walk import ancestors, computed_from_inputs, name_of, nested_graphs, reads
 from netwright._wording import suggestion

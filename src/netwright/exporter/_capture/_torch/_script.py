@@ -8,7 +8,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from netwright._onnx import serde
+from netwright._onnx.proto import serde
 from netwright.errors import ExportError
 from netwright.exporter._capture._torch import _axes
 from netwright.exporter._capture._torch._tidy import tidy

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx import maps, validation
 from netwright._onnx.index import original_names
+from netwright._onnx.proto import maps, validation
 from netwright._onnx.walk import tensor_slots, values_of
 from netwright.errors import GraphError
 

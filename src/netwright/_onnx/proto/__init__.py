@@ -1,0 +1,1 @@
+"""Between ModelProto and onnx-ir: checks on loading, external data, and what onnx-ir lacks."""
