@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import netwright as nw
-from netwright.exporter._internal import NextTokenKL, export_graph, kl
+from netwright.exporter._export import export_graph
+from netwright.exporter._search._metrics import NextTokenKL, kl
 from tests.exporter.models import normal, with_weights
 from tests.web.test_web import run_in_wasm
 

@@ -114,7 +114,7 @@ def export(
                 for file in files
                 for item in ([read_batch(file)] if file.suffix == ".npz" else read_texts(file))
             ]
-            from netwright.integrations._internal import export_folder
+            from netwright.exporter._internal import export_folder
 
             report = export_folder(
                 model,

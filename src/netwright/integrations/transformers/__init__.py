@@ -3,7 +3,7 @@
 from netwright._extras import needs_extra
 
 with needs_extra("netwright.integrations.transformers"):
-    from netwright.exporter._capture._transformers import export
+    from netwright.exporter._internal import export
     from netwright.integrations.transformers._accelerate import AcceleratorProgress
     from netwright.integrations.transformers._trainer import Trainer
 

@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright.errors import ArgumentError
-from netwright.exporter import Report
 from netwright.exporter._capture._transformers import _calls, _copy, _folder
 from netwright.exporter._capture._transformers._check import Check, Text, step_feeds
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._step import Feeds, decoder_graph, empty_cache
-from netwright.exporter._internal import NextTokenKL
+from netwright.exporter._search._metrics import NextTokenKL
+from netwright.exporter._write._report import Report
 
 _TIMED_CONTEXT = 64  # tokens in the cache of the step whose time counts
 

@@ -7,13 +7,14 @@ from torch import nn
 
 from netwright._onnx.distance import distance
 from netwright.errors import ArgumentError, ExportError
-from netwright.exporter import Report
+from netwright.exporter._capture._torch import capture_module
 from netwright.exporter._capture._transformers import _copy, _folder, _samples
 from netwright.exporter._capture._transformers._check import TOLERANCE, feeds_of
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._samples import Batch
 from netwright.exporter._capture._transformers._step import OPSET
-from netwright.exporter._internal import Metric, capture_module
+from netwright.exporter._search._metrics import Metric
+from netwright.exporter._write._report import Report
 
 _TARGETS = ("label", "_positions")  # parts of the names of inputs that only a loss reads
 

@@ -9,11 +9,13 @@ from transformers import PreTrainedModel
 
 from netwright._onnx.runtime import Session
 from netwright.errors import ExportError, GraphError
-from netwright.exporter import Report
 from netwright.exporter._capture._transformers import _folder
 from netwright.exporter._capture._transformers._samples import Batch, Processor
 from netwright.exporter._capture._transformers._step import Feeds
-from netwright.exporter._internal import Metric, Progress, export_graph
+from netwright.exporter._export import export_graph
+from netwright.exporter._search._evaluator import Progress
+from netwright.exporter._search._metrics import Metric
+from netwright.exporter._write._report import Report
 
 
 @dataclass

@@ -18,7 +18,6 @@ from torch import Tensor
 from netwright._onnx.runtime import Session
 from netwright._onnx.storage import weight_bytes
 from netwright.errors import ExportError
-from netwright.exporter import Report
 from netwright.exporter._capture._transformers import _calls, _copy, _folder, _samples
 from netwright.exporter._capture._transformers._check import (
     Check,
@@ -37,7 +36,8 @@ from netwright.exporter._capture._transformers._step import (
     decoder_graph,
     empty_cache,
 )
-from netwright.exporter._internal import Metric, NextTokenKL, Outputs, kl
+from netwright.exporter._search._metrics import Metric, NextTokenKL, Outputs, kl
+from netwright.exporter._write._report import Report
 
 _GENERATED = 32  # tokens, for a sample without a target
 _HIDDEN = "last_hidden_state"

@@ -17,9 +17,9 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from netwright._onnx.walk import name_of
+from netwright.exporter._capture._torch import trace
 from netwright.exporter._capture._transformers import _calls
 from netwright.exporter._capture._transformers._guards import Guards
-from netwright.exporter._internal import trace
 
 OPSET = 21  # the first with 4-bit tensors
 PAST, PRESENT = "past_key_values", "present"
