@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +33,16 @@ def _frozen_heap():
     """Keep what is imported from the garbage collector, which Accelerate and torch.export call."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _own_threads():
+    """A loader with micro-batches, and a resumed run, set the threads of the whole process."""
+    torch = sys.modules.get("torch")
+    before = torch and torch.get_num_threads()
+    yield
+    if torch and torch.get_num_threads() != before:
+        torch.set_num_threads(before)
 
 
 def pytest_sessionfinish():

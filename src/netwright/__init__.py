@@ -19,7 +19,9 @@ __all__ = [
     "EmbeddingBagCollection",
     "Net",
     "NetwrightError",
+    "accumulate",
     "caffe2",
+    "clip_grad_norm_",
     "data",
     "embedding",
     "errors",
@@ -38,6 +40,8 @@ _PACKAGE_OF_NAME = {
     "EmbeddingBag": "embedding",
     "EmbeddingBagCollection": "embedding",
     "Net": "graph",
+    "accumulate": "parallel",
+    "clip_grad_norm_": "parallel",
     "export": "exporter",
     "load": "archive",
     "register_class": "archive",
@@ -53,6 +57,7 @@ if TYPE_CHECKING:
     from netwright.embedding import Embedding, EmbeddingBag, EmbeddingBagCollection
     from netwright.exporter import export
     from netwright.graph import Net
+    from netwright.parallel import accumulate, clip_grad_norm_
 else:
 
     def __getattr__(name: str) -> object:

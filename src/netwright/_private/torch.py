@@ -1,11 +1,15 @@
 """The private names of PyTorch. Those of heavy modules are imported where they are used."""
 
 import functools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 NAMES: list[str] = []
 
@@ -15,7 +19,106 @@ NAMES += [
     "torch.distributed:ProcessGroup._get_backend",
     "torch.distributed:ProcessGroup._device_types",
     "torch.distributed:ProcessGroupGloo._Options._timeout",
+    "torch:_foreach_add_",
+    "torch:_foreach_copy_",
+    "torch:_foreach_div_",
+    "torch:_foreach_mul_",
+    "torch:Tensor._version",
+    "torch.nn:Module._parameters",
+    "torch.nn:Module._buffers",
+    "torch.nn:Module._non_persistent_buffers_set",
+    "torch.nn:Module._forward_pre_hooks",
+    "torch.nn.modules.batchnorm:_NormBase",
+    "torch.nn.utils.parametrizations:_SpectralNorm",
+    "torch._dynamo.config:optimize_ddp",
+    "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.reduce_grads",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.fsdp_params",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.reshard",
+    "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam._module_info",
+    "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam._unsharded_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam.unsharded_accumulated_grad",
 ]
+
+add_each = torch._foreach_add_
+copy_each = torch._foreach_copy_
+divide_each = torch._foreach_div_
+multiply_each = torch._foreach_mul_
+NormLayer = nn.modules.batchnorm._NormBase
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    """Count the in-place operations on a tensor, but for those through `.data`."""
+    return tensor._version
+
+
+def own_parameters(module: nn.Module) -> Iterable[nn.Parameter | None]:
+    """Like `parameters(recurse=False)`, at a tenth of the cost."""
+    return module._parameters.values()
+
+
+def persistent_buffers(module: nn.Module) -> list[str]:
+    """Name a module's own buffers that its state dict has."""
+    passing = module._non_persistent_buffers_set
+    return [n for n, value in module._buffers.items() if value is not None and n not in passing]
+
+
+def power_iteration_buffers(module: nn.Module) -> list[str]:
+    """Name the buffers in which either of torch's spectral norms keeps its singular vectors."""
+    if isinstance(module, nn.utils.parametrizations._SpectralNorm):
+        return ["_u", "_v"]
+    hooks = (h for h in module._forward_pre_hooks.values() if isinstance(h, SpectralNorm))
+    return [hook.name + suffix for hook in hooks for suffix in ("_u", "_v")]
+
+
+@contextmanager
+def compiling_as_without_ddp() -> Iterator[None]:
+    """Keep `torch.compile` from cutting its graphs at DDP's buckets."""
+    from torch._dynamo import config
+
+    before = config.optimize_ddp
+    config.optimize_ddp = False
+    try:
+        yield
+    finally:
+        config.optimize_ddp = before
+
+
+class FsdpGroup:
+    """Parameters that FSDP2 gathers together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    @classmethod
+    def all_of(cls, module: Any) -> list["FsdpGroup"]:
+        state = module._get_fsdp_state()
+        if hasattr(state, "_fsdp_param_groups"):
+            return [*map(cls, state._fsdp_param_groups)]
+        return [cls(state._fsdp_param_group)] if state._fsdp_param_group else []  # torch 2.10
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Return them as their modules hold them now."""
+        places = (member._module_info for member in self._group.fsdp_params)
+        return [getattr(place.module, place.param_name) for place in places]
+
+    def take_gradients(self) -> Iterator[torch.Tensor | None]:
+        """Remove and yield the gradient of each gathered parameter."""
+        for member in self._group.fsdp_params:
+            gradient = member.unsharded_accumulated_grad
+            member.unsharded_accumulated_grad = None
+            if (gathered := getattr(member, "_unsharded_param", None)) is not None:
+                gradient = gathered.grad if gradient is None else gradient
+                gathered.grad = None
+            yield gradient
+
+    def stop_reducing(self, stack: ExitStack) -> None:
+        stack.callback(setattr, self._group, "reduce_grads", self._group.reduce_grads)
+        self._group.reduce_grads = False
+
+    def stop_resharding(self, stack: ExitStack) -> None:
+        stack.callback(vars(self._group).pop, "reshard", None)
+        self._group.reshard = lambda: None
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:

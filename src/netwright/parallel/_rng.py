@@ -70,11 +70,19 @@ def restore(state: RngState) -> None:
 
 def reseed(state: RngState, rank: int) -> None:
     """Give a rank that was not saved a stream of its own, derived from a saved rank's."""
-    digest = hashlib.sha256(repr((rank, state)).encode()).digest()
+    seed_from((rank, state))
+
+
+def seed_from(key: object) -> None:
+    """Seed every global generator from the `repr` of a key."""
+    digest = hashlib.sha256(repr(key).encode()).digest()
     for_python, for_numpy, for_torch = struct.unpack_from("<QIQ", digest)
     random.seed(for_python)
     np.random.seed(for_numpy)
-    torch.manual_seed(for_torch)
+    if torch.accelerator.current_accelerator() is None:
+        torch.default_generator.manual_seed(for_torch)  # a hundredth of the cost of the next
+    else:
+        torch.manual_seed(for_torch)
 
 
 def _as_bytes(state: torch.Tensor) -> bytes:
