@@ -134,3 +134,14 @@ def test_misuse(tmp_path):
         nw.Checkpointer(tmp_path, {}).step()
     with nw.Checkpointer(tmp_path, {}), pytest.raises(CheckpointError, match="in use"):
         count_to(tmp_path, 1)
+
+
+def test_a_resumed_run_gets_the_threads_that_it_had(tmp_path):
+    count_to(tmp_path, 1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        count_to(tmp_path, 2)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(threads)

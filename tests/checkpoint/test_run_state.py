@@ -325,13 +325,3 @@ def test_usage_errors_warn_once_and_correct_scripts_never(tmp_path):
     assert warned(tmp_path / "f", {"sampler": sampler}, stock) == []
     learner = Learner(model=model, chain=chain, plateau=plateau)
     assert warned(tmp_path / "e", {"optimizer": optimizer, "learner": learner}) == []
-
-
-def test_another_thread_count_warns(tmp_path):
-    assert warned(tmp_path, {}) == warned(tmp_path, {}) == []
-    torch.set_num_threads((threads := torch.get_num_threads()) + 1)
-    try:
-        (message,) = warned(tmp_path, {})
-    finally:
-        torch.set_num_threads(threads)
-    assert f"threads {threads} (now {threads + 1})" in message

@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 
 from netwright.check._records import PLAN, Plan, Record
+from netwright.checkpoint._observer import OBSERVER
 from netwright.errors import ArgumentError
 
+_PROBE = "netwright.check._probe:Probe.attach"
 _TICK = 0.05
 _LINES_SHOWN = 30
 
@@ -40,7 +42,7 @@ def launch(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {PLAN: marker, "PYTHONUNBUFFERED": "1"},
+                env=os.environ | {PLAN: marker, OBSERVER: _PROBE, "PYTHONUNBUFFERED": "1"},
                 start_new_session=True,  # Ctrl-C reaches only us, and nothing saves on it
             )
         except OSError as error:

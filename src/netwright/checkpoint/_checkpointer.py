@@ -1,29 +1,20 @@
 """Save a run as it goes, and continue it where it stopped."""
 
-import secrets
-import time
-import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from datetime import timedelta
-from numbers import Integral
-from types import TracebackType
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from netwright._io.files import StrPath
-from netwright._io.kinds import step_name, step_of
-from netwright._io.storage import locate, split
-from netwright._state import _entries
-from netwright._state._run_state import RunState
-from netwright.check._probe import Probe
-from netwright.checkpoint import _contents, _restart
-from netwright.checkpoint._omissions import Advisor
-from netwright.checkpoint._signals import Termination
+from netwright._state._entries import checked
+from netwright.checkpoint._fork import Fork
+from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle
+from netwright.checkpoint._open_step import OpenStep
+from netwright.checkpoint._signals import is_clean_exit
 from netwright.errors import ArgumentError, CheckpointError
-from netwright.parallel._internal import Group
-from netwright.store._directory import Directory, absolute, named_file
+from netwright.store._directory import named_file
 from netwright.store._retention import Retention
-from netwright.store._writer import Writer
 
 
 class Checkpointer:
@@ -39,6 +30,9 @@ class Checkpointer:
             these and plain values. All are restored in place.
         every: Save after this many steps, or this much time. None saves only on SIGTERM, on
             a clean exit and when asked.
+        exact: Refuse a run that is known not to resume bit for bit. False accepts it.
+        amend: Names in `state` whose settings, such as a learning rate, are the script's and not
+            the checkpoint's. Their running state continues. Without it, a change is refused.
         keep: How many of the newest checkpoints to keep, or None for all. The newest one whose
             weights are finite is always kept.
         keep_every: Never prune a checkpoint whose step is a multiple of this.
@@ -68,73 +62,52 @@ class Checkpointer:
         directory: StrPath,
         state: Mapping[str, object],
         *,
-        every: int | timedelta | None = None,
+        every: int | timedelta | None = TEN_MINUTES,
+        exact: bool = True,
+        amend: Iterable[str] = (),
         keep: int | None = 3,
         keep_every: int | None = None,
         start_from: StrPath | None = None,
         reset: Iterable[str] = (),
         incremental: bool = False,
     ) -> None:
-        if not (_is_count(every) or (isinstance(every, timedelta) and every > timedelta(0))):
-            raise ArgumentError(f"every is {every!r}. Give steps, a timedelta above 0, or None.")
-        if not _is_count(keep):
-            raise ArgumentError(f"keep is {keep!r}. Give 1 or more, or None to keep all.")
-        if not _is_count(keep_every):
-            raise ArgumentError(f"keep_every is {keep_every!r}. Give 1 or more steps, or None.")
-        if incremental not in (True, False):
-            raise ArgumentError(f"incremental is {incremental!r}. Give True or False.")
-        self._entries, self._retention = _entries.checked(state), Retention(keep, keep_every)
-        self._reset, self._incremental = _checked_reset(reset), incremental
-        self._directory = Directory(_place("directory", directory))
-        self._source = None if start_from is None else absolute(_place("start_from", start_from))
-        self._check_source()
-        self._probe = Probe.attach(directory)  # under `netwright check`, which says when and where
-        if self._probe is not None:
-            self._directory, every = Directory(self._probe.directory), None
-        self._every = every
-        self.steps, self.resumed, self.forked, self.finished = 0, False, False, False
-        self._origin: _contents.Origin | None = None
-        self._open: ExitStack | None = None
+        for name, count in ("keep", keep), ("keep_every", keep_every):
+            if count is not None and (count is True or not isinstance(count, int) or count < 1):
+                raise ArgumentError(f"{name} is {count!r}. Give 1 or more, or None.")
+        self._entries = checked(state)
+        self._life = Lifecycle(
+            directory,
+            every=every,
+            exact=exact,
+            amend=amend,
+            retention=Retention(keep, keep_every),
+            incremental=incremental,
+            take_over=True,
+        )
+        self._fork = None if start_from is None else Fork(self._life, start_from, reset)
+        self._origin: dict[str, object] = {}
+        self._stack: ExitStack | None = None
+        self.steps = 0
+        self.resumed = self.forked = self.finished = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self._group = Group()
-            stack.callback(self._group.close)
-            self._group.first(lambda: stack.enter_context(self._directory.claimed()))
-            self._state = RunState(self._entries)
-            self._writer = Writer(self._directory, self._retention, incremental=self._incremental)
-            stack.callback(self._writer.close)
-            self._termination = stack.enter_context(Termination())
-            # This also refuses an unsavable state now, and not at the first save.
-            self._writer.note_masks(self._take(finished=False), self._state.holdings())
-            self._advisor = Advisor(self._state, self._group.rank)
+            life = stack.enter_context(self._life)
+            life.track(self._entries)
+            life.rehearse()
             self._resume()
-            if self._probe is not None:
-                advice = self._advisor.omissions
-                self._probe.start(self._state, self._group, self.steps, advice=advice)
-            self._saved_at = time.monotonic()
-            self._open = stack.pop_all()
+            self._open_step = stack.enter_context(closing(OpenStep(life.state.holdings())))
+            life.begin(self.steps)
+            stack.push(self._finish)
+            self._stack = stack.pop_all()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        stack, self._open = self._open, None
-        assert stack is not None
-        with stack:
-            has_ended = error is None or (isinstance(error, SystemExit) and not error.code)
-            if self._probe is not None and has_ended:
-                self._probe.finish(self.steps)
-            if error is None:
-                self._save(step_name(self.steps), finished=True)
-                self._exit_if(*self._group.any(self._termination.requested))
-            elif failure := self._writer.failure(wait=True):
-                error.add_note(f"The last checkpoint was not written either: {failure}")
-            else:
-                self._writer.warn()
+    def __exit__(self, *failure: Any) -> None:
+        assert self._stack is not None
+        try:
+            self._stack.__exit__(*failure)
+        finally:
+            self._stack = None
 
     def step(self) -> None:
         """Count a step, and save in the background if a checkpoint is due.
@@ -144,108 +117,57 @@ class Checkpointer:
         """
         self._check_open("step")
         self.steps += 1
-        self._advisor.step()
-        if self._probe is not None:
-            self._probe.step(self.steps, self._save_step_now)
-        if isinstance(self._every, timedelta):
-            due = time.monotonic() - self._saved_at >= self._every.total_seconds()
-        else:
-            due = self._every is not None and self.steps % self._every == 0
-        failed = self._writer.failure(wait=False) is not None
-        due, failed, terminated = self._group.any(due, failed, self._termination.requested)
-        if due or terminated:
-            self._save(step_name(self.steps), meanwhile=not terminated, in_step=True)
-        elif failed:
-            self._writer.wait()
-        self._writer.warn()
-        self._exit_if(terminated)
+        self._open_step.end()
+        self._life.step(self._save_step, steps=self.steps)
 
     def save(self, name: str | None = None) -> str:
         """Save now, and return the checkpoint's path once it is durable.
+
+        Called between a step's training and its `step()`, it counts that step.
 
         Args:
             name: Write `NAME.safetensors`, which is never pruned or resumed from.
         """
         self._check_open("save")
-        self._save(file := step_name(self.steps) if name is None else named_file(name))
-        return self._directory.path(file)
+        return self._save(None if name is None else named_file(name))
 
     def _check_open(self, method: str) -> None:
-        if self._open is None:
+        if self._stack is None:
             raise CheckpointError(
                 f"{method}() was called outside the with block, where nothing has been restored. "
                 "Write: with nw.Checkpointer(directory, state) as checkpoints:"
             )
 
-    def _save_step_now(self) -> None:
-        self._save(step_name(self.steps), in_step=True)
-
-    def _exit_if(self, terminated: bool) -> None:
-        if terminated:
-            raise SystemExit(Termination.STATUS)
-
-    def _check_source(self) -> None:
-        if self._source is None:
-            return
-        folder, name = split(self._source)
-        is_own = self._directory.is_at(folder) and step_of(name) is not None
-        if is_own or self._directory.is_at(self._source):
-            raise ArgumentError(
-                f"start_from is {self._source}, which the run in {self._directory.place} would "
-                "resume past and prune. To go back to it, choose a new directory for the run."
-            )
-
     def _resume(self) -> None:
-        run = _restart.resume(self._directory, self._state, self._group)
-        self.forked = run is None and self._source is not None
-        if self._source is not None:
-            if run is None:
-                run = _restart.fork(self._source, self._reset, self._state, self._group)
-            elif "origin" not in run and self._directory.is_at(split(self._source)[0]):
-                warnings.warn(
-                    f"start_from is not used, since {self._directory.place} has checkpoints of "
-                    f"its own. To go back to {self._source}, choose a new directory for the run.",
-                    stacklevel=3,
-                )
-        if run is not None:
-            self.steps, self.resumed, self.finished = run["steps"], True, run["finished"]
-            self._origin = run.get("origin")
+        life = self._life
+        saved = life.find(life.read)
+        self.forked = saved is None and self._fork is not None
+        self.resumed = saved is not None or self.forked
+        if saved is not None:
+            about: Mapping[str, Any] = saved.about
+            self.steps = about["steps"]
+            self.finished = about["finished"]
+            life.restore(saved, self.steps)
+            if "origin" in about:
+                self._origin = {"origin": about["origin"]}
+            elif self._fork is not None:
+                self._fork.warn_if_own()
+        elif self._fork is not None:
+            self.steps, origin = self._fork.restore()
+            self._origin = {"origin": origin}
 
-    def _take(self, *, finished: bool, in_step: bool = False) -> _contents.Contents:
-        run: _contents.Run = {"steps": self.steps, "finished": finished}
-        if self._origin is not None:
-            run["origin"] = self._origin
-        token = self._group.first(lambda: secrets.token_hex(4))
-        return _contents.take(self._state, run, token, self._group, in_step=in_step)
+    def _finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or is_clean_exit(error):
+            self._life.finish(partial(self._save, None, finished=True))
 
-    def _save(
-        self, name: str, *, finished: bool = False, meanwhile: bool = False, in_step: bool = False
-    ) -> None:
-        """Write a checkpoint, and wait for it unless training is to go on `meanwhile`."""
-        self._writer.wait()
-        contents = self._take(finished=finished, in_step=in_step)
-        self._writer.begin(name, contents, self._state.holdings(), meanwhile=meanwhile)
-        if step_of(name) is not None:
-            self._saved_at = time.monotonic()
-        if not meanwhile:
-            self._writer.wait()
+    def _save_step(self) -> None:
+        self._life.save(about={"finished": False, **self._origin}, meanwhile=True)
 
-
-def _place(argument: str, path: StrPath) -> str:
-    if not isinstance(path, str) and not hasattr(path, "__fspath__"):
-        raise ArgumentError(f"{argument} is a {type(path).__name__}. Give a path or a URL.")
-    return locate(path)
-
-
-def _checked_reset(reset: Iterable[str]) -> frozenset[str]:
-    if isinstance(reset, str) or not isinstance(reset, Iterable):
-        raise ArgumentError(f"reset is {reset!r}. Give a list of names, such as ['optimizer'].")
-    names = list(reset)
-    for name in names:
-        if not isinstance(name, str):
-            raise ArgumentError(f"reset holds a {type(name).__name__}. Give names from state.")
-    return frozenset(names)
-
-
-def _is_count(value: object) -> bool:
-    return value is None or (value is not True and isinstance(value, Integral) and int(value) > 0)
+    def _save(self, name: str | None, *, finished: bool = False) -> str:
+        """Save wherever the script is, which may be within a step."""
+        life = self._life
+        is_trained = life.group.any(self._open_step.is_trained(at_exit=finished))[0]
+        steps = self.steps + is_trained
+        with nullcontext() if is_trained else self._open_step.unread():
+            about = {"finished": finished, **self._origin}
+            return life.save(name, steps=steps, about=about, in_step=False)

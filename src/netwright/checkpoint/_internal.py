@@ -4,6 +4,7 @@ from netwright._state._run_state import GRADIENTS, RunState, Saved
 from netwright._state._tree import is_stateful, substitute, walk
 from netwright.check._check import Report, check
 from netwright.check._probe import Probe
+from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle
 from netwright.checkpoint._omissions import TORCH_LOADER
 from netwright.checkpoint._signals import Termination
 from netwright.parallel._internal import Group
@@ -13,8 +14,10 @@ from netwright.parallel._rng import restore as restore_rng
 
 __all__ = [
     "GRADIENTS",
+    "TEN_MINUTES",
     "TORCH_LOADER",
     "Group",
+    "Lifecycle",
     "Probe",
     "Report",
     "RngState",

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import traceback
 from typing import Self
 
 
@@ -40,3 +41,11 @@ class Termination:
             # A forked child has inherited this handler, and `Pool.terminate` waits for it to die.
             signal.signal(number, self._before[number])
             signal.raise_signal(number)
+
+
+def is_clean_exit(error: BaseException) -> bool:
+    """Recognise `sys.exit(0)`, but not from a signal's handler, which may interrupt an update."""
+    if not isinstance(error, SystemExit) or error.code:
+        return False
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return not any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

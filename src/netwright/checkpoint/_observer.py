@@ -1,0 +1,37 @@
+"""The one hook through which another program watches a run."""
+
+import os
+import pkgutil
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
+
+from netwright._state._run_state import RunState
+from netwright.parallel._internal import Group
+
+OBSERVER = "NETWRIGHT_OBSERVER"  # names, as "module:attribute", what makes one for a directory
+
+
+class Observer(Protocol):
+    """Gives the run another directory, and decides when it saves. Any call may end the process."""
+
+    directory: str
+
+    def start(
+        self,
+        state: RunState,
+        group: Group,
+        steps: int,
+        others: Mapping[str, object] | None,
+        *,
+        skip: Collection[str],
+        advice: Sequence[str],
+    ) -> None: ...
+
+    def step(self, steps: int, save: Callable[[], None], epoch: int | None) -> None: ...
+
+    def finish(self, steps: int) -> None: ...
+
+
+def observer_of(directory: str) -> Observer | None:
+    name = os.environ.get(OBSERVER)
+    return pkgutil.resolve_name(name)(directory) if name else None
