@@ -14,6 +14,7 @@ SECTIONS = {
     "archive": "Archives",
     "data": "Samplers and loader",
     "checkpoint": "Checkpointer",
+    "accumulate": "Any number of ranks",
     "first_call": "Resuming on Intel processors",
     "embedding": "Embeddings",
     "graph": "Graph surgery",

@@ -59,7 +59,7 @@ class Net(nn.Module):
             x = x + checkpoint(self.block, x, use_reentrant=self.recompute)
         if ids[0, 0] % 3 == 0:
             x = self.sometimes(x)
-        return self.head(x * (1 + random.random() + np.random.rand())).mean(1)
+        return self.head(x).mean(1)
 
 
 class Images(nn.Module):
@@ -97,7 +97,7 @@ def fsdp(model, shape=(-1,), **options):
 
 def backward(model, batch):
     ids, targets = batch
-    loss = (model(ids).float() - targets).square().mean()
+    loss = (model(ids).float() - targets - random.random() - np.random.rand()).square().mean()
     loss.backward()
     return loss
 
@@ -167,12 +167,6 @@ def sgd(parameters, lr):
     return torch.optim.SGD(parameters, lr)
 
 
-def compiled(model, backend):
-    torch.compiler.reset()
-    model.block.compile(backend=backend, dynamic=False)
-    return ddp(model)
-
-
 def hybrid(model):
     return fsdp(model, (2 if ranks() % 2 == 0 else 1, -1))
 
@@ -204,8 +198,7 @@ RUNS = {
     "fused": lambda: train(optimizer=lambda p, lr: torch.optim.AdamW(p, lr, fused=True)),
 }
 SLOW_RUNS = {
-    "compiled": lambda: train(wrap=lambda model: compiled(model, "inductor")),
-    "compiled-whole": lambda: train(wrap=lambda m: torch.compile(ddp(m), backend="aot_eager")),
+    "compiled": lambda: train(wrap=lambda model: torch.compile(ddp(model))),
     "our-table": lambda: train(lambda: Net(nw.Embedding, sparse=True), ddp, optimizer=sgd),
     "bfloat16 ddp": lambda: train(lambda: Net().bfloat16(), ddp),
     "bfloat16 fsdp": lambda: train(lambda: Net().bfloat16(), fsdp),

@@ -1,8 +1,9 @@
 """The private names of PyTorch. Those of heavy modules are imported where they are used."""
 
 import functools
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, cast
 
@@ -31,6 +32,10 @@ NAMES += [
     "torch.nn.modules.batchnorm:_NormBase",
     "torch.nn.utils.parametrizations:_SpectralNorm",
     "torch._dynamo.config:optimize_ddp",
+    "torch._dynamo.config:automatic_dynamic_shapes",
+    "torch._dynamo.config:recompile_limit",
+    "torch._dynamo.config:accumulated_recompile_limit",
+    "torch._dynamo.config:fail_on_recompile_limit_hit",
     "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.reduce_grads",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.fsdp_params",
@@ -71,17 +76,23 @@ def power_iteration_buffers(module: nn.Module) -> list[str]:
     return [hook.name + suffix for hook in hooks for suffix in ("_u", "_v")]
 
 
-@contextmanager
-def compiling_as_without_ddp() -> Iterator[None]:
-    """Keep `torch.compile` from cutting its graphs at DDP's buckets."""
-    from torch._dynamo import config
+def compile_by_shape_alone(stack: ExitStack) -> None:
+    """Have `torch.compile` choose kernels by their input's shapes, until `stack` is closed.
 
-    before = config.optimize_ddp
-    config.optimize_ddp = False
-    try:
-        yield
-    finally:
-        config.optimize_ddp = before
+    By default they also depend on DDP's buckets, and on the shapes that a process has met: it
+    turns to symbolic shapes at the second, and to eager mode at the ninth.
+    """
+    if (config := sys.modules.get("torch._dynamo.config")) is None:
+        return
+    settings = {
+        "optimize_ddp": False,
+        "automatic_dynamic_shapes": False,
+        "recompile_limit": config.accumulated_recompile_limit,
+        "fail_on_recompile_limit_hit": not config.suppress_errors,
+    }
+    for name, value in settings.items():
+        stack.callback(setattr, config, name, getattr(config, name))
+        setattr(config, name, value)
 
 
 class FsdpGroup:

@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from netwright._private.torch import FsdpGroup, compiling_as_without_ddp, own_parameters
+from netwright._private.torch import FsdpGroup, compile_by_shape_alone, own_parameters
 from netwright.errors import ArgumentError
 from netwright.parallel._group import Group
 from netwright.parallel._shares import world_size
@@ -26,6 +26,7 @@ class Model:
     """The parameters of a module during one step. `stack` puts its wrappers back as they were."""
 
     def __init__(self, root: nn.Module, stack: ExitStack) -> None:
+        compile_by_shape_alone(stack)
         self.modules = dict(root.named_modules())
         fsdp = sys.modules.get("torch.distributed.fsdp")
         wrappers = DistributedDataParallel, *([fsdp.FSDPModule] if fsdp else [])
@@ -48,7 +49,6 @@ class Model:
     def _silence(self, wrapper: Any, stack: ExitStack) -> None:
         if isinstance(wrapper, DistributedDataParallel):
             stack.enter_context(wrapper.no_sync())
-            stack.enter_context(compiling_as_without_ddp())
             stack.callback(setattr, wrapper, "static_graph", wrapper.static_graph)
             wrapper.static_graph = False
             wrapper.require_forward_param_sync = False  # of buffers, from rank 0
