@@ -85,6 +85,9 @@ def main():
     every = max(1, args.steps // 10)
 
     with nw.Checkpointer(args.out, state, every=every) as checkpoints:
+        if is_first:
+            ranks = os.environ.get("WORLD_SIZE", 1)
+            print(f"{ranks} ranks, from step {checkpoints.steps}", flush=True)
         for step in loader.batches(args.steps):
             losses = []
             for ids in nw.accumulate(model, step):

@@ -23,6 +23,7 @@ import netwright as nw
 from netwright.parallel import _buckets
 
 _buckets.BUCKET_BYTES = 2000  # so that these models fill several
+_buckets.SMALL_BYTES = 4000  # and some of those are split among the ranks
 
 
 class Samples(torch.utils.data.Dataset):
@@ -225,12 +226,12 @@ def ranks():
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def one_step(loop, make=Net, optimizer=torch.optim.AdamW):
+def two_steps(loop, make=Net, optimizer=torch.optim.AdamW, first=None):
     torch.manual_seed(0)
     model = make()
     optimizer = optimizer(model.parameters())
-    for step in loader().batches(1):
-        loop(model, step)
+    for step, body in zip(loader(), [first, loop], strict=False):
+        (body or loop)(model, step)
         optimizer.step()
 
 
@@ -272,17 +273,17 @@ def at_other_steps():
 
 
 MISUSES = {
-    "break": lambda: one_step(last_rank_breaks),
-    "no accumulate": lambda: one_step(lambda model, step: [backward(model, b) for b in step]),
-    "part of the model": lambda: one_step(part_of_the_model),
-    "buffer": lambda: one_step(whole, with_counter),
-    "other weights": lambda: one_step(whole, seeded_by_rank),
+    "break": lambda: two_steps(last_rank_breaks, first=whole),
+    "no accumulate": lambda: two_steps(lambda model, step: [backward(model, b) for b in step]),
+    "part of the model": lambda: two_steps(part_of_the_model),
+    "buffer": lambda: two_steps(whole, with_counter),
+    "other weights": lambda: two_steps(whole, seeded_by_rank),
     "other steps": at_other_steps,
-    "fused shards": lambda: one_step(
+    "fused shards": lambda: two_steps(
         whole, lambda: fsdp(Net()), lambda p: torch.optim.AdamW(p, fused=True)
     ),
-    "factored shards": lambda: one_step(whole, lambda: fsdp(Net()), torch.optim.Adafactor),
-    "short sum": lambda: one_step(lambda _, step: step.sum([1] * (len(step) - dist.get_rank()))),
+    "factored shards": lambda: two_steps(whole, lambda: fsdp(Net()), torch.optim.Adafactor),
+    "short sum": lambda: two_steps(lambda _, step: step.sum([1] * (len(step) - dist.get_rank()))),
 }
 
 

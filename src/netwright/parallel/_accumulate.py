@@ -108,9 +108,12 @@ class Accumulation:
         if root not in plans:
             self._model.check(self._channel.group)
             plans[root] = Plan()
+        self._plan = plans[root]
+        self._is_large = sum(map(Tensor.numel, self._model.parameters)) > 2**20
+        self._anchor: Tensor | None = None
         self._reducer = None
         if world_size() > 1:
-            self._reducer = Reducer(self._model.parameters, self.size, plans[root], self._channel)
+            self._reducer = Reducer(self._model.parameters, self.size, self._plan, self._channel)
         self._buffers = Buffers(self._model.modules)
         self._whole = TreeSum(self.size)  # of a lone rank
         self._shards = TreeSum(self.size)
@@ -175,10 +178,13 @@ class Accumulation:
             if number is None:
                 return
             self._buffers.note_outcome()
+            gradients = self._model.take_gradients()
+            if self._is_large:
+                self._anchor = _highest_in_heap(self._anchor, *gradients.values())
             if self._reducer is None:
-                self._whole.add(range(number, number + 1), self._model.take_gradients())
+                self._whole.add(range(number, number + 1), gradients)
             else:
-                self._reducer.add(number, self._model.take_gradients())
+                self._reducer.add(number, gradients)
 
     def _serve(self, *, is_idle: bool) -> None:
         """Join the busy ranks' collectives until rank 0 says that the round is over."""
@@ -190,13 +196,12 @@ class Accumulation:
 
     def _vote(self, *, has_left: bool, needs: list[int], changed: list[str]) -> list[int]:
         """Return each parameter's highest need, or raise on all ranks what one has found."""
-        mark = self._step._seed >> 1
-        votes = torch.tensor([has_left, bool(changed), mark, -mark, *needs], device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._channel.group.handle)
-        some_left, some_changed, highest, lowest, *needs = votes.tolist()
+        mark = self._step._seed.to_bytes(8)
+        votes = self._channel.gather_bytes(bytes([*mark, has_left, bool(changed), *needs]))
+        some_left, some_changed, *needs = votes[:, len(mark) :].max(0).tolist()
         if some_left:
             raise ArgumentError(UNFINISHED)
-        if highest != -lowest:
+        if any(vote.tobytes() != mark for vote in votes[:, : len(mark)]):
             raise ArgumentError(
                 "nw.accumulate: the ranks are at different steps. Every rank must call it for "
                 "the same steps, also for one in which it has no batch."
@@ -241,6 +246,18 @@ class Accumulation:
                 sharded_like(gradient, parameter) if is_sharded(parameter) else gradient
             )
         self._step._averaged.update(self._model.keys)
+        self._plan.anchor = self._anchor
+
+
+def _highest_in_heap(*tensors: Tensor | None) -> Tensor | None:
+    """Return the one to keep until the next step, so that glibc keeps the heap below it.
+
+    Or it would return the partial sums' pages at each step's end, and the next would fault them in.
+    """
+    inside = (
+        t for t in tensors if t is not None and t.is_cpu and not t.is_sparse and t.nbytes < 2**25
+    )
+    return max(inside, key=Tensor.data_ptr, default=None)
 
 
 def _refuse_changes(buffers: list[str]) -> None:

@@ -2,7 +2,8 @@
 
 Each rank owns an equal chunk of a bucket. It receives that chunk of every rank's partial sums,
 joins them in the tree's order, and sends the mean to all. Where each rank has one partial sum, that
-is as many bytes as a ring all-reduce sends.
+is as many bytes as a ring all-reduce sends. A bucket so small that latency counts for more goes to
+all ranks whole, in one exchange.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from netwright.parallel._shares import rank, share, world_size
 from netwright.parallel._tree import Gradients, TreeSum, nodes_within
 
 BUCKET_BYTES = 8 * 2**20
+SMALL_BYTES = 2**21
 
 _Message = tuple[Callable[..., dist.Work | None], Tensor, int]
 
@@ -78,17 +80,18 @@ def average(result: Tensor, sums: list[Tensor], size: int, group: dist.ProcessGr
     """Fill `result` with the mean over a step, from this rank's sums. It may be one of them."""
     me, ranks = rank(), world_size()
     others = [other for other in range(ranks) if other != me]
-    outgoing = [flat.chunk(ranks) for flat in sums]
-    chunks = result.chunk(ranks)
-    messages: list[_Message] = [(dist.isend, own[to], to) for to in others for own in outgoing]
+    is_split = result.nbytes * (ranks - 1) > SMALL_BYTES
+    chunks, *outgoing = (f.chunk(ranks) if is_split else [f] * ranks for f in [result, *sums])
+    sends: list[_Message] = [(dist.isend, own[to], to) for to in others for own in outgoing]
+    receipts: list[_Message] = []
 
     mine = nodes_within(size, share(size, me, ranks))
     parts = {node: own[me] for node, own in zip(mine, outgoing, strict=True)}
     for other in others:
         for node in nodes_within(size, share(size, other, ranks)):
             parts[node] = torch.empty_like(chunks[me])
-            messages.append((dist.irecv, parts[node], other))
-    _exchange(messages, group)
+            receipts.append((dist.irecv, parts[node], other))
+    _exchange(receipts + sends, group)
 
     tree = TreeSum(size)
     for node, part in parts.items():
@@ -96,8 +99,10 @@ def average(result: Tensor, sums: list[Tensor], size: int, group: dist.ProcessGr
     chunks[me].copy_(tree.total()[0])
     divide_each([chunks[me]], size)
 
-    messages = [(dist.isend, chunks[me], other) for other in others]
-    _exchange(messages + [(dist.irecv, chunks[other], other) for other in others], group)
+    if is_split:
+        sends = [(dist.isend, chunks[me], other) for other in others]
+        receipts = [(dist.irecv, chunks[other], other) for other in others]
+        _exchange(receipts + sends, group)
 
 
 def _exchange(messages: Sequence[_Message], group: dist.ProcessGroup | None) -> None:

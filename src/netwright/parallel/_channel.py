@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import ClassVar
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
@@ -38,6 +40,13 @@ class Channel:
     def abandon(cls) -> None:
         """Have the next step open another, since this one may hold half a message."""
         cls._open.clear()
+
+    def gather_bytes(self, own: bytes) -> npt.NDArray[np.uint8]:
+        """Return a row of as many bytes from each rank. A ring would take a hop for each."""
+        sent = torch.frombuffer(bytearray(own * self.group.size), dtype=torch.uint8)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.group.handle)
+        return received.numpy().reshape(self.group.size, -1)
 
     def handle(self, device: torch.device) -> dist.ProcessGroup | None:
         """Return the group for a device's tensors. All ranks must ask for a new one together."""

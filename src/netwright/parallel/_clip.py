@@ -86,8 +86,9 @@ def _local_parts(parameters: Iterable[Tensor]) -> dict[_Groups, list[Tensor]]:
 def _norm(parts: dict[_Groups, list[Tensor]], power: float, device: torch.device) -> Tensor:
     zero = torch.zeros((), dtype=torch.float64, device=device)
     largest = zero
-    for groups, tensors in parts.items():
-        peaks = [peak for block in _blocks(tensors, device) for peak in block.aminmax()]
+    blocks = {groups: [*_blocks(tensors, device)] for groups, tensors in parts.items()}
+    for groups, own_blocks in blocks.items():
+        peaks = [peak for block in own_blocks for peak in block.aminmax()]
         peak = torch.stack([zero, *peaks]).abs().max()
         for group in groups:  # an all-reduce might drop a NaN
             peaks = [torch.empty_like(peak) for _ in range(group.size())]
@@ -99,8 +100,8 @@ def _norm(parts: dict[_Groups, list[Tensor]], power: float, device: torch.device
 
     factor = 2 ** (_BITS / power) / largest
     digits = torch.zeros(2, dtype=torch.int64, device=device)
-    for groups, tensors in parts.items():
-        sums = [_sum_powers(block, factor, power) for block in _blocks(tensors, device)]
+    for groups, own_blocks in blocks.items():
+        sums = [_sum_powers(block, factor, power) for block in own_blocks]
         rows = torch.cat([digits[:0], *sums])
         own = torch.stack([(rows >> 32).sum(), (rows & 2**32 - 1).sum()])
         for group in groups:
@@ -115,9 +116,9 @@ def _sum_powers(block: Tensor, factor: Tensor, power: float) -> Tensor:
     """Return the integer sum of each row of terms."""
     scaled = block.to(torch.float64, copy=True).mul_(factor)
     terms = (scaled.square_() if power == 2 else scaled.abs_().pow_(power)).long()
+    if terms.numel() <= _ROW:
+        return terms.sum(0, keepdim=True)
     whole = len(terms) // _ROW * _ROW
-    if whole == len(terms):
-        return terms.view(-1, _ROW).sum(1)
     return torch.cat([terms[:whole].view(-1, _ROW).sum(1), terms[whole:].sum(0, keepdim=True)])
 
 
@@ -127,14 +128,15 @@ def _blocks(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
     small: list[Tensor] = []
     count = 0
     for tensor in tensors:
-        values = (tensor.abs() if tensor.is_complex() else tensor).to(device).reshape(-1)
-        if len(values) >= limit // 2:
+        values = (tensor.abs() if tensor.is_complex() else tensor).to(device).flatten()
+        if (length := values.numel()) >= limit // 2:
             yield from values.split(limit)
-        elif len(values):
+        elif length:
             small.append(values)
-            count += len(values)
+            count += length
         if count >= limit // 2:
             yield torch.cat(small)
-            small, count = [], 0
+            small = []
+            count = 0
     if small:
         yield torch.cat(small)

@@ -87,7 +87,7 @@ class Model:
                     parameter = self.parameters[key]
                     gradients[key] = gradient.to(parameter.device, parameter.dtype)
         for key, gradient in gradients.items():
-            if is_sharded(gradient):
+            if type(gradient) is not Tensor and is_sharded(gradient):
                 raise ArgumentError(
                     f"nw.accumulate: {self.name(self.parameters[key])} is tensor parallel, so its "
                     "sums depend on the number of ranks. Use DDP or FSDP2, or drop micro_batches."

@@ -18,6 +18,7 @@ from torch import Tensor
 from netwright._private.torch import divide_each, times_written
 from netwright.parallel._buckets import Bucket, Chain, average, divide
 from netwright.parallel._channel import Channel, in_background, on_own_stream
+from netwright.parallel._model import is_sharded
 from netwright.parallel._shares import rank, share, world_size
 from netwright.parallel._tree import Gradients, TreeSum, add_into, nodes_within
 
@@ -33,11 +34,12 @@ class Need(IntEnum):
 
 @dataclass
 class Plan:
-    """The buckets of a model's last step, which all ranks agree on."""
+    """What a model's last step leaves for the next: above all its buckets, which all ranks share."""
 
     signature: list[object] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     buckets: list[Bucket] = field(default_factory=list)
+    anchor: Tensor | None = None
 
 
 @dataclass
@@ -76,12 +78,13 @@ class Reducer:
             plan.signature = signature
             plan.keys = []
             plan.buckets = []
-        # Nothing is left to overlap with the last bucket.
-        self._early = plan.buckets[:-1]
+        # FSDP2's are sent once they are final, so that each can be freed as it goes.
+        is_whole = not any(is_sharded(parameters[key]) for key in plan.keys)
+        self._early = [*plan.buckets] if is_whole else []
 
     def overlap(self, stack: ExitStack) -> None:
         """Send buckets from the coming backward pass, which is this rank's last."""
-        for bucket in self._early:
+        for bucket in self._early[:-1]:  # nothing is left to overlap with the last
             for key in bucket.places:
                 if (parameter := self._parameters[key]).requires_grad:
                     hook = partial(self._arrived, key)
