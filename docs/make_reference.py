@@ -14,6 +14,7 @@ from netwright.cli._app import app
 
 MODULES = [
     "netwright",
+    "netwright.parallel",
     "netwright.data",
     "netwright.embedding",
     "netwright.caffe2",

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,15 +15,20 @@ SOURCE = Path(netwright.__file__).parent
 DIRECTLY_BELOW = {
     "_io": set(),
     "_onnx": {"_io"},
+    "parallel": set(),
     "archive": {"_io"},
-    "data": set(),
-    "embedding": set(),
-    "checkpoint": {"archive"},
+    "store": {"archive"},
+    "_state": {"parallel"},
+    "checkpoint": {"store", "_state"},
+    "check": {"checkpoint"},
+    "data": {"parallel", "_io"},
+    "embedding": {"parallel"},
     "graph": {"_onnx"},
     "caffe2": {"graph"},
     "exporter": {"graph", "caffe2"},
     "integrations": {"checkpoint", "data", "exporter"},
-    "cli": {"integrations", "embedding"},
+    "cli": {"integrations", "embedding", "check"},
+    "_private": set(),
 }
 OPEN_TO_ALL = {"errors", "_extras", "_warmup", "_wording"}
 TOP = "the top level"  # it loads each package on first use, which keeps --help quick
@@ -56,8 +62,8 @@ def test_every_package_has_a_place_in_the_order():
 @pytest.mark.parametrize("package", DIRECTLY_BELOW)
 def test_imports_go_one_way_and_through_doors(package):
     allowed = OPEN_TO_ALL | ({TOP} if package == "cli" else set())
-    for other in below(package):
-        is_open = other in (package, "_io", "_onnx")
+    for other in below(package) | {"_private"}:
+        is_open = other in (package, "_io", "_onnx", "_private")
         allowed |= {name for name in MODULES if is_open and name.partition(".")[0] == other}
         allowed |= {other, f"{other}._internal"}
         if other == "integrations":  # each framework has a public module of its own
@@ -72,10 +78,21 @@ def test_no_imports_form_a_circle():
 
 
 @pytest.mark.parametrize("door", [name for name in MODULES if name.endswith("._internal")])
-def test_a_door_defines_nothing(door):
+def test_a_door_is_narrow_and_defines_nothing(door):
     tree = ast.parse(MODULES[door].read_text(encoding="utf-8"))
     defined = [n.name for n in tree.body if isinstance(n, ast.FunctionDef | ast.ClassDef)]
     assert defined == []
+    imported = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    assert sum(len(node.names) for node in imported) <= 12
+
+
+def test_no_folder_is_crowded():
+    folders = Counter(path.parent for path in MODULES.values() if path.stem != "__init__")
+    assert [folder.name for folder, count in folders.items() if count > 16] == []
+
+
+def test_stores_need_no_torch():
+    assert "torch" not in python("import sys, netwright.store._internal; print(*sys.modules)")
 
 
 def python(code):
