@@ -5,7 +5,6 @@ import multiprocessing
 import random
 import signal
 import time
-import warnings
 from collections import deque, namedtuple
 from contextlib import suppress
 from types import SimpleNamespace
@@ -15,7 +14,6 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau, SequentialLR, StepLR
 
 import netwright as nw
 from netwright.errors import ArchiveError, CheckpointError
@@ -293,35 +291,3 @@ def test_a_forked_child_can_still_be_terminated(tmp_path):
         child.terminate()
         child.join()
     assert child.exitcode == -signal.SIGTERM
-
-
-def warned(folder, state, batches=range(3)):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with nw.Checkpointer(folder, state) as checkpoints:
-            for _ in batches:
-                checkpoints.step()
-    return [str(warning.message) for warning in caught]
-
-
-def test_usage_errors_warn_once_and_correct_scripts_never(tmp_path):
-    model, rows = layers(), torch.eye(4)
-    state = {"model": model, "optimizer": (optimizer := torch.optim.Adam(model.parameters()))}
-    (message,) = warned(tmp_path / "a", state | {"model": model[0]})
-    assert "no entry of state holds (4 of 6" in message
-    (message,) = warned(tmp_path / "b", state, torch.utils.data.DataLoader(rows))
-    assert "nw.DataLoader" in message
-    plateau = ReduceLROnPlateau(optimizer)
-    (message,) = warned(tmp_path / "c", state)
-    assert "ReduceLROnPlateau" in message
-
-    next(peeked := iter(torch.utils.data.DataLoader(rows)))  # noqa: F841
-    chain = SequentialLR(optimizer, [StepLR(optimizer, 1), StepLR(optimizer, 2)], [1])
-    ours = nw.DataLoader(rows, num_workers=1)
-    state |= {"model": model.state_dict(), "schedulers": [chain, plateau], "loader": ours}
-    assert warned(tmp_path / "d", state, ours) == []
-    sampler = nw.data.RandomSampler(4, seed=0)
-    stock = torch.utils.data.DataLoader(rows, sampler=sampler)
-    assert warned(tmp_path / "f", {"sampler": sampler}, stock) == []
-    learner = Learner(model=model, chain=chain, plateau=plateau)
-    assert warned(tmp_path / "e", {"optimizer": optimizer, "learner": learner}) == []

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.utils.data import dataloader
 
 NAMES: list[str] = []
 
@@ -143,6 +144,27 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
 
 
 # Checking a script
+
+NAMES += [
+    f"torch.utils.data.dataloader:_BaseDataLoaderIter.{name}"
+    for name in ("_num_yielded", "_dataset", "_index_sampler", "_num_workers")
+]
+
+LoaderIterator = dataloader._BaseDataLoaderIter
+
+
+def batches_given(iterator: LoaderIterator) -> int:
+    """Count the batches of a pass over a DataLoader, or return 0 if it has given its last."""
+    given = getattr(iterator, "_num_yielded", 0)
+    order = getattr(iterator, "_index_sampler", None)
+    with suppress(TypeError):  # a stream's has no length
+        return given % max(1, len(order))  # type: ignore[arg-type]
+    return given
+
+
+def source_of(iterator: LoaderIterator) -> tuple[object, object, int]:
+    """Return the dataset, the sampler of batches and the number of workers of a pass."""
+    return iterator._dataset, iterator._index_sampler, iterator._num_workers
 
 
 # Archives

@@ -1,0 +1,1 @@
+"""`netwright check`: kill and resume a script, and compare it with an unbroken run."""

@@ -7,7 +7,6 @@ from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from netwright.check._records import ABSENT, GENERATOR, GLOBAL_RNG, Record, Variable, differing
-from netwright.checkpoint._omissions import TORCH_LOADER
 
 Trace = dict[int, list[Record]]  # by rank
 
@@ -29,7 +28,8 @@ _KINDS = {
     "stateful": "object",
 }
 _IN_TRAINER = "Keep it in the model's buffers, or give its callback state_dict and load_state_dict."
-_COPIES, _TRAINED = ("module", "weights"), ("scheduler", "optimizer", "parameter")
+_COPIES = "module", "weights"
+_TRAINED = "scheduler", "optimizer", "parameter"
 
 
 class Difference(NamedTuple):
@@ -45,14 +45,14 @@ class Runs:
 
     first: Trace
     second: Trace
-    resumed: Trace
+    resumed: Trace = field(default_factory=dict)
     restarts: dict[int, Mapping[int, Record]] = field(default_factory=dict)  # by step, then rank
 
     def remedy(self, for_checkpointer: str, for_trainer: str = _IN_TRAINER) -> str:
         return for_trainer if self.first[0][0]["in_trainer"] else for_checkpointer
 
     def unsaved(self, kind: str, name: str) -> str:
-        found = f"The {_KINDS[kind]} `{name}` is not saved, so it starts afresh on a resume."
+        found = f"The {_KINDS[kind]} `{name}` is not in state, so it starts afresh on a resume."
         return f"{found} {self.remedy('Add it to state.')}"
 
     def add(self, ranks: Trace, killed_after: int | None) -> None:
@@ -95,7 +95,8 @@ def _listed(names: list[str]) -> str:
 
 
 def of_nondeterminism(runs: Runs, found: Difference) -> str:
-    a, b = runs.first[found.rank], runs.second[found.rank]
+    a = runs.first[found.rank]
+    b = runs.second[found.rank]
     until = [(x, y) for x, y in zip(a, b, strict=False) if x["step"] <= found.step]
     at_start = differing(a[0]["state"], b[0]["state"])
     unseeded = [name for name in _SEEDS if a[0]["rng"][name] != b[0]["rng"][name]]
@@ -143,8 +144,8 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
 
 def _lost(runs: Runs, rank: int) -> Iterator[tuple[Record, str, Variable, Variable, bool]]:
     """Yield the variables that only a resume makes differ, and whether that step changed them."""
-    first, second, resumed = runs.first[rank], runs.second[rank], runs.resumed[rank]
-    for (before, x), y, z in zip(pairwise(first), second[1:], resumed[1:], strict=False):
+    others = runs.second[rank][1:], runs.resumed.get(rank, [])[1:]
+    for (before, x), y, z in zip(pairwise(runs.first[rank]), *others, strict=False):
         for name, variable in x["outside"].items():
             other = z["outside"].get(name)
             if other is not None and variable == y["outside"].get(name) != other:
@@ -152,7 +153,8 @@ def _lost(runs: Runs, rank: int) -> Iterator[tuple[Record, str, Variable, Variab
 
 
 def of_divergence(runs: Runs, found: Difference) -> str:
-    first, killed = runs.first[found.rank], max(runs.restarts)
+    first = runs.first[found.rank]
+    killed = max(runs.restarts)
     restart = runs.restarts[killed].get(found.rank)
     if restart is not None and restart["step"] != killed:
         return (
@@ -163,8 +165,8 @@ def of_divergence(runs: Runs, found: Difference) -> str:
         return "The loop counts from 0 again. Write it with loader.epochs(n) or loader.batches(n)."
     lost = _suspects(runs, found)
     causes = [runs.unsaved(kind, lost[kind][0]) for kind in _KINDS if kind in lost]
-    if any(sum(x["torch_loaders"]) < sum(y["torch_loaders"]) for x, y in pairwise(first[1:4])):
-        causes.insert(0, TORCH_LOADER + runs.remedy(", and put it in state.", "."))
+    if (omission := first[-1]["omission"]) and omission not in causes:
+        causes.insert(0, omission)
     if causes := causes or _outside_steps(runs, found.rank, killed):
         return " ".join(causes[:2])
     saved = next(record for record in first if record["step"] == killed)
@@ -262,34 +264,37 @@ def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
         for record, name, variable, other, _ in lost:
             kind = variable["kind"]
             if (kind in _COPIES and name in updated) or (kind in _TRAINED and name in for_good):
-                ours, theirs = variable["values"], other["values"]
+                ours = variable["values"]
+                theirs = other["values"]
                 entry = next(iter(differing(ours, theirs)), name)
                 values = ours.get(entry, ABSENT), theirs.get(entry, ABSENT)
                 return Difference(record["step"], rank, entry, values), runs.unsaved(kind, name)
     return None
 
 
-def notes(runs: Runs) -> list[str]:
+def notes_on_start(runs: Runs) -> Iterator[str]:
+    """Say what would keep a real run from starting, or from finding its checkpoints."""
+    if omission := runs.first[0][-1]["omission"]:
+        yield f"Without exact=False, this run is refused. {omission}"
+    first, second = (trace[0][0]["directory"] for trace in (runs.first, runs.second))
+    if first != second:
+        yield (
+            f"The script chooses a new directory at each start ({first}, then {second}), so a "
+            "real restart would find no checkpoint."
+        )
+
+
+def notes_on_resume(runs: Runs) -> Iterator[str]:
     """Say what differed without effect in these steps, and might have one later."""
-    found = [*runs.first[0][0]["advice"]]
     names = [name for _, name, variable, *_ in _lost(runs, 0) if variable["kind"] != "loader"]
     if names := _plain(names):
-        found.append(
+        yield (
             f"These variables differ after a resume: {_listed(names)}. That is harmless if they "
             "are only printed. If they end the loop or steer later steps, they must be saved."
         )
-    a, b, c = runs.first[0], runs.second[0], runs.resumed[0]
-    if any(
-        x["rng"]["torch"] == y["rng"]["torch"] != z["rng"]["torch"]
-        for x, y, z in zip(a, b, c, strict=False)
-    ):
-        found.append(
+    records = zip(runs.first[0], runs.second[0], runs.resumed[0], strict=False)
+    if any(x["rng"]["torch"] == y["rng"]["torch"] != z["rng"]["torch"] for x, y, z in records):
+        yield (
             "Torch's global generator differs after a resume, because code before the batch loop "
             "draws from it again. No step that was checked used it."
         )
-    if a[0]["directory"] != b[0]["directory"]:
-        found.append(
-            f"The script chooses a new directory at each start ({a[0]['directory']}, then "
-            f"{b[0]['directory']}), so a real restart would find no checkpoint."
-        )
-    return found

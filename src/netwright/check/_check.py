@@ -6,22 +6,24 @@ compared at every step. Its checkpoints go to a scratch directory.
 
 import logging
 import os
+import re
 import shlex
-import tempfile
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
-from netwright.check import _causes
+from netwright.check import _causes, _files, _rank_causes
 from netwright.check._causes import Difference, Runs, Trace
 from netwright.check._launch import Outcome, launch
 from netwright.check._records import Plan, Record
-from netwright.errors import CheckpointError
+from netwright.errors import ArgumentError, CheckpointError
 
 Progress = Callable[[str, int, int], None]
 
+_LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.\w+|accelerate launch)( |$)")
 _log = logging.getLogger("netwright")
 
 
@@ -38,89 +40,140 @@ class Report:
     steps: int = 0
     finished: bool = False  # the run ended within those steps
     kills: list[int] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)  # at the start, and after each kill
     epoch_end: int | None = None
     notes: list[str] = field(default_factory=list)
 
 
-def check(command: Sequence[str], steps: int | None, timeout: float, progress: Progress) -> Report:
-    """Check `steps` steps, or as many as are cheap. A script that fails raises CheckpointError."""
-    with tempfile.TemporaryDirectory(prefix="netwright-check-") as scratch:
-        return _Check(command, scratch, timeout, progress).run(steps)
+def check(
+    command: Sequence[str],
+    *,
+    steps: int | None,
+    ranks: Sequence[int],
+    timeout: float,
+    progress: Progress,
+) -> Report:
+    """Check `steps` steps, or as many as are cheap. A script that fails raises CheckpointError.
+
+    With `ranks`, the script runs under torchrun, on the next of those numbers after each kill.
+    """
+    if ranks and _LAUNCHER.search(" ".join(command[:3])):
+        raise ArgumentError(
+            "With --ranks, check starts torchrun itself. Give the command of one process, as in: "
+            "netwright check --ranks 1,3,2 -- python train.py"
+        )
+    with _files.protected() as (scratch, environment):
+        return _Check(command, ranks, scratch, environment, timeout, progress).run(steps)
 
 
+@dataclass
 class _Check:
-    def __init__(self, command: Sequence[str], scratch: str, timeout: float, progress: Progress):
-        self._command, self._scratch = command, scratch
-        self._timeout, self._progress = timeout, progress
-        self._launches = 0
-        self._kills: list[int] = []
+    command: Sequence[str]
+    ranks: Sequence[int]
+    scratch: Path
+    environment: dict[str, str]
+    timeout: float
+    progress: Progress
+    launches: int = 0
+    stop: int | None = None  # the last step, once the first run has found it
+    kills: list[int] = field(default_factory=list)
+
+    def run(self, steps: int | None) -> Report:
+        first = _whole(self._launch("Run 1, unbroken", "first", steps=steps), "")
+        records = [record for record in first[0] if record["event"] == "step"]
+        has_ended = first[0][-1]["event"] == "end"
+        ends = (a["step"] for a, b in pairwise(records) if a["epoch"] != b["epoch"])
+        report = Report("exact", steps=len(records), finished=has_ended, epoch_end=next(ends, None))
+        self.stop = records[-1]["step"] + has_ended  # one that goes on is to be seen doing so
+        self.kills = _kill_points(records, report.epoch_end, has_ended, len(self.ranks) - 1)
+        second = _whole(self._launch("Run 2, unbroken", "second"), "On a second start, ")
+        runs = Runs(first, second)
+        if found := _causes.first_difference(first, second):
+            return _with(report, "nondeterministic", found, _causes.of_nondeterminism(runs, found))
+        is_resized = len(set(self.ranks)) > 1
+        found = self._kill_and_resume(3, runs, report, resize=is_resized)
+        if is_resized and found:
+            # Only a run on the same ranks tells whether their number is the cause.
+            again, steady = Runs(first, second), replace(report)
+            if not (on_same := self._kill_and_resume(4, again, steady, resize=False)):
+                return _with(report, "differs", found, _rank_causes.of_resize(runs, found))
+            runs = again
+            report = steady
+            found = on_same
+        elif is_resized:  # the script's other variables differ by rank, and show nothing
+            report.notes = _causes.notes_on_start(runs)
+            return report
+        if found and not report.kills:  # nothing was resumed yet
+            runs.second = runs.resumed
+            return _with(report, "nondeterministic", found, _causes.of_nondeterminism(runs, found))
+        if found:
+            return _with(report, "differs", found, _causes.of_divergence(runs, found))
+        if lost := _causes.lost_outside(runs):
+            return _with(report, "differs", *lost)
+        report.notes = [*_causes.notes_on_start(runs), *_causes.notes_on_resume(runs)]
+        return report
+
+    def _kill_and_resume(
+        self, number: int, runs: Runs, report: Report, *, resize: bool
+    ) -> Difference | None:
+        """Take the run through its restarts, until it first differs from the unbroken one."""
+        report.kills = []
+        report.ranks = []
+        for start, (begin, end) in enumerate(pairwise([None, *self.kills, None])):
+            stage = f"Run {number}, " + (
+                f"resumed after step {begin}" if begin else "from the start"
+            )
+            stage += f", to be killed after step {end}" if end else ", to the end"
+            turn = start % len(self.ranks) if resize else 0
+            outcome = self._launch(stage, f"killed-{number}", begin=begin, kill=end, turn=turn)
+            report.kills += [begin] if begin else []
+            report.ranks += self.ranks[turn : turn + 1]
+            runs.add(outcome.ranks, begin)
+            expected = {0: runs.first[0]} if resize else runs.first
+            if found := _causes.first_difference(expected, runs.resumed, partial=True):
+                return found
+            _whole(outcome, f"Resumed after step {begin}, " if begin else "On a third start, ")
+        return None
 
     def _launch(
         self,
         stage: str,
         run: str,
-        stop: int | None,
         *,
         steps: int | None = None,
         begin: int | None = None,
         kill: int | None = None,
+        turn: int = 0,
     ) -> Outcome:
         """Start the script. It resumes at `begin`, and saves if it is to stop early, at `kill`."""
-        self._launches += 1
-        log = Path(self._scratch, f"log-{self._launches}")
+        self.launches += 1
+        log = self.scratch / f"log-{self.launches}"
         plan: Plan = {
-            "checkpoints": os.path.join(self._scratch, run),
-            "records": os.path.join(self._scratch, f"records-{self._launches}"),
+            "checkpoints": str(self.scratch / run),
+            "records": str(self.scratch / f"records-{self.launches}"),
             "steps": steps,
             "resumes_at": begin,
-            "stop_at": kill or stop,
+            "stop_at": kill or self.stop,
             "saves": kill is not None,
-            "watched": self._kills,
+            "watched": self.kills,
+            "whole_tensors": len(set(self.ranks)) > 1,
             "log": str(log) if _log.isEnabledFor(logging.INFO) else None,
             "command": os.getpid(),
         }
 
         def on_step(step: int) -> None:
-            self._progress(stage, step, max(step, stop or steps or 0))
+            self.progress(stage, step, max(step, self.stop or steps or 0))
 
         on_step(0)
-        _log.info("starting %s", shlex.join(self._command))
-        outcome = launch(self._command, plan, self._timeout, on_step)
+        command = self.command
+        if self.ranks:
+            torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"
+            command = [*torchrun, f"--nproc-per-node={self.ranks[turn]}", *command]
+        _log.info("starting %s", shlex.join(command))
+        outcome = launch(command, self.environment, plan, self.timeout, on_step)
         for line in log.read_text("utf-8").splitlines() if log.exists() else ():
             _log.info("%s", line)
         return outcome
-
-    def run(self, steps: int | None) -> Report:
-        first = _whole(self._launch("Run 1, unbroken", "first", None, steps=steps), "")
-        records = [record for record in first[0] if record["event"] == "step"]
-        last, has_ended = records[-1]["step"], first[0][-1]["event"] == "end"
-        stop = last + has_ended  # a run that goes on past the end is to be seen doing so
-        ends = [a["step"] for a, b in pairwise(records) if a["epoch"] != b["epoch"]]
-        epoch_end = ends[0] if ends else None
-        report = Report("exact", steps=len(records), finished=has_ended, epoch_end=epoch_end)
-        self._kills = _kill_points(records, epoch_end, has_ended)
-        second = _whole(self._launch("Run 2, unbroken", "second", stop), "On a second start, ")
-        runs = Runs(first, second, resumed={rank: [] for rank in first})
-        if (found := _causes.first_difference(first, second)) is not None:
-            cause = _causes.of_nondeterminism(runs, found)
-            return _with(report, "nondeterministic", found, cause)
-        for begin, end in pairwise([None, *self._kills, None]):
-            stage = "Run 3, " + (f"resumed after step {begin}" if begin else "from the start")
-            stage += f", to be killed after step {end}" if end else ", to the end"
-            outcome = self._launch(stage, "killed", stop, begin=begin, kill=end)
-            report.kills += [begin] if begin else []
-            runs.add(outcome.ranks, begin)
-            if (found := _causes.first_difference(first, runs.resumed, partial=True)) is not None:
-                if begin is None:  # nothing was resumed yet
-                    runs.second = runs.resumed
-                    cause = _causes.of_nondeterminism(runs, found)
-                    return _with(report, "nondeterministic", found, cause)
-                return _with(report, "differs", found, _causes.of_divergence(runs, found))
-            _whole(outcome, f"Resumed after step {begin}, " if begin else "On a third start, ")
-        if (lost := _causes.lost_outside(runs)) is not None:
-            return _with(report, "differs", *lost)
-        report.notes = _causes.notes(runs)
-        return report
 
 
 def _whole(outcome: Outcome, when: str) -> Trace:
@@ -132,14 +185,16 @@ def _whole(outcome: Outcome, when: str) -> Trace:
 def _with(
     report: Report, verdict: Literal["differs", "nondeterministic"], found: Difference, cause: str
 ) -> Report:
-    report.verdict, report.cause = verdict, cause
-    report.step, report.entry, report.rank = found.step, found.entry, found.rank
-    if not any(value.startswith("#") for value in found.values):
-        report.values = list(found.values)
-    return report
+    is_shown = not any(value.startswith("#") for value in found.values)
+    place = replace(report, step=found.step, entry=found.entry, rank=found.rank)
+    return replace(
+        place, verdict=verdict, cause=cause, values=[*found.values] if is_shown else None
+    )
 
 
-def _kill_points(records: list[Record], epoch_end: int | None, has_ended: bool) -> list[int]:
+def _kill_points(
+    records: list[Record], epoch_end: int | None, has_ended: bool, fewest: int
+) -> list[int]:
     """Choose an early step, an epoch's last, and a late one, within an accumulation if any is."""
     candidates = records if has_ended and len(records) == 1 else records[:-1]
 
@@ -154,4 +209,12 @@ def _kill_points(records: list[Record], epoch_end: int | None, has_ended: bool) 
         return [min(ranked)[-1]] if ranked else []
 
     points = near(3, 0) + ([epoch_end] if epoch_end else [])
-    return sorted({*points, *near(2 * len(records) // 3, max(points))})
+    points += near(2 * len(records) // 3, max(points))
+    spare = [record["step"] for record in candidates if record["step"] not in points]
+    missing = max(0, fewest - len(set(points)))
+    if missing > len(spare):
+        raise ArgumentError(
+            f"{len(records)} steps are too few to try {fewest + 1} numbers of ranks. Raise "
+            "--steps, or give --ranks fewer."
+        )
+    return sorted({*points, *(spare[n * len(spare) // missing] for n in range(missing))})

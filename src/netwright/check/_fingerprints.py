@@ -4,16 +4,13 @@ Taking them draws no random number and changes nothing. Equal bits give equal fi
 process. The state is hashed whole; of a tensor outside it, only a sample is.
 """
 
-import functools
-import inspect
 import itertools
 import sys
-import sysconfig
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from types import FunctionType, ModuleType, NoneType
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,15 +23,19 @@ from netwright._state._entries import dotted
 from netwright._state._run_state import ATTRIBUTES, GRADIENTS, LAYOUT, RunState
 from netwright.archive._internal import Snapshot
 from netwright.check._records import GENERATOR, Fingerprints, Variable
+from netwright.checkpoint._omissions import is_script, script_variables
 from netwright.parallel import _rng
 
 _SCALARS = NoneType, bool, int, float, str
 _SAMPLED = 4096  # elements of a tensor outside the state
 _LONGEST_LIST = 64  # whose plain values are listed one by one
-_DEEPEST, _WIDEST, _MOST_VARIABLES = 4, 32, 2000
+_DEEPEST = 4
+_WIDEST = 32
+_MOST_VARIABLES = 2000
 
 
-def of_state(state: RunState, skip: Collection[str]) -> Fingerprints:
+def of_state(state: RunState, skip: Collection[str], *, whole: bool = False) -> Fingerprints:
+    """Fingerprint this rank's state. With `whole`, all ranks join their shards for it."""
     states = state.capture(skip=skip)
     del states[LAYOUT]
     found: Fingerprints = {}
@@ -43,13 +44,19 @@ def of_state(state: RunState, skip: Collection[str]) -> Fingerprints:
             for prefix in GRADIENTS, ATTRIBUTES:  # their keys name the entry already
                 key = key.removeprefix(f"{prefix}.")
             if key not in (GRADIENTS, ATTRIBUTES):
-                found[key] = _fingerprint(leaf)
+                found[key] = _fingerprint(_joined(leaf) if whole else leaf)
     frozen = (name for name, t in state.holdings().distinct().items() if not t.requires_grad)
     return found | {f"{name}.requires_grad": "False" for name in frozen}
 
 
 def of_rng() -> Fingerprints:
     return {name: _hash(repr(value).encode()) for name, value in _rng.capture().items()}
+
+
+def _joined(value: Any) -> object:
+    if not isinstance(value, torch.Tensor) or not hasattr(value, "full_tensor"):
+        return value
+    return "sparse" if value.to_local().is_sparse else value.full_tensor()  # type: ignore[attr-defined]
 
 
 def _leaves(name: str, root: object) -> Iterator[tuple[str, object]]:
@@ -98,7 +105,7 @@ def _hash(data: bytes | memoryview, *facts: object) -> str:
 def of_variables(state: RunState, others: Mapping[str, object]) -> dict[str, Variable]:
     """Describe the variables of the script's own code on the call stack, and what they hold."""
     search = _Search(state)
-    queue = deque((name, value, 0) for name, value in _variables())
+    queue = deque((name, value, 0) for name, value in script_variables())
     queue += [(name, value, 0) for name, value in others.items()]
     queue += [(name, module, 1) for name, module in search.held.modules.items()]
     found: dict[str, Variable] = {}
@@ -118,30 +125,9 @@ def of_variables(state: RunState, others: Mapping[str, object]) -> dict[str, Var
     return found
 
 
-def _variables() -> Iterator[tuple[str, object]]:
-    frame = inspect.currentframe()
-    scopes = []
-    while frame is not None:
-        if _is_users(frame.f_code.co_filename):
-            scopes += [frame.f_locals, frame.f_globals]
-        frame = frame.f_back
-    for scope in {id(scope): scope for scope in scopes}.values():
-        yield from ((n, value) for n, value in list(scope.items()) if not n.startswith("__"))
-
-
-@functools.cache
-def _is_users(file: str) -> bool:
-    path = Path(file)
-    libraries = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
-    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not (
-        is_installed or file.startswith("<frozen") or any(map(path.is_relative_to, libraries))
-    )
-
-
 def _is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or (file is not None and _is_users(file))
+    return kind.__module__ == "__main__" or (file is not None and is_script(file))
 
 
 class _Search:

@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +13,11 @@ from pathlib import Path
 import psutil
 
 from netwright.check._records import PLAN, Plan, Record
-from netwright.checkpoint._observer import OBSERVER
 from netwright.errors import ArgumentError
 
-_PROBE = "netwright.check._probe:Probe.attach"
 _TICK = 0.05
 _LINES_SHOWN = 30
+_OBSERVED = {"NETWRIGHT_OBSERVER": "netwright.check._probe:Probe", "PYTHONUNBUFFERED": "1"}
 
 
 @dataclass
@@ -30,10 +29,15 @@ class Outcome:
 
 
 def launch(
-    command: Sequence[str], plan: Plan, timeout: float, on_step: Callable[[int], None]
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    plan: Plan,
+    timeout: float,
+    on_step: Callable[[int], None],
 ) -> Outcome:
     """Run `command` until all its ranks have halted, or it ends, or it takes no step in time."""
-    (folder := Path(plan["records"])).mkdir()
+    folder = Path(plan["records"])
+    folder.mkdir()
     marker = json.dumps(plan)
     with open(folder / "output", "wb") as output:
         try:
@@ -42,7 +46,7 @@ def launch(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {PLAN: marker, OBSERVER: _PROBE, "PYTHONUNBUFFERED": "1"},
+                env={**os.environ, **environment, **_OBSERVED, PLAN: marker},
                 start_new_session=True,  # Ctrl-C reaches only us, and nothing saves on it
             )
         except OSError as error:
@@ -50,7 +54,8 @@ def launch(
                 f"{command[0]} cannot be started: {error.strerror}. Give the whole command after "
                 "--, as in: netwright check -- python train.py"
             ) from None
-    family, records = _Family(process.pid, marker), _Records(folder)
+    family = _Family(process.pid, marker)
+    records = _Records(folder)
     with ExitStack() as stack:
         stack.callback(process.wait)
         stack.callback(family.kill)  # in case Ctrl-C interrupts the other call
@@ -83,9 +88,11 @@ def _watch(
         if status == 0:
             return f"ended {records.progress()}. {records.advice()}"
         time.sleep(_TICK)
-        waited, idle = waited + _TICK, idle + _TICK
+        waited += _TICK
+        idle += _TICK
         if round(waited / _TICK) % 10 == 0 and (now := family.cpu_seconds()) > used + 0.5:
-            idle, used = 0.0, now
+            idle = 0.0
+            used = now
         if waited > timeout or idle > timeout / 3:
             how = f"been idle for {idle:.0f}" if waited < timeout else f"run on for {waited:.0f}"
             advice = "" if records.step else f" {records.advice()}"
@@ -99,7 +106,8 @@ class _Records:
     """Follows the files that the ranks append to."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._size = folder, 0
+        self._folder = folder
+        self._size = 0
         self._read: dict[Path, int] = {}
         self.ranks: dict[int, list[Record]] = {}
         self.step: int | None = None
@@ -114,7 +122,8 @@ class _Records:
                 for line in filter(lambda line: line.endswith(b"\n"), lines.readlines()):
                     record: Record = json.loads(line)
                     self.ranks.setdefault(rank, []).append(record)
-                    self._read[file], is_new = self._read.get(file, 0) + len(line), True
+                    self._read[file] = self._read.get(file, 0) + len(line)
+                    is_new = True
                     self.step = record["step"] if record["event"] == "step" else self.step
         return is_new
 

@@ -7,19 +7,21 @@ halts the script where the command's plan says. Outside that command, `Probe.att
 import json
 import logging
 import os
+import sys
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
 import psutil
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from netwright._state._entries import dotted
 from netwright._state._run_state import RunState
-from netwright.check import _fingerprints
+from netwright.check import _files, _fingerprints
 from netwright.check._records import (
     ABSENT,
     GLOBAL_RNG,
@@ -29,12 +31,15 @@ from netwright.check._records import (
     Record,
     differing,
 )
-from netwright.checkpoint import _omissions as _advice
+from netwright.checkpoint._omissions import Omissions, is_script
 from netwright.parallel._internal import Group
 
 # Without --steps: a few steps, more while they are cheap, and more still to pass an epoch's end.
-_FEWEST_STEPS, _MOST_STEPS, _STEPS_AFTER_EPOCH = 20, 200, 6
-_SECONDS, _SECONDS_FOR_EPOCH = 2, 8
+_FEWEST_STEPS = 20
+_MOST_STEPS = 200
+_STEPS_AFTER_EPOCH = 6
+_SECONDS = 2
+_SECONDS_FOR_EPOCH = 8
 
 
 class Probe:
@@ -43,8 +48,11 @@ class Probe:
     _attached: ClassVar[int] = 0
     _checked: ClassVar["Probe | None"] = None
 
-    def __init__(self, plan: Plan, directory: object) -> None:
-        self._plan, self._real_directory = plan, str(directory)
+    def __init__(self, directory: object) -> None:
+        _files.watch()  # already on, unless Python ignored its environment
+        plan: Plan = json.loads(os.environ[PLAN])
+        self._plan = plan
+        self._real_directory = str(directory)
         self.directory = os.path.join(plan["checkpoints"], str(Probe._attached))
         if plan["log"] is not None and not Probe._attached:
             logger = logging.getLogger("netwright")
@@ -59,7 +67,7 @@ class Probe:
     @classmethod
     def attach(cls, directory: object) -> "Probe | None":
         """Return a probe for the run in `directory`, if `netwright check` started this process."""
-        return cls(json.loads(os.environ[PLAN]), directory) if cls.is_active() else None
+        return cls(directory) if cls.is_active() else None
 
     def start(
         self,
@@ -69,7 +77,6 @@ class Probe:
         others: Mapping[str, object] | None = None,
         *,
         skip: Collection[str] = (),
-        advice: Sequence[str] = (),
     ) -> None:
         """Note the restored or fresh state.
 
@@ -79,22 +86,33 @@ class Probe:
             steps: How many it has taken.
             others: A trainer's objects, to search like the script's variables.
             skip: Entries that may differ between equal runs.
-            advice: The warnings that the run began with.
         """
+        self._state = state
+        self._group = group
+        self._others = others or {}
         self._skip = skip
-        self._state, self._group, self._others = state, group, others or {}
-        self._first, self._updated = steps, False
+        self._first = steps
+        self._updated = False
+        self._omissions = Omissions(state)
+        self._omissions.at_entry()
         self._epoch: int | None = None
         self._epoch_ended: int | None = None
         self._began: float | None = None
         self._epoch_name: str | None = None
         self._between: Fingerprints = {}
-        about = Record(in_trainer=others is not None, advice=[*advice])
-        self._opening = self._record("start", steps, None) | about
-        for name, parts in state.holdings().parts.items():
-            for keys, part in parts.items():
-                if isinstance(part, DataLoader) and hasattr(part, "_before_batch"):
-                    part._before_batch = partial(self._before_batch, dotted(name, keys), part)
+        self._loaders = {
+            dotted(name, keys): part
+            for name, parts in state.holdings().parts.items()
+            for keys, part in parts.items()
+            if isinstance(part, DataLoader) and hasattr(part, "_before_batch")
+        }
+        for name, loader in self._loaders.items():
+            loader._before_batch = partial(self._before_batch, name, loader)
+        self._opening = self._record("start", steps, None) | Record(
+            in_trainer=others is not None,
+            has_micro_batches=any(getattr(x, "micro_batches", 0) for x in self._loaders.values()),
+            sources=_sources(),
+        )
         register_optimizer_step_post_hook(lambda *_: setattr(self, "_updated", True))
         self._write({"event": "opened", "step": steps})
 
@@ -102,10 +120,14 @@ class Probe:
         """Record a step. If the plan ends here, `save` if it says so, and never return."""
         if not self._claim():
             return
-        self._write(record := self._record("step", steps, epoch))
+        self._omissions.step()
+        self._omissions.look_again()
+        record = self._record("step", steps, epoch)
+        self._write(record)
         if self._epoch not in (None, record["epoch"]) and self._epoch_ended is None:
             self._epoch_ended = steps
-        self._updated, self._epoch = False, record["epoch"]
+        self._updated = False
+        self._epoch = record["epoch"]
         if self._group.any(self._is_far_enough(steps))[0]:
             if self._plan["saves"]:
                 save()
@@ -119,14 +141,16 @@ class Probe:
 
     def _claim(self) -> bool:
         if Probe._checked is None:
-            Probe._checked, self._began = self, time.monotonic()
+            Probe._checked = self
+            self._began = time.monotonic()
             self._write(self._opening)
         return Probe._checked is self
 
     def _is_far_enough(self, steps: int) -> bool:
         if self._plan["stop_at"] is not None:
             return steps >= self._plan["stop_at"]
-        taken, seconds = steps - self._first, time.monotonic() - (self._began or 0)
+        taken = steps - self._first
+        seconds = time.monotonic() - (self._began or 0)
         if self._plan["steps"] is not None:
             return taken >= self._plan["steps"]
         has_passed = self._epoch_ended and steps >= self._epoch_ended + _STEPS_AFTER_EPOCH
@@ -134,12 +158,15 @@ class Probe:
         return taken >= _MOST_STEPS or (taken >= _FEWEST_STEPS and seconds > limit)
 
     def _record(self, event: str, steps: int, epoch: int | None) -> Record:
-        state = _fingerprints.of_state(self._state, self._skip)
-        is_early = steps <= self._first + 3  # finding them takes a pass over all objects
-        iterators = _advice.unsaved_iterators(self._state) if is_early else []
+        is_whole = self._plan["whole_tensors"]
+        state = _fingerprints.of_state(self._state, self._skip, whole=is_whole)
         if event == "step" and epoch is None:
             self._epoch_name = self._epoch_name or _name_of_epoch(state)
             epoch = int(text) if (text := state.get(self._epoch_name, "")).isdigit() else None
+        if is_whole:  # a loader may keep its position by rank, and its effect shows in the weights
+            own = tuple(f"{name}." for name in self._loaders)
+            state = {name: value for name, value in state.items() if not name.startswith(own)}
+        tensors = self._state.holdings().tensors.values()
         record: Record = {
             "event": event,
             "step": steps,
@@ -149,17 +176,22 @@ class Probe:
             "state": state,
             "rng": _fingerprints.of_rng(),
             "outside": _fingerprints.of_variables(self._state, self._others),
-            "torch_loaders": [iterator._num_yielded for iterator in iterators],
+            "omission": self._omissions.found,
+            "threads": torch.get_num_threads(),
+            "is_sharded": any(hasattr(tensor, "device_mesh") for tensor in tensors),
             "between": self._between,
         }
-        self._watched, self._between = record if steps in self._plan["watched"] else None, {}
+        self._watched = record if steps in self._plan["watched"] else None
+        self._between = {}
         return record
 
     def _before_batch(self, name: str, loader: object) -> None:
         """Note what has changed since the last step, or since the restore, outside any step."""
-        if self._watched is None or getattr(loader, "batch_index", -1) < 0:  # a validation begins
+        is_validation = getattr(loader, "batch_index", -1) < 0
+        if self._watched is None or is_validation or self._plan["whole_tensors"]:
             return
-        last, self._watched = self._watched, None
+        last = self._watched
+        self._watched = None
         for prefix, before, now in (
             ("", last["state"], _fingerprints.of_state(self._state, self._skip)),
             (GLOBAL_RNG, last["rng"], _fingerprints.of_rng()),
@@ -178,6 +210,12 @@ class Probe:
         while psutil.pid_exists(self._plan["command"]):
             time.sleep(0.2)
         os._exit(1)
+
+
+def _sources() -> list[str]:
+    """Return the files of the script's own modules."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    return [file for file in files if file and os.path.isfile(file) and is_script(file)]
 
 
 def _name_of_epoch(state: Fingerprints) -> str:

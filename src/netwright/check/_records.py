@@ -20,6 +20,7 @@ class Plan(TypedDict):
     steps: int | None  # or how many to take; without either, as many as are cheap
     saves: bool  # before it halts
     watched: list[int]  # the steps after which to note `Record.between`
+    whole_tensors: bool  # fingerprints must not depend on the number of ranks
     log: str | None  # the file for what the logger "netwright" says
     command: int  # the process that waits for it
 
@@ -43,10 +44,13 @@ class Record(TypedDict, total=False):
     state: Fingerprints
     rng: Fingerprints
     outside: dict[str, Variable]
-    torch_loaders: list[int]  # how many batches each live iterator has given
+    omission: str | None  # for which the run would have been refused by now
+    threads: int
+    is_sharded: bool
     between: Fingerprints  # what changed from the last record until this step's batch was loaded
     in_trainer: bool  # Lightning's or Transformers', where the user writes no `state`
-    advice: list[str]  # the warnings of usage errors that the run began with
+    has_micro_batches: bool
+    sources: list[str]  # the script's own files
 
 
 def differing(a: Fingerprints, b: Fingerprints) -> list[str]:

@@ -2,7 +2,6 @@
 
 from netwright._state._run_state import GRADIENTS, RunState, Saved
 from netwright._state._tree import is_stateful, substitute, walk
-from netwright.check._check import Report, check
 from netwright.check._probe import Probe
 from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle
 from netwright.checkpoint._omissions import TORCH_LOADER
@@ -19,13 +18,11 @@ __all__ = [
     "Group",
     "Lifecycle",
     "Probe",
-    "Report",
     "RngState",
     "RunState",
     "Saved",
     "Termination",
     "capture_rng",
-    "check",
     "is_stateful",
     "restore_rng",
     "substitute",

@@ -21,7 +21,7 @@ from netwright._state._run_state import RunState, Saved
 from netwright.archive._internal import retried, search
 from netwright.checkpoint import _arguments, _contents
 from netwright.checkpoint._observer import observer_of
-from netwright.checkpoint._omissions import Advisor
+from netwright.checkpoint._omissions import Omissions
 from netwright.checkpoint._signals import Termination
 from netwright.errors import CheckpointError
 from netwright.parallel._internal import Group, keep_threads
@@ -86,6 +86,7 @@ class Lifecycle:
             if self._take_over:
                 stack.enter_context(self.termination)
             self._passed_over: list[str] = []
+            self._omissions: Omissions | None = None
             self._stack = stack.pop_all()
         return self
 
@@ -142,7 +143,6 @@ class Lifecycle:
     def track(self, entries: Mapping[str, object]) -> RunState:
         """Note the entries as the script has built them, before anything is restored."""
         self.state = RunState(entries)
-        self._advisor = Advisor(self.state, self.group.rank)
         return self.state
 
     def read(self, path: str, skip: Collection[str] = ()) -> Saved:
@@ -170,8 +170,10 @@ class Lifecycle:
         if self._saves and not self._take_over:
             self._stack.enter_context(self.termination)
         if self.observer is not None:
-            advice = self._advisor.omissions
-            self.observer.start(self.state, self.group, steps, others, skip=skip, advice=advice)
+            self.observer.start(self.state, self.group, steps, others, skip=skip)
+        elif self.exact and self._saves:
+            self._omissions = self._stack.enter_context(closing(Omissions(self.state)))
+            self._refuse(self._omissions.at_entry())
         self._due_at = time.monotonic() + self._every_seconds
 
     def step(
@@ -185,7 +187,8 @@ class Lifecycle:
     ) -> bool:
         """Count a step, or take the driver's count, and `poll`."""
         self.steps = self.steps + 1 if steps is None else steps
-        self._advisor.step()
+        if self._omissions is not None:
+            self._omissions.step()
         if self.observer is not None:
             self.observer.step(self.steps, partial(self._save_durably, save), epoch)
         due = due or not self.steps % self._every_steps or time.monotonic() >= self._due_at
@@ -198,13 +201,19 @@ class Lifecycle:
             Whether any rank has asked to `stop`.
         """
         failed = self._writer.failure(wait=False) is not None
-        due, failed, stop, signalled = self.group.any(due, failed, stop, self.termination.requested)
+        omission = self._omissions and self._omissions.found
+        flags = due, failed, stop, self.termination.requested, omission is not None
+        due, failed, stop, signalled, is_inexact = self.group.any(*flags)
+        if is_inexact:
+            self._refuse(omission, save)
         if signalled:
             self._save_durably(save)
             raise SystemExit(Termination.STATUS)
         if due:
             save()
             self._due_at = time.monotonic() + self._every_seconds
+            if self._omissions is not None:
+                self._omissions.look_again()
         elif failed:
             self.wait()
         self._writer.warn()
@@ -260,6 +269,16 @@ class Lifecycle:
         """Log once for all ranks."""
         if not self.group.rank:
             log.info("%s", message)
+
+    def _refuse(self, omission: str | None, save: Save | None = None) -> None:
+        """Raise if any rank has found an omission. After the first step, `save` the work first."""
+        found = next(filter(None, self.group.each(lambda: omission)), None)
+        if found is None:
+            return
+        if save is not None and self._omissions is not None and self._omissions.steps > 1:
+            self._save_durably(save)
+            found += f" Step {self.steps} was saved: to go on from it, name the new entry in amend."
+        raise CheckpointError(f"{found} To accept a resume that is not exact, pass exact=False.")
 
     def _save_durably(self, save: Save) -> None:
         save()

@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 from netwright._state._run_state import RunState
@@ -24,7 +24,6 @@ class Observer(Protocol):
         others: Mapping[str, object] | None,
         *,
         skip: Collection[str],
-        advice: Sequence[str],
     ) -> None: ...
 
     def step(self, steps: int, save: Callable[[], None], epoch: int | None) -> None: ...

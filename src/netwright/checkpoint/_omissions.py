@@ -1,148 +1,384 @@
-"""Warn of the usage errors that keep a run from resuming exactly, and that cost little to see.
+"""Find what a run uses and its state leaves out: an optimizer, scheduler, trained layer or loader.
 
-Each warning comes once, on rank 0. Where an entry of the user's own class might cover what seems
-to be missing, nothing is said: `netwright check` decides those cases.
+An object counts only on evidence that the run uses it: an optimizer steps, a parameter has a
+gradient when it does, a schedule or a pass over the data moves on. What merely lies in the heap
+does not. Every search goes to its end, and none calls another rank.
+
+This is the one module outside `check/` that looks into a script's frames and heap.
 """
 
+import functools
 import gc
-import warnings
-import weakref
-from collections.abc import Iterator
-from types import FunctionType, ModuleType
+import inspect
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import dataloader
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import DataLoader
 
+from netwright._private.torch import LoaderIterator, batches_given, source_of
 from netwright._state import _optimizers, _tree
-from netwright._state._entries import Holdings
 from netwright._state._run_state import RunState
+from netwright.archive._internal import Snapshot
 
-TorchIterator = dataloader._BaseDataLoaderIter
 TORCH_LOADER = (
     "Training batches come from a torch DataLoader, so a run that resumes within an epoch repeats "
-    "or skips samples. Build it as nw.DataLoader, with the same arguments"
+    "or skips samples. Build it as nw.DataLoader, with the same arguments, and put it in state."
 )
-_ATTRIBUTES_SEARCHED = 10_000
-_KNOWN = "torch", "netwright", "accelerate"  # whose classes hide no scheduler from `_reachable`
+_STATE_METHODS = "state_dict", "load_state_dict", "get_extra_state", "set_extra_state"
 
 
-class Advisor:
-    """Looks at a run as it begins, and at its first two steps."""
+@dataclass
+class _Use:
+    """What is known of one optimizer."""
 
-    def __init__(self, state: RunState, rank: int) -> None:
-        parts = (part for entry in state.entries.values() for part in entry.start.values())
-        has_loader = any(isinstance(part, torch.utils.data.DataLoader) for part in parts)
-        self._state, self._steps = state, 2 if rank or has_loader else 0
-        self._yielded: list[tuple[weakref.ref[TorchIterator], int]] = []
-        self.omissions = [] if rank else [*_omissions(state.holdings())]
-        for message in self.omissions:
-            warnings.warn(message, stacklevel=3)
+    state: object  # its attribute, which a reset replaces
+    step: int  # in which it last updated
+    size: int = 0  # how many parameters it had when it was judged
+    is_saved: bool = False
+    unsaved: Sequence[torch.Tensor] = ()
+    digest: int | None = None  # of those, after the last update
+
+
+class Omissions:
+    """Watches one run until it is closed.
+
+    Only the two steps after the start or a save cost more than a comparison. What another open
+    run's state holds counts as saved.
+
+    Attributes:
+        found: What is wrong and its remedy, once the run has shown an omission.
+        steps: How many it has watched.
+    """
+
+    _open: ClassVar[WeakSet["Omissions"]] = WeakSet()
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self.steps = 0
+        self._look_until = 2
+        self.found: str | None = None
+        self._census: list[int] = []
+        # A mover is a scheduler, a loader, or a pass over a torch DataLoader.
+        self._positions: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._cleared: WeakSet[Any] = WeakSet()
+        self._moved: WeakSet[Any] = WeakSet()  # in the last step
+        self._uses: WeakKeyDictionary[Optimizer, _Use] = WeakKeyDictionary()
+        self._hooks = (
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+        )
+        self._open.add(self)
+
+    def close(self) -> None:
+        self._open.discard(self)
+        for hook in self._hooks:
+            hook.remove()
+
+    def at_entry(self) -> str | None:
+        """Note what exists, and find a schedule that is about to begin."""
+        own = self._state.holdings().optimizers.values()
+        for optimizer in [*own, *self._scan(Optimizer)]:
+            if _optimizers.inner(optimizer) is optimizer and hasattr(optimizer, "state"):
+                self._uses[optimizer] = _Use(optimizer.state, -1, is_saved=optimizer in own)
+        self._at_entry = WeakSet(self._positions)
+        self._unused = WeakSet(optimizer for optimizer in self._uses if not optimizer.state)
+        self.found = self._waiting_scheduler()
+        return self.found
 
     def step(self) -> None:
-        self._steps += 1
-        if self._steps == 1:
-            iterators = unsaved_iterators(self._state)
-            self._yielded = [(weakref.ref(it), it._num_yielded) for it in iterators]
-        elif self._steps == 2 and any(
-            (iterator := ref()) is not None and iterator._num_yielded > count
-            for ref, count in self._yielded
-        ):
-            warnings.warn(f"{TORCH_LOADER}, and put it in state.", stacklevel=3)
+        """Count a step, and judge what it used."""
+        self.steps += 1
+        if self.steps <= self._look_until:
+            self.found = self.found or self._look()
 
+    def look_again(self) -> None:
+        """Take in what was built since the last look, and watch the next two steps."""
+        if self.steps > self._look_until:
+            self._moved.clear()
+            self._scan()
+            self.found = self.found or self._look()
+            self._moved.clear()
+            self._look_until = self.steps + 2
 
-def unsaved_iterators(state: RunState) -> list[TorchIterator]:
-    """Return the live iterators of torch's own DataLoader whose position no entry stores."""
-    kinds = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
-    iterators = [
-        found
-        for found in gc.get_referrers(*kinds)
-        if type(found) in kinds
-        and not type(getattr(found, "_dataset", None)).__module__.startswith("netwright.")
-        and hasattr(found, "_num_yielded")
-    ]
-    reached = _reachable(_custom_entries(state.holdings())) if iterators else {}
+    def _scan(self, *others: type) -> list[Any]:
+        """Find the new movers, and return the instances of `others`."""
+        kinds = LRScheduler, DataLoader, LoaderIterator
+        # Each instance holds a reference to its class, so this spares most searches of the heap.
+        census = [*map(sys.getrefcount, _subclasses(*kinds))]
+        if [len(self._positions), *census] == self._census:
+            return []
+        found = _instances(*kinds, *others)
+        for mover in found:
+            if isinstance(mover, kinds) and mover not in self._cleared:
+                self._positions.setdefault(mover, 0 if self.steps else _position(mover))
+        self._census = [len(self._positions), *census]
+        return [value for value in found if isinstance(value, others)]
 
-    def is_saved(iterator: TorchIterator) -> bool:
-        order = iterator._index_sampler
-        sources = order, getattr(order, "sampler", None), iterator._dataset
-        has_state = any(id(source) in reached and _tree.is_stateful(source) for source in sources)
-        return has_state and not iterator._num_workers  # workers read ahead of the saved position
+    def _look(self) -> str | None:
+        if self.steps == 1 and (found := self._first_look()):
+            return found
+        moved_before = self._moved
+        self._moved = WeakSet()
+        for mover, before in [*self._positions.items()]:
+            self._positions[mover] = _position(mover)
+            if self._positions[mover] <= before:
+                continue
+            self._moved.add(mover)
+            # A pass that has moved once may be an evaluation that was left early.
+            if isinstance(mover, LRScheduler) or mover in moved_before or self._feeds(mover):
+                if found := _Saved().lacks(mover):
+                    return found
+                self._cleared.add(mover)
+                del self._positions[mover]
+        return None
 
-    return [iterator for iterator in iterators if not is_saved(iterator)]
+    def _first_look(self) -> str | None:
+        self._scan()
+        # No hook has seen an optimizer that is compiled, or one whose gradients still accumulate.
+        for optimizer, use in [*self._uses.items()]:
+            is_used = optimizer in self._unused and optimizer.state and use.step < 0
+            if (use.is_saved or is_used) and (found := self._judge(optimizer, use)):
+                return found
+        return self._waiting_scheduler()
 
+    def _feeds(self, mover: object) -> bool:
+        """Say whether a pass that moved in the first step must be the one that feeds the run."""
+        if self.steps > 1 or any(isinstance(part, DataLoader) for part in _Saved().parts):
+            return False
+        is_peek = any(value is mover for _, value in script_variables())
+        return mover in self._at_entry or isinstance(mover, DataLoader) or not is_peek
 
-def _custom_entries(held: Holdings) -> list[_tree.Stateful]:
-    """Return the objects whose state dicts may hold anything, unlike a plain module's."""
+    def _waiting_scheduler(self) -> str | None:
+        """Find an unsaved one that has not begun, and whose optimizer has no saved one."""
 
-    def is_custom(part: object) -> bool:
-        if not isinstance(part, nn.Module):
-            return not isinstance(part, Optimizer)
-        methods = type(part).state_dict, type(part).get_extra_state
-        return not all(method.__module__.startswith("torch.") for method in methods)
+        def find() -> str | None:
+            saved = _Saved()
+            lacks = {s: saved.lacks(s) for s in self._positions if isinstance(s, LRScheduler)}
+            served = [_optimizer_of(s) for s in lacks if not lacks[s]]
+            waiting = (s for s in lacks if not _position(s) and _optimizer_of(s) not in served)
+            return next(map(lacks.get, waiting), None)
 
-    parts = (part for parts in held.parts.values() for part in parts.values())
-    return [part for part in parts if _tree.is_stateful(part) and is_custom(part)]
+        if find() is None:
+            return None
+        gc.collect()  # one that the script has dropped may linger in a cycle
+        return find()
 
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        use = None if torch.compiler.is_compiling() else self._uses.get(optimizer)
+        if use is not None and use.digest is not None and use.step < self.steps:
+            # A scratch copy is overwritten between two updates.
+            if use.digest == _digest(use.unsaved):
+                self.found = self.found or _of_parameters(optimizer, use.unsaved)
+            use.unsaved = ()
+            use.digest = None
 
-def _omissions(held: Holdings) -> Iterator[str]:
-    if not held.optimizers:
-        return
-    parts = [part for parts in held.parts.values() for part in parts.values()]
-    others = _custom_entries(held)
-    # A module's state_dict may wait for the other ranks.
-    states = (other.state_dict() for other in others if not isinstance(other, nn.Module))
-    stored = [value for state in states for _, value in _tree.walk(state)]
-    reached = _reachable(others)
-    tensors = [t for t in (*parts, *stored, *reached.values()) if isinstance(t, torch.Tensor)]
-    tensors += [p for module in held.modules.values() for p in module.parameters(recurse=False)]
-    owned = set(map(_memory, tensors))
-    for name, optimizer in held.optimizers.items():
-        parameters = _optimizers.parameters_of(optimizer)
-        if lost := [p for p in parameters if p.requires_grad and _memory(p) not in owned]:
-            yield (
-                f"state[{name!r}] updates parameters that no entry of state holds ({len(lost)} of "
-                f"{len(parameters)}, the first of shape {list(lost[0].shape)}), so a resumed run "
-                "starts them afresh. Add their module, or the parameters themselves, to state."
-            )
-    is_stored = any(isinstance(value, dict) and "last_epoch" in value for value in stored)
-    is_opaque = any(type(other).__module__.partition(".")[0] not in _KNOWN for other in others)
-    if is_stored and is_opaque:
-        return
-    for scheduler in _schedulers([*held.optimizers.values(), *filter(_optimizers.inner, parts)]):
-        if id(scheduler) not in reached:
-            yield (
-                f"The scheduler ({type(scheduler).__name__}) of an optimizer in state is not in "
-                "state itself, so a resumed run starts its schedule afresh. Add it to state."
-            )
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():
             return
+        use = self._uses.get(optimizer)
+        if use is None or (use.state is not optimizer.state and not use.is_saved):
+            # One that is made or reset within a step may be gone by the next.
+            self._uses[optimizer] = _Use(optimizer.state, self.steps)
+        elif use.step < self.steps or use.digest is not None:
+            self.found = self.found or self._judge(optimizer, use)
+            use.step = self.steps
+
+    def _judge(self, optimizer: Optimizer, use: _Use) -> str | None:
+        """Judge an optimizer that has outlived a step, or was there before the run."""
+        size = sum(len(group["params"]) for group in optimizer.param_groups)
+        if use.size != size:
+            saved = _Saved()
+            use.size = size
+            use.is_saved = saved.restores(optimizer, past=(LRScheduler, DataLoader))
+            use.unsaved = saved.lacking(_optimizers.parameters_of(optimizer))
+        if not use.is_saved and _has_state(optimizer):
+            return _left_out("optimizer", optimizer)
+        trained = [p for p in use.unsaved if p.grad is not None or optimizer.state.get(p)]
+        trained = [parameter for parameter in trained if parameter.requires_grad]
+        if trained and use.is_saved:
+            return _of_parameters(optimizer, trained)
+        use.digest = _digest(use.unsaved) if trained else None
+        return None
 
 
-def _memory(tensor: torch.Tensor) -> int:
+class _Saved:
+    """What the open runs put back on a resume."""
+
+    def __init__(self) -> None:
+        self._held = [run._state.holdings() for run in Omissions._open]
+        entries = (parts for held in self._held for parts in held.parts.values())
+        self.parts = [part for parts in entries for part in parts.values()]
+        self._modules = [module for held in self._held for module in held.modules.values()]
+
+    def restores(self, value: object, past: tuple[type, ...] = ()) -> bool:
+        """Say whether it is an entry, or one leads to it by another way than `past` some kinds."""
+        return any(found is value for found in self._reached(past))
+
+    def lacks(self, mover: Any) -> str | None:
+        """Say what is wrong if a mover starts afresh on a resume."""
+        if isinstance(mover, LRScheduler):
+            is_ours = self.restores(_optimizer_of(mover), past=(LRScheduler, DataLoader))
+            is_lost = is_ours and not self.restores(mover, past=(DataLoader,))
+            return _left_out("scheduler", mover) if is_lost else None
+        if isinstance(mover, DataLoader):
+            is_lost = not self.restores(mover) and not self.restores(mover.sampler)
+            return _left_out("loader", mover) if is_lost else None
+        dataset, order, workers = source_of(mover)
+        if type(dataset).__module__.startswith("netwright.data._loader") or self.restores(mover):
+            return None
+        sources = dataset, order, getattr(order, "sampler", None)
+        if any(map(self.restores, filter(_tree.is_stateful, sources))):
+            return TORCH_LOADER if workers else None  # they read ahead of the saved position
+        return None if self.restores(order) else TORCH_LOADER
+
+    def lacking(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the parameters whose memory no entry holds."""
+        missing = {memory_of(parameter) for parameter in parameters}
+        own = (parameter for module in self._modules for parameter in module.parameters(False))
+        for values in own, self._reached(past=(Optimizer, LRScheduler, DataLoader)):
+            if missing:
+                missing -= {memory_of(v) for v in values if issubclass(type(v), torch.Tensor)}
+        return [parameter for parameter in parameters if memory_of(parameter) in missing]
+
+    def _reached(self, past: tuple[type, ...]) -> Iterator[Any]:
+        yield from self.parts
+        owners = [*filter(_tree.is_stateful, self.parts), *self._modules]
+        queue = [value for o in owners if not isinstance(o, past) for value in _restored_by(o)]
+        seen = set(map(id, [*owners, *queue]))
+        ends = type, ModuleType, FrameType, FunctionType, torch.Tensor, *past
+        for value in queue:
+            yield value
+            for inner in () if issubclass(type(value), ends) else gc.get_referents(value):
+                if gc.is_tracked(inner) and id(inner) not in seen:
+                    seen.add(id(inner))
+                    queue.append(inner)
+
+
+def _restored_by(owner: Any) -> list[object]:
+    """Return what an object's methods for saving and loading refer to, which they may restore."""
+    if isinstance(owner, Optimizer | Iterable) and not isinstance(owner, nn.Module):
+        return gc.get_referents(owner)
+    if type(owner).__module__.startswith("netwright."):
+        return []
+    found: list[object] = []
+    names = [*_STATE_METHODS]
+    kinds = [kind for kind in type(owner).__mro__ if kind is not nn.Module]
+    for name in names:
+        found.append(getattr(owner, "__dict__", {}).get(name))
+        for method in (vars(kind)[name] for kind in kinds if name in vars(kind)):
+            used = _attributes_used(method) if isinstance(method, FunctionType) else {""}
+            names += used.difference(names)
+            if used & {"", "__dict__"}:
+                found += gc.get_referents(owner)
+            if isinstance(method, FunctionType):
+                outer = inspect.getclosurevars(method)
+                found += [*outer.nonlocals.values(), *outer.globals.values()]
+    return found
+
+
+@functools.cache
+def _attributes_used(method: FunctionType) -> set[str]:
+    """Name the attributes of `self` in a method's source. An empty name stands for any."""
+    try:
+        _, _, body = inspect.getsource(method).partition("self")
+    except OSError:
+        return {""}
+    return set(re.findall(r"\b(?:self|super)\b(?:\.(\w+))?", body) if body else [""])
+
+
+def _subclasses(*kinds: type) -> list[type]:
+    return [found for kind in kinds for found in (kind, *_subclasses(*kind.__subclasses__()))]
+
+
+def _instances(*kinds: type) -> list[Any]:
+    """Search the heap, and the script's variables, which `gc.freeze` may have hidden there."""
+    wanted = set(_subclasses(*kinds))
+    places = gc.get_objects(), (value for _, value in script_variables())
+    return [value for place in places for value in place if type(value) in wanted]
+
+
+def _has_state(optimizer: Optimizer) -> bool:
+    """Say whether a new one would differ. Plain SGD at the script's own rate would not."""
+    is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+    return is_scheduled or any(not isinstance(s, dict) or s for s in optimizer.state.values())
+
+
+def _position(mover: Any) -> int:
+    """Return how far a schedule is, or a pass over data that is under way."""
+    if isinstance(mover, LRScheduler):
+        return max(0, int(getattr(mover, "last_epoch", 0)))
+    if isinstance(mover, LoaderIterator):
+        return batches_given(mover)
+    return int(mover._cursor.now.upcoming().position) if hasattr(mover, "_cursor") else 0
+
+
+def _optimizer_of(scheduler: LRScheduler) -> Optimizer | None:
+    return _optimizers.inner(getattr(scheduler, "optimizer", None))
+
+
+def _digest(tensors: Iterable[torch.Tensor]) -> int:
+    return Snapshot([tensor.detach() for tensor in tensors]).digest()
+
+
+def memory_of(tensor: torch.Tensor) -> int:
     """Return what a parameter has in common with its entry in a state dict."""
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
     return (is_plain and tensor.untyped_storage().data_ptr()) or id(tensor)
 
 
-def _schedulers(optimizers: list[object]) -> list[LRScheduler]:
-    """Find the schedulers of some optimizers, which do not refer to them."""
-    referrers = gc.get_referrers(*optimizers)
-    attributes = [r for r in referrers if type(r) is dict and "last_epoch" in r]
-    referrers += gc.get_referrers(*attributes) if attributes else []
-    return [referrer for referrer in referrers if issubclass(type(referrer), LRScheduler)]
+def _named(kind: str, value: object) -> str:
+    names = (f"`{name}`" for name, held in script_variables() if held is value)
+    return f"{kind} {next(names, f'({type(value).__name__})')}"
 
 
-def _reachable(roots: list[_tree.Stateful]) -> dict[int, object]:
-    """Return the objects that some entries refer to, nearest first, and only so many."""
-    found: dict[int, object] = {id(root): root for root in roots}
-    queue: list[object] = [*roots]
-    for value in queue:
-        if isinstance(value, type | ModuleType | FunctionType | torch.utils.data.DataLoader):
-            continue
-        for referent in gc.get_referents(value)[:_ATTRIBUTES_SEARCHED]:
-            if gc.is_tracked(referent) and id(referent) not in found:
-                found[id(referent)] = referent
-                queue += [referent] if len(queue) < _ATTRIBUTES_SEARCHED else []
-    return found
+def _left_out(kind: str, value: object) -> str:
+    return (
+        f"The {_named(kind, value)} is not in state, so it starts afresh on a resume. "
+        "Add it to state."
+    )
+
+
+def _of_parameters(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> str:
+    return (
+        f"The {_named('optimizer', optimizer)} trains parameters that no entry of state holds "
+        f"({len(parameters)}, the first of shape {list(parameters[0].shape)}), so they start "
+        "afresh on a resume. Add their module, or the parameters themselves, to state."
+    )
+
+
+def script_variables() -> Iterator[tuple[str, object]]:
+    """Yield the variables of the script's own code on the call stack, innermost first."""
+    frame = inspect.currentframe()
+    scopes = []
+    while frame is not None:
+        if is_script(frame.f_code.co_filename):
+            scopes += [frame.f_locals, frame.f_globals]
+        frame = frame.f_back
+    for scope in {id(scope): scope for scope in scopes}.values():
+        yield from ((n, value) for n, value in list(scope.items()) if not n.startswith("__"))
+
+
+@functools.cache
+def is_script(file: str) -> bool:
+    """Say whether a source file is the user's own, and no library's."""
+    path = Path(file)
+    libraries = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (
+        is_installed or file.startswith("<frozen") or any(map(path.is_relative_to, libraries))
+    )

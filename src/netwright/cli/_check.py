@@ -1,6 +1,7 @@
 """The command that checks whether a training script resumes bit for bit."""
 
 import dataclasses
+import re
 import signal
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,7 @@ from netwright._wording import count_text, plain
 from netwright.cli._terminal import progress, show, show_json
 
 if TYPE_CHECKING:
-    from netwright.checkpoint._internal import Report
+    from netwright.check._internal import Report
 
 app = typer.Typer()
 
@@ -28,6 +29,13 @@ def check(
             min=2, help="How many steps to compare. By default 20 to 200, as time allows."
         ),
     ] = None,
+    ranks: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,N,...",
+            help="Start the script under torchrun, on the next number of ranks after each kill.",
+        ),
+    ] = None,
     timeout: Annotated[
         float,
         typer.Option(
@@ -36,19 +44,22 @@ def check(
     ] = 120,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Check that a training script resumes bit for bit, and say what differs if not.
+    """Test whether a training script resumes bit for bit, and say what differs if not.
 
     The script runs for a few steps: twice unbroken, and once killed and resumed at several points.
-    Its own checkpoints are left alone. The exit status is 0 only for the verdict "exact".
+    Its checkpoints and other files stay as they were. The exit status is 0 only for "exact".
     """
+    if ranks is not None and not re.fullmatch(r" *[1-9]\d* *(, *[1-9]\d* *)*", ranks):
+        raise typer.BadParameter("give numbers of 1 or more, as in 1,3,2.", param_hint="--ranks")
+    counts = [int(count) for count in ranks.split(",")] if ranks else []
     with needs_extra("netwright check"):
-        from netwright.checkpoint._internal import check as check_script
+        from netwright.check._internal import check as check_script
 
     for name in "SIGTERM", "SIGHUP":  # an exit ends the script's processes too
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     with progress() as update:
-        report = check_script(command, steps, timeout, update)
+        report = check_script(command, steps=steps, ranks=counts, timeout=timeout, progress=update)
     if as_json:
         show_json(dataclasses.asdict(report))
     else:
@@ -59,6 +70,7 @@ def check(
 def _describe(report: "Report") -> list[str]:
     if report.verdict == "exact":
         kills = f"step{'s' * (len(report.kills) > 1)} {', '.join(map(str, report.kills))}"
+        kills += f", on {', '.join(map(str, report.ranks))} ranks in turn" if report.ranks else ""
         reach = "Later steps were not checked: --steps N goes further."
         epoch = f"An epoch ended at step {report.epoch_end}."
         return [
@@ -70,7 +82,11 @@ def _describe(report: "Report") -> list[str]:
     runs = "two unbroken runs differ"
     if report.verdict == "differs":
         kill = max((n for n in report.kills if n < (report.step or 0)), default=report.kills[0])
-        runs = f"killed and resumed after step {kill}, the run first differs"
+        runs = f"killed and resumed after step {kill}"
+        if len(set(report.ranks)) > 1:
+            count = count_text(report.ranks[report.kills.index(kill) + 1], "rank")
+            runs += f" on {count} in place of {report.ranks[0]}"
+        runs += ", the run first differs"
     rank = f" on rank {report.rank}" if report.rank else ""
     values = f" ({' against '.join(report.values)})" if report.values else ""
     return [

@@ -26,7 +26,7 @@ MAIN = "import os; os.environ['FORK_CHILDREN'] = '1'; import netwright.cli as c;
 def check(*command, options=("--json",), before=(), preload="torch", **settings):
     start = ("-c", MAIN) if "torch.distributed.run" in command else ("-m", "netwright")
     arguments = *start, *before, "check", *options, "--", sys.executable, *command
-    return run(*arguments, preload=preload, fork_children=True, **settings)
+    return run(*arguments, preload=preload, fork_children=bool(preload), **settings)
 
 
 def survivors(folder):
@@ -48,6 +48,25 @@ def test_a_correct_script_is_exact_and_its_files_are_left_alone(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"run", "scratch"}
     assert os.listdir(folder) == ["step-000000005.safetensors"]
     assert not list(scratch.glob("netwright*"))
+
+
+@pytest.mark.parametrize("preload", ["torch", pytest.param(None, marks=SOAK)])
+def test_the_scripts_own_results_are_as_they_were(tmp_path, preload):
+    names = "early.log", "torch.pt", "plain.safetensors", "archive.safetensors", "losses.csv"
+    for name in *names, "plots/old/loss.svg", "best/model.bin", "target":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "link").symlink_to("target")
+
+    def contents():
+        paths = tmp_path.rglob("*")
+        return {p: p.is_file() and (p.read_bytes(), p.lstat().st_mtime_ns) for p in paths}
+
+    before = contents()
+    early = [] if preload else ["--early"]  # a forked interpreter has started already
+    result = check(SCRIPT.with_name("results.py"), *early, preload=preload, cwd=tmp_path)
+    assert json.loads(result.stdout)["verdict"] == "exact"
+    assert contents() == before
 
 
 @pytest.mark.parametrize(
@@ -87,7 +106,7 @@ def test_a_mistake_beyond_the_last_step_gets_a_note(tmp_path):
         check(SCRIPT, tmp_path, "scheduler", options=("--json", "--steps", 2)).stdout
     )
     assert (report["verdict"], report["finished"]) == ("exact", False)
-    assert "The scheduler (StepLR)" in report["notes"][0]
+    assert "refused. The scheduler `scheduler`" in report["notes"][0]
 
 
 def test_a_script_may_end_by_exiting(tmp_path):
@@ -99,7 +118,7 @@ def test_a_script_may_end_by_exiting(tmp_path):
     ("mistake", "message"),
     [
         ("crash", "failed with status 3 after step 2"),
-        ("hang", "hangs after step 2: it has been idle"),
+        pytest.param("hang", "hangs after step 2: it has been idle", marks=SOAK),
         ("no step", "ended before its first step. Call"),
     ],
 )
