@@ -85,7 +85,6 @@ def test_a_run_works_on_a_mount_without_locks_modes_or_folder_syncs(tmp_path, mo
         os, "fsync", lambda fd: unsupported() if stat.S_ISDIR(os.fstat(fd).st_mode) else fsync(fd)
     )
     for stop in 2, 4:
-        with pytest.warns(UserWarning, match="cannot be locked"):
             assert count_to(tmp_path, stop, keep=1).resumed == (stop == 4)
     monkeypatch.setattr(os, "fsync", refusing(errno.EIO))
     with pytest.raises(FileError, match="Input/output error"):
@@ -152,8 +151,8 @@ def test_usage_errors_do_not_blame_the_file(tmp_path, monkeypatch):
     nw.save({"a": 1}, "file")
     with pytest.raises(ArgumentError, match="key is a list"):
         nw.load("file", key=["a"])
-    with pytest.warns(UserWarning, match="pass the URL as a string"):
-        nw.Checkpointer(type(tmp_path)("s3://bucket/run"), {})
+    with pytest.raises(ArgumentError, match="Pass the URL as a string"):
+        nw.Checkpointer(tmp_path / "s3://bucket/run", {})
 
 
 @pytest.mark.parametrize(

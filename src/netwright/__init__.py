@@ -21,6 +21,7 @@ __all__ = [
     "NetwrightError",
     "accumulate",
     "caffe2",
+    "checkpoints",
     "clip_grad_norm_",
     "data",
     "embedding",
@@ -43,7 +44,8 @@ _PACKAGE_OF_NAME = {
     "accumulate": "parallel",
     "clip_grad_norm_": "parallel",
     "export": "exporter",
-    "load": "archive",
+    "checkpoints": "store",
+    "load": "store",
     "register_class": "archive",
     "register_leaf": "archive",
     "save": "archive",
@@ -51,13 +53,14 @@ _PACKAGE_OF_NAME = {
 
 if TYPE_CHECKING:
     from netwright import caffe2, data, embedding, errors, integrations
-    from netwright.archive import load, register_class, register_leaf, save
+    from netwright.archive import register_class, register_leaf, save
     from netwright.checkpoint import Checkpointer
     from netwright.data import DataLoader
     from netwright.embedding import Embedding, EmbeddingBag, EmbeddingBagCollection
     from netwright.exporter import export
     from netwright.graph import Net
     from netwright.parallel import accumulate, clip_grad_norm_
+    from netwright.store import checkpoints, load
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,6 +3,8 @@
 A message names the place, the cause and the remedy, and is fit to show to a user as it is.
 """
 
+from netwright._io.urls import redacted
+
 __all__ = [
     "ArchiveError",
     "ArgumentError",
@@ -20,6 +22,9 @@ __all__ = [
 
 class NetwrightError(Exception):
     """The base of every refusal."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ArgumentError(NetwrightError, ValueError):

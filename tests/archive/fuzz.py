@@ -13,7 +13,7 @@ import atheris
 
 with atheris.instrument_imports(include=["netwright.archive"]):
     import netwright as nw
-    from netwright.archive._layout import Block, standalone
+    from netwright.archive._file._layout import Block, Layout
 
 from tests.golden import contents
 
@@ -33,7 +33,7 @@ def seed():
 
 def read(data):
     if data.startswith(b"{"):
-        standalone(data.decode(errors="replace"), BLOCKS, {}).write(FILE)
+        Layout.standalone(data.decode(errors="replace"), BLOCKS, {}).write(FILE)
     else:
         FILE.write_bytes(data)
     for options in {}, {"framework": "numpy", "unknown": "keep", "mmap": True}:

@@ -12,8 +12,9 @@ import torch
 import xxhash
 
 import netwright as nw
-from netwright.archive._internal import Inspector, Piece, Sharded, differences
+from netwright.archive._internal import Piece, Sharded, differences
 from netwright.errors import ArchiveError, NetwrightError
+from netwright.store._internal import Archive
 from tests.archive.crafted import craft, sealed, unsealed
 from tests.archive.test_registry import Config, Mode, Point
 from tests.archive.test_values import VALUES
@@ -58,13 +59,14 @@ def outcome(action):
 
 def assert_verify_agrees_with_load(path):
     def verify():
-        with Inspector(str(path)) as archive:
+        with Archive(str(path)) as archive:
             archive.verify()
 
     def look():
-        with Inspector(str(path)) as archive:
-            assert list(archive.rows())
-            assert not list(differences(archive, archive))
+        with Archive(str(path)) as archive:
+            whole = archive.select(None)
+            assert list(archive.reader.rows(archive.reader.root))
+            assert not list(differences(*whole, *whole))
 
     refusal = outcome(lambda: nw.load(path, device="cpu", unknown="keep"))
     assert outcome(verify) or not refusal, refusal

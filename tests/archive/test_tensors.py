@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import netwright as nw
-from netwright.archive import _torch_types
 from netwright.archive._internal import Snapshot
+from netwright.archive._types import _torch as _torch_types
 from netwright.errors import ArchiveError
 from tests.compare import assert_same
 from tests.processes import finish

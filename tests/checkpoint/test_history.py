@@ -201,7 +201,7 @@ def test_a_live_run_is_read_while_it_prunes(tmp_path, incremental):
                 assert found["table"].sum() == found["netwright"]["steps"] * 40 * 16
                 _archives.inspect(str(folder), as_json=False)
                 _archives.verify(str(folder))
-                _archives.convert(str(folder), tmp_path / "a.safetensors", from_pickle=False)
+                _archives.convert(str(folder), tmp_path / "a.safetensors")
         finally:
             done.set()
             thread.join()

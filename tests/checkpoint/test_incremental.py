@@ -15,8 +15,8 @@ import torch
 
 import netwright as nw
 from netwright._io import storage
-from netwright.archive._internal import Inspector, SharedBase
 from netwright.errors import ArchiveError, CheckpointError
+from netwright.store._internal import Archive, SharedBase
 from tests.archive.crafted import with_metadata
 from tests.compare import assert_same
 
@@ -26,8 +26,8 @@ def steps_in(folder):
 
 
 def needs(path):
-    with Inspector(str(path)) as archive:
-        return len(archive.reader.links) - 1
+    with Archive(str(path)) as archive:
+        return len(archive.chain.links) - 1
 
 
 def fresh():
@@ -113,7 +113,7 @@ def test_any_history_of_saves_changes_kills_and_restarts(tmp_path, seed):
             path, options = f"{folder}/{name}", {"key": "state", "mmap": rng.random() < 0.5}
             assert_same(nw.load(path, **options), model[int(name[5:14])])
             most = max(most, needs(path))
-        with Inspector(path) as archive:
+        with Archive(path) as archive:
             archive.verify()
     assert 1 < most <= 24
 
@@ -161,7 +161,7 @@ def test_a_table_stays_within_its_bounds_over_several_rebases(tmp_path, every):
             optimizer.step()
             optimizer.zero_grad()
             checkpoints.step()
-            checkpoints._writer.wait() if every else checkpoints.save()
+            checkpoints._life.wait() if every else checkpoints.save()
             written, changed = meter.look(), changed + 3 * table.weight[ids].nbytes
         full = os.path.getsize(checkpoints.save("full"))
         assert_same(nw.load(tmp_path, key="optimizer"), optimizer.state_dict())

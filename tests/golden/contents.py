@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import netwright as nw
-from netwright.archive._internal import SharedBase
+from netwright.store._internal import SharedBase
 
 
 @nw.register_class(name="golden.Config", version=2)

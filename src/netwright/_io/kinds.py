@@ -26,9 +26,13 @@ DESCRIPTIONS: dict[Kind, str] = {
 }
 ARCHIVE_SUFFIX = ".safetensors"
 INDEX = "index.safetensors"  # of a sharded checkpoint, which is a folder
-LOCK = ".lock"  # of a run's directory
+TRAINER_INDEX = "resume.safetensors"  # of a Trainer's checkpoint-N
+LOCK, LEASES = ".lock", ".leases"  # of a run's directory
 
 _STEP = re.compile(r"step-([0-9]{9,30})\.safetensors")
+_IN_A_RUN = re.compile(
+    rf"\.lock|\.leases|{_STEP.pattern}|checkpoint-\d+|.+\.ckpt|lightning_logs|version_\d+|checkpoints"
+)
 _KIND_OF_SUFFIX: dict[str, Kind] = {
     ARCHIVE_SUFFIX: "archive",
     ".onnx": "onnx",
@@ -48,9 +52,17 @@ def kind_of(path: StrPath) -> Kind:
     names = os.listdir(path) if os.access(path, os.R_OK) else []
     if any(name.startswith("predict_net.pb") for name in names):
         return "caffe2"
-    if INDEX not in names and any(name == LOCK or step_of(name) is not None for name in names):
+    if INDEX in names or TRAINER_INDEX in names:
+        return "archive"
+    if any(map(_IN_A_RUN.fullmatch, names)):
         return "run"
-    return "archive" if INDEX in names or path.suffix == ARCHIVE_SUFFIX else "folder"
+    return "archive" if path.suffix.lower() == ARCHIVE_SUFFIX else "folder"
+
+
+def models_in(folder: StrPath) -> list[Path]:
+    """Return the ONNX models of a folder that `export` wrote, relative to it."""
+    files = (file for place in (".", "onnx") for file in Path(folder, place).glob("[!.]*"))
+    return sorted(file.relative_to(folder) for file in files if file.suffix.lower() == ".onnx")
 
 
 def kind_of_head(head: bytes, suffix: str = "") -> Kind | None:

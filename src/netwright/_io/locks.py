@@ -6,12 +6,14 @@ it. Forked children, such as loader workers, let go of it, so they cannot hold i
 
 import errno
 import os
+import re
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _BUSY = {errno.EAGAIN, errno.EACCES, errno.EDEADLK}
+_LOCAL_LOCKS = re.compile(r"^fuse(?!blk)|nolock|local_lock=(all|flock)|localflock|nobrl")
 _held: set[int] = set()
 
 
@@ -20,26 +22,37 @@ class BusyError(Exception):
 
 
 @contextmanager
-def locked(path: str) -> Iterator[None]:
-    """Hold the lock file at `path`. Where the file system has no locks, warn and go on."""
-    descriptor, process = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), os.getpid()
+def locked(path: str) -> Iterator[bool]:
+    """Hold the lock file at `path`. Yield False if its file system has no locks."""
+    process = os.getpid()
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
     try:
+        is_locked = True
         try:
             _lock(descriptor)
         except OSError as error:
             if error.errno in _BUSY:
                 raise BusyError(path) from None
-            warnings.warn(
-                f"{os.path.dirname(path)} cannot be locked ({error.strerror}), so a second "
-                "process in it would go unnoticed. Start only one run there at a time.",
-                stacklevel=3,
-            )
-        yield
+            is_locked = False
+        yield is_locked
     finally:
         if os.getpid() == process:
             _held.remove(descriptor)
             os.close(descriptor)
+
+
+def has_local_locks(folder: str) -> bool:
+    """Recognise a mount that grants a lock, and tells no other machine of it.
+
+    The kernel does so for gcsfuse, Mountpoint and most other FUSE file systems.
+    """
+    import psutil
+
+    real = Path(os.path.realpath(folder))
+    mounts = (m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint))
+    mount = max(reversed([*mounts]), key=lambda mount: len(mount.mountpoint), default=None)
+    return bool(mount and _LOCAL_LOCKS.search(f"{mount.fstype} {mount.opts}"))
 
 
 def _lock(descriptor: int) -> None:

@@ -1,36 +1,57 @@
 """The same few operations on local paths and on fsspec URLs.
 
 Every path is literal: no character in one is a pattern. That rules out fsspec's `rm`, `copy` and
-`glob`, and its default `mv`. Whatever fails is a `FileError`.
+`glob`, and its default `mv`. No request goes above the folder that it is about, which a policy
+limited to one prefix would deny. Whatever fails is a `FileError`.
 """
 
-import mmap
+import errno
 import os
 import re
 import shutil
+import stat
 import tempfile
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from netwright._extras import needs_extra
-from netwright._io.files import StrPath, read_head, replacing, sync_folder, temporary_name
-from netwright._io.kinds import INDEX
-from netwright.errors import FileError, MissingFileError, NetwrightError
+from netwright._io.files import StrPath, replacing, sync_folder, temporary_name
+from netwright._io.kinds import INDEX, TRAINER_INDEX
+from netwright._io.urls import redacted, without_secrets_of
+from netwright.errors import (
+    ArchiveError,
+    ArgumentError,
+    FileError,
+    MissingFileError,
+    NetwrightError,
+)
 
+T = TypeVar("T")
+
+# These show an object only once its upload is complete; elsewhere it is renamed into place.
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 _URL = re.compile(r"([a-z][a-z0-9_]+::)*[a-z][a-z0-9+]+://")
+_COLLAPSED_URL = re.compile(r"((?:[a-z][a-z0-9_]+::)*[a-z][a-z0-9+]+):[/\\](.+)")
+_STORE_AS_FOLDER = re.compile(rf"[/\\]({'|'.join(_OBJECT_STORES)}|https?):[/\\]")
 # A cache would go on serving a file after it was replaced, so we go to the store behind it.
 _CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+")
-# These show an object only once its upload is complete; elsewhere it is renamed into place.
-_ATOMIC = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+# Mountpoint renames nothing, and gcsfuse no folder of more than a few files.
+_NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMFILE}
 
 
 class ChangedError(FileError):
     """A file was replaced or cut short while it was read."""
+
+
+class DamageError(ArchiveError):
+    """A file's bytes are not those that were written. `path` is that file, if it is known."""
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class Listed(NamedTuple):
@@ -42,15 +63,24 @@ class Listed(NamedTuple):
 
 
 def locate(path: StrPath) -> str:
-    """Return a path or URL as text, with `file://` and fsspec's caches taken off."""
-    place = _CACHES.sub("", os.fspath(path)).removeprefix("file://")
-    scheme, _, rest = place.partition(":/")
-    if scheme in _ATOMIC and rest and not is_url(place):
-        warnings.warn(
-            f"{place} is a local path: pathlib turns '://' into ':/'. To reach the store, pass "
-            "the URL as a string.",
-            stacklevel=3,
-        )
+    """Return a path or URL as text, with `file://` and fsspec's caches taken off.
+
+    A URL that went through pathlib, which turns `://` into `:/`, is mended or refused.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"Expected a path or a URL, but got a {type(path).__name__}.")
+    place = os.fspath(path)
+    if not is_url(place) and (match := _COLLAPSED_URL.fullmatch(place)):
+        scheme, rest = match[1], match[2].replace(os.sep, "/")
+        if os.path.isdir(f"{scheme}:") or ":/" in rest:
+            raise ArgumentError(
+                f"{place} may be a local path, or a URL that went through pathlib. Pass a URL "
+                "as a string, and rename a local folder whose name ends in a colon."
+            )
+        place = f"{scheme}:///{rest}" if scheme in ("file", "hdfs") else f"{scheme}://{rest}"
+    place = _CACHES.sub("", place).removeprefix("file://")
+    if not is_url(place) and _STORE_AS_FOLDER.search(place):
+        raise ArgumentError(f"{place} has a URL inside a local path. Pass the URL as a string.")
     return place
 
 
@@ -59,7 +89,7 @@ def is_url(path: str) -> bool:
 
 
 def join(folder: str, name: str) -> str:
-    """Return the path of a name in a folder. In a chained URL, the path is in the first link."""
+    """Return the path of a name in a folder. A query and the links of a chained URL follow it."""
     if not is_url(folder):
         return os.path.join(folder, name)
     first, rest = _first_link(folder)
@@ -76,8 +106,15 @@ def split(path: str) -> tuple[str, str]:
 
 
 def _first_link(url: str) -> tuple[str, str]:
-    end = url.find("::", url.index("://"))
-    return (url, "") if end < 0 else (url[:end], url[end:])
+    scheme = url.partition("://")[0]
+    has_queries = scheme not in (*_OBJECT_STORES, "memory", "local")
+    found = re.compile(r"::|\?[\w.%-]+=" if has_queries else "::").search(url, len(scheme))
+    end = found.start() if found else len(url)
+    return url[:end], url[end:]
+
+
+def _is_object_store(url: str) -> bool:
+    return url.partition("://")[0] in _OBJECT_STORES
 
 
 @contextmanager
@@ -89,18 +126,25 @@ def remote(url: str, action: str) -> Iterator[tuple[Any, str]]:
         if url.startswith("s3"):
             import s3fs  # noqa: F401
     try:
-        filesystem, path = fsspec.core.url_to_fs(url)
+        options = {"use_listings_cache": False} if _is_object_store(url) else {}
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
         filesystem.invalidate_cache()
         yield filesystem, path
     except NetwrightError:
         raise
-    except FileNotFoundError as error:
-        raise MissingFileError(f"{url} does not exist ({error}). Check the URL.") from error
     except Exception as error:  # each store's client has exceptions of its own
-        raise FileError(
-            f"{url} cannot be {action}: {type(error).__name__}: {error}. "
-            "Check the URL, the credentials and the connection."
-        ) from error
+        cause = without_secrets_of(url, f"{type(error).__name__}: {error}")
+        refusal = FileError(
+            f"{url} cannot be {action}: {cause}. Check the URL, the credentials and the connection."
+        )
+        if isinstance(error, FileNotFoundError):
+            refusal = MissingFileError(f"{url} does not exist ({cause}). Check the URL.")
+        if redacted(url) == url:
+            raise refusal from error
+        try:
+            raise refusal from None
+        finally:  # the client's own error may show the credentials
+            refusal.__context__ = None
 
 
 @contextmanager
@@ -119,219 +163,206 @@ def local(path: str, action: str) -> Iterator[None]:
 
 
 def is_folder(path: str) -> bool:
+    """Say whether a path is a folder. A URL that leads nowhere is a `MissingFileError`."""
     if not is_url(path):
         return os.path.isdir(path)
     with remote(path, "read") as (filesystem, key):
-        return bool(filesystem.info(key)["type"] == "directory")
-
-
-def listing(folder: str) -> dict[str, Listed]:
-    """Return what a folder holds, by name. A name that vanishes meanwhile is left out."""
-    found = {}
-    if not is_url(folder):
-        with local(folder, "read"), os.scandir(folder or ".") as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    is_followed = entry.is_symlink() and os.path.exists(entry)
-                    status = entry.stat(follow_symlinks=is_followed)
-                    found[entry.name] = Listed(entry.is_dir(), status.st_size, status.st_mtime)
-        return found
-    with remote(folder, "read") as (filesystem, key):
         try:
-            items = filesystem.ls(key, detail=True)
-        except FileNotFoundError:
-            # A prefix has no existence of its own, but a mistyped bucket is no empty folder.
-            filesystem.ls(key.partition("/")[0] or "/")
-            return {}
-    for item in items:
-        if (path := item["name"].strip("/")) != key.strip("/"):
-            time = item.get("LastModified") or item.get("mtime") or item.get("created")
-            time = time.timestamp() if isinstance(time, datetime) else time
-            found[path.rpartition("/")[2]] = Listed(
-                item["type"] == "directory",
-                item.get("size") or 0,
-                time if isinstance(time, int | float) else None,
-            )
+            return bool(filesystem.info(key)["type"] == "directory")
+        except PermissionError:  # a policy for "run/*" does not cover "run"
+            if filesystem.isdir(key):
+                return True
+            raise
+
+
+def listing(folder: str, wanted: Callable[[str], object] = bool) -> dict[str, Listed]:
+    """Return the `wanted` names in a folder. One that vanishes meanwhile is left out."""
+    if not is_url(folder):
+        items = ((name, look_up(join(folder, name))) for name in filter(wanted, names(folder)))
+        return {name: item for name, item in items if item}
+    found = {}
+    with remote(folder, "read") as (filesystem, key), suppress(FileNotFoundError):
+        for info in filesystem.ls(key, detail=True):  # an empty prefix does not exist
+            path = info["name"].strip("/")
+            name = path.rpartition("/")[2]
+            if path != key.strip("/") and wanted(name):
+                found[name] = _listed(info)
     return found
 
 
-def remove(path: str) -> None:
-    """Remove a file or a whole folder, if it exists. No half of a sharded checkpoint is left."""
+def names(folder: str) -> list[str]:
+    """Return the names in a folder, which on a disk is much quicker than its `listing`."""
+    if is_url(folder):
+        return [*listing(folder)]
+    with local(folder, "read"):
+        return os.listdir(folder or ".")
+
+
+def look_up(path: str) -> Listed | None:
+    """Return what `listing` would say of one path, or None if there is nothing."""
+    if is_url(path):
+        with remote(path, "read") as (filesystem, key):
+            # Without the right to list a whole bucket, S3 answers "denied" for "missing".
+            with suppress(FileNotFoundError, PermissionError):
+                return _listed(filesystem.info(key))
+            return Listed(True, 0, None) if filesystem.isdir(key) else None
+    for follows in True, False:  # a link may lead nowhere
+        with suppress(OSError):
+            status = os.stat(path, follow_symlinks=follows)
+            return Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
+    return None
+
+
+def _listed(info: Mapping[str, Any]) -> Listed:
+    return Listed(info["type"] == "directory", info.get("size") or 0, modified(info))
+
+
+def modified(info: Mapping[str, Any]) -> float | None:
+    """Return the time in what fsspec says of a file, which each store names in its own way."""
+    keys = "LastModified", "last_modified", "mtime", "created"
+    time = next(filter(None, map(info.get, keys)), None)
+    if isinstance(time, datetime):
+        return time.timestamp()
+    return time if isinstance(time, int | float) else None
+
+
+def touch(path: str) -> None:
+    """Make an empty file, and its folder."""
     if not is_url(path):
-        with local(path, "removed"), suppress(FileNotFoundError):
-            if os.path.isdir(path) and not os.path.islink(path):
-                rename(path, doomed := join(split(path)[0], temporary_name("removed")))
-                shutil.rmtree(doomed)
-            else:
-                os.unlink(path)
+        with local(path, "written"):
+            os.makedirs(split(path)[0], exist_ok=True)
+            open(path, "xb").close()
         return
-    with remote(path, "removed") as (filesystem, key):
-        for file in sorted(filesystem.find(key), key=lambda file: not file.endswith(f"/{INDEX}")):
-            filesystem.rm_file(file)
-        _remove_empty(filesystem, key)
+    with remote(path, "written") as (filesystem, key):
+        if not _is_object_store(path):
+            filesystem.makedirs(key.rpartition("/")[0], exist_ok=True)
+        filesystem.pipe_file(key, b"")
+
+
+def remove(path: str) -> None:
+    """Remove a file or a whole folder, if it exists. No half of a checkpoint passes for whole."""
+    if is_url(path):
+        with remote(path, "removed") as (filesystem, key), suppress(FileNotFoundError):
+            is_tree = filesystem.isdir(key)
+            for file in sorted(filesystem.find(key), key=_is_index)[::-1] if is_tree else [key]:
+                filesystem.rm_file(file)
+            if is_tree:
+                remove_if_empty(path)
+        return
+    with local(path, "removed"), suppress(FileNotFoundError):
+        if not os.path.isdir(path) or os.path.islink(path):
+            os.unlink(path)
+            return
+        doomed = join(split(path)[0], temporary_name("removed"))
+        if _renamed(path, doomed):
+            shutil.rmtree(doomed)
+            return
+        for name in sorted(os.listdir(path), key=_is_index)[::-1]:
+            remove(join(path, name))
+        remove_if_empty(path)
+
+
+def remove_if_empty(folder: str) -> None:
+    with suppress(OSError):
+        if not is_url(folder):
+            os.rmdir(folder)
+            return
+        with remote(folder, "removed") as (filesystem, key):
+            if filesystem.isdir(key) and not filesystem.ls(key):  # in a store with real folders
+                filesystem.rmdir(key)
 
 
 def rename(old: str, new: str) -> None:
     """Give a file or a folder another name beside its own. On a disk this is durable."""
-    if not is_url(old):
-        with local(old, "renamed"):
-            os.rename(old, new)
+    with local(old, "renamed"):
+        if not is_url(old) and _renamed(old, new):
             sync_folder(split(new)[0] or ".")
-        return
-    with remote(old, "renamed") as (filesystem, key), remote(new, "written") as (_, target):
-        for file in filesystem.find(key):
-            _move(filesystem, file, target + file.lstrip("/").removeprefix(key.lstrip("/")))
-        _remove_empty(filesystem, key)
+        elif is_folder(old):
+            for name in sorted(listing(old), key=_is_index):
+                rename(join(old, name), join(new, name))
+            remove_if_empty(old)
+        elif is_url(old):
+            with remote(old, "renamed") as (filesystem, key), remote(new, "written") as (_, target):
+                _move(filesystem, key, target)
+        else:
+            shutil.copyfile(old, new)
+            os.unlink(old)
+
+
+def _is_index(path: str) -> bool:
+    return path.rpartition("/")[2] in (INDEX, TRAINER_INDEX)
+
+
+def _renamed(old: str, new: str) -> bool:
+    """Rename a local path, or return False if its mount cannot."""
+    os.makedirs(split(new)[0] or ".", exist_ok=True)
+    try:
+        os.replace(old, new)
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        return False
+    return True
 
 
 def _move(filesystem: Any, old: str, new: str) -> None:
     import fsspec
 
-    filesystem.makedirs(new.rpartition("/")[0], exist_ok=True)
     if type(filesystem).mv is fsspec.AbstractFileSystem.mv:
         filesystem.cp_file(old, new)
         filesystem.rm_file(old)
     else:  # the store has a rename of its own
+        filesystem.makedirs(new.rpartition("/")[0], exist_ok=True)
         filesystem.mv(old, new)
 
 
-def _remove_empty(filesystem: Any, key: str) -> None:
-    filesystem.invalidate_cache()
-    if filesystem.isdir(key):  # in a store with real folders
-        filesystem.rmdir(key)
+def store(path: str, write: Callable[[Path], T], like: Iterable[str] = ()) -> T:
+    """Let `write` fill a local file, which then takes the place of `path` whole.
 
-
-@contextmanager
-def writing(path: str) -> Iterator[Path]:
-    """Yield a local file that takes the place of `path`, whole, if the block succeeds."""
+    A new local file is as private as those in `like`.
+    """
     if not is_url(path):
-        with replacing(path) as temporary:
-            yield temporary
-        return
-    with remote(path, "written") as (filesystem, key), tempfile.TemporaryDirectory() as folder:
-        upload = Path(folder, "upload")
-        yield upload
-        if path.partition(":")[0] in _ATOMIC:
-            filesystem.put_file(str(upload), key)
+        try:
+            with replacing(path, like) as temporary:
+                return write(temporary)
+        except FileError as error:
+            if error.errno is None or not _only_uploads(split(path)[0]):
+                raise
+    with tempfile.TemporaryDirectory() as folder, local(path, "written"):
+        result = write(upload := Path(folder, "upload"))
+        if is_url(path):
+            _upload(upload, path)
+        else:
+            shutil.copyfile(upload, path)
+    return result
+
+
+def _only_uploads(folder: str) -> bool:
+    """Recognise a mount such as Mountpoint, whose files are written once, in order."""
+    probe, other = (join(folder, temporary_name("probe")) for _ in range(2))
+    try:
+        open(probe, "xb").close()
+        return not _renamed(probe, other)
+    except OSError:
+        return False
+    finally:
+        for path in probe, other:
+            with suppress(OSError):
+                os.unlink(path)
+
+
+def _upload(file: Path, url: str) -> None:
+    with remote(url, "written") as (filesystem, key):
+        if _is_object_store(url):
+            filesystem.put_file(str(file), key)
             return
         parent, slash, name = key.rpartition("/")
         staged = parent + slash + temporary_name(name)
         filesystem.makedirs(parent, exist_ok=True)
         try:
-            filesystem.put_file(str(upload), staged)
+            filesystem.put_file(str(file), staged)
             _move(filesystem, staged, key)
         except BaseException:
             with suppress(Exception):
                 filesystem.rm_file(staged)
             raise
-
-
-class LocalFile:
-    """A file that threads can read at once while it is open. Later, each read opens it anew."""
-
-    step = 1 << 20  # read at a time: the bytes are still in the cache when they are hashed
-    is_near = True  # a small read costs little
-
-    def __init__(self, path: str) -> None:
-        self._path, self._lock = path, threading.Lock()
-        try:
-            if not os.path.isfile(path):  # opening a pipe would block
-                read_head(path)
-            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        except OSError:
-            read_head(path)  # which explains why
-            raise
-        self._version = _version(os.fstat(self._file.fileno()))
-        self.size = self._version[0]
-
-    def is_current(self) -> bool:
-        """Say whether the path still leads to the file that was opened, as it was then."""
-        try:
-            return _version(os.stat(self._path)) == self._version
-        except OSError:
-            return False
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Keep it open for the block. One that was closed must not have changed since."""
-        if not self._file.closed:
-            yield
-            return
-        try:
-            self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
-        except OSError:
-            read_head(self._path)
-            raise
-        with self._file:
-            if _version(os.fstat(self._file.fileno())) != self._version:
-                raise ChangedError(f"{self._path} changed while it was read. Load it again.")
-            yield
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        if self._file.closed:
-            with self.held():
-                return self.read_into(offset, buffer)
-        while buffer:
-            try:
-                count = self._read_some(offset, buffer)
-            except OSError as error:
-                raise FileError(f"{self._path} cannot be read: {error}. Check the disk.") from error
-            if not count:
-                raise ChangedError(f"{self._path} shrank while it was read. Load it again.")
-            if count == len(buffer):
-                break
-            offset, buffer = offset + count, buffer[count:]
-
-    def _read_some(self, offset: int, buffer: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [buffer], offset)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.readinto(buffer) or 0
-
-    def map(self) -> memoryview | None:
-        """Map the file, if it is open and the system can. Writes to the mapping stay private."""
-        try:
-            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))
-        except (OSError, ValueError):
-            return None
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
-
-
-class RemoteFile:
-    """An object that is read by ranges."""
-
-    step = 32 << 20
-    is_near = False
-
-    def __init__(self, url: str) -> None:
-        self._url = url
-        with remote(url, "read") as (filesystem, key):
-            self.size: int = filesystem.size(key)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        if buffer:
-            with remote(self._url, "read") as (filesystem, key):
-                data = filesystem.cat_file(key, start=offset, end=offset + len(buffer))
-            if len(data) != len(buffer):
-                raise ChangedError(f"{self._url} shrank while it was read. Load it again.")
-            buffer[:] = data
-
-    def held(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def is_current(self) -> bool:
-        """Take it to be so, since asking would cost a request."""
-        return True
-
-    def map(self) -> memoryview | None:
-        return None
-
-    def close(self) -> None:
-        """Nothing is held open."""

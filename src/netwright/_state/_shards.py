@@ -20,9 +20,10 @@ from torch.futures import Future
 
 from netwright._state._entries import dotted
 from netwright._state._tree import Keys, substitute, walk
-from netwright.archive._internal import Piece, Sharded, Shards
+from netwright.archive._internal import Piece, Sharded
 from netwright.errors import CheckpointError
 from netwright.parallel._internal import Group
+from netwright.store._internal import Shards
 
 
 def set_apart(state: object, name: str, tensors: dict[str, tuple[DTensor, Sharded]]) -> object:
@@ -63,7 +64,7 @@ def fill(saved: object, template: Callable[[Keys], object], folder: str) -> obje
     }
     filled = substitute(saved, {id(sharded): tensor for tensor, sharded in wanted.values()})
     if wanted:
-        with Shards(folder, as_numpy=False) as shards, _plain_errors():
+        with Shards(folder) as shards, _plain_errors():
             dcp.load(
                 {key: tensor for key, (tensor, _) in wanted.items()},
                 storage_reader=_Reader(shards, {key: s for key, (_, s) in wanted.items()}),

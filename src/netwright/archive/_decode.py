@@ -4,14 +4,23 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn, cast
 
-from netwright.archive._arrays import Arrays, Options
-from netwright.archive._builtins import add_torch_types
-from netwright.archive._classes import placeholder_codec
-from netwright.archive._dtypes import from_spec
+from netwright.archive._file._arrays import Arrays, Options
 from netwright.archive._limits import hashed_items
 from netwright.archive._reader import Reader
-from netwright.archive._registry import BY_NAME, USERS_CLASSES, Branch, Codec, Leaf
-from netwright.archive._table import ARRAY_TAGS, RESERVED_PREFIXES, SHARDED, Body, Item, references
+from netwright.archive._table import (
+    ARRAY_TAGS,
+    RESERVED_PREFIXES,
+    SHARDED,
+    Body,
+    Item,
+    reachable,
+    references,
+)
+from netwright.archive._types._builtins import add_torch_types
+from netwright.archive._types._classes import placeholder_codec
+from netwright.archive._types._dtypes import from_spec
+from netwright.archive._types._pieces import build_sharded
+from netwright.archive._types._registry import BY_NAME, USERS_CLASSES, Branch, Codec, Leaf
 from netwright.errors import NetwrightError
 
 
@@ -56,8 +65,10 @@ class Decoder:
     ) -> None:
         self._reader, self._nodes, self._roots, self._options = reader, reader.nodes, items, options
         self._overrides = (WITHOUT_TORCH if options.as_numpy else {}) | dict(overrides or {})
+        if merge := options.merge:
+            self._overrides[SHARDED] = _parts(SHARDED, lambda items: merge(build_sharded(items)))
         everything = len(items) == 1 and items[0] is reader.root
-        self._wanted = range(len(self._nodes)) if everything else reader.reachable(items)
+        self._wanted = range(len(self._nodes)) if everything else reachable(self._nodes, items)
         self._objects: dict[int, object] = {}
         self._codecs: dict[str, tuple[Codec, int]] = {}
         self._attributes: list[tuple[int, int]] = []  # tensors, and their dicts

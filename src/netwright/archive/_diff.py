@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from netwright.archive._file._memory import memory_at
 from netwright.archive._inspect import Inspector
-from netwright.archive._memory import memory_at
 from netwright.archive._table import SHARDED, Item, spell
 
 _COMPARED = 1 << 22  # elements at a time
@@ -20,10 +20,11 @@ class Difference(NamedTuple):
     largest: float | None = None  # between two numbers in the same place
 
 
-def differences(a: Inspector, b: Inspector) -> Iterator[Difference]:
-    """Yield the places where two archives differ, in the order of the first."""
-    seen, steps = set(), list[str]()
-    stack = [(0, "", a.reader.root, b.reader.root)]
+def differences(a: Inspector, left: Item, b: Inspector, right: Item) -> Iterator[Difference]:
+    """Yield the places where items of two archives differ, in the order of the first."""
+    seen = set()
+    steps: list[str] = []
+    stack = [(0, "", left, right)]
     while stack:
         depth, label, left, right = stack.pop()
         steps[depth:] = [label]

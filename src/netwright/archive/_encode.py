@@ -1,36 +1,23 @@
 """Turn an object graph into a node table and the blocks of bytes that it refers to."""
 
-import gc
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
-from netwright.archive._builtins import for_class
-from netwright.archive._layout import Block, standalone
+from netwright._collector import collector_paused
+from netwright.archive._file._layout import Block, Layout
+from netwright.archive._file._memory import Planner, View
 from netwright.archive._limits import LimitError, check_limits
-from netwright.archive._memory import Planner, View
-from netwright.archive._registry import BY_CLASS, Branch, Leaf, Unsavable
 from netwright.archive._table import Body, Item, Node, Table, spell, step
+from netwright.archive._types._builtins import for_class
+from netwright.archive._types._registry import BY_CLASS, Branch, Leaf, Unsavable
 from netwright.errors import ArchiveError
 
 _LONGEST_TEXT = 4096  # in the table; anything longer is an entry
 _LONGEST_HEX = 64
 _LONGEST_PREFIX = 256  # of an entry's name, or deep nesting would make the header quadratic
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Making many containers sets off collections that find nothing, and walk the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Snapshot:
@@ -52,11 +39,11 @@ class Snapshot:
 
     def digest(self) -> int:
         """Return a hash that equal snapshots share."""
-        return standalone(self.table, self.blocks, {}).digest()
+        return Layout.standalone(self.table, self.blocks, {}).digest()
 
-    def write(self, path: str) -> int:
+    def write(self, path: str, like: Iterable[str] = ()) -> int:
         """Write a file that stands alone, and return its size."""
-        return standalone(self.table, self.blocks, self.notes).store(path)
+        return Layout.standalone(self.table, self.blocks, self.notes).store(path, like)
 
 
 class _Encoder:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
-from netwright.archive._registry import BY_NAME, Branch
 from netwright.archive._table import (
     ARRAY_TAGS,
     MAPPINGS,
@@ -17,6 +16,7 @@ from netwright.archive._table import (
     Node,
     references,
 )
+from netwright.archive._types._registry import BY_NAME, Branch
 
 _DEEPEST_KEY = 5000
 _MOST_HASHED = 100_000_000  # items, over all keys: under a second

@@ -1,70 +1,74 @@
 """An open archive and its checked node table. A plain safetensors file is given a table."""
 
 import json
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Mapping
+from typing import Protocol
 
-from netwright.archive._chain import Chain
-from netwright.archive._container import DamageError, Entry
-from netwright.archive._dtypes import NAME_OF_CODE
+from netwright._io.storage import DamageError
+from netwright.archive._file._container import Entry
 from netwright.archive._limits import LimitError, check_limits
-from netwright.archive._table import MAPPINGS, Body, Item, Node, Table, path_to, references
+from netwright.archive._table import MAPPINGS, Body, Item, Node, Table, path_to
+from netwright.archive._types._dtypes import NAME_OF_CODE
+from netwright.archive._types._registry import pairs
 from netwright.archive._validate import MalformedError, checked_table
 from netwright.errors import ArchiveError
 
 
-class Reader(Chain):
+class Source(Protocol):
+    """An archive's bytes: those of its own file, and of any that it depends on."""
+
+    path: str
+    entries: list[Entry]
+    table: str | bytes | bytearray | None  # None for a plain safetensors file
+
+    def damaged(self, cause: str) -> DamageError: ...
+    def read(self, targets: Mapping[int, memoryview], *, verify: bool) -> None: ...
+    def map(self, indices: Collection[int], *, verify: bool) -> dict[int, memoryview]: ...
+
+
+class Reader:
     """`root` is the item that was saved, and `nodes` is what items refer to."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.path = source.path
+        self.entries = source.entries
+        table = self._checked_table()
+        self.root = table["root"]
+        self.nodes = table["nodes"]
+        self.orders = table["orders"]
         try:
-            table = self._checked_table()
-            self.root, self.nodes, self.orders = table["root"], table["nodes"], table["orders"]
             check_limits(self.nodes, self.entries)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, LimitError):
-                raise self.refusal(error.node, str(error)) from None
-            raise
+        except LimitError as error:
+            raise self.refusal(error.node, str(error)) from None
 
     def malformed(self, cause: object) -> DamageError:
-        return self.damaged(f"its node table is malformed ({cause})")
+        return self.source.damaged(f"its node table is malformed ({cause})")
 
     def refusal(self, index: int, cause: str) -> ArchiveError:
         place = path_to(self.nodes, self.root, index)
         return ArchiveError(f"{self.path}: {place} cannot be loaded: {cause}")
 
-    def top_level(self) -> list[tuple[Item, Item]] | None:
-        """Return the root's plain keys and their items, or None if it is not a mapping."""
-        tag, body = self.nodes[self.root[0]] if type(self.root) is list else ("", "")
+    def mapping(self, item: Item) -> dict[Hashable, Item] | None:
+        """Return the plain keys of an item and their items, or None if it is not a mapping."""
+        tag, body = self.nodes[item[0]] if type(item) is list else ("", "")
         if tag not in MAPPINGS or not isinstance(body, list):
             return None
-        items = body[MAPPINGS[tag] :]
-        return [(k, v) for k, v in zip(items[::2], items[1::2], strict=True) if type(k) is not list]
+        return {k: v for k, v in pairs(body[MAPPINGS[tag] :]) if not isinstance(k, list)}
 
     def select(self, key: Hashable) -> Item:
-        """Return the item under a top-level key."""
-        if (items := self.top_level()) is None:
-            raise ArchiveError(f"{self.path} holds no dict, so it has no {key!r}. Leave out key=.")
-        for own, item in reversed(items):
-            if own == key:
-                return item
-        shown = ", ".join(repr(own) for own, _ in items[:20]) + (", ..." if len(items) > 20 else "")
-        raise ArchiveError(f"{self.path} has no key {key!r}. Its keys are: {shown}.")
-
-    def reachable(self, items: Iterable[Item]) -> list[int]:
-        """Return, in ascending order, the nodes that some items lead to."""
-        found = {item[0] for item in items if type(item) is list}
-        unvisited = list(found)
-        while unvisited:
-            for _, child in references(self.nodes[unvisited.pop()]):
-                if child not in found:
-                    found.add(child)
-                    unvisited.append(child)
-        return sorted(found)
+        """Return the item under a top-level key, or the root for None."""
+        if key is None:
+            return self.root
+        if (items := self.mapping(self.root)) is None:
+            raise ArchiveError(f"{self.path} holds no dict, so it has no {key!r}. Give no key.")
+        if key not in items:
+            shown = ", ".join(map(repr, [*items][:20])) + (", ..." if len(items) > 20 else "")
+            raise ArchiveError(f"{self.path} has no key {key!r}. Its keys are: {shown}.")
+        return items[key]
 
     def _checked_table(self) -> Table:
-        if self.table is None:
+        if self.source.table is None:
             items: list[Item] = []
             nodes: list[Node] = [("dict", items)]
             for index, entry in enumerate(self.entries):
@@ -72,7 +76,7 @@ class Reader(Chain):
                 nodes.append(("torch.Tensor", _plain_body(index, entry)))
             return Table(root=[0], nodes=nodes, orders={})
         try:
-            return checked_table(json.loads(self.table), self.entries)
+            return checked_table(json.loads(self.source.table), self.entries)
         except (ValueError, RecursionError, MalformedError) as error:
             raise self.malformed(error) from error
 

@@ -4,7 +4,7 @@ A node is `[tag, body]`. A body that is a list holds a branch's items, each a JS
 reference `[index]`. Any other body is a leaf's bytes, or an array's place in an entry.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypedDict
 
 Reference = list[int]
@@ -113,3 +113,15 @@ def path_to(nodes: list[Node], root: Item, target: int) -> str:
         target = origin[0]
         steps.append(step(nodes[target], origin[1])[0])
     return spell(steps[::-1])
+
+
+def reachable(nodes: Sequence[Node], items: Iterable[Item]) -> list[int]:
+    """Return, in ascending order, the nodes that some items lead to."""
+    found = {item[0] for item in items if type(item) is list}
+    unvisited = list(found)
+    while unvisited:
+        for _, child in references(nodes[unvisited.pop()]):
+            if child not in found:
+                found.add(child)
+                unvisited.append(child)
+    return sorted(found)

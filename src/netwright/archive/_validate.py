@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import cast
 
-from netwright.archive._container import Entry
-from netwright.archive._dtypes import NAME_OF_CODE
-from netwright.archive._memory import is_shape
-from netwright.archive._registry import BY_NAME, USERS_CLASSES, Branch
+from netwright.archive._file._container import Entry
+from netwright.archive._file._memory import is_shape
 from netwright.archive._table import ARRAY_TAGS, MAPPINGS, Table, has_fields
+from netwright.archive._types._dtypes import NAME_OF_CODE
+from netwright.archive._types._registry import BY_NAME, USERS_CLASSES, Branch
 
 _TAG = re.compile(r"[^@]+(@[1-9][0-9]{0,17})?")
 _DEVICE = re.compile(r"[a-z_]+(:(0|[1-9][0-9]{0,2}))?")

@@ -13,8 +13,7 @@ from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle
 from netwright.checkpoint._open_step import OpenStep
 from netwright.checkpoint._signals import is_clean_exit
 from netwright.errors import ArgumentError, CheckpointError
-from netwright.store._directory import named_file
-from netwright.store._retention import Retention
+from netwright.store._internal import Retention
 
 
 class Checkpointer:
@@ -129,7 +128,7 @@ class Checkpointer:
             name: Write `NAME.safetensors`, which is never pruned or resumed from.
         """
         self._check_open("save")
-        return self._save(None if name is None else named_file(name))
+        return self._save(None if name is None else self._life.directory.named(name))
 
     def _check_open(self, method: str) -> None:
         if self._stack is None:

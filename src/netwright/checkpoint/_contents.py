@@ -2,18 +2,19 @@
 
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 import torch
 
-from netwright._state._entries import RESERVED, is_reserved
+from netwright._state import _finite
+from netwright._state._entries import RESERVED, Holdings, is_reserved
 from netwright._state._run_state import GRADIENTS, About, RunState, Saved, States
 from netwright._wording import suggestion
-from netwright.archive._internal import Archive, Options, Sharded, Snapshot, shard_name
+from netwright.archive._internal import Options, Piece, Sharded, Snapshot
 from netwright.errors import ArgumentError, CheckpointError, NetwrightError
 from netwright.parallel._internal import Group
+from netwright.store._internal import Archive, Contents
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -35,14 +36,6 @@ class Run(TypedDict):
     origin: NotRequired[Origin]
 
 
-@dataclass
-class Contents:
-    """What this rank writes: rank 0 the "archive", and each its "shard" if there are DTensors."""
-
-    parts: dict[str, Snapshot]
-    token: str  # in the names of this save's shards
-
-
 def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) -> Contents:
     """Gather the state from all ranks. The snapshots still refer to the tensors' memory."""
     tensors: dict[str, tuple[DTensor, Sharded]] = {}
@@ -61,9 +54,36 @@ def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) 
     if tensors:
         from netwright._state._shards import deal
 
-        parts["shard"] = Snapshot(deal(tensors, shard_name(group.rank, token), group))
+        parts["shard"] = Snapshot(deal(tensors, Piece.file_of(group.rank, token), group))
     parts |= group.own(lambda: {} if group.rank else {"archive": Snapshot(whole)})
-    return Contents(parts, token)
+    facts = {"finished": run.get("finished", False), "origin": run.get("origin")}
+    return Contents(parts, run.get("steps", 0), token, **facts)
+
+
+def masks(contents: Contents, held: Holdings) -> set[str]:
+    """Learn, from the state as the script made it, which weights hold infinities by design."""
+    known = _finite.addresses(held)
+    found = (_finite.masks_in(s, _finite.weights_in(s, known, ())) for s in contents.parts.values())
+    return set[str]().union(*found)
+
+
+def watch_finite(contents: Contents, held: Holdings, masks: set[str], was_finite: bool) -> None:
+    """Have the writer look for weights that are not finite."""
+    known = _finite.addresses(held)
+    weights = {role: _finite.weights_in(s, known, masks) for role, s in contents.parts.items()}
+
+    def first(contents: Contents) -> str | None:
+        for role, own in weights.items():
+            if was_finite and role in contents.changed:
+                own = {name: own[name] for name in own.keys() & contents.changed[role]}
+            if name := _finite.first_non_finite(contents.parts[role], own):
+                return name
+        return None
+
+    def review(contents: Contents, ranks: Any) -> None:
+        contents.non_finite = next(filter(None, ranks.each(partial(first, contents))), None)
+
+    contents.review = review
 
 
 def read(
@@ -118,7 +138,7 @@ def _device_here(used: Collection[torch.device], has_ranks: bool, saved: str) ->
 
 
 def _about(archive: Archive) -> About:
-    keys = [key for key, _ in archive.reader.top_level() or ()]
+    keys = archive.keys()
     about = archive.load(RESERVED) if RESERVED in keys else None
     if not isinstance(about, dict) or not about.keys() >= {"steps", "names", "world_size"}:
         raise CheckpointError(

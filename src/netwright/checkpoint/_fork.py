@@ -8,11 +8,11 @@ from typing import Any
 from netwright._io.files import StrPath
 from netwright._io.kinds import step_of
 from netwright._io.storage import split
-from netwright.archive._internal import is_run
+from netwright._io.urls import redacted
 from netwright.checkpoint import _arguments
 from netwright.checkpoint._lifecycle import Lifecycle
 from netwright.errors import ArgumentError, CheckpointError, MissingFileError
-from netwright.store._directory import Directory, absolute
+from netwright.store._internal import Directory
 
 
 class Fork:
@@ -20,7 +20,7 @@ class Fork:
 
     def __init__(self, life: Lifecycle, source: StrPath, reset: Iterable[str]) -> None:
         self._life = life
-        self._source = absolute(_arguments.place("start_from", source))
+        self._source = Directory(_arguments.place("start_from", source)).place
         self._reset = _arguments.names("reset", reset)
         folder, name = split(self._source)
         self._is_own = life.directory.is_at(folder)
@@ -35,7 +35,7 @@ class Fork:
         life = self._life
         read = partial(life.read, skip=self._reset)
         try:
-            if life.group.first(partial(is_run, self._source)):
+            if life.group.first(lambda: Directory.at(self._source) is not None):
                 saved = life.find(read, within=Directory(self._source))
             else:
                 saved = life.find(read, self._source)
@@ -49,7 +49,7 @@ class Fork:
         about: Mapping[str, Any] = saved.about
         steps = about["steps"]
         life.restore(saved, steps, reset=self._reset, forked=True)
-        return steps, {"path": saved.source, "step": steps, "reset": sorted(self._reset)}
+        return steps, {"path": redacted(saved.source), "step": steps, "reset": sorted(self._reset)}
 
     def warn_if_own(self) -> None:
         """Tell a user who meant to go back to a named checkpoint that the run goes on instead."""

@@ -18,16 +18,13 @@ from typing import Self, TypeVar
 from netwright._io.files import StrPath
 from netwright._io.kinds import step_name
 from netwright._state._run_state import RunState, Saved
-from netwright.archive._internal import retried, search
 from netwright.checkpoint import _arguments, _contents
 from netwright.checkpoint._observer import observer_of
 from netwright.checkpoint._omissions import Omissions
 from netwright.checkpoint._signals import Termination
 from netwright.errors import CheckpointError
 from netwright.parallel._internal import Group, keep_threads
-from netwright.store._directory import Directory
-from netwright.store._retention import Retention
-from netwright.store._writer import Writer
+from netwright.store._internal import Contents, Directory, Retention, Writer, retried
 
 T = TypeVar("T")
 Save = Callable[[], object]
@@ -80,7 +77,11 @@ class Lifecycle:
             self.group = stack.enter_context(closing(Group()))
             if self._saves:
                 self.group.first(lambda: stack.enter_context(self.directory.claimed()))
-            writer = Writer(self.directory, self.retention, incremental=self._incremental)
+            ranks = stack.enter_context(closing(Group()))
+            writer = Writer(self.directory, self.retention, ranks, incremental=self._incremental)
+            self._is_writing = False
+            self._masks: set[str] = set()
+            self._was_finite: bool | None = None
             self._writer = stack.enter_context(closing(writer))
             self.termination = Termination(take_over=self._take_over)
             if self._take_over:
@@ -117,7 +118,9 @@ class Lifecycle:
         if path is not None:
             return read_everywhere(path)
         place = (within or self.directory).place
-        found, damaged, causes = search(place, read_everywhere, self.group.first)
+        found, damaged, causes = (within or self.directory).search(
+            read_everywhere, self.group.first
+        )
         if found is None and damaged:
             raise CheckpointError(
                 f"Every checkpoint in {place} is damaged. Restore one from a copy, or move them "
@@ -134,7 +137,7 @@ class Lifecycle:
 
     def refuse_earlier_run(self, remedy: str) -> None:
         """Keep a run that starts afresh from mixing its checkpoints with another's."""
-        if self._saves and self.group.first(lambda: bool(self.directory.checkpoints())):
+        if self._saves and self.group.first(lambda: bool(self.directory.names())):
             raise CheckpointError(
                 f"{self.directory.place} holds the checkpoints of an earlier run, which this one "
                 f"would replace. {remedy}, or choose another directory."
@@ -243,18 +246,26 @@ class Lifecycle:
             name = step_name(steps)
             self._due_at = time.monotonic() + self._every_seconds
         contents = self._take({"steps": steps, **(about or {})}, in_step=in_step)
-        self._writer.begin(name, contents, self.state.holdings(), meanwhile=meanwhile)
+        _contents.watch_finite(contents, self.state.holdings(), self._masks, bool(self._was_finite))
+        self._writer.begin(name, contents, meanwhile=meanwhile)
+        self._is_writing = True
         if not meanwhile:
             self.wait()
         return self.directory.path(name)
 
     def rehearse(self) -> None:
         """Refuse a state that cannot be saved now, and not at the first save."""
-        self._writer.note_masks(self._take({}, in_step=False), self.state.holdings())
+        self._masks = _contents.masks(self._take({}, in_step=False), self.state.holdings())
 
     def wait(self) -> None:
         """Return once the last write is durable, or raise its error."""
         self._writer.wait()
+        if self._is_writing:
+            message = self._writer.non_finite
+            if message and self._was_finite is not False and not self.group.rank:
+                warnings.warn(message, stacklevel=4)
+            self._was_finite = message is None
+            self._is_writing = False
 
     def finish(self, save: Save | None = None) -> None:
         """End the run. A signal that came too late for the last step still ends the process."""
@@ -284,6 +295,6 @@ class Lifecycle:
         save()
         self.wait()
 
-    def _take(self, about: Mapping[str, object], *, in_step: bool) -> _contents.Contents:
+    def _take(self, about: Mapping[str, object], *, in_step: bool) -> Contents:
         token = self.group.first(lambda: secrets.token_hex(4))
         return _contents.take(self.state, about, token, self.group, in_step=in_step)

@@ -1,38 +1,65 @@
-"""The commands that take a file of any kind: inspect, verify, diff and convert."""
+"""The commands that take a file of any kind: inspect, verify, diff, convert and average."""
 
+import io
+import json
+import os
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from netwright._io.kinds import DESCRIPTIONS, Kind
+from netwright._io import kinds
+from netwright._io.kinds import DESCRIPTIONS, Kind, models_in
+from netwright._io.outputs import check_outputs
 from netwright._io.storage import is_url, locate
-from netwright.cli._paths import check_distinct, kind_of
+from netwright.cli._paths import kind_of
+from netwright.cli._terminal import show, show_json, shown
 from netwright.errors import ArgumentError, FileError
 
 app = typer.Typer()
 
 _File = Annotated[
-    str, typer.Argument(help="An archive, a run's directory, an ONNX model or a Caffe2 folder.")
+    str,
+    typer.Argument(help="An archive, a run's directory, an ONNX model or folder, or a Caffe2 net."),
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Key = Annotated[str | None, typer.Option(help="Archives: only this entry, such as model.")]
+_Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
 
 @app.command()
-def inspect(file: _File, as_json: _Json = False) -> None:
-    """Show what a file holds, or list a run's checkpoints.
+def inspect(
+    file: _File,
+    find: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="List the tensors with this in their name; * is any text."
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Runs: draw the metrics in this .png, .svg or .pdf file.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Show what a file holds, or list a run's checkpoints and their metrics.
 
     \b
     Example: netwright inspect model.onnx
+    Example: netwright inspect runs/demo --plot metrics.png
     """
     if _readable_kind(file) == "archive":
         from netwright.cli import _archives
 
-        _archives.inspect(locate(file), as_json=as_json)
+        _archives.inspect(locate(file), as_json=as_json, find=find, plot=plot)
+    elif plot is not None:
+        raise ArgumentError(f"{file} is a net, which has no metrics. Leave out --plot.")
     else:
         from netwright.cli import _nets
 
-        _nets.inspect(Path(file), as_json=as_json)
+        _for_each_net(lambda net: _nets.inspect(net, as_json=as_json), file, as_json=as_json)
 
 
 @app.command()
@@ -49,7 +76,7 @@ def verify(file: _File) -> None:
     else:
         from netwright.cli import _nets
 
-        _nets.verify(Path(file))
+        _for_each_net(_nets.verify, file)
 
 
 @app.command()
@@ -62,6 +89,7 @@ def diff(
             help="An .npz batch to compare two nets on; by default one is made up. Repeatable."
         ),
     ] = None,
+    key: _Key = None,
     as_json: _Json = False,
 ) -> None:
     """Compare two files; exit with 1 if they differ.
@@ -80,11 +108,13 @@ def diff(
 
         if samples:
             raise ArgumentError(f"{a} is an archive, which cannot be run. Leave out --samples.")
-        differ = _archives.diff(locate(a), locate(b), as_json=as_json)
+        differ = _archives.diff(locate(a), locate(b), as_json=as_json, key=key)
     else:
         from netwright.cli import _diff
 
-        differ = _diff.diff(Path(a), Path(b), samples=samples or [], as_json=as_json)
+        _refuse_key(a, key)
+        compare = partial(_diff.diff, samples=samples or [], as_json=as_json)
+        differ = _for_each_net(compare, a, b, as_json=as_json)
     raise typer.Exit(int(differ))
 
 
@@ -93,7 +123,8 @@ def convert(
     source: Annotated[
         str, typer.Argument(help="A .pt file, an archive, a run's directory or a Caffe2 folder.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    output: _Output,
+    key: _Key = None,
     samples: Annotated[
         Path | None,
         typer.Option(help="Caffe2: an .npz batch that gives the inputs' shapes and types."),
@@ -106,19 +137,24 @@ def convert(
 ) -> None:
     """Convert .pt to an archive and back, or Caffe2 to ONNX.
 
-    An incremental or sharded checkpoint becomes one file that stands alone.
+    An incremental or sharded checkpoint becomes one file that stands alone. With --key, a
+    model's weights become a flat safetensors file that load_state_dict takes.
 
     \b
     Example: netwright convert model.pt -o model.safetensors
+    Example: netwright convert runs/demo --key model -o model.safetensors
     Example: netwright convert squeezenet/ -o squeezenet.onnx --shape data=1,3,227,227
     """
     kind = _kind(source)
-    check_distinct(output, Path(source), *([samples] if samples else []))
+    # A run's directory may take the output, and its files are checked once they are known.
+    inputs = [] if kind == "archive" and os.path.isdir(source) else [source]
+    check_outputs([output], [*inputs, *([samples] if samples else [])])
     if kind == "onnx":
         raise FileError(f"{source} is already ONNX. To shrink it, use `netwright export`.")
     if kind == "caffe2":
         from netwright.cli import _caffe2
 
+        _refuse_key(source, key)
         _caffe2.convert(Path(source), output, samples=samples, shapes=shape or [], opset=opset)
     elif samples or shape or opset:
         raise ArgumentError(
@@ -128,12 +164,68 @@ def convert(
     else:
         from netwright.cli import _archives
 
-        _archives.convert(locate(source), output, from_pickle=kind == "pickle")
+        _archives.convert(locate(source), output, from_pickle=kind == "pickle", key=key)
+
+
+@app.command()
+def average(
+    run: Annotated[str, typer.Argument(help="A run's directory.")],
+    output: _Output,
+    last: Annotated[int, typer.Option(min=1, help="How many of the newest checkpoints.")] = 3,
+    key: Annotated[str, typer.Option(help="The entry that holds the weights.")] = "model",
+) -> None:
+    """Average the weights of a run's last checkpoints.
+
+    Floating-point tensors are summed in float64, and integers come from the newest.
+
+    \b
+    Example: netwright average runs/demo --last 3 --key model -o averaged.safetensors
+    """
+    if (kind := _kind(run)) != "archive":
+        raise FileError(f"{run} is {DESCRIPTIONS[kind]}. Give the directory of a run.")
+    from netwright.cli import _runs
+
+    _runs.average(run, output, last=last, key=key)
+
+
+def _refuse_key(net: str, key: str | None) -> None:
+    if key is not None:
+        raise ArgumentError(f"{net} is a net, which has no entries. Leave out --key.")
+
+
+def _for_each_net(command: Callable[..., object], *paths: str, as_json: bool = False) -> bool:
+    """Run a command on nets, or on each model of folders. Say whether it ever returned True."""
+    nets = [{str(name): Path(path, name) for name in models_in(path)} for path in paths]
+    if all(len(own) < 2 for own in nets):
+        only = (next(iter(own.values()), Path(path)) for own, path in zip(nets, paths, strict=True))
+        return bool(command(*only))
+    if any(own.keys() != nets[0].keys() for own in nets):
+        raise ArgumentError(
+            f"{paths[0]} has the models {[*nets[0]]}, but {paths[1]} has {[*nets[1]]}. "
+            "Give the paths of two of them."
+        )
+    results = []
+    documents = {}
+    for name in nets[0]:
+        if not as_json:
+            show(f"{shown(name)}:")
+        with redirect_stdout(io.StringIO()) if as_json else nullcontext() as printed:
+            results.append(command(*(own[name] for own in nets)))
+        if printed is not None:
+            documents[name] = json.loads(printed.getvalue())
+    if as_json:
+        show_json({"kind": "folder", "models": documents})
+    return any(results)
 
 
 def _kind(path: str) -> Kind:
     """A run's directory is read as an archive, and so is whatever a URL names."""
-    kind = "archive" if is_url(place := locate(path)) else kind_of(Path(place))
+    place = locate(path)
+    if is_url(place):
+        return "archive"
+    if os.path.isdir(place) and kinds.kind_of(place) == "folder" and models_in(place):
+        return "onnx"
+    kind = kind_of(Path(place))
     return "archive" if kind == "run" else kind
 
 

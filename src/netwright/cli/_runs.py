@@ -1,156 +1,122 @@
-"""Inspect and verify a run's directory, while its run may be saving and pruning in it."""
+"""Inspect, verify and average a run's directory, while its run may be saving and pruning in it."""
 
-from dataclasses import asdict, dataclass
-from datetime import datetime
 from functools import partial
+from pathlib import Path
 
-from netwright._io.kinds import ARCHIVE_SUFFIX, step_of
-from netwright._io.storage import ChangedError, Listed, join, listing
+from netwright._io.outputs import check_outputs
+from netwright._io.storage import DamageError, locate, look_up
 from netwright._wording import count_text, plain, size_text
-from netwright.archive._internal import (
-    NON_FINITE,
-    SHARED_BASE,
-    DamageError,
-    Inspector,
-    Options,
-    base_of,
-    checkpoints_in,
-    retried,
-    with_dependents,
-)
-from netwright.cli._paths import log_read
-from netwright.cli._terminal import note, show, show_json, show_table
+from netwright.cli._paths import log_read, logged_write
+from netwright.cli._terminal import note, show, show_json, show_table, shown
 from netwright.errors import ArchiveError, FileError
+from netwright.store import _internal as store
+from netwright.store._internal import Archive, Checkpoint, Directory, History, retried
 
 _MOST_ERRORS = 5
 
 
-def _checkpoints(folder: str) -> dict[str, Listed]:
-    """Return the steps' checkpoints from the oldest, and then the named ones."""
-    named = {
-        name: item
-        for name, item in sorted(listing(folder).items())
-        if name.endswith(ARCHIVE_SUFFIX)
-        and step_of(name) is None
-        and not name.startswith((".", SHARED_BASE))
-    }
-    return dict(reversed(checkpoints_in(folder).items())) | named
+def inspect(run: Directory, *, as_json: bool, plot: Path | None = None) -> None:
+    errors: dict[str, str] = {}
 
-
-@dataclass
-class _Row:
-    """One checkpoint. `origin` has the `path` and `step` that its run was forked from."""
-
-    name: str
-    step: int | None
-    time: str | None
-    size: int
-    origin: dict[str, str | int] | None = None
-    base: str | None = None
-    finite: bool = True
-    finished: bool = False
-    error: str | None = None
-
-    def read(self, path: str, *, checks: bool) -> None:
-        with Inspector(path) as archive:
-            own = archive.reader.links[0]
-            self.base, self.finite = base_of(own), NON_FINITE not in own.metadata
-            self.size = sum(part.links[0].file.size for part in archive.parts())
-            if any(key == "netwright" for key, _ in archive.reader.top_level() or ()):
-                self._note(archive.load("netwright", Options(as_numpy=True, keep_unknown=True)))
-            if checks:
-                archive.check_restores()
-
-    def _note(self, about: object) -> None:
-        if isinstance(about, dict) and type(about.get("steps")) is int:
-            self.step, self.finished = about["steps"], about.get("finished") is True
-            match about.get("origin"):
-                case {"path": str(path), "step": int(step)}:
-                    self.origin = {"path": path, "step": step}
-
-    def cells(self, restart: str | None) -> tuple[str, ...]:
-        notes = {
-            "damaged": self.error,
-            f"needs {self.base}": self.base,
-            "weights are not finite": not self.finite,
-            "finished": self.finished,
-            "<- restart": self.name == restart,
-        }
-        return (
-            self.name,
-            "" if self.step is None else str(self.step),
-            (self.time or "")[:19].replace("T", " "),
-            size_text(self.size),
-            f"{self.origin['path']} (step {self.origin['step']})" if self.origin else "",
-            ", ".join(text for text, applies in notes.items() if applies),
-        )
-
-
-def _rows(folder: str) -> tuple[list[_Row], str | None]:
-    """Describe each checkpoint, and name the newest whole one. Only that far is data checked."""
-    rows, restart = list[_Row](), None
-    for name, item in reversed(_checkpoints(folder).items()):
-        time = datetime.fromtimestamp(item.modified).astimezone() if item.modified else None
-        row = _Row(name, step_of(name), time.isoformat("T", "seconds") if time else None, item.size)
-        is_candidate = restart is None and row.step is not None
+    def check(path: str) -> None:
         try:
-            retried(partial(row.read, join(folder, name), checks=is_candidate))
-            restart = name if is_candidate else restart
+            with Archive(path) as archive:
+                archive.check_restores()
         except (ArchiveError, FileError) as error:
-            if name not in listing(folder):
-                if is_candidate:
-                    raise ChangedError(f"{name} was pruned while {folder} was read.") from error
-                continue
-            row.error = str(error)
-        rows.append(row)
-    return rows[::-1], restart
+            errors[path] = str(error)
+            raise DamageError(str(error)) from error
 
-
-def inspect(folder: str, *, as_json: bool) -> None:
-    rows, restart = retried(partial(_rows, folder))
+    rows = run.checkpoints(named=True)
+    names = [row.name for row in reversed(rows) if run.is_resumable(row.name)]
+    found = run.search(lambda path: retried(partial(check, path)), names=lambda: names).found
+    restart = found and found[0]
+    for row in rows:
+        row.error = row.error or errors.get(row.path)
+    if plot is not None:
+        check_outputs([plot], [row.path for row in rows])
+        History.read(run).plot(plot, rows)
     if as_json:
-        show_json({"kind": "run", "restart": restart, "checkpoints": [*map(asdict, rows)]})
+        show_json({"kind": "run", "restart": restart, "checkpoints": [*map(_document, rows)]})
         return
     size = size_text(sum(row.size for row in rows))
-    show(f"{plain(folder)}: a run with {count_text(len(rows), 'checkpoint')}, {size}")
-    heading = "checkpoint", "step", "time", "size", "origin", ""
-    show_table([heading, *(row.cells(restart) for row in rows)], align="<><><<")
+    show(f"{shown(run.place)}: a run with {count_text(len(rows), 'checkpoint')}, {size}")
+    metrics = [*dict.fromkeys(name for row in rows for name in row.metrics)]
+    heading = "checkpoint", "step", "time", "size", *metrics, "origin", ""
+    table = [heading, *(_cells(row, metrics, restart) for row in rows)]
+    show_table(table, align=f"<><>{'>' * len(metrics)}<<")
     if restart is not None:
-        show(f"A restart would use {restart}.")
-    elif any(step_of(row.name) is not None for row in rows):
+        show(f"A restart would use {plain(restart)}.")
+    elif names:
         show("A restart would be refused, since no checkpoint of a step is whole.")
+    elif run.foreign():
+        show("It has only checkpoints that the framework wrote. `netwright adopt` takes them over.")
     else:
         show("A restart would begin anew.")
 
 
-def verify(folder: str) -> None:
+def _document(row: Checkpoint) -> dict[str, object]:
+    fields = "name", "step", "size", "metrics", "origin", "base", "finished", "error"
+    time = row.time and row.time.isoformat("T", "seconds")
+    return {name: getattr(row, name) for name in fields} | {"time": time, "finite": row.is_finite}
+
+
+def _cells(row: Checkpoint, metrics: list[str], restart: str | None) -> tuple[str, ...]:
+    notes = {
+        "damaged": row.error,
+        f"needs {row.base}": row.base,
+        "weights are not finite": not row.is_finite,
+        "finished": row.finished,
+        "<- restart": row.name == restart,
+    }
+    return (
+        row.name,
+        "" if row.step is None else str(row.step),
+        f"{row.time:%Y-%m-%d %H:%M:%S}" if row.time else "",
+        size_text(row.size),
+        *(f"{row.metrics[name]:.6g}" if name in row.metrics else "" for name in metrics),
+        f"{row.origin['path']} (step {row.origin['step']})" if row.origin else "",
+        ", ".join(text for text, applies in notes.items() if applies),
+    )
+
+
+def verify(run: Directory) -> None:
     checked: set[tuple[str, str]] = set()
 
     def check(path: str) -> None:
-        with Inspector(path) as archive:
+        with Archive(path) as archive:
             archive.verify(checked)
         log_read(path, "archive")
 
-    whole, failed = 0, 0
+    whole = failed = 0
     causes: dict[str | None, str] = {}  # by the file at fault
-    while not whole + failed and (names := _checkpoints(folder)):
-        for name in reversed(names):  # the newest vouches for the files that it depends on
-            path = join(folder, name)
+    while not whole + failed and (rows := run.checkpoints(named=True)):
+        for row in reversed(rows):  # the newest vouches for the files that it depends on
             try:
-                retried(partial(check, path))
+                retried(partial(check, row.path))
                 whole += 1
             except (ArchiveError, FileError) as error:
-                if name in listing(folder):
+                if look_up(row.path):
                     failed += 1
-                    culprit = error.path if isinstance(error, DamageError) else path
-                    if culprit not in causes:
-                        causes[culprit] = str(with_dependents(error, path))
+                    culprit = error.path if isinstance(error, DamageError) else row.path
+                    if culprit not in causes and len(causes) < _MOST_ERRORS:
+                        causes[culprit] = str(store.with_dependents(error, row.path))
+    for cause in causes.values():
+        note(cause)
     if failed:
-        for cause in list(causes.values())[:_MOST_ERRORS]:
-            note(cause)
         raise ArchiveError(
-            f"{folder}: {failed:,} of {count_text(whole + failed, 'checkpoint')} failed."
+            f"{run.place}: {failed:,} of {count_text(whole + failed, 'checkpoint')} failed."
         )
     if not whole:
-        raise FileError(f"{folder} has no checkpoint in it. Check the path.")
-    show(f"{plain(folder)}: whole, in every byte of its {count_text(whole, 'checkpoint')}.")
+        raise run.emptiness()
+    show(f"{shown(run.place)}: whole, in every byte of its {count_text(whole, 'checkpoint')}.")
+
+
+def average(path: str, output: Path, *, last: int, key: str) -> None:
+    if (run := Directory.at(locate(path))) is None:
+        raise FileError(
+            f"{path} is not the directory of a run. Give the folder of its checkpoints."
+        )
+    with logged_write(output):
+        chosen = retried(partial(store.average, run, last, key, str(output)))
+    steps = ", ".join(str(checkpoint.step) for checkpoint in chosen)
+    show(f"wrote {plain(output)} ({size_text(output.stat().st_size)}), the mean of steps {steps}")

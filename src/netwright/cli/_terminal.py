@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from netwright._io.urls import redacted
 from netwright._wording import plain
 
 
@@ -16,7 +17,7 @@ def show(text: str = "") -> None:
 
 def note(text: str) -> None:
     """Print a warning or an error on standard error."""
-    print(*map(plain, text.split("\n")), sep="\n", file=sys.stderr)
+    print(*map(shown, text.split("\n")), sep="\n", file=sys.stderr)
 
 
 class LogHandler(logging.Handler):
@@ -60,3 +61,8 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
             bar.update(task, description=plain(stage), completed=done, total=total)
 
         yield update
+
+
+def shown(path: object) -> str:
+    """Return a path or URL as it is to be printed."""
+    return plain(redacted(str(path)))

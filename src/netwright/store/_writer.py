@@ -3,22 +3,33 @@
 Every rank makes the same calls. An error on any rank is raised on all, by the next `wait`.
 """
 
+import json
 import logging
 import time
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
-from netwright._io.kinds import INDEX, step_of
-from netwright._state import _finite
-from netwright._state._entries import Holdings
-from netwright.archive._internal import NON_FINITE, Staging, base_of, header_of, shard_name
-from netwright.checkpoint._contents import Contents
-from netwright.parallel._internal import Group
-from netwright.store._directory import Directory
-from netwright.store._increments import UNREADABLE, Headers, Increment, Part
-from netwright.store._retention import Retention, Stored, newest_finite
+from netwright._io.kinds import ARCHIVE_SUFFIX, TRAINER_INDEX
+from netwright._io.urls import redacted
+from netwright.archive._internal import Piece, Snapshot
+from netwright.errors import CheckpointError
+from netwright.store._archive import FILES, Archive
+from netwright.store._catalog import Catalog
+from netwright.store._chains._chain import Headers
+from netwright.store._chains._changes import Staging
+from netwright.store._chains._increment import Earlier, Increment, Part
+from netwright.store._chains._link import content_id
+from netwright.store._chains._shared_base import SharedBase
+from netwright.store._checkpoint import NON_FINITE, RUN, Checkpoint
+from netwright.store._contents import Alone, Contents, Ranks
+from netwright.store._directory import BEST_SUFFIX, Directory
+from netwright.store._history import Recorder
+from netwright.store._retention import Retention
+from netwright.store._search import UNREADABLE
+from netwright.store._shards import seal
 
 _log = logging.getLogger("netwright")
 
@@ -26,54 +37,65 @@ _log = logging.getLogger("netwright")
 @dataclass
 class _Save:
     name: str
-    token: str
-    is_sharded: bool
+    contents: Contents
+    is_chained: bool  # it may depend on the checkpoint before it, and the next on it
     parts: dict[str, Part] = field(default_factory=dict)
-    weights: dict[str, _finite.Weights] = field(default_factory=dict)
     began: float = field(default_factory=time.monotonic)
-
-    @property
-    def is_step(self) -> bool:
-        return step_of(self.name) is not None
 
 
 class Writer:
-    """Owns the background thread, its process group, and the copy of the state that it writes."""
+    """Owns the background thread, and the copy of the state that it writes.
 
-    def __init__(self, directory: Directory, retention: Retention, *, incremental: bool) -> None:
-        self._directory, self._retention, self._incremental = directory, retention, incremental
-        self._group = Group()  # for the background thread alone
+    Args:
+        directory: The run's directory, which rank 0 has claimed.
+        retention: What to keep.
+        ranks: For the background thread alone. None stands for a lone process.
+        incremental: Whether to write only what changed.
+        resumed_at: The step that this process continues from.
+
+    Attributes:
+        non_finite: A message if the weights in the last checkpoint were not finite.
+    """
+
+    def __init__(
+        self,
+        directory: Directory,
+        retention: Retention,
+        ranks: Ranks | None = None,
+        *,
+        incremental: bool = False,
+        resumed_at: int | None = None,
+    ) -> None:
+        self.retention = retention
+        self.resumed_at = resumed_at
+        self.non_finite: str | None = None
+        self._directory = directory
+        self._ranks = ranks or Alone()
+        self._is_chained = incremental and directory.kind == "steps"
+        self._shared_base = SharedBase() if incremental and not self._is_chained else None
+        self._catalog = Catalog(directory, retention)
+        self._recorder: Recorder | None = None
         self._thread = ThreadPoolExecutor(1, "netwright-checkpoint")
         self._writing: Future[None] | None = None
         self._staging = {"archive": Staging(), "shard": Staging()}
         self._headers = {"archive": Headers(), "shard": Headers()}
-        self._stored: dict[str, Stored] = {}  # what pruning has read of each checkpoint
-        self._masks: set[str] = set()
-        self._was_finite: bool | None = None
         self._warnings: list[str] = []
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._group.close()
         self._staging.clear()
 
-    def note_masks(self, contents: Contents, held: Holdings) -> None:
-        """Learn, from the state as the script made it, which weights hold infinities by design."""
-        known = _finite.addresses(held)
-        for snapshot in contents.parts.values():
-            self._masks |= _finite.masks_in(snapshot, _finite.weights_in(snapshot, known, ()))
-
-    def begin(self, name: str, contents: Contents, held: Holdings, *, meanwhile: bool) -> None:
+    def begin(self, name: str, contents: Contents, *, meanwhile: bool = True) -> None:
         """Start a write. If training goes on `meanwhile`, it is of a copy of the tensors."""
-        save = _Save(name, contents.token, "shard" in contents.parts)
-        known = _finite.addresses(held)
+        self.wait()
+        self._catalog.retention = self.retention
+        save = _Save(name, contents, self._is_chained and self._directory.is_own(name))
         for role, snapshot in contents.parts.items():
-            save.weights[role] = _finite.weights_in(snapshot, known, self._masks)
             staging = self._staging[role]
-            is_staged = meanwhile or (self._incremental and save.is_step and staging)
-            save.parts[role] = Part(
-                snapshot, staging.take(snapshot) if is_staged else None, self._headers[role]
-            )
+            changes = staging.take(snapshot) if meanwhile or (save.is_chained and staging) else None
+            if changes is not None and changes.since is not None:
+                contents.changed[role] = changes.rows.keys()
+            save.parts[role] = Part(snapshot, changes, self._headers[role])
             snapshot.owners.clear()  # or the write would keep the last step's gradients alive
         self._writing = self._thread.submit(self._write, save)
 
@@ -84,7 +106,8 @@ class Writer:
 
     def wait(self) -> None:
         """Return once the last write is durable, or raise its error."""
-        failure, self._writing = self.failure(wait=True), None
+        failure = self.failure(wait=True)
+        self._writing = None
         if failure is not None:
             raise failure
         self.warn()
@@ -94,122 +117,150 @@ class Writer:
         while self._warnings:
             warnings.warn(self._warnings.pop(0), stacklevel=4)
 
+    def remove(self, name: str) -> None:
+        """Remove a checkpoint for a framework that prunes by itself."""
+        self.wait()
+        self._directory.remove(name)
+        SharedBase.collect(self._directory.place)
+        _log.info("pruned %s", self._directory.path(name))
+
     def _write(self, save: _Save) -> None:
-        group, directory = self._group, self._directory
-        culprit = next(filter(None, group.each(lambda: self._first_non_finite(save))), None)
-        if culprit is not None and "archive" in save.parts:
-            save.parts["archive"].snapshot.notes[NON_FINITE] = culprit[:200]
-        increment = None
-        if self._incremental and save.is_step:
-            try:
-                increment = Increment(
-                    directory,
-                    group,
-                    save.name,
-                    save.parts,
-                    is_sharded=save.is_sharded,
-                    keep=self._retention.keep,
-                )
-            except UNREADABLE as error:
-                self._warn(f"{error} {save.name} is written in full, and does not need it.")
-        archive = self._store(save, increment)
-        if increment is not None:
-            try:
-                self._stored.pop(increment.rebase() or "", None)
-            except UNREADABLE as error:
-                self._warn(f"{error} {save.name} is written again in full, and does not need it.")
-                archive = self._store(save, increment := None)
-        if (step := step_of(save.name)) is not None:
-            new = Stored(save.name, step, increment.base if increment else None, culprit is None)
-            group.own(lambda: self._note_written(save, archive))
-            group.first(lambda: self._prune(new, culprit))
-            self._was_finite = culprit is None
+        ranks, contents = self._ranks, save.contents
+        if contents.review is not None:
+            contents.review(contents, ranks)
+        save.parts = {role: save.parts[role] for role in contents.parts}
+        earlier = ranks.first(partial(self._prepare, save))
+        if earlier is None or not self._store_changes(save, earlier):
+            self._store(save, None)
+        self.non_finite = ranks.first(partial(self._finish, save))
 
-    def _first_non_finite(self, save: _Save) -> str | None:
-        for role, (snapshot, changes, _) in save.parts.items():
-            weights = save.weights[role]
-            if self._was_finite and changes is not None and changes.since is not None:
-                weights = {name: weights[name] for name in weights.keys() & changes.rows.keys()}
-            if (name := _finite.first_non_finite(snapshot, weights)) is not None:
-                return name
-        return None
+    def _prepare(self, save: _Save) -> Earlier | None:
+        """Put the facts in the header, and find what the checkpoint may be written against."""
+        contents, snapshot = save.contents, save.parts["archive"].snapshot
+        self._check_claim(save)
+        metrics = {name: float(value) for name, value in contents.metrics.items()}
+        is_step = self._directory.kind != "lightning" and self._directory.is_own(save.name)
+        if is_step and (old := self._catalog.find(save.name)):
+            metrics = self._replacing(old, snapshot, metrics)
+        contents.metrics = metrics
+        facts = {"steps": contents.step, "metrics": metrics, "finished": contents.finished}
+        snapshot.notes[RUN] = json.dumps(facts | {"origin": contents.origin})
+        if contents.non_finite is not None:
+            snapshot.notes[NON_FINITE] = contents.non_finite[:200]
+        if self._directory.kind == "trainer":
+            snapshot.notes[FILES] = json.dumps(seal(self._directory.path(save.name)))
+        if not save.is_chained:
+            return None
+        shards = self._ranks.size if "shard" in save.parts else 0
+        stored = self._catalog.stored
+        return Earlier.find(self._directory, stored, save.name, shards, self.retention.keep)
 
-    def _store(self, save: _Save, increment: Increment | None) -> str:
-        """Write all ranks' files and commit them. Return the file of the archive or the index."""
-        group, directory, name = self._group, self._directory, save.name
+    def _replacing(
+        self, old: Checkpoint, snapshot: Snapshot, metrics: dict[str, float]
+    ) -> dict[str, float]:
+        """Return the metrics of a step that is saved again. A better checkpoint of it is kept."""
+        score = self.retention.score
+        is_best = old in self.retention.best_of(self._catalog.stored)
+        if is_best and self._directory.kind == "steps" and score(metrics) > score(old.metrics):
+            aside = old.name.removesuffix(ARCHIVE_SUFFIX) + BEST_SUFFIX
+            kept = self._catalog.find(aside)
+            with suppress(*UNREADABLE), Archive(old.path) as archive:
+                checksums = (block.checksum() for block in snapshot.blocks)
+                is_same = not metrics and archive.chain.links[0].id == content_id(checksums)
+                if not is_same:
+                    if kept is None or score(old.metrics) < score(kept.metrics):
+                        archive.write(self._directory.path(aside))
+                        self._catalog.add(self._directory.checkpoint(aside), is_newest=False)
+                    return metrics
+        return metrics or old.metrics
 
-        def write(role: str, file: str) -> int:
-            path, part = directory.path(file), save.parts[role]
+    def _store_changes(self, save: _Save, earlier: Earlier) -> bool:
+        try:
+            increment = Increment(self._directory, self._ranks, save.name, save.parts, earlier)
+            self._store(save, increment)
+            rebased = increment.rebase()
+        except UNREADABLE as error:
+            if not self._ranks.rank:
+                self._warnings.append(f"{error} {save.name} is written in full, without it.")
+            return False
+        if not self._ranks.rank and rebased and (checkpoint := self._catalog.find(rebased)):
+            checkpoint.base = None
+        return True
+
+    def _store(self, save: _Save, increment: Increment | None) -> None:
+        """Write all ranks' files and commit them."""
+        ranks, directory, name = self._ranks, self._directory, save.name
+        count = ranks.size if "shard" in save.parts else 0
+        shards = [Piece.file_of(rank, save.contents.token) for rank in range(count)]
+        staged, index = ranks.first(partial(directory.stage, name, sharded=bool(shards)))
+        files = {"archive": index, "shard": shards[ranks.rank] if shards else None}
+
+        def path_of(role: str, owner: str) -> str:
+            return directory.path(f"{owner}/{files[role]}" if index else owner)
+
+        def write(role: str) -> None:
+            path, part = path_of(role, staged), save.parts[role]
             part.headers.forget(path)
-            return increment.write(role, path) if increment else part.snapshot.write(path)
-
-        folder = group.first(lambda: directory.stage(name, sharded=save.is_sharded))
-        shards = [shard_name(rank, save.token) for rank in range(group.size * save.is_sharded)]
-        self._stored.pop(name, None)  # in case the write fails half-way
-        size = (
-            sum(group.each(lambda: write("shard", f"{folder}/{shards[group.rank]}")))
-            if shards
-            else 0
-        )
+            if increment is not None:
+                increment.write(role, path)
+            elif self._shared_base is not None and role == "archive":
+                self._shared_base.save(part.snapshot, path, after=self._last_index())
+            else:
+                part.snapshot.write(path)
 
         def commit() -> None:
-            total = size + write("archive", f"{folder}/{INDEX}" if folder else name)
-            if folder:
-                directory.commit(folder, name, shards)
-            base = (
-                f", as the changes since {increment.base}" if increment and increment.base else ""
+            write("archive")
+            directory.commit(staged, name, index, shards)
+
+        def read_back() -> None:
+            for role, part in save.parts.items():
+                chain = part.headers.chain(path_of(role, name))
+                if part.changes is not None:
+                    self._staging[role].written(chain)
+
+        if shards:
+            ranks.each(partial(write, "shard"))
+        ranks.first(commit)
+        if save.is_chained:
+            ranks.each(read_back)
+
+    def _last_index(self) -> str | None:
+        """Return the newest archive in another folder, whose base a Trainer's can share."""
+        stored = self._catalog.stored if self._directory.kind == "trainer" else ()
+        return self._directory.path(f"{stored[0].name}/{TRAINER_INDEX}") if stored else None
+
+    def _finish(self, save: _Save) -> str | None:
+        """Log, record and prune. Return a message if the weights are not finite."""
+        directory, contents = self._directory, save.contents
+        new = directory.checkpoint(save.name)
+        if new.error is not None:
+            raise CheckpointError(f"A checkpoint cannot be read back: {new.error}")
+        base = f", as the changes since {new.base}" if new.base else ""
+        seconds = time.monotonic() - save.began
+        _log.info("saved %s (%d bytes, %.2f seconds)%s", new.path, new.size, seconds, base)
+        if contents.metrics:
+            self._recorder = self._recorder or Recorder(directory, self.resumed_at)
+            self._recorder.add(contents.step, dict(contents.metrics))
+        if directory.kind != "lightning" and directory.is_own(save.name):
+            self._check_claim(save)
+            self._catalog.add(new)
+            self._catalog.prune()
+        if contents.non_finite is None:
+            return None
+        others = map(directory.checkpoint, directory.names())
+        good = next((other.name for other in others if other.is_finite and not other.error), None)
+        remedy = (
+            f"{good} is the newest checkpoint whose weights are, and is kept."
+            if good
+            else "No checkpoint in the directory has finite weights."
+        )
+        return redacted(
+            f"{new.path}: the weights are not finite, first in {contents.non_finite!r}. {remedy}"
+        )
+
+    def _check_claim(self, save: _Save) -> None:
+        if not self._directory.is_held():
+            raise CheckpointError(
+                f"{self._directory.place} was taken over by another run while this one gave no "
+                f"sign of life, so this one stops at {save.name}. Run only one there."
             )
-            seconds = time.monotonic() - save.began
-            _log.info(
-                "saved %s (%d bytes, %.2f seconds)%s", directory.path(name), total, seconds, base
-            )
-
-        group.first(commit)
-        return f"{name}/{INDEX}" if folder else name
-
-    def _note_written(self, save: _Save, archive: str) -> None:
-        """Let each staged copy know which file it equals, so that the next can be compared."""
-        shard = f"{save.name}/{shard_name(self._group.rank, save.token)}"
-        for role, part in save.parts.items():
-            if self._incremental and part.changes is not None:
-                path = self._directory.path(shard if role == "shard" else archive)
-                with suppress(*UNREADABLE):  # the next save will meet it again, and say so
-                    self._staging[role].written(part.headers.chain(path))
-
-    def _prune(self, new: Stored, culprit: str | None) -> None:
-        is_news = culprit is not None and self._was_finite is not False
-        if self._retention.keep is None and not is_news:
-            return
-        self._stored[new.name] = new
-        self._stored = {
-            other: self._stored.get(other) or self._describe(other, is_folder=item.is_folder)
-            for other, item in self._directory.checkpoints().items()
-        }
-        stored = [*self._stored.values()]
-        if is_news:
-            good = newest_finite(stored)
-            self._warn(
-                f"{self._directory.path(new.name)}: the weights are not finite, first in "
-                f"{culprit!r}. "
-                + (
-                    f"{good} is the newest checkpoint whose weights are, and is kept. To go back "
-                    "to it, pass it as start_from with a new directory."
-                    if good
-                    else "No checkpoint in the directory has finite weights."
-                )
-            )
-        for doomed in self._retention.prunable(stored):
-            self._directory.remove(doomed)
-            _log.info("pruned %s", self._directory.path(doomed))
-
-    def _describe(self, name: str, *, is_folder: bool) -> Stored:
-        step = step_of(name) or 0
-        try:
-            link = header_of(self._directory.place, name, is_folder=is_folder)
-        except UNREADABLE:
-            return Stored(name, step, None, is_finite=False)
-        return Stored(name, step, base_of(link), NON_FINITE not in link.metadata)
-
-    def _warn(self, message: str) -> None:
-        if not self._group.rank:
-            self._warnings.append(message)

@@ -14,11 +14,12 @@ from lightning.pytorch.core import saving
 
 from netwright._io.files import StrPath
 from netwright._io.storage import is_url, locate, remove, split
-from netwright.archive import load, save
-from netwright.archive._internal import SharedBase
+from netwright.archive import save
 from netwright.checkpoint._internal import substitute, walk
 from netwright.errors import ArgumentError
 from netwright.integrations._log import log, log_saved
+from netwright.store import load
+from netwright.store._internal import SharedBase
 
 Module = TypeVar("Module", bound=pl.LightningModule | pl.LightningDataModule)
 

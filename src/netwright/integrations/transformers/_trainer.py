@@ -15,8 +15,7 @@ import transformers
 from transformers.trainer_utils import has_length, rotate_checkpoints
 
 from netwright._warmup import warm_up
-from netwright.archive import load, save
-from netwright.archive._internal import SharedBase
+from netwright.archive import save
 from netwright.checkpoint._internal import (
     Group,
     Probe,
@@ -33,6 +32,8 @@ from netwright.integrations._log import log, log_saved
 from netwright.integrations.transformers import _data as _trainer_data
 from netwright.integrations.transformers import _folders as folders
 from netwright.integrations.transformers import _state as _trainer_state
+from netwright.store import load
+from netwright.store._internal import SharedBase
 
 _PRIVATE = (
     *("_init_training_state", "_prepare_for_training", "_run_epoch", "_maybe_log_save_evaluate"),

@@ -6,7 +6,7 @@ import reprlib
 
 import numpy as np
 
-from netwright.archive._registry import Unsavable
+from netwright.archive._types._registry import Unsavable
 
 Dtype = np.dtype[np.generic]
 

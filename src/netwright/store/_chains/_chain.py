@@ -5,22 +5,21 @@ another file of that name, or leads back to the start is refused before any data
 """
 
 import json
-import math
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple, Self
 
 import xxhash
 
 from netwright._io.files import EmptyFileError
-from netwright._io.storage import is_url
-from netwright.archive._container import DamageError, Entry, in_threads
-from netwright.archive._dtypes import BITS_OF_CODE
-from netwright.archive._link import Link, Neighbours, content_id
-from netwright.archive._memory import is_shape
-from netwright.archive._patching import RowNumbers, patched
+from netwright._io.storage import DamageError, is_url
+from netwright._io.threads import in_threads
+from netwright.archive._internal import Block, Entry
 from netwright.errors import MissingFileError
+from netwright.store._chains._link import Link, Neighbours, content_id
+from netwright.store._chains._patching import RowNumbers, patched
 
 LONGEST = 1000  # files in a chain
 
@@ -47,16 +46,13 @@ class Chain:
     """
 
     def __init__(self, path: str, opener: Callable[[str], Link] = Link) -> None:
-        self.path, self.links = path, [own := opener(path)]
-        self.damaged = own.damaged
-        self.table: str | bytes | bytearray | None = own.metadata.get("netwright.table")
+        own = opener(path)
+        self.path = path
+        self.links = [own]
         self.entries = [own.entries[index] for index in own.whole.values()]
         self._sources: list[Source] | None = None
         try:
-            if own.version is not None and self.table is None:
-                if not own.entries:
-                    raise own.damaged("it has no node table")
-                self.table = own.read_bytes(len(own.entries) - 1)
+            self.table: str | bytes | bytearray | None = own.read_table()
             if own.base is not None:
                 self._follow(opener)
                 self._read_manifest()
@@ -74,6 +70,9 @@ class Chain:
     def close(self) -> None:
         for link in self.links:
             link.file.close()
+
+    def damaged(self, cause: str) -> DamageError:
+        return self.links[0].damaged(cause)
 
     def source(self, index: int) -> Source:
         return Source(self.links[0], index, []) if self._sources is None else self._sources[index]
@@ -98,10 +97,19 @@ class Chain:
         self._fill(mapped, is_mapped=True, verify=verify)
         return mapped
 
-    def read_bytes(self, index: int) -> bytearray:
-        buffer = bytearray(self.entries[index].size)
-        self.read({index: memoryview(buffer)}, verify=True)
-        return buffer
+    def blocks(self) -> list[Block]:
+        """Return the entries as blocks, which read their bytes when they are written."""
+        return [
+            Block(
+                entry.name,
+                entry.code,
+                entry.shape,
+                entry.size,
+                partial(self.windows, number),
+                False,
+            )
+            for number, entry in enumerate(self.entries)
+        ]
 
     def windows(self, index: int, multiple: int = 1) -> Iterator[memoryview]:
         """Yield an entry's bytes in bounded memory. Their checksum is compared after the last.
@@ -125,6 +133,13 @@ class Chain:
         for index in range(len(self._sources or ())):
             for _ in self.windows(index):
                 pass
+
+    def verify(self, depth: int = 0) -> None:
+        """Read back, once each, the files from a depth on. Nothing is built on one before that."""
+        for link in self.links[depth:]:
+            if not link.is_verified:
+                link.check_all()
+                link.is_verified = True
 
     def _fill(self, targets: Mapping[int, memoryview], *, is_mapped: bool, verify: bool) -> None:
         whole: dict[Link, dict[int, memoryview]] = {}
@@ -188,9 +203,8 @@ class Chain:
                 raise ValueError("its table is not an entry")
             manifest, _, self.table = zlib.decompress(self.table).partition(b"\n")
             self.entries = [
-                Entry(name, code, (*shape,), 0, math.prod(shape) * BITS_OF_CODE[code] // 8, digits)
+                Entry.checked(name, code, shape, 0, digits)
                 for name, code, shape, digits in json.loads(manifest)
-                if type(name) is type(digits) is str and is_shape(shape)
             ]
         except (LookupError, TypeError, ValueError, RecursionError, zlib.error) as error:
             raise own.damaged(f"its list of entries is malformed ({error!r:.100})") from error
@@ -214,6 +228,27 @@ class Chain:
             if not source.patched and stored.checksum != entry.checksum:
                 raise self.damaged(f"its base holds other bytes for {entry.name!r}")
         return [found[entry.name] for entry in self.entries]
+
+
+class Headers:
+    """The headers of a writer's newest chain. Each is read again only if its file has changed."""
+
+    def __init__(self) -> None:
+        self._links: dict[str, Link] = {}
+
+    def chain(self, path: str) -> Chain:
+        """Open a chain, with no file held open, and forget whatever is not in it."""
+        chain = Chain(path, self._link)
+        self._links = {link.path: link for link in chain.links}
+        return chain
+
+    def forget(self, path: str) -> None:
+        """Call it when a file is rewritten, which its time may be too coarse to tell."""
+        self._links.pop(path, None)
+
+    def _link(self, path: str) -> Link:
+        link = self._links.get(path)
+        return link if link is not None and link.file.is_current() else Link.header(path)
 
 
 @contextmanager

@@ -6,9 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from netwright.archive._dtypes import from_spec, raw_dtype, to_spec
-from netwright.archive._memory import View, is_shape
-from netwright.archive._registry import BY_CLASS, Branch, Unsavable, add, add_record, add_text
+from netwright.archive._file._memory import View, is_shape
+from netwright.archive._types._dtypes import from_spec, raw_dtype, to_spec
+from netwright.archive._types._registry import (
+    BY_CLASS,
+    Branch,
+    Unsavable,
+    add,
+    add_record,
+    add_text,
+)
 
 ARRAY = "numpy.ndarray"
 BIT_GENERATORS: dict[str, type] = {

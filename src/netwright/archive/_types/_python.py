@@ -15,7 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from netwright.archive._registry import (
+from netwright.archive._types._registry import (
     USERS_CLASSES,
     Branch,
     Leaf,

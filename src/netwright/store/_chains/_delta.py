@@ -6,22 +6,21 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 import numpy as np
 
-from netwright._io.storage import is_url, writing
-from netwright.archive._chain import Chain
-from netwright.archive._changes import (
+from netwright._io.storage import is_url
+from netwright.archive._internal import Block, Layout, Snapshot
+from netwright.store._chains._chain import Chain
+from netwright.store._chains._changes import (
     Changes,
     changes_since,
-    checksum,
     is_worth_patching,
     row_width,
     whole_rows,
 )
-from netwright.archive._encode import Snapshot
-from netwright.archive._layout import Block, Layout, standalone, unused_name
-from netwright.archive._link import Link, as_rows, content_id
+from netwright.store._chains._link import Link, as_rows, content_id
 
 _GATHERED = 4 << 20  # bytes of rows at a time
 
@@ -66,14 +65,15 @@ class Draft:
         snapshot, changed = self._snapshot, self._changed(depth)
         known = {entry.name: entry.checksum for entry in self._earlier.entries}
         checksums = [
-            checksum(b) if b.name in self._changes.rows else known[b.name] for b in snapshot.blocks
+            b.checksum() if b.name in self._changes.rows else known[b.name] for b in snapshot.blocks
         ]
         stored, patches = self._stored(changed)
         manifest = [
-            [*block[:3], digits] for block, digits in zip(snapshot.blocks, checksums, strict=True)
+            [block.name, block.code, block.shape, digits]
+            for block, digits in zip(snapshot.blocks, checksums, strict=True)
         ]
         table = zlib.compress(f"{_compact(manifest)}\n{snapshot.table}".encode(), 3)
-        stored.append(Block.of_bytes(unused_name("netwright.table", snapshot.blocks), table))
+        stored.append(Block.of_bytes("netwright.table", table, snapshot.blocks))
         metadata = {
             "netwright.id": content_id(checksums),
             "netwright.base": base,
@@ -175,29 +175,16 @@ def _gathered(block: Block, rows: np.ndarray) -> Iterator[memoryview]:
         first += len(table)
 
 
-def blocks_of(archive: Chain) -> list[Block]:
-    """Return an archive's entries as blocks, which read their bytes when they are written."""
-    return [
-        Block(
-            entry.name, entry.code, entry.shape, entry.size, partial(archive.windows, number), False
-        )
-        for number, entry in enumerate(archive.entries)
-    ]
-
-
 def make_standalone(path: str) -> int:
     """Replace an incremental file by the full one with the same contents, name and time.
 
     Files that depend on it stay valid, and it no longer needs its own base. Returns its size.
     """
     status = None if is_url(path) else os.stat(path)
-    with writing(path) as temporary:
-        with Chain(path) as archive:
-            table, own = archive.table or "", archive.links[0]
-
-            text = table if isinstance(table, str) else table.decode()
-            size = standalone(text, blocks_of(archive), own.notes).write(temporary)
-        if status is not None:
-            with suppress(OSError):
-                os.utime(temporary, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with Chain(path) as archive:  # closed before it is replaced, as Windows requires
+        table = cast(bytes, archive.table).decode()
+    size = Layout.standalone(table, archive.blocks(), archive.links[0].notes).store(path)
+    if status is not None:
+        with suppress(OSError):
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     return size

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import xxhash
 
-from netwright.archive._chain import Chain
-from netwright.archive._container import in_threads
-from netwright.archive._encode import Snapshot, collector_paused
-from netwright.archive._layout import Block
-from netwright.archive._link import as_rows
+from netwright._collector import collector_paused
+from netwright._io.threads import in_threads
+from netwright.archive._internal import Block, Snapshot
+from netwright.store._chains._chain import Chain
+from netwright.store._chains._link import as_rows
 
 _SMALLEST_PATCHED = 4096  # bytes; a smaller entry is written whole
 _SMALLEST_THREADED = 1 << 18
@@ -57,13 +56,6 @@ def is_worth_patching(block: Block, count: int) -> bool:
     return width < 1 << 30 and count * (width + 4) < 0.8 * block.size
 
 
-def checksum(block: Block) -> str:
-    digest = xxhash.xxh3_64()
-    for chunk in block.chunks():
-        digest.update(chunk)
-    return digest.hexdigest()
-
-
 @dataclass
 class _Copy:
     form: tuple[str, tuple[int, ...]]  # its dtype and shape
@@ -97,7 +89,9 @@ class Staging:
         fresh = self._allocate(blocks)
         for number, block in enumerate(blocks):
             copy = self._copies[block.name]
-            blocks[number] = Block(*block[:4], [copy.memory].copy)
+            blocks[number] = Block(
+                block.name, block.code, block.shape, block.size, [copy.memory].copy
+            )
             if changes.since is None or block.name in fresh:
                 if block.is_at_hand and block.size < _SMALLEST_THREADED:
                     (copy.memory[:],) = block.chunks()
@@ -141,7 +135,7 @@ class Staging:
         resting: set[str] = set()
 
         def try_checksum(block: Block) -> None:  # it reads half the bytes that comparing does
-            if checksum(block) == self._copies[block.name].checksum:
+            if block.checksum() == self._copies[block.name].checksum:
                 resting.add(block.name)
 
         likely = (b for b in blocks if b.is_at_hand and self._copies[b.name].is_at_rest)
@@ -267,7 +261,7 @@ def changes_since(snapshot: Snapshot, earlier: Chain) -> Changes:
         is_sampled = block.size >= _SMALLEST_THREADED and earlier.links[0].file.is_near
         if is_sampled and all(_differs_at(block, earlier, number, at) for at in _SPREAD):
             changes.rows[block.name] = None
-        elif checksum(block) != earlier.entries[number].checksum:
+        elif block.checksum() != earlier.entries[number].checksum:
             is_small = block.size < _SMALLEST_PATCHED
             changes.rows[block.name] = None if is_small else _rows_since(block, earlier, number)
     return changes

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.archive._builtins import add_torch_types
-from netwright.archive._container import Entry
-from netwright.archive._dtypes import NAME_OF_CODE, TORCH_NAMES, raw_dtype
-from netwright.archive._memory import Geometry, dense_strides, extent
+from netwright.archive._file._container import Entry
+from netwright.archive._file._memory import Geometry, dense_strides, extent
 from netwright.archive._reader import Reader
 from netwright.archive._table import ARRAY_TAGS, Body, Node
+from netwright.archive._types._builtins import add_torch_types
+from netwright.archive._types._dtypes import NAME_OF_CODE, TORCH_NAMES, raw_dtype
+from netwright.archive._types._pieces import Sharded
 
 _ALIGNMENT = 64  # as torch allocates: below 16, a matrix product can round differently
 _named_dtype = functools.lru_cache(maxsize=256)(raw_dtype)
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     as_numpy: bool = False
     keep_unknown: bool = False
     without_tensors: bool = False  # each is checked, and stands in the result as a bare object
+    merge: Callable[[Sharded], object] | None = None  # gives what stands for a split tensor
 
 
 def geometry(tag: str, body: Body, entry: Entry) -> Geometry:
@@ -85,16 +87,16 @@ class Arrays:
                     for_torch[body["data"]] = for_torch.get(body["data"]) or is_tensor
         if any(for_torch.values()):
             add_torch_types()
-            from netwright.archive._torch_types import Storage
+            from netwright.archive._types._torch import Storage
         mappable = [i for i in for_torch if str(i) not in orders] if options.mmap else []
-        mapped, unread = reader.map(mappable, verify=options.verify), {}
+        mapped, unread = reader.source.map(mappable, verify=options.verify), {}
         self._buffers: dict[int, _Buffer | Storage] = {}
         for index, is_tensor in for_torch.items():
             kind = Storage if is_tensor else _Buffer
             buffer = self._buffers[index] = kind(self._entries[index].size, mapped.get(index))
             if index not in mapped:
                 unread[index] = buffer.memory  # no huge pages: in a VM, their first use is slower
-        reader.read(unread, verify=options.verify)
+        reader.source.read(unread, verify=options.verify)
         for index, memory in unread.items():
             if str(index) in orders:
                 _rearrange(memory, self._entries[index], orders[str(index)])

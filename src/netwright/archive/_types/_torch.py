@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netwright.archive._memory import Geometry, View, memory_at
-from netwright.archive._registry import (
+from netwright.archive._file._memory import Geometry, View, memory_at
+from netwright.archive._table import Body
+from netwright.archive._types._registry import (
     BY_CLASS,
     Branch,
     Unsavable,
@@ -17,7 +18,6 @@ from netwright.archive._registry import (
     add_singletons,
     add_text,
 )
-from netwright.archive._table import Body
 
 TENSOR, PARAMETER = "torch.Tensor", "torch.Parameter"
 _ORIGIN = 4096  # the address that the first byte of a device's buffer is given

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Callable
 
 from netwright._extras import needs_extra
-from netwright.archive import _numpy_types, _python_types  # noqa: F401
-from netwright.archive._dtypes import ml_dtypes
-from netwright.archive._registry import BY_CLASS, Codec, Unsavable, qualified
+from netwright.archive._types import _numpy, _pieces, _python  # noqa: F401
+from netwright.archive._types._dtypes import ml_dtypes
+from netwright.archive._types._registry import BY_CLASS, Codec, Unsavable, qualified
 
 
 def add_torch_types() -> None:
     with needs_extra("Loading torch tensors without framework='numpy'"):
-        import netwright.archive._torch_types  # noqa: F401
+        import netwright.archive._types._torch  # noqa: F401
 
 
 def add_imported_types() -> None:
@@ -19,7 +19,7 @@ def add_imported_types() -> None:
     if "torch" in sys.modules:
         add_torch_types()
     if "ml_dtypes" in sys.modules:
-        _numpy_types.add_dtypes([*ml_dtypes().values()])
+        _numpy.add_dtypes([*ml_dtypes().values()])
 
 
 def for_class(cls: type) -> Codec | Callable[[object], object]:

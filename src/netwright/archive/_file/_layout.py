@@ -4,12 +4,13 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import xxhash
 
-from netwright._io.storage import writing
+from netwright._io.storage import store
 from netwright.errors import ArchiveError
 
 HEADER_LIMIT = 100_000_000  # the safetensors library's
@@ -18,7 +19,8 @@ _LARGEST_TABLE_IN_HEADER = 32 << 20
 _STEP = 1 << 20
 
 
-class Block(NamedTuple):
+@dataclass(slots=True)
+class Block:
     """An entry to write."""
 
     name: str
@@ -27,29 +29,35 @@ class Block(NamedTuple):
     size: int
     chunks: Callable[[], Iterable[memoryview]]
     is_at_hand: bool = True  # `chunks` gives one piece of the host's memory, and copies nothing
+    known_checksum: str | None = None
 
     @classmethod
-    def of_bytes(cls, name: str, data: bytes) -> "Block":
+    def of_bytes(cls, name: str, data: bytes, among: Iterable["Block"] = ()) -> "Block":
+        """Make a block of U8, whose name is changed if one of `among` has it."""
+        taken = {block.name for block in among}
+        while name in taken:
+            name += "~"
         return cls(name, "U8", (len(data),), len(data), lambda: [memoryview(data)])
 
-
-def unused_name(wanted: str, blocks: Sequence[Block]) -> str:
-    taken, name, count = {block.name for block in blocks}, wanted, 1
-    while name in taken:
-        name = f"{wanted}~{(count := count + 1)}"
-    return name
-
-
-def standalone(table: str, blocks: Sequence[Block], notes: Mapping[str, str]) -> "Layout":
-    """Lay out a file of version 1, which needs no other. `notes` is further metadata."""
-    if len(table) <= _LARGEST_TABLE_IN_HEADER:
-        return Layout(1, blocks, {**notes, "netwright.table": table})
-    spilled = Block.of_bytes(unused_name("netwright.table", blocks), table.encode())
-    return Layout(1, [*blocks, spilled], notes)
+    def checksum(self) -> str:
+        """Return the XXH3-64 of all its bytes. They are read only once."""
+        if self.known_checksum is None:
+            digest = xxhash.xxh3_64()
+            for chunk in self.chunks():
+                digest.update(chunk)
+            self.known_checksum = digest.hexdigest()
+        return self.known_checksum
 
 
 class Layout:
     """A file to write: the header but for its checksums, and the order of the blocks."""
+
+    @classmethod
+    def standalone(cls, table: str, blocks: Sequence[Block], notes: Mapping[str, str]) -> "Layout":
+        """Lay out a file of version 1, which needs no other. `notes` is further metadata."""
+        if len(table) <= _LARGEST_TABLE_IN_HEADER:
+            return cls(1, blocks, {**notes, "netwright.table": table})
+        return cls(1, [*blocks, Block.of_bytes("netwright.table", table.encode(), blocks)], notes)
 
     def __init__(self, version: int, blocks: Sequence[Block], metadata: Mapping[str, str]) -> None:
         self.blocks = blocks
@@ -82,16 +90,12 @@ class Layout:
         self._header = len(text).to_bytes(8, "little") + text
 
     def digest(self) -> int:
-        digest = xxhash.xxh3_64(self._header)
-        for block in self.blocks:
-            for chunk in block.chunks():
-                digest.update(chunk)
-        return digest.intdigest()
+        checksums = "".join(block.checksum() for block in self.blocks)
+        return xxhash.xxh3_64_intdigest(self._header + checksums.encode())
 
-    def store(self, path: str) -> int:
+    def store(self, path: str, like: Iterable[str] = ()) -> int:
         """Write it so that it takes the place of `path` whole, and return its size."""
-        with writing(path) as temporary:
-            return self.write(temporary)
+        return store(path, self.write, like)
 
     def write(self, path: Path) -> int:
         checksums = [BLANK] * len(self.blocks)

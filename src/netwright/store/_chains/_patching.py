@@ -11,8 +11,8 @@ from itertools import groupby
 import numpy as np
 import xxhash
 
-from netwright.archive._container import Entry
-from netwright.archive._link import Link, as_rows
+from netwright.archive._internal import Entry
+from netwright.store._chains._link import Link, as_rows
 
 _SMALLEST_READ = 48 << 10  # bytes from each file for a window, on average
 _LARGEST_WINDOW = 8 << 20

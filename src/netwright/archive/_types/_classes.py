@@ -6,8 +6,9 @@ import types
 from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar, overload
 
-from netwright.archive._builtins import add_imported_types
-from netwright.archive._registry import (
+from netwright.archive._table import RESERVED_PREFIXES
+from netwright.archive._types._builtins import add_imported_types
+from netwright.archive._types._registry import (
     BY_CLASS,
     BY_NAME,
     USERS_CLASSES,
@@ -19,7 +20,6 @@ from netwright.archive._registry import (
     pairs,
     qualified,
 )
-from netwright.archive._table import RESERVED_PREFIXES
 from netwright.errors import ArgumentError
 
 C = TypeVar("C", bound=type)

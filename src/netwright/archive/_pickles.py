@@ -22,14 +22,14 @@ from typing import Any
 import numpy as np
 
 from netwright._extras import needs_extra
-from netwright.archive._dtypes import Dtype, from_spec, ml_dtypes
-from netwright.archive._numpy_types import (
+from netwright.archive._types._dtypes import Dtype, from_spec, ml_dtypes
+from netwright.archive._types._numpy import (
     BIT_GENERATORS,
     build_random_state,
     build_seed_sequence,
     with_state,
 )
-from netwright.archive._registry import qualified
+from netwright.archive._types._registry import qualified
 from netwright.errors import ArchiveError
 
 _PLAIN = (

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netwright.archive._dtypes import CODE_OF_NAME, Dtype
-from netwright.archive._layout import Block
+from netwright.archive._file._layout import Block
 from netwright.archive._table import Body
+from netwright.archive._types._dtypes import CODE_OF_NAME, Dtype
 
 Shape = tuple[int, ...]
 

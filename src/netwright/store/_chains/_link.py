@@ -14,11 +14,12 @@ import numpy as np
 import xxhash
 
 from netwright._io.kinds import ARCHIVE_SUFFIX, INDEX
-from netwright._io.storage import is_url, join, split
-from netwright.archive._container import Container, DamageError, Entry
+from netwright._io.storage import DamageError, is_url, join, split
+from netwright.archive._internal import Container, Entry
 
 NOTE = "netwright.note."  # starts the keys of metadata that stays with a file's contents
 SHARD = re.compile(r"rank-(\d+)-\w+\.safetensors")
+BASE = re.compile(r"base-[0-9a-f]{32}\.safetensors")  # a file that only others depend on
 _NAME = re.compile(r"[\w-][\w.=+ -]*", re.ASCII)
 
 
@@ -45,8 +46,9 @@ class Link(Container):
         patches: The rows that it holds of other entries, by name.
     """
 
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
+    def __init__(self, path: str, size: int | None = None) -> None:
+        super().__init__(path, size)
+        self.is_verified = False  # a writer has read all of it back
         own = self.entries
         if self.version is not None and "netwright.table" not in self.metadata:
             own = own[:-1]  # the last is the table
@@ -61,6 +63,13 @@ class Link(Container):
         except BaseException:
             self.file.close()
             raise
+
+    @classmethod
+    def header(cls, path: str, size: int | None = None) -> "Link":
+        """Read a file's header, and hold nothing open."""
+        link = cls(path, size)
+        link.file.close()
+        return link
 
     @property
     def notes(self) -> dict[str, str]:

@@ -6,36 +6,26 @@ an object, nor hash bytes as they pass.
 
 import json
 import math
-import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import xxhash
 
 from netwright._io.files import read_head
 from netwright._io.kinds import kind_of_head
-from netwright._io.storage import LocalFile, RemoteFile, is_url
-from netwright.archive._dtypes import BITS_OF_CODE
-from netwright.archive._layout import BLANK, HEADER_LIMIT
-from netwright.archive._memory import is_shape
+from netwright._io.readers import open_file, pieces
+from netwright._io.storage import DamageError, is_url
+from netwright._io.threads import in_threads
+from netwright.archive._file._layout import BLANK, HEADER_LIMIT
+from netwright.archive._file._memory import is_shape
+from netwright.archive._types._dtypes import BITS_OF_CODE
 from netwright.errors import ArchiveError
-
-T = TypeVar("T")
 
 VERSIONS = ("1", "2")
 _STEP = 1 << 20
 _FIRST_READ = 4096  # holds the whole header of most incremental files
 _OWN_CHECKSUM = re.compile(rb'"netwright\.header":"([0-9a-f]{16})"')
-
-
-class DamageError(ArchiveError):
-    """A file's bytes are not those that were written. `path` is that file, if it is known."""
-
-    def __init__(self, message: str, path: str | None = None) -> None:
-        super().__init__(message)
-        self.path = path
 
 
 class Entry(NamedTuple):
@@ -48,6 +38,14 @@ class Entry(NamedTuple):
     stop: int
     checksum: str | None
 
+    @classmethod
+    def checked(cls, name: str, code: str, shape: list[int], start: int, checksum: Any) -> "Entry":
+        """Make one from what a file says, or raise a LookupError, TypeError or ValueError."""
+        bits = math.prod(shape) * BITS_OF_CODE[code] if is_shape(shape) else 1
+        if bits % 8 or type(start) is not int or type(name) is not str:
+            raise ValueError(f"{name!r:.60} has an impossible name, shape or place")
+        return cls(name, code, (*shape,), start, start + bits // 8, checksum)
+
     @property
     def size(self) -> int:
         return self.stop - self.start
@@ -56,9 +54,9 @@ class Entry(NamedTuple):
 class Container:
     """An open file whose header is checked. `version` is None for a plain safetensors file."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, size: int | None = None) -> None:
         self.path = path
-        self.file = RemoteFile(path) if is_url(path) else LocalFile(path)
+        self.file = open_file(path, size)
         try:
             header, data_start = self._read_header()
             self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
@@ -72,10 +70,15 @@ class Container:
         message = f"{self.path} is damaged: {cause}. Restore it from another copy."
         return DamageError(message, self.path)
 
-    def read_bytes(self, index: int) -> bytearray:
-        buffer = bytearray(self.entries[index].size)
-        self.read({index: memoryview(buffer)}, verify=True)
-        return buffer
+    def read_table(self) -> str | bytearray | None:
+        """Return the node table, or None for a plain safetensors file."""
+        if self.version is None or "netwright.table" in self.metadata:
+            return self.metadata.get("netwright.table")
+        if not self.entries:
+            raise self.damaged("it has no node table")
+        table = bytearray(self.entries[-1].size)
+        self.read({len(self.entries) - 1: memoryview(table)}, verify=True)
+        return table
 
     def read(self, targets: Mapping[int, memoryview], *, verify: bool) -> None:
         """Fill a buffer for each of some entries, reading no other byte."""
@@ -96,14 +99,12 @@ class Container:
 
     def check_all(self) -> None:
         """Compare every entry with its checksum, in constant memory."""
-        buffer = memoryview(bytearray(min(self.file.step, self.file.size)))
-        for entry in self.entries:
-            digest = xxhash.xxh3_64()
-            for start in range(entry.start, entry.stop, len(buffer)):
-                piece = buffer[: entry.stop - start]
-                self.file.read_into(start, piece)
-                digest.update(piece)
-            self.compare(entry, digest)
+        with self.file.held():
+            for entry in self.entries:
+                digest = xxhash.xxh3_64()
+                for piece in pieces(self.file, entry.start, entry.stop):
+                    digest.update(piece)
+                self.compare(entry, digest)
 
     def _read_run(self, run: "_Run", verify: bool) -> None:
         first, step = run[0][0].start, self.file.step
@@ -182,18 +183,19 @@ class Container:
             raise self.damaged("its header does not have one checksum for each tensor")
         entries = []
         for index, (name, info) in enumerate(header.items()):
+            checksum = checksums and checksums[16 * index : 16 * index + 16]
             try:
-                code, shape, (start, stop) = info["dtype"], (*info["shape"],), info["data_offsets"]
-                is_whole = is_shape(shape) and type(start) is type(stop) is int
-                bits = math.prod(shape) * BITS_OF_CODE[code] if is_whole else -1
-            except (TypeError, KeyError, ValueError):
-                bits = -1
-            if bits < 0 or bits != 8 * (stop - start):
-                raise self.damaged(f"its header gives {name!r} an impossible type, shape or size")
-            checksum = None if checksums is None else checksums[16 * index : 16 * index + 16]
-            entries.append(
-                Entry(name, code, shape, data_start + start, data_start + stop, checksum)
-            )
+                start, stop = info["data_offsets"]
+                entry = Entry.checked(
+                    name, info["dtype"], info["shape"], data_start + start, checksum
+                )
+                if entry.size != stop - start:
+                    raise ValueError
+            except (TypeError, LookupError, ValueError):
+                raise self.damaged(
+                    f"its header gives {name!r} an impossible type, shape or size"
+                ) from None
+            entries.append(entry)
         end = data_start
         for entry in sorted(entries, key=lambda entry: entry[3:5]):
             if entry.stop > self.file.size:
@@ -226,18 +228,3 @@ def _runs(jobs: _Run, limit: int) -> Iterator[_Run]:
 
 def _weighed(runs: Iterator[_Run]) -> list[tuple[_Run, int]]:
     return [(run, len(run[0][1]) if len(run) == 1 else 0) for run in runs]
-
-
-def in_threads(work: Callable[[T], None], jobs: Collection[tuple[T, int]]) -> None:
-    """Share out the large jobs. Small ones hold the interpreter's lock, and gain nothing."""
-    large = [job for job, size in jobs if size >= _STEP]
-    if len(large) < 2:
-        for job, _ in jobs:
-            work(job)
-        return
-    with ThreadPoolExecutor(min(8, 2 * (os.cpu_count() or 1))) as pool:
-        results = pool.map(work, large)
-        for job, size in jobs:
-            if size < _STEP:
-                work(job)
-        list(results)

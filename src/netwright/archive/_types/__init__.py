@@ -1,0 +1,1 @@
+"""The codecs: how each type is stored."""

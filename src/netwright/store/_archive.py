@@ -1,0 +1,152 @@
+"""Open a file or a checkpoint's folder once, and build, check or copy any number of its entries."""
+
+import json
+import os
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from netwright._io.kinds import ARCHIVE_SUFFIX, INDEX, TRAINER_INDEX
+from netwright._io.storage import DamageError, is_folder, is_url, join, listing, split
+from netwright.archive._internal import Inspector, Options, extract
+from netwright.errors import MissingFileError
+from netwright.store._chains._chain import Chain
+from netwright.store._chains._link import NOTE
+from netwright.store._shards import Shards
+
+FILES = f"{NOTE}files"  # the digests of the files that a framework wrote
+_STOCK_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
+
+
+def index_of(folder: str) -> str:
+    """Return the path of the file that commits a checkpoint's folder."""
+    is_trainers = not folder.endswith(ARCHIVE_SUFFIX) and listing(folder, TRAINER_INDEX.__eq__)
+    return join(folder, TRAINER_INDEX if is_trainers else INDEX)
+
+
+class Archive(ExitStack):
+    """An open archive, or the index of a checkpoint's folder.
+
+    Attributes:
+        chain: The bytes of that file.
+        reader: Its table.
+        is_sharded: Whether it is a folder, some of whose tensors `shards` may hold.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        folder, name = split(path)
+        self.path = folder or "." if name == TRAINER_INDEX else path
+        self.is_sharded = is_folder(self.path)
+        with ExitStack() as stack:
+            self.chain = stack.enter_context(self._open())
+            self.shards = stack.enter_context(Shards(self.path, self._digests()))
+            as_array = partial(self.shards.merge, options=Options(as_numpy=True))
+            self.reader = Inspector(self.chain, as_array if self.is_sharded else None)
+            self.push(stack.pop_all())
+
+    def keys(self) -> list[Hashable]:
+        return [*(self.reader.mapping(self.reader.root) or ())]
+
+    def select(self, key: Hashable) -> tuple[Inspector, Any]:
+        """Return the table that has a key, and its item. "model" is any framework's model."""
+        if key == "model" and key not in (keys := self.keys()):
+            if "pytorch-lightning_version" in keys:
+                key = "state_dict"
+            elif self.is_sharded and (files := listing(self.path, _STOCK_WEIGHTS.__contains__)):
+                reader = self.shards.open(max(files))[1]
+                return reader, reader.root
+        return self.reader, self.reader.select(key)
+
+    def load(
+        self, key: Hashable = None, options: Options | None = None, *, merge: bool = True
+    ) -> Any:
+        """Build everything, or one key. Without `merge`, a split tensor stays a `Sharded`."""
+        options = options or Options()
+        if merge and self.is_sharded:
+            options = options._replace(merge=partial(self.shards.merge, options=options))
+        reader, item = self.select(key)
+        return reader.build(item, options)
+
+    def parts(self) -> list[Chain]:
+        """Return its file, or its index and the files that hold its tensors."""
+        split = self.reader.split_tensors().values() if self.is_sharded else ()
+        files = {piece.file for sharded in split for piece in sharded.pieces}
+        return [self.chain, *(self.shards.open(file)[0] for file in sorted(files))]
+
+    def files(self) -> list[str]:
+        """Return the path of every file that reading it may touch."""
+        beside = listing(self.path) if self.is_sharded else ()
+        chained = [link.path for part in self.parts() for link in part.links]
+        return chained + [join(self.path, name) for name in beside]
+
+    def check_files(self) -> None:
+        """Compare the files that a framework wrote in its folder with their digests."""
+        self.shards.check()
+
+    def check_restores(self) -> None:
+        """Check the bytes that loading it would read, which is what a restart goes by."""
+        self.check_files()
+        for part in self.parts():
+            if part.table is not None:
+                part.check_entries()
+
+    def verify(self, checked: set[tuple[str, str]] | None = None) -> None:
+        """Check every byte of every file that it depends on, and that it would load.
+
+        Args:
+            checked: The paths and ids of files to take as whole. Those that pass are added.
+        """
+        checked = set() if checked is None else checked
+        self.check_files()
+        for part in self.parts():
+            new = [link for link in part.links if (link.path, link.id) not in checked]
+            for link in new:
+                link.check_all()
+            if part.links[0] in new and len(part.links) > 1:
+                part.check_entries()
+            checked.update((link.path, link.id) for link in new)
+        self.reader.check_loads()
+        for sharded in self.reader.split_tensors().values() if self.is_sharded else ():
+            for piece in sharded.pieces:
+                self.shards.find(piece, sharded.dtype)
+
+    def write(
+        self,
+        path: str,
+        key: Hashable = None,
+        values: Callable[[str], np.ndarray | None] | None = None,
+    ) -> None:
+        """Write all of it, or one key, as a file that stands alone.
+
+        The tensors of a state dict are named by their keys, and `values` may give others for them.
+        """
+        reader, item = self.select(key)
+        reader.check_loads()
+        items = reader.mapping(item)
+        if key is not None and items is not None:
+            values = values or (lambda name: reader.data(items[name]))
+        notes = {} if values or key is not None else self.chain.links[0].notes
+        notes.pop(FILES, None)
+        blocks = cast(Chain, reader.source).blocks()
+        extract(reader, item, blocks, notes, values).store(path, self.files())
+
+    def _open(self) -> Chain:
+        try:
+            return Chain(index_of(self.path) if self.is_sharded else self.path)
+        except MissingFileError:
+            if self.is_sharded and not is_url(self.path) and os.path.isdir(self.path):
+                index = INDEX if self.path.endswith(ARCHIVE_SUFFIX) else TRAINER_INDEX
+                raise DamageError(
+                    f"{self.path} is damaged: {index} is missing. Copy the whole folder.", self.path
+                ) from None
+            raise
+
+    def _digests(self) -> dict[str, str]:
+        try:
+            return dict(json.loads(self.chain.links[0].metadata.get(FILES, "{}")).items())
+        except (ValueError, AttributeError, RecursionError):
+            raise self.chain.damaged("its list of files is malformed") from None

@@ -1,0 +1,1 @@
+"""Incremental files, which hold only what differs from an earlier one."""

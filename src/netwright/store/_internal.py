@@ -1,0 +1,29 @@
+"""The private names that other packages may use."""
+
+from netwright.store._archive import Archive
+from netwright.store._average import average
+from netwright.store._chains._shared_base import SharedBase
+from netwright.store._checkpoint import Checkpoint
+from netwright.store._contents import Contents
+from netwright.store._directory import Directory, reading
+from netwright.store._history import History
+from netwright.store._retention import Retention
+from netwright.store._search import retried, with_dependents
+from netwright.store._shards import Shards
+from netwright.store._writer import Writer
+
+__all__ = [
+    "Archive",
+    "Checkpoint",
+    "Contents",
+    "Directory",
+    "History",
+    "Retention",
+    "Shards",
+    "SharedBase",
+    "Writer",
+    "average",
+    "reading",
+    "retried",
+    "with_dependents",
+]
