@@ -12,6 +12,7 @@ _EXTRA_OF_MODULE = {
     "matplotlib": "plot",
     "numba": "torch",
     "onnxscript": "torch",
+    "pyarrow": "arrow",
     "s3fs": "s3",
     "torch": "torch",
     "transformers": "transformers",

@@ -5,7 +5,6 @@ import io
 import itertools
 import random
 import types
-import warnings
 from functools import partial
 
 import numpy as np
@@ -164,17 +163,18 @@ def test_a_peek_leaves_the_dataset_as_it_was(name):
 
 
 @pytest.mark.parametrize("other", [{"num_workers": 1}, {"rank": 1, "world_size": 2}])
-def test_another_topology_warns_if_the_state_was_used_and_goes_on(other):
+def test_another_topology_is_refused_if_the_state_was_used(other):
     state = run(nw.DataLoader(Mapped(Jitter()), 4))[1][0]
     loader = nw.DataLoader(Mapped(Jitter()), 4, **other)
-    with pytest.warns(UserWarning, match=r"dataset.transform.rngs.*cannot continue exactly"):
+    with pytest.raises(StateError, match=r"dataset.transform.rngs.*cannot continue exactly"):
         loader.load_state_dict(state)
+    assert loader.state_dict()["position"] == 0
+    loader.load_state_dict(state, exact=False)
     assert loader.state_dict()["position"] == 4
 
     unused = Mapped(float)
     unused.rng = random.Random(0)
-    with warnings.catch_warnings(action="error"):
-        nw.DataLoader(unused, 4, **other).load_state_dict(run(nw.DataLoader(unused, 4))[1][0])
+    nw.DataLoader(unused, 4, **other).load_state_dict(run(nw.DataLoader(unused, 4))[1][0])
 
 
 def test_the_state_goes_through_a_checkpoint(tmp_path):

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import warnings
 from collections import Counter
 
 import datasets
@@ -216,31 +215,46 @@ def test_a_stop_iteration_from_the_users_code_ends_no_epoch(dataset, options):
 
 
 @pytest.mark.parametrize(
-    ("make", "warns"),
+    "make",
     [
-        (lambda: nw.data.WeightedSampler([1, 2], 4, seed=0), True),
-        (lambda: data.DataLoader(range(4), sampler=nw.data.SequentialSampler(4)), True),
-        (
-            lambda: nw.DataLoader(range(4), sampler=nw.data.MixtureSampler([4], [1], 4, seed=0)),
-            True,
-        ),
-        (lambda: nw.DataLoader([0], batch_sampler=nw.data.TokenBatchSampler([1], 1, seed=0)), True),
-        (lambda: nw.DataLoader(range(4), sampler=data.RandomSampler(range(4))), True),
-        (
-            lambda: nw.DataLoader(range(4), sampler=nw.data.SequentialSampler(4), world_size=1),
-            False,
-        ),
-        (
-            lambda: nw.DataLoader(range(4), sampler=nw.data.SequentialSampler(4, world_size=1)),
-            False,
-        ),
-        (lambda: nw.DataLoader(range(4), sampler=data.DistributedSampler(range(4), 2, 1)), False),
-        (lambda: nw.DataLoader(Stream(), sampler=nw.data.StreamSampler(4)), False),
-        (lambda: nw.DataLoader(range(4), shuffle=True), False),
+        lambda: {"sampler": nw.data.RandomSampler(8, seed=0)},
+        lambda: {"sampler": nw.data.WeightedSampler([1] * 8, 8, seed=0, replacement=False)},
+        lambda: {"sampler": nw.data.MixtureSampler([4, 4], [1, 1], 8, seed=0)},
+        lambda: {"batch_sampler": nw.data.TokenBatchSampler([1] * 8, 2, seed=0)},
     ],
 )
-def test_a_sampler_without_a_rank_warns_in_a_process_group(make, warns):
-    source = make()  # before the group starts, as scripts often do
-    with in_process_group(1, 2), warnings.catch_warnings(record=True, action="always") as caught:
-        assert list(source)
-    assert ["has no rank" in str(warning.message) for warning in caught] == [True] * warns
+def test_a_sampler_of_ours_without_a_rank_gets_the_loaders(make):
+    seen = []
+    for rank in range(2):
+        loader = nw.DataLoader(range(8), **make())  # before the group starts, as scripts often do
+        with in_process_group(rank, 2):
+            seen += torch.cat(list(loader)).tolist()
+    assert sorted(seen) == list(range(8))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nw.data.WeightedSampler([1, 2], 4, seed=0),
+        lambda: data.DataLoader(range(4), sampler=nw.data.SequentialSampler(4)),
+        lambda: nw.DataLoader(range(4), sampler=data.RandomSampler(range(4))),
+    ],
+)
+def test_a_sampler_that_nothing_shards_is_refused_in_a_process_group(make):
+    source = make()
+    with in_process_group(1, 2), pytest.raises(ArgumentError, match="no rank.*world_size=1"):
+        list(source)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nw.DataLoader(range(4), sampler=nw.data.SequentialSampler(4), world_size=1),
+        lambda: nw.DataLoader(range(4), sampler=nw.data.SequentialSampler(4, world_size=1)),
+        lambda: nw.DataLoader(range(4), sampler=data.RandomSampler(range(4)), world_size=1),
+        lambda: nw.DataLoader(range(8), sampler=data.DistributedSampler(range(8), 2, 1)),
+    ],
+)
+def test_a_sampler_is_left_as_it_is_where_the_user_said_so(make):
+    with in_process_group(1, 2):
+        assert len(list(make())) == 4

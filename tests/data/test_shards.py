@@ -7,7 +7,6 @@ import weakref
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,25 +26,6 @@ def numbered(sizes, read=iter, **options):
     ends = itertools.accumulate(sizes)
     shards = [range(end - size, end) for end, size in zip(ends, sizes, strict=True)]
     return Shards(shards, read, sizes=sizes, **options)
-
-
-class InlineWorkers:
-    """Gives jobs to copies of the runner as torch does, so that a topology costs no processes."""
-
-    def __init__(self, loader, runner):
-        self.runners = [loader._runner() for _ in range(loader.num_workers)]
-
-    def run(self, jobs, seed):
-        return (self.runners[job.number % len(self.runners)][job] for job in jobs)
-
-    def close(self):
-        pass
-
-
-@pytest.fixture
-def inline_workers():
-    with mock.patch("netwright.data._loader._loader.Workers", InlineWorkers):
-        yield
 
 
 def advance(dataset, state, steps, world=1, **options):
@@ -268,10 +248,19 @@ def test_a_read_that_fails_once_costs_one_batch_and_names_its_shard():
     assert next(batches).tolist() == [9, 10, 11]
 
 
-def test_a_read_with_its_own_rng_is_warned_of():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_state_of_a_read_that_uses_its_own_rng_is_refused(workers):
+    def state_of(read):
+        return run(nw.DataLoader(numbered([3], read), num_workers=workers), 1)[1][0]
+
     rng = np.random.default_rng(0)
-    with pytest.warns(UserWarning, match="read.rng is a random number generator"):
-        nw.DataLoader(numbered([3], lambda shard: (x + rng.random() for x in shard)))
+    loader = nw.DataLoader(numbered([3]))
+    loader.load_state_dict(state_of(lambda shard: (x for x in shard if rng is not None)))
+    state = state_of(lambda shard: (x + rng.random() for x in shard))
+    with pytest.raises(StateError, match="read.rng is a random number generator.*exact=False"):
+        loader.load_state_dict(state)
+    loader.load_state_dict(state, exact=False)
+    assert len(list(loader)) == 2
 
 
 def test_a_state_fits_only_the_same_shards():
@@ -308,7 +297,7 @@ class Doubled(Shards):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (partial(Shards, "data/*.tar", iter, sizes=[1]), "sorted"),
+        (partial(Shards, {"a", "b"}, iter), "sorted"),
         (partial(Shards, [], iter, sizes=[]), "empty"),
         (partial(Shards, ["a"], "tar", sizes=[1]), "function"),
         (partial(Shards, ["a"], iter, sizes=[1, 2]), "1 shards and 2 sizes"),

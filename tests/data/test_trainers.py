@@ -46,11 +46,9 @@ def test_two_ranks_resume_and_share_each_epoch_and_the_trainer_goes_on_alone(
         assert sorted(seen[:SIZE]) == sorted(seen[SIZE:]) == list(range(SIZE))
 
 
-def test_the_checkpointer_goes_on_alone_though_the_ranks_had_rngs_of_their_own(two_ranks):
-    first, second = (json.loads((two_ranks / f"rank-{rank}.json").read_text()) for rank in (0, 1))
-    with pytest.warns(UserWarning, match="collate_fn.rng"):
-        rest = trainer_runs.in_checkpointer(two_ranks / "run", 9)
-    assert sorted(indices(first + second + rest)) == list(range(SIZE))
+def test_the_checkpointer_refuses_to_go_on_alone_if_the_ranks_had_rngs_of_their_own(two_ranks):
+    with pytest.raises(nw.NetwrightError, match="collate_fn.rng"):
+        trainer_runs.in_checkpointer(two_ranks / "run", 9)
 
 
 @pytest.mark.parametrize("kind", ["shards", "mixture", "tokens"])

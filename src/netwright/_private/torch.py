@@ -172,6 +172,30 @@ def source_of(iterator: LoaderIterator) -> tuple[object, object, int]:
 
 # Loading data
 
+NAMES += [
+    "torch.utils.data._utils.pin_memory:pin_memory",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._index_queues",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._worker_result_queue",
+]
+
+
+def pinned(batch: object) -> object:
+    """Return a batch with its tensors in pinned memory, as a DataLoader would."""
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    return pin_memory(batch)
+
+
+def queues_of(batches: Any) -> list[object]:
+    """Return the queues to and from the workers of a DataLoader's iterator."""
+    return [batches._index_queues, batches._worker_result_queue]
+
+
+def stop_workers(batches: Any) -> None:
+    """Stop the workers of a DataLoader's iterator, and wait for them."""
+    batches._shutdown_workers()
+
 
 # Sharded embeddings
 

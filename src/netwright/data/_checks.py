@@ -57,7 +57,7 @@ def valid_seed(seed: object) -> int:
 
 
 def check_layout(state: object, own: Mapping[str, object], owner: str) -> None:
-    """Refuse a state without the version and the entries of `own`, the owner's present state."""
+    """Refuse a state without the version and the entries of `own`, which is a whole one."""
     remedy = f"Pass what state_dict() of netwright's {owner} returned."
     if not isinstance(state, Mapping):
         raise StateError(f"{owner} cannot load a {type(state).__name__}. {remedy}")

@@ -13,7 +13,8 @@ States = dict[str, object]  # what a dataset keeps for itself, by path
 class Bookmark(TypedDict, total=False):
     """Where a source stands that a position alone cannot continue."""
 
-    stages: list[list[int]]  # of `Shards`; the rest is of a third-party sampler or a stream
+    stages: list[list[int]]  # of `Shards`
+    marks: dict[str, list[int]]  # by lane: [shard, sample, byte]. The rest is of third parties.
     epoch: int
     items: int
     done: bool
@@ -42,6 +43,10 @@ class Progress(NamedTuple):
     bookmarks: tuple[Bookmark | None, ...] = ()  # one, or for a stream one per worker
     turn: int = 0  # the worker whose copy of a stream gives the next batch
     copies: Copies = Copies()
+
+    def after(self, position: int) -> "Progress":
+        """Return the progress one batch later."""
+        return Progress(self.epoch, position, self.batches + 1, self.batch_index + 1)
 
     def start_of(self, epoch: int) -> "Progress":
         """Return the start of an epoch, with what carries over from here."""

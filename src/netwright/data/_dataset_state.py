@@ -49,7 +49,8 @@ class DatasetState:
     """
 
     def __init__(self, roots: Mapping[str, object], *, rngs_only: bool = False) -> None:
-        self._roots, self._rngs_only = roots, rngs_only
+        self.roots = dict(roots)
+        self._rngs_only = rngs_only
         self._found: dict[str, Stateful] = {}
         self.missing: States = {}  # restored for objects that do not exist yet
 
@@ -81,7 +82,7 @@ class DatasetState:
         self._found = {}
         # The global RNGs are seeded for each batch, and belong to the caller.
         seen = {id(torch.default_generator), id(np.random.mtrand._rand), id(random.seed.__self__)}  # type: ignore[attr-defined]
-        queue = deque((path, root, _DEEPEST) for path, root in self._roots.items())
+        queue = deque((path, root, _DEEPEST) for path, root in self.roots.items())
         while queue:
             path, value, depth = queue.popleft()
             if id(value) in seen:
@@ -91,7 +92,7 @@ class DatasetState:
             if issubclass(kind, _RNGS):
                 self._found[path] = _Rng(value)
                 continue
-            counts = path in self._roots or (is_stateful(kind) and hasattr(kind, "__getitem__"))
+            counts = path in self.roots or (is_stateful(kind) and hasattr(kind, "__getitem__"))
             is_data = counts and not self._rngs_only and not issubclass(kind, torch.nn.Module)
             if is_data and is_stateful(value):
                 self._found[path] = value

@@ -9,7 +9,7 @@ import dataclasses
 import io
 import re
 import struct
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 
 import numpy as np
@@ -17,21 +17,34 @@ import torch
 import xxhash
 
 _DEEPEST = 8  # also ends a cycle
-_LARGEST_WHOLE, _SAMPLED = 2**16, 2**12  # elements: an image is told by a few of its pixels
+_LARGEST_WHOLE = 2**16
+_SAMPLED = 2**12
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 # webdataset notes where it read a sample from, which may change between restarts.
 _LOCATIONS = frozenset({"__url__", "__local_path__"})
 _BYTES = (bytes, bytearray, memoryview)
 _PACKED = {int: "q", float: "d"}
 
-Update = Callable[[bytes], None]
+
+class Update:
+    """Takes the bytes of a digest."""
+
+    def __init__(self, previous: int, sampled: bool) -> None:
+        self.hasher = xxhash.xxh3_64(seed=previous)
+        self.sampled = sampled
+
+    def __call__(self, data: bytes) -> None:
+        self.hasher.update(data)
 
 
-def digest(value: object, previous: int = 0) -> int:
-    """Return 63 bits that depend on `value`, and on the digest of whatever came before it."""
-    hasher = xxhash.xxh3_64(seed=previous)
-    _feed(hasher.update, value, _DEEPEST)
-    return hasher.intdigest() >> 1
+def digest(value: object, previous: int = 0, *, sampled: bool = False) -> int:
+    """Return 63 bits that depend on `value`, and on the digest of whatever came before it.
+
+    `sampled` gives the digest that release 0.2 stored, which reads only part of a large array.
+    """
+    update = Update(previous, sampled)
+    _feed(update, value, _DEEPEST)
+    return update.hasher.intdigest() >> 1
 
 
 def attributes(value: object) -> dict[str, object]:
@@ -100,7 +113,7 @@ def _feed_tensor(update: Update, tensor: torch.Tensor) -> None:
 
 def _feed_array(update: Update, array: np.ndarray, depth: int) -> None:
     update(b"%r" % (array.shape,))
-    if array.size > _LARGEST_WHOLE:
+    if update.sampled and array.size > _LARGEST_WHOLE:
         array = array.flat[:: array.size // _SAMPLED | 1]
     if array.dtype.hasobject or array.dtype.names:  # whose bytes hold addresses, or gaps
         _feed(update, array.tolist(), depth)

@@ -52,9 +52,13 @@ class Seeder:
             if self._paused is not None:
                 self._install(self._paused)
             yield
-            self._paused = self._snapshot()
+            self.pause()
         finally:
             self._install(callers)
+
+    def pause(self) -> None:
+        """Note the RNGs as they are, for the next `resumed` block."""
+        self._paused = self._snapshot()
 
     def seed(self, key: Key) -> None:
         python_seed, numpy_seed, *torch_seeds = derive_keys(*key)

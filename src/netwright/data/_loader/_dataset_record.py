@@ -1,10 +1,9 @@
 """The `dataset` entry of a loader's state: the main process's copy, and each worker's.
 
-It continues exactly on the same rank, with as many ranks and workers. Anywhere else the order of
-samples still continues, and a warning says that this state does not.
+It continues exactly on the same rank, with as many ranks and workers. Anywhere else only the order
+of samples can continue, so the state is refused unless that is accepted.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
 
@@ -36,13 +35,27 @@ class DatasetRecord:
         self._pass: tuple[tuple[int, int], States] | None = None  # the last one's start
         self._after_peek: int | None = None
 
-    def entry(self, copies: Copies, topology: Topology) -> Entry | None:
+    def entry(self, main: States, copies: Copies, topology: Topology) -> Entry | None:
         """Return what to store, or None if the dataset keeps nothing."""
-        main = self.state.capture()
         if not main and not any(copies.states):
             return None
         workers = list(copies.states)
         return {"topology": list(topology), "main": main, "workers": workers, "turn": copies.turn}
+
+    def check_exact(self, entry: Entry | None, topology: Topology) -> None:
+        """Refuse state that was used on another topology."""
+        if entry is None or Topology(*entry["topology"]) == topology:
+            return
+        copies = [copy for copy in (entry["main"], *entry["workers"]) if copy]
+        if {*map(digest, copies)} != {digest(self.state.capture())}:
+            paths = sorted({path for copy in copies for path in copy})
+            saved = Topology(*entry["topology"])
+            raise StateError(
+                f"The state of {', '.join(paths[:3])} was saved on {_describe(saved)}, and cannot "
+                f"continue exactly on {_describe(topology)}. Resume as it was saved, or pass "
+                "exact=False: no sample is then lost or repeated, but what depends on this state "
+                "will differ. The global random number generators have no such limit."
+            )
 
     def load(self, entry: Entry | None, at: Progress, topology: Topology) -> Copies:
         """Restore the main process's copy, and return what the workers start from."""
@@ -51,25 +64,11 @@ class DatasetRecord:
             return Copies()
         saved = Topology(*entry["topology"])
         same_rank = saved[:2] == topology[:2]
-        copies = [copy for copy in (entry["main"], *entry["workers"]) if copy]
-        is_unused = saved != topology and {*map(digest, copies)} == {digest(self.state.capture())}
         # One rank's RNGs would give every rank the same noise.
         self.state.restore(entry["main"], rngs=same_rank)
         if same_rank:
             self._loaded = (at.epoch, at.position), entry["main"]
-        if saved == topology:
-            return Copies(tuple(entry["workers"]), entry["turn"])
-        if is_unused:
-            return Copies()
-        paths = sorted({path for copy in copies for path in copy})
-        warnings.warn(
-            f"The state of {', '.join(paths[:3])} was saved on {_describe(saved)}, and cannot "
-            f"continue exactly on {_describe(topology)}. No sample is lost or repeated, but what "
-            "depends on the dataset's own state or random number generator will differ. To "
-            "avoid that, draw from torch's, NumPy's or Python's global generator.",
-            stacklevel=3,
-        )
-        return Copies()
+        return Copies(tuple(entry["workers"]), entry["turn"]) if saved == topology else Copies()
 
     def begin_pass(self, start: Progress) -> None:
         """Put the copy where it belongs at `start`."""

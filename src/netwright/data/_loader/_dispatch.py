@@ -1,20 +1,26 @@
-"""Choose how a loader reads what it was given, and say so if that cannot be exact."""
+"""Choose how a loader reads what it was given, and refuse what cannot be exact."""
 
-import warnings
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+)
 
 from netwright.data._dataset_state import DatasetState
 from netwright.data._loader._iterable_source import Stream
-from netwright.data._loader._sampler_sources import OwnSampler, ThirdPartySampler
+from netwright.data._loader._sampler_sources import Batching, OwnSampler, ThirdPartySampler
 from netwright.data._loader._source import Source, length
 from netwright.data._samplers._sampler import (
     RandomSampler,
     Sampler,
     SequentialSampler,
-    warn_unsharded,
+    refuse_unsharded,
 )
 from netwright.data._samplers._token_batches import TokenBatchSampler
 from netwright.data._streams._shards import Shards
@@ -29,22 +35,22 @@ _TORCHS_UNSHARDED = (
 
 def shards_itself(loader_or_sampler: object) -> bool:
     """Say whether a framework must leave the dealing to ranks to this object."""
+    if isinstance(loader_or_sampler, TokenBatchSampler):
+        return True  # frameworks cannot rebuild a batch sampler of ours
     if isinstance(loader_or_sampler, Sampler):
-        # Frameworks cannot rebuild a batch sampler of ours. Without a rank, it warns.
-        return loader_or_sampler._world_size > 1 or isinstance(loader_or_sampler, TokenBatchSampler)
-    return getattr(loader_or_sampler, "_default_sampler", None) is not None
+        return loader_or_sampler._world_size > 1 and not loader_or_sampler._lacks_rank
+    return bool(getattr(loader_or_sampler, "_shards_itself", False))
 
 
-def check_supported(
-    dataset: object, sampler: object, batch_sampler: object, in_order: bool
-) -> None:
+def check_supported(dataset: object, sampler: object, in_order: bool) -> None:
     wrapped = getattr(getattr(sampler, "dataset", None), "_sampler", None)
     if isinstance(wrapped, Sampler):  # in Lightning's DistributedSamplerWrapper
-        if wrapped._world_size > 1:
+        if wrapped._world_size > 1 and not wrapped._lacks_rank:
             raise ArgumentError(
                 "Lightning is sharding a DataLoader that shards itself, which would leave out most "
                 "samples. Add the callback netwright.integrations.lightning.ExactResume()."
             )
+        wrapped._serve(0, 1)
         wrapped._lacks_rank = False
     if not in_order:
         raise ArgumentError(
@@ -56,25 +62,21 @@ def check_supported(
             "DataLoader does not shard or seed DataPipes. Wrap the pipe in a Dataset, or in an "
             "IterableDataset that shards it by get_worker_info()."
         )
-    if not isinstance(dataset, Shards):
-        return
-    if type(dataset).__iter__ is not Shards.__iter__:
+    if isinstance(dataset, Shards) and as_shards(dataset) is None:
         raise ArgumentError(
             f"{type(dataset).__name__} overrides Shards.__iter__, which DataLoader never calls. "
             "Move that code into read, or into collate_fn."
         )
-    if rngs := DatasetState({"read": dataset._read}, rngs_only=True).capture():
-        warnings.warn(
-            f"{next(iter(rngs))} is a random number generator that a resume cannot continue, since "
-            "shards are read again from their start. Draw from torch's, NumPy's or Python's "
-            "global generator, which is seeded for each shard.",
-            stacklevel=3,
-        )
-    if sampler is not None or batch_sampler is not None:
-        raise ArgumentError(
-            "DataLoader takes no sampler for Shards, which have no index. Leave it out, and use "
-            "loader.batches(n) to stop after n batches."
-        )
+
+
+def as_shards(dataset: object) -> Shards[Any] | None:
+    """Return `Shards`, or the sum of several, as one."""
+    if isinstance(dataset, Shards):
+        return dataset if type(dataset).__iter__ is Shards.__iter__ else None
+    if type(dataset) is not ChainDataset or not isinstance(dataset.datasets, list | tuple):
+        return None
+    members = [member for member in map(as_shards, dataset.datasets) if member is not None]
+    return members[0]._joined(members[1:]) if 0 < len(members) == len(dataset.datasets) else None
 
 
 def default_sampler(dataset: object, shuffle: bool | None, pad: bool) -> Sampler[int]:
@@ -91,16 +93,18 @@ def default_sampler(dataset: object, shuffle: bool | None, pad: bool) -> Sampler
 def index_source(loader: DataLoader[Any]) -> Source:
     """Return the source of a map-style dataset's order."""
     sampler: object = loader.batch_sampler
-    batch_size, drop_last = None, False
+    batching = None
     if sampler is None:
-        sampler, batch_size = loader.sampler, 1
+        sampler = loader.sampler
+        batching = Batching(1, False)
     elif type(sampler) is BatchSampler:
-        batch_size, drop_last, sampler = sampler.batch_size, sampler.drop_last, sampler.sampler
+        batching = Batching(sampler.batch_size, sampler.drop_last)
+        sampler = sampler.sampler
     is_ours = isinstance(sampler, Sampler) and type(sampler).__iter__ is Sampler.__iter__
-    fits = isinstance(sampler, TokenBatchSampler) == (batch_size is None)
+    fits = isinstance(sampler, TokenBatchSampler) == (batching is None)
     if isinstance(sampler, Sampler) and is_ours and fits:
-        return OwnSampler(sampler, batch_size or 1, drop_last)
-    return ThirdPartySampler(sampler, batch_size, drop_last)
+        return OwnSampler(sampler, batching or Batching(1, False))
+    return ThirdPartySampler(sampler, batching)
 
 
 def state_of(loader: DataLoader[Any], source: Source) -> DatasetState:
@@ -112,11 +116,23 @@ def state_of(loader: DataLoader[Any], source: Source) -> DatasetState:
     return DatasetState(roots, rngs_only=is_replayed)
 
 
-def warn_if_unsharded(source: Source, world_size: int) -> None:
-    """Warn if all ranks would read the same samples."""
+def check_micro_batches(source: Source, micro_batches: int, world_size: int) -> None:
+    if source.third_party is not None:
+        raise ArgumentError(
+            f"DataLoader cannot make micro_batches from {type(source.third_party.source).__name__}"
+            ", whose order may depend on the number of ranks and workers. Use shuffle=True or a "
+            "sampler of nw.data, or read the files with nw.data.Shards."
+        )
+    if world_size > micro_batches:
+        raise ArgumentError(
+            f"There are {world_size} ranks for micro_batches={micro_batches}, so some would have "
+            f"no batch. Use at most {micro_batches} ranks, or start a run with more micro-batches."
+        )
+
+
+def check_sharded(source: Source, world_size: int) -> None:
+    """Refuse a sampler of torch's that gives all ranks the same samples."""
     sampler = source.third_party and source.third_party.source
-    if isinstance(source, OwnSampler):
-        source.sampler._check_rank(world_size)
-    elif world_size > 1 and type(sampler) in _TORCHS_UNSHARDED:
-        remedy = "Give the DataLoader shuffle=True, or a sampler that takes rank and world_size."
-        warn_unsharded(sampler, world_size, remedy)
+    if world_size > 1 and type(sampler) in _TORCHS_UNSHARDED:
+        remedy = "Give the DataLoader shuffle=True, or a sampler of nw.data."
+        refuse_unsharded(f"{type(sampler).__name__} has no rank", world_size, remedy)

@@ -6,16 +6,15 @@ which process does it, or what that process did before.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from netwright._private.torch import pinned
 from netwright.data._cursor import Bookmark, States
-from netwright.data._dataset_state import DatasetState
 from netwright.data._loader._third_party import Reading, ThirdParty
 from netwright.data._order import Indices, Key, derive_keys
 from netwright.data._seeding import Seeder
@@ -28,24 +27,40 @@ class Reply:
     """A batch, and which job it answers. From a stream, also where that now stands."""
 
     batch: object = None
-    items: int = 0
+    items: int = 0  # 0 if there is no batch
     bookmark: Bookmark | None = None
     number: int = 0
     dataset_state: States | None = None  # of the worker's copy, after this batch
+    inexact: str | None = None  # why no resume could continue exactly
 
     def pin_memory(self) -> "Reply":
-        return replace(self, batch=pin_memory(self.batch))
+        return replace(self, batch=pinned(self.batch))
 
 
-class Fetcher(Protocol[Task_contra]):
-    @property
-    def dataset(self) -> object: ...
+class Fetcher(Generic[Task_contra]):
+    """Runs tasks on one process's copy of the dataset."""
 
-    @property
-    def repeatable(self) -> bool:
-        """Whether a task can be run twice."""
+    repeated = ""  # how the paths begin whose state `repeat` uses again
 
-    def fetch(self, task: Task_contra) -> Reply: ...
+    def __init__(self, dataset: Any, collate: Callable[[Any], object], *, batched: bool) -> None:
+        self.dataset = dataset
+        self._collate = collate
+        self._batched = batched
+
+    def fetch(self, task: Task_contra) -> Reply:
+        raise NotImplementedError
+
+    def repeat(self, task: Task_contra) -> Reply:
+        """Run the last task again."""
+        return self.fetch(task)
+
+    def collate(self, samples: list[object]) -> object:
+        return self._collate(samples if self._batched else samples[0])
+
+    @cached_property
+    def seeder(self) -> Seeder:
+        """Made on first use, so that a spawned worker seeds its own RNGs and not copies of ours."""
+        return Seeder()
 
 
 class IndexTask(NamedTuple):
@@ -60,31 +75,23 @@ class StreamTask(NamedTuple):
     opening: tuple[Key, int, Bookmark | None] | None
 
 
-class IndexFetcher:
+class IndexFetcher(Fetcher[IndexTask]):
     """Reads a map-style dataset."""
 
-    repeatable = True
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], object], *, batched: bool) -> None:
-        self.dataset = dataset
-        self._collate, self._batched = collate, batched
-        self._gathers = batched and collate is default_collate and _can_gather(dataset)
-        self._seeder: Seeder | None = None
+    @cached_property
+    def _gathers(self) -> bool:
+        return self._batched and self._collate is default_collate and _can_gather(self.dataset)
 
     def fetch(self, task: IndexTask) -> Reply:
         if task.ours and self._gathers:
-            return Reply(_gather(self.dataset, task.indices))
-        # Made here, so that a spawned worker seeds its own RNGs and not copies of ours.
-        self._seeder = self._seeder or Seeder()
+            return Reply(_gather(self.dataset, task.indices), 1)
         indices = task.indices.tolist() if task.ours else task.indices
-        return Reply(self._seeder.call(task.key, self._fetch, indices))
+        return Reply(self.seeder.call(task.key, self._fetch, indices), 1)
 
     def _fetch(self, indices: Sequence[object]) -> object:
-        if not self._batched:
-            return self._collate(self.dataset[indices[0]])
-        if getattr(self.dataset, "__getitems__", None):
+        if self._batched and getattr(self.dataset, "__getitems__", None):
             return self._collate(self.dataset.__getitems__(indices))
-        return self._collate([self.dataset[index] for index in indices])
+        return self.collate([self.dataset[index] for index in indices])
 
 
 def _can_gather(dataset: object) -> bool:
@@ -112,10 +119,10 @@ def _gather(dataset: Any, indices: Indices) -> list[torch.Tensor]:
     ]
 
 
-class StreamFetcher:
+class StreamFetcher(Fetcher[StreamTask]):
     """Reads this process's copy of an iterable dataset."""
 
-    repeatable = False
+    repeated = "collate_fn"
     _reading: Reading
 
     def __init__(
@@ -126,9 +133,9 @@ class StreamFetcher:
         batched: bool,
         drop_last: bool,
     ) -> None:
-        self.dataset: object = stream.source
+        super().__init__(stream.source, collate, batched=batched)
         self._stream = stream
-        self._collate, self._batched, self._drop_last = collate, batched, drop_last
+        self._drop_last = drop_last
 
     def fetch(self, task: StreamTask) -> Reply:
         if task.opening is not None:
@@ -137,18 +144,16 @@ class StreamFetcher:
                 # Streams shuffle by this seed, so a persistent worker's must follow the epoch.
                 seed = (derive_keys(*key[:-1], epoch)[0] >> 2) + worker.id
                 object.__setattr__(worker, "seed", seed)
-            rngs = (
-                None
-                if self._stream.stateful
-                else DatasetState({"dataset": self.dataset}, rngs_only=True)
-            )
-            self._reading = Reading(self._stream, key, epoch, bookmark, rngs)
+            self._reading = Reading(self._stream, key, epoch, bookmark)
         if not task.size:
             return Reply()
-        items, batch = self._reading.draw(task.size, partial(self._finish, task.size))
-        return Reply(batch, items, self._reading.bookmark())
+        return self._reading.draw(task.size, partial(self._finish, task.size))
 
-    def _finish(self, count: int, items: list[object]) -> tuple[int, object]:
+    def repeat(self, task: StreamTask) -> Reply:
+        """Collate the last items again, since the stream cannot go back."""
+        return self._reading.redo(partial(self._finish, task.size))
+
+    def _finish(self, count: int, items: list[object]) -> Reply:
         if not items or (self._drop_last and len(items) < count):
-            return 0, None
-        return len(items), self._collate(items if self._batched else items[0])
+            return Reply(bookmark=self._reading.bookmark())
+        return Reply(self.collate(items), len(items), self._reading.bookmark())

@@ -8,15 +8,17 @@ from torch.utils.data import DataLoader
 
 from netwright.data._cursor import Bookmark, Progress
 from netwright.data._loader._fetchers import Reply, StreamFetcher, StreamTask
-from netwright.data._loader._sampler_sources import check_continues, describe
-from netwright.data._loader._source import Route, Setting
+from netwright.data._loader._sampler_sources import Batching, check_continues, describe
+from netwright.data._loader._source import Delivery, Route, Setting, Source
 from netwright.data._loader._third_party import ThirdParty, has_exact_state
 from netwright.data._order import MAX_SIZE, Key
 from netwright.data._samplers._sampler import StreamSampler
 
 
-class Stream:
+class Stream(Source):
     """An iterable dataset, of which each worker on each rank reads its own copy."""
+
+    third_party: ThirdParty
 
     def __init__(self, loader: DataLoader[Any], counter: StreamSampler | None) -> None:
         self.counter = counter
@@ -39,12 +41,19 @@ class Stream:
         ours = {"num_workers": self.num_workers, "epoch_size": epoch_size}
         return describe(self.third_party, setting) | ours
 
-    def adopt(self, saved: Mapping[str, object], at: Progress, setting: Setting) -> Progress:
+    def adopt(
+        self, saved: Mapping[str, Any], at: Progress, setting: Setting, amend: bool
+    ) -> Progress:
         own = self.describe(setting)
         if {saved.get("num_workers"), own["num_workers"]} == {0, 1}:
             del own["num_workers"]  # either way there is one copy of the stream
         check_continues(saved, own, at)
         return at
+
+    def steps(self, setting: Setting) -> int | None:
+        if self.counter is None:
+            return None
+        return Batching(self.batch_size, self.drop_last).count(self.counter, 0)
 
     def route(self, start: Progress, setting: Setting) -> Route:
         self.third_party.set_epoch(start.epoch)
@@ -56,7 +65,7 @@ class Stream:
         return StreamFetcher(self.third_party, collate, batched=batched, drop_last=self.drop_last)
 
 
-class _StreamRoute:
+class _StreamRoute(Route):
     """Torch gives task `n` to worker `n % workers`, so the numbers address the workers."""
 
     def __init__(self, stream: Stream, start: Progress, key: Key) -> None:
@@ -66,7 +75,7 @@ class _StreamRoute:
         )
         self._running = set(range(stream.workers))
         self._unanswered: dict[int, int] = {}  # items asked for, by task
-        self.tasks: Iterator[object] = self._tasks(start, key)
+        self.tasks = self._tasks(start, key)
 
     def _tasks(self, start: Progress, key: Key) -> Iterator[StreamTask]:
         stream, turn = self._stream, start.turn
@@ -88,28 +97,29 @@ class _StreamRoute:
                 turn = (turn + 1) % stream.workers
             yield StreamTask(count, opening)
 
-    def receive(self, reply: Reply) -> Progress | None:
+    def advance(self, replies: Iterator[Reply]) -> Delivery | None:
+        for reply in replies:
+            if self._receive(reply):
+                return Delivery([reply.batch], self._now)
+        self.end = self._end()
+        return None
+
+    def _receive(self, reply: Reply) -> bool:
+        """Note a reply, and say whether it has a batch."""
         self._unanswered = {task: n for task, n in self._unanswered.items() if task > reply.number}
         if reply.bookmark is None:
-            return None
+            return False
         worker = reply.number % self._stream.workers
         self._bookmarks[worker] = reply.bookmark
         if reply.bookmark["done"]:
             self._running.discard(worker)
-        if not reply.items:
-            return None
-        now = self._now
-        self._now = Progress(
-            now.epoch,
-            now.position + reply.items,
-            now.batches + 1,
-            now.batch_index + 1,
-            bookmarks=tuple(self._bookmarks),
-            turn=(worker + 1) % self._stream.workers,
-        )
-        return self._now
+        if reply.items:
+            self._now = self._now.after(self._now.position + reply.items)._replace(
+                bookmarks=tuple(self._bookmarks), turn=(worker + 1) % self._stream.workers
+            )
+        return reply.items > 0
 
-    def end(self) -> Progress:
+    def _end(self) -> Progress:
         """Keep the bookmarks that bear on the next epoch."""
         stream = self._stream
         if not stream.third_party.stateful:

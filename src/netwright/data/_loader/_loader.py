@@ -1,40 +1,39 @@
 """A DataLoader that resumes at any batch, with the same samples and the same augmentation."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import BatchSampler, Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
-from netwright.data._checks import (
-    STATE_VERSION,
-    check_layout,
-    check_same,
-    valid_seed,
-    whole_number,
-)
-from netwright.data._cursor import Copies, Cursor, Progress
-from netwright.data._loader._dataset_record import DatasetRecord, Topology, check_entry
+from netwright.data._checks import valid_seed, whole_number
+from netwright.data._cursor import Copies, Cursor, Progress, States
+from netwright.data._dataset_state import DatasetState
+from netwright.data._loader import _states
+from netwright.data._loader._dataset_record import DatasetRecord, Topology
 from netwright.data._loader._dispatch import (
+    as_shards,
+    check_micro_batches,
+    check_sharded,
     check_supported,
     default_sampler,
     index_source,
     state_of,
-    warn_if_unsharded,
 )
 from netwright.data._loader._iterable_source import Stream
 from netwright.data._loader._pass import Pass, Started, jobs
-from netwright.data._loader._runner import Runner
-from netwright.data._loader._sampler_sources import OwnSampler
+from netwright.data._loader._runner import Runner, Watch
+from netwright.data._loader._sampler_sources import Batching, OwnSampler
 from netwright.data._loader._shard_source import ShardSource
-from netwright.data._loader._source import Setting, Source, length
+from netwright.data._loader._source import Setting, Source
 from netwright.data._loader._third_party import own_generators
 from netwright.data._loader._workers import Workers
 from netwright.data._order import derive_keys
 from netwright.data._samplers._sampler import RandomSampler, Sampler, StreamSampler, process_group
-from netwright.data._streams._shards import Shards
-from netwright.errors import ArgumentError, StateError
+from netwright.errors import ArgumentError
+from netwright.parallel._internal import Step, settle_threads
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -50,9 +49,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         dataset: A map-style or iterable dataset, or `Shards`.
         batch_size: Samples per batch on this rank, or None for single samples.
         shuffle: Whether each epoch has a new random order. By default only `Shards` have.
-        sampler: Gives the order instead, and is never sharded by the loader. An iterable
+        sampler: Gives the order instead. The loader shards only those of `nw.data`. An iterable
             dataset takes only a `StreamSampler`.
-        batch_sampler: Gives whole batches of indices, and is never sharded by the loader.
+        batch_sampler: Gives whole batches of indices. The loader shards only `TokenBatchSampler`.
         num_workers: Worker processes. With 0, batches are made in this process.
         collate_fn: Merges a list of samples into a batch.
         pin_memory: Whether to copy batches into pinned memory.
@@ -66,12 +65,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory_device: As in torch, which has deprecated it.
         in_order: Must be True: batches in order of arrival could not be repeated.
         seed: Picks the order and the augmentation, and must be the same on every rank. None
-            draws it from torch's generator, or is 0 when the loader is sharded.
+            draws it from torch's generator, or is 0 on several ranks and with `micro_batches`.
         rank: Which share of each epoch this loader reads. By default the process group's rank.
         world_size: How many ranks share each epoch. By default the process group's size; 1
             reads the whole dataset on every rank.
         pad: Repeat at most `world_size - 1` samples, so that all ranks get as many batches.
             With `False` each sample comes exactly once, as evaluation needs.
+        micro_batches: Yield steps of this many batches over all ranks together, for
+            `nw.accumulate`. The batches then depend on neither ranks nor workers, and no sample
+            is repeated. `len`, `batches` and `batch_index` count steps.
 
     >>> first, second = (nw.DataLoader(range(6), 2, shuffle=True, seed=0) for _ in range(2))
     >>> next(iter(first))
@@ -108,16 +110,30 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         rank: int | None = None,
         world_size: int | None = None,
         pad: bool = True,
+        micro_batches: int | None = None,
     ) -> None:
-        check_supported(dataset, sampler, batch_sampler, in_order)
+        check_supported(dataset, sampler, in_order)
         streams = isinstance(dataset, IterableDataset)
         counter = sampler if streams and isinstance(sampler, StreamSampler) else None
+        has_order = sampler is not None or batch_sampler is not None
+        shards = as_shards(dataset)
+        if shards is dataset and has_order:
+            raise ArgumentError(
+                "DataLoader takes no sampler for Shards, which have no index. Leave it out, and "
+                "use loader.batches(n) to stop after n batches."
+            )
+        # Lightning rebuilds a loader for `predict` from attributes named as its arguments.
+        self.micro_batches = micro_batches
+        if micro_batches is not None:
+            self.micro_batches = whole_number("micro_batches", micro_batches, 1)
+            settle_threads()
+        self._shards_itself = shards is not None if streams else not has_order
         self._default_sampler: Sampler[int] | None = None
-        if isinstance(dataset, Shards):
-            # Lightning rebuilds a loader for `predict` from attributes named as its arguments.
-            self.shuffle, self.pad, shuffle = shuffle is None or bool(shuffle), pad, None
-            self._default_sampler = default_sampler(dataset, False, pad)
-        elif not streams and sampler is None and batch_sampler is None:
+        if shards is not None and not has_order:
+            self.shuffle = shards is dataset if shuffle is None else bool(shuffle)
+            self.pad = pad
+            shuffle = None
+        elif not streams and not has_order:
             sampler = self._default_sampler = default_sampler(dataset, shuffle, pad)
             shuffle = None
         try:
@@ -141,21 +157,23 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             )
         except ValueError as error:
             raise ArgumentError(f"DataLoader: {error}") from None
-        self._source: Source
-        if isinstance(dataset, Shards) and self._default_sampler is not None:
-            batching = self.batch_size or 1, self.drop_last
-            self._source = ShardSource(dataset, self._default_sampler, *batching, self.shuffle)
+        if shards is not None and not has_order:
+            batching = Batching(self.batch_size or 1, self.drop_last)
+            self._use(ShardSource(shards, batching, self.shuffle, pad))
         else:
-            self._source = Stream(self, counter) if streams else index_source(self)
-        self._dataset_record = DatasetRecord(state_of(self, self._source))
+            self._use(Stream(self, counter) if streams else index_source(self))
         self._own_sampler = (
             self._source.sampler if isinstance(self._source, OwnSampler) else counter
         )
         self._plain_cursor = Cursor()
-        self._idle_workers: list[Workers] = []
+        self._before_last: tuple[Progress, States] | None = None  # the batch handed out last
+        self._is_unread = False
+        self._last_step: Step[object] | None = None
+        self._inexact: str | None = None  # why no resume could continue exactly, once known
         self._given = rank, world_size
         self._group = 0, 1
-        self._seed, self._seed_is_drawn = (0, True) if seed is None else (valid_seed(seed), False)
+        self._seed = 0 if seed is None else valid_seed(seed)
+        self._seed_is_drawn = seed is None and micro_batches is None
         self._refresh()
         if self._seed_is_drawn:
             self._seed = self._draw_seed()
@@ -168,14 +186,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __len__(self) -> int:
         """Return how many batches this rank gets in a whole epoch, also after a resume."""
-        self._refresh()
-        source = self._source
-        if isinstance(source, Stream) and source.counter is not None:
-            return len(BatchSampler(source.counter, source.batch_size, source.drop_last))
-        return source._batches(0) if isinstance(source, OwnSampler) else super().__len__()
+        steps = self._source.steps(self._setting())
+        return super().__len__() if steps is None else steps
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_idle_workers": []}
+        return self.__dict__ | {"_idle_workers": [], "_last_step": None}
 
     @property
     def batch_index(self) -> int:
@@ -199,38 +214,76 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch you received. Prefetched ones do not count."""
+        if self._is_unread and self._before_last is not None:
+            return self._state_at(*self._before_last)
         return self._state_at(self._cursor.now.upcoming())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, exact: bool = True, amend: bool = False
+    ) -> None:
         """Continue from `state`. Its seed replaces this loader's.
 
         The number of workers, batch size and world size may differ, unless the order comes from a
-        third-party sampler or an iterable dataset other than `Shards`.
+        third-party sampler or stream.
+
+        Args:
+            state: What `state_dict` returned.
+            exact: Whether to refuse a state whose samples continue, but not the dataset's own
+                state or random number generators.
+            amend: Whether to accept added shards and sources, other weights, other
+                `micro_batches` and, between epochs, another sampler or dataset size.
 
         Raises:
             StateError: The state belongs to another dataset size, sampler, weights or shards.
         """
-        own = self._order_at(self._cursor.now)
-        check_layout(state, own, "DataLoader")
-        check_same(state, {"dataset_size": own["dataset_size"]}, "DataLoader")
-        if not (isinstance(state["order"], Mapping) and isinstance(state["bookmarks"], list)):
-            raise StateError("The DataLoader's state is damaged. Load an earlier one.")
-        check_entry(state.get("dataset"))
-        counts = {name: state[name] for name in ("epoch", "position", "batches", "batch_index")}
-        progress = Progress(**counts, bookmarks=tuple(state["bookmarks"]), turn=state["turn"])
+        progress = _states.progress_of(state)
+        if state["order"].get("kind") == "ChainDataset" and isinstance(self._source, ShardSource):
+            self._use(Stream(self, None))  # release 0.2 read a sum of `Shards` as any other stream
         setting = self._setting()._replace(seed=state["seed"])
-        progress = self._source.adopt(state["order"], progress, setting)
-        copies = self._dataset_record.load(state.get("dataset"), progress, Topology(*setting[1:]))
-        self._seed, self._seed_is_drawn = state["seed"], False
+        _states.check_fits(state, self._source, self.dataset, setting, exact, amend)
+        if exact:
+            self._dataset_record.check_exact(state.get("dataset"), self._place())
+        progress = self._source.adopt(state["order"], progress, setting, amend)
+        copies = self._dataset_record.load(state.get("dataset"), progress, self._place())
+        self._seed = state["seed"]
+        self._seed_is_drawn = False
+        self._before_last = None
         self._select().move_to(progress._replace(copies=copies))
+
+    def _resume(
+        self,
+        state: Mapping[str, Any],
+        *,
+        ranks: list[Mapping[str, Any]] | None,
+        amended: bool,
+        exact: bool,
+    ) -> None:
+        """Continue a run. `ranks` has the state of each saved rank, if their number has changed."""
+        if ranks is not None and self._source.third_party is None:
+            state = self._source.merged(_states.least_advanced(ranks, exact))
+        self.load_state_dict(state, exact=exact, amend=amended)
+
+    @property
+    def _drawn(self) -> int:
+        """How many batches or steps have been handed out in all epochs."""
+        return self._cursor.now.batches
+
+    @contextmanager
+    def _unread(self) -> Iterator[None]:
+        """Have `state_dict` leave out the last batch, unless its pass has ended."""
+        self._is_unread = True
+        try:
+            yield
+        finally:
+            self._is_unread = False
 
     @property
     def _state_is_per_rank(self) -> bool:
         """Whether the order's position is per rank, or rank 0's state serves any world size."""
-        self._refresh()
-        if not isinstance(self._source, OwnSampler):
-            return True
-        return self._group[1] > 1 and self._source.sampler._world_size == 1
+        world_size = self._setting().world_size
+        if isinstance(self._source, OwnSampler) and not self.micro_batches:
+            world_size = self._source.sampler._world_size
+        return self._source.third_party is not None or (self._group[1] > 1 and world_size == 1)
 
     @property
     def _cursor(self) -> Cursor:
@@ -242,26 +295,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._source.third_party.chosen_epoch()
         return self._plain_cursor if self._own_sampler is None else self._own_sampler._select()
 
-    def _state_at(self, progress: Progress) -> dict[str, object]:
-        state, topology = self._order_at(progress), Topology(*self._setting()[1:])
-        entry = self._dataset_record.entry(self._copies_at(progress), topology)
-        return state if entry is None else state | {"dataset": entry}
+    def _use(self, source: Source) -> None:
+        self._source = source
+        self._dataset_record = DatasetRecord(state_of(self, source))
+        self._idle_workers: list[Workers] = []
 
-    def _order_at(self, progress: Progress) -> dict[str, object]:
-        setting = self._setting()
-        return {
-            "version": STATE_VERSION,
-            "kind": "DataLoader",
-            "dataset_size": length(self.dataset),
-            "order": self._source.describe(setting),
-            "seed": self._seed,
-            "epoch": progress.epoch,
-            "position": progress.position,
-            "batches": progress.batches,
-            "batch_index": progress.batch_index,
-            "bookmarks": list(progress.bookmarks),
-            "turn": progress.turn,
-        }
+    def _state_at(self, progress: Progress, main: States | None = None) -> dict[str, object]:
+        state = _states.state_of(progress, self._source, self.dataset, self._setting())
+        record = self._dataset_record
+        main = record.state.capture() if main is None else main
+        entry = record.entry(main, self._copies_at(progress), self._place())
+        optional = {"dataset": entry, "inexact": self._inexact}
+        return state | {name: value for name, value in optional.items() if value is not None}
+
+    def _place(self) -> Topology:
+        """Return what the dataset's own state depends on, which with micro-batches is nothing."""
+        if self.micro_batches:
+            return Topology(0, 1, 0)
+        return Topology(*self._topology(), self.num_workers)
 
     def _undo_peeks(self) -> int:
         cursor = self._select()
@@ -303,9 +354,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Do nothing. `netwright check` replaces this, to look at the run between two steps."""
 
     def _start_pass(self) -> Started:
-        setting, third_party = self._setting(), self._source.third_party
+        setting = self._setting()
+        third_party = self._source.third_party
         if self._given[1] != 1:
-            warn_if_unsharded(self._source, setting.world_size)
+            check_sharded(self._source, setting.world_size)
         chosen = None if third_party is None else third_party.chosen_epoch()
         if chosen is not None and self._cursor.held is None:
             self.set_epoch(chosen)
@@ -317,11 +369,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         route = self._source.route(start, setting)
         tasks = jobs(route, start.copies, self.num_workers)
         if not (self.num_workers or self.pin_memory):
-            return Started(start, self._cursor, route, map(self._runner().__getitem__, tasks), None)
+            return Started(start, setting, route, map(self._runner().__getitem__, tasks), None)
         # A pass borrows the persistent workers, so one that overlaps it starts its own.
         workers = self._idle_workers.pop() if self._idle_workers else Workers(self, self._runner())
         seed = derive_keys("workers", self._seed, start.epoch, setting.rank)[0]
-        return Started(start, self._cursor, route, workers.run(tasks, seed), workers)
+        return Started(start, setting, route, workers.run(tasks, seed), workers)
 
     def _take_back(self, workers: Workers) -> None:
         if self.persistent_workers and not self._idle_workers:
@@ -332,7 +384,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _runner(self) -> Runner:
         batched = self.batch_sampler is not None
         fetcher = self._source.fetcher(self.dataset, self.collate_fn, batched=batched)
-        return Runner(fetcher, self._dataset_record.state, in_worker=self.num_workers > 0)
+        state = self._dataset_record.state
+        fixed = self._source.stateless() | (state.roots if self.micro_batches else {})
+        watch = Watch(DatasetState(fixed), is_fatal=bool(self.micro_batches)) if fixed else None
+        return Runner(fetcher, state, watch, reports=self._place().num_workers > 0)
 
     def _copies_at(self, progress: Progress) -> Copies:
         """Return the workers' copies of the dataset. Only persistent ones outlive an epoch."""
@@ -344,12 +399,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def _setting(self) -> Setting:
         self._refresh()
-        return Setting(self._seed, *self._topology(), self.num_workers)
+        return Setting(self._seed, *self._topology(), self.num_workers, self.micro_batches)
 
     def _topology(self) -> tuple[int, int]:
         """Return the rank and the world size that this loader serves."""
         sampler = self._own_sampler
-        if sampler is not None and sampler is not self._default_sampler and sampler._world_size > 1:
+        if sampler is not None and not self._deals(sampler) and sampler._world_size > 1:
             return sampler._rank, sampler._world_size
         rank, world_size = self._given
         if world_size is None:
@@ -364,23 +419,32 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             rank = self._group[0] if world_size > 1 else 0
         return whole_number("rank", rank, 0, world_size - 1), world_size
 
+    def _deals(self, sampler: Sampler[Any]) -> bool:
+        """Say whether it is for this loader to give a sampler its rank."""
+        return sampler is self._default_sampler or sampler._lacks_rank
+
     def _refresh(self) -> None:
         """Follow a process group that started after we were built, and a dataset that grew."""
         self._group = process_group() or self._group
         rank, world_size = self._topology()
         if isinstance(self._source, Stream):
             self._source.num_workers = self.num_workers
-        if (sampler := self._default_sampler) is None:
-            return
-        sampler._rank, sampler._world_size = rank, world_size
-        if world_size > 1 and self._seed_is_drawn:
+        if self.micro_batches:
+            check_micro_batches(self._source, self.micro_batches, world_size)
+        if self._own_sampler is not None and self._deals(self._own_sampler):
+            self._own_sampler._serve(rank, world_size)
+        sampler = self._default_sampler
+        if world_size > 1 and self._seed_is_drawn and self._shards_itself:
             self._seed = 0
-            sampler._seed = 0 if isinstance(sampler, RandomSampler) else None
-        if not self._cursor.now.upcoming().position:
+            if isinstance(sampler, RandomSampler):
+                sampler._seed = 0
+        if sampler is not None and not self._cursor.now.upcoming().position:
             sampler._size = len(self.dataset)  # type: ignore[arg-type]
 
     def _draw_seed(self) -> int:
-        if self._own_sampler is not None and self._own_sampler._world_size > 1:
+        sampler = self._own_sampler
+        is_sharded = self._shards_itself or (sampler is not None and sampler._world_size > 1)
+        if is_sharded and self._topology()[1] > 1:
             return 0
         third_party = self._source.third_party
         generators = [self.generator] if self.generator is not None else []

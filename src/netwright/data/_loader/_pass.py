@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
-from netwright.data._cursor import Copies, Cursor, Progress
+from netwright.data._cursor import Copies, Cursor, Progress, States
 from netwright.data._loader._dataset_record import DatasetRecord
 from netwright.data._loader._fetchers import Reply
 from netwright.data._loader._runner import Job, refuse_stop
-from netwright.data._loader._source import Route
+from netwright.data._loader._source import Delivery, Route, Setting
 from netwright.data._loader._workers import Workers
+from netwright.data._order import derive_keys
 from netwright.errors import StateError
+from netwright.parallel._internal import Step
 
 # An error leaves its pass in a reference cycle. Workers that were collected with it would be shut
 # down, and yet go back to their loader.
@@ -21,15 +23,20 @@ class Started(NamedTuple):
     """A pass whose tasks are running."""
 
     start: Progress
-    cursor: Cursor
+    setting: Setting
     route: Route
     replies: Iterator[Reply]
     workers: Workers | None
 
 
 class Loader(Protocol):
-    num_workers: int
     _dataset_record: DatasetRecord
+    _before_last: tuple[Progress, States] | None
+    _last_step: Step[object] | None
+    _inexact: str | None
+
+    @property
+    def _cursor(self) -> Cursor: ...
 
     def __len__(self) -> int: ...
 
@@ -56,8 +63,10 @@ class Pass:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._started: Started | None = None
-        self._refusal: str | None = None
-        self._empty, self._over = True, False
+        self._failure: Exception | None = None
+        self._empty = True
+        self._over = False
+        self._turn = 0
 
     def __iter__(self) -> Self:
         return self
@@ -66,27 +75,30 @@ class Pass:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        self._loader._before_batch()
-        if self._refusal is not None:
-            raise StateError(self._refusal)
+        loader = self._loader
+        loader._before_batch()
+        if loader._last_step is not None:
+            step, loader._last_step = loader._last_step, None
+            step._check_used()
+        if self._failure is not None:
+            raise self._failure
         if self._over:
             raise StopIteration
+        _, setting, route, replies, _ = self._started or self._start()
+        before = self._now, loader._dataset_record.state.capture(search=False)
         try:
-            _, cursor, route, replies, _ = self._started or self._start()
-            for reply in replies:
-                if reply.dataset_state is not None:
-                    self._states[reply.number % len(self._states)] = reply.dataset_state
-                if (progress := route.receive(reply)) is not None:
-                    cursor.record(self._with_copies(progress, reply.number + 1))
-                    if self._empty:
-                        self._loader._dataset_record.after_first_batch()
-                    self._empty = False
-                    return reply.batch
-        except StateError as error:  # the data is not what was saved, so no batch may follow
-            self._refusal = str(error)
+            delivery = route.advance(map(self._note, replies))
+        except Exception as error:
+            # No batch may follow data that is not what was saved, or a hole that ranks share.
+            if isinstance(error, StateError) or setting.micro_batches or not route.can_skip:
+                self._failure = error
             raise
-        cursor.end_pass(self._with_copies(route.end(), 0), empty=self._empty)
-        self._loader._dataset_record.end_pass()
+        if delivery is not None:
+            loader._before_last = before
+            return self._hand_out(delivery, setting)
+        loader._cursor.end_pass(self._with_copies(route.end, 0), empty=self._empty)
+        loader._dataset_record.end_pass()
+        loader._before_last = None
         self._release()
         raise StopIteration
 
@@ -100,8 +112,30 @@ class Pass:
             refuse_stop(stop)
         if self._started.workers is not None:
             _IN_USE.add(self._started.workers)
-        self._states = list(self._started.start.copies.states or [None] * self._loader.num_workers)
+        self._now = self._started.start
+        self._states = list(self._now.copies.states or [None] * self._started.setting.num_workers)
         return self._started
+
+    def _note(self, reply: Reply) -> Reply:
+        if reply.dataset_state is not None:
+            self._states[reply.number % len(self._states)] = reply.dataset_state
+        if reply.inexact is not None:
+            self._loader._inexact = reply.inexact
+        self._turn = reply.number + 1
+        return reply
+
+    def _hand_out(self, delivery: Delivery, setting: Setting) -> object:
+        loader = self._loader
+        self._now = now = self._with_copies(delivery.progress, self._turn)
+        loader._cursor.record(now)
+        if self._empty:
+            loader._dataset_record.after_first_batch()
+            self._empty = False
+        if not setting.micro_batches:
+            return delivery.batches[0]
+        seed = derive_keys("step", setting.seed, now.epoch, now.position)[0]
+        loader._last_step = Step(delivery.batches, delivery.size, seed)
+        return loader._last_step
 
     def _with_copies(self, progress: Progress, number: int) -> Progress:
         if not any(self._states):
@@ -109,7 +143,8 @@ class Pass:
         return progress._replace(copies=Copies(tuple(self._states), number % len(self._states)))
 
     def _release(self) -> None:
-        started, self._started, self._over = self._started, None, True
+        started, self._started = self._started, None
+        self._over = True
         if started is not None and started.workers is not None:
             _IN_USE.discard(started.workers)
             self._loader._take_back(started.workers)

@@ -4,13 +4,17 @@ A worker reports its copy's state with every batch, so that the loader knows it 
 last handed out, however far the worker has run ahead.
 """
 
-import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from netwright.data._cursor import States
 from netwright.data._dataset_state import DatasetState
 from netwright.data._digest import digest
 from netwright.data._loader._fetchers import Fetcher, Reply
+from netwright.errors import ArgumentError
+
+USE_GLOBAL = "Draw from torch's, NumPy's or Python's global generator, which the loader seeds."
 
 
 class Job(NamedTuple):
@@ -30,12 +34,50 @@ def refuse_stop(stop: StopIteration) -> NoReturn:
     ) from stop
 
 
+class Watch:
+    """Notices that a task changes state which no resume could continue.
+
+    Args:
+        state: What must stay as it is.
+        is_fatal: Whether a change would make the batches depend on ranks and workers.
+    """
+
+    def __init__(self, state: DatasetState, *, is_fatal: bool) -> None:
+        self._state = state
+        self._is_fatal = is_fatal
+        self._is_first = True
+
+    def run(self, task: Callable[[], Reply]) -> Reply:
+        before = self._state.capture(search=self._is_first)
+        reply = task()
+        after = self._state.capture(search=self._is_first)
+        self._is_first = False
+        for path, value in after.items():
+            if digest(value) == digest(before.get(path)):
+                continue
+            if self._is_fatal:
+                raise ArgumentError(
+                    f"{path} changes as samples are read, so batches would depend on the number "
+                    f"of ranks and workers. Keep no such state. {USE_GLOBAL}"
+                )
+            reply.inexact = (
+                f"{path} is a random number generator that a resume cannot continue, since shards "
+                f"are read again from their start. {USE_GLOBAL}"
+            )
+        return reply
+
+
 class Runner:
     """The dataset that torch's workers see: indexing it with a job runs the job."""
 
-    def __init__(self, fetcher: Fetcher[Any], state: DatasetState, *, in_worker: bool) -> None:
+    def __init__(
+        self, fetcher: Fetcher[Any], state: DatasetState, watch: Watch | None, *, reports: bool
+    ) -> None:
         self.dataset = fetcher.dataset
-        self._fetcher, self._state, self._in_worker = fetcher, state, in_worker
+        self._fetcher = fetcher
+        self._state = state
+        self._watch = watch
+        self._reports = reports
         self._initial: States | None = None
         self._last: States = {}
         self._has_fetched = False
@@ -44,9 +86,14 @@ class Runner:
         try:
             if job.is_first:
                 self._begin(job.state)
-            reply = Reply() if job.task is None else self._fetch(job.task)
+            if job.task is None:
+                reply = Reply()
+            elif self._watch is None:
+                reply = self._fetch(job.task)
+            else:
+                reply = self._watch.run(partial(self._fetch, job.task))
             reply.number = job.number
-            if self._in_worker:
+            if self._reports:
                 self._last = self._state.capture(search=bool(self._last) or not self._has_fetched)
                 self._has_fetched |= job.task is not None
                 reply.dataset_state = self._last or None
@@ -55,7 +102,8 @@ class Runner:
         return reply
 
     def _begin(self, state: States | None) -> None:
-        self._last, self._has_fetched = self._state.capture(), False
+        self._last = self._state.capture()
+        self._has_fetched = False
         if self._initial is None:
             self._initial = self._last
         wanted = self._initial if state is None else state
@@ -63,20 +111,15 @@ class Runner:
             self._state.restore(wanted)
 
     def _fetch(self, task: object) -> Reply:
-        if not (missing := self._state.missing):
+        missing = self._state.missing
+        if not missing:
             return self._fetcher.fetch(task)
         # An RNG that is made on first use can be restored only after that use.
         before = self._state.capture()
         reply = self._fetcher.fetch(task)
         self._state.forget_what_exists()
-        made = missing.keys() - self._state.missing.keys()
-        if made and self._fetcher.repeatable:
-            self._state.restore(before)
-            return self._fetcher.fetch(task)
-        if lost := sorted(path for path in made if path.startswith("collate_fn")):
-            warnings.warn(
-                f"{lost[0]} is a random number generator that is made on first use, so it starts "
-                "over after this resume. Make it in __init__, or draw from a global generator.",
-                stacklevel=1,
-            )
-        return reply
+        if missing.keys() == self._state.missing.keys():
+            return reply
+        repeated = self._fetcher.repeated
+        self._state.restore({path: before[path] for path in before if path.startswith(repeated)})
+        return self._fetcher.repeat(task)

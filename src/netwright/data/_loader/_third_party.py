@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from netwright.data._cursor import Bookmark, States
 from netwright.data._dataset_state import DatasetState, is_stateful
@@ -66,6 +67,7 @@ class ThirdParty:
 
     def __init__(self, source: Any, *, selects_epochs: bool = True) -> None:
         self.source = source
+        self.is_stream = isinstance(source, IterableDataset)
         self.stateful = has_exact_state(source)
         holders = (source, getattr(source, "sampler", None)) if selects_epochs else ()
         self._epoch_holders: list[Any] = [
@@ -102,7 +104,6 @@ class Reading:
         key: Seeds the draws, together with the epoch and the number of items drawn.
         epoch: The epoch to read.
         bookmark: Where to continue. One that ends an earlier epoch carries state into this one.
-        rngs: The iterable's own RNGs, which a replay must begin with as the first reading did.
     """
 
     def __init__(
@@ -111,7 +112,6 @@ class Reading:
         key: Key,
         epoch: int,
         bookmark: Bookmark | None,
-        rngs: DatasetState | None = None,
     ) -> None:
         self._third_party, self._key, self._epoch = third_party, key, epoch
         self._seeder = Seeder(own_generators(third_party.source))
@@ -120,12 +120,14 @@ class Reading:
         self._draws: list[tuple[int, int]] = []  # runs of equal draws: (items asked for, times)
         self._state: object = None
         self._iterator: Iterator[object] = iter(())
+        self._last_items: list[object] = []
         self.done = False
         third_party.set_epoch(epoch)
-        if rngs is not None:
+        if third_party.is_stream and not third_party.stateful:
+            # A replay must begin with the stream's own RNGs as the first reading did.
+            rngs = DatasetState({"dataset": third_party.source}, rngs_only=True)
             if bookmark is not None and "rngs" in bookmark and not bookmark["done"]:
                 rngs.restore(bookmark["rngs"])
-                rngs.missing = {}
             self._rngs = rngs.capture()
         if bookmark is None:
             self._begin()
@@ -140,6 +142,11 @@ class Reading:
         """Draw up to `count` items. Return `finish(items)`, called under their seed."""
         key = (*self._key, self._epoch, self._items)
         return self._seeder.call(key, self._draw, count, finish)
+
+    def redo(self, finish: Callable[[list[object]], T]) -> T:
+        """Finish the last draw again."""
+        with self._seeder.resumed():
+            return finish(self._last_items)
 
     def bookmark(self) -> Bookmark:
         """Return the place after the last draw."""
@@ -165,10 +172,13 @@ class Reading:
         else:
             times = self._draws.pop()[1] if self._draws and self._draws[-1][0] == count else 0
             self._draws.append((count, times + 1))
-            self._digest = digest(items, self._digest)
+            self._digest = digest(items, self._digest, sampled=True)
         self._items += len(items)
         self.done = len(items) < count
         third_party.finished = (self._epoch, self._items) if self.done else None
+        if third_party.is_stream:
+            self._last_items = items
+            self._seeder.pause()
         return finish(items)
 
     def _open(self) -> None:

@@ -7,6 +7,7 @@ parent is closing them. A handler of the program's own for SIGUSR1 stays in plac
 
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
@@ -22,6 +23,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from netwright._private.torch import queues_of, stop_workers
 from netwright._warmup import warm_up
 from netwright.data._loader._fetchers import Reply
 from netwright.data._loader._runner import Job, Runner, refuse_stop
@@ -65,19 +67,18 @@ class Workers:
         self._loader.generator.manual_seed(seed)
         with _signals_blocked(self._loader):
             replies: Iterator[Reply] = iter(self._loader)
-        if replies is not self._replies:
+        if self._loader.num_workers and replies is not self._replies:
             # In a reference cycle, the collector would close the queues before torch has used them
             # to stop the workers. Held from outside, they outlast that.
-            queues = [getattr(replies, n, None) for n in ("_index_queues", "_worker_result_queue")]
-            weakref.finalize(replies, _unchanged, queues)
-        self._replies = replies
+            weakref.finalize(replies, _unchanged, queues_of(replies))
+            self._replies = replies
         return replies
 
     def close(self) -> None:
         """Stop the workers and wait for them."""
         self._announce_closing()
-        if hasattr(self._replies, "_shutdown_workers"):
-            self._replies._shutdown_workers()
+        if self._replies is not None:
+            stop_workers(self._replies)
         self._loader = self._replies = None
 
 
@@ -107,8 +108,11 @@ def _signals_blocked(loader: DataLoader[Any]) -> Iterator[None]:
         yield
         return
     context = loader.multiprocessing_context or multiprocessing
-    if loader.num_workers and context.get_start_method() != "fork":
+    method = context.get_start_method() if loader.num_workers else "fork"
+    if method != "fork":
         multiprocessing.resource_tracker.ensure_running()  # starting it unblocks SIGTERM
+    if method == "forkserver":
+        multiprocessing.forkserver.ensure_running()  # or all its children would inherit the mask
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
         yield

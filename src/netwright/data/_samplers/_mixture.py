@@ -49,6 +49,7 @@ class MixtureSampler(Sampler[int]):
 
     _kind = "MixtureSampler"
     _block_size = 4096
+    _spans_epochs = True
 
     def __init__(
         self,

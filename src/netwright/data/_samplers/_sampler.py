@@ -12,9 +12,8 @@ on any number of ranks.
 import itertools
 import operator
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from netwright.data._checks import (
 )
 from netwright.data._cursor import Cursor, Progress
 from netwright.data._order import Indices, derive_keys, permute
-from netwright.errors import StateError
+from netwright.errors import ArgumentError, StateError
 
 BLOCK = 16384  # indices computed at a time: enough to hide NumPy's overhead, and fits the cache
 
@@ -50,11 +49,10 @@ def process_group() -> tuple[int, int] | None:
     return dist.get_rank(), dist.get_world_size()
 
 
-def warn_unsharded(sampler: object, world_size: int, remedy: str) -> None:
-    warnings.warn(
-        f"{type(sampler).__name__} has no rank, so each of the {world_size} ranks reads the same "
-        f"samples. {remedy} If that is meant, or something else shards them, pass world_size=1.",
-        stacklevel=3,
+def refuse_unsharded(what: str, world_size: int, remedy: str) -> NoReturn:
+    raise ArgumentError(
+        f"{what}, so each of the {world_size} ranks would read the same samples. {remedy} "
+        "If that is meant, or something else shards them, pass world_size=1."
     )
 
 
@@ -64,7 +62,7 @@ class Sampler(Generic[T]):
     _kind: ClassVar[str]
     _seed: int | None = None
     _block_size = BLOCK
-    _lacks_rank = False
+    _spans_epochs = False  # whether an epoch goes on from what the ones before drew
 
     def __init__(self, size: int, rank: int, world_size: int, pad: bool) -> None:
         self._size = whole_number("size", size)
@@ -84,7 +82,7 @@ class Sampler(Generic[T]):
         return itertools.chain.from_iterable(self._blocks())
 
     def __repr__(self) -> str:
-        shown = self._identity() | self._seed_entry()
+        shown = self._description()
         entries = ", ".join(f"{name}={value!r}" for name, value in shown.items() if name != "kind")
         return f"{type(self).__name__}({entries}, rank={self._rank}, world_size={self._world_size})"
 
@@ -118,7 +116,7 @@ class Sampler(Generic[T]):
         """Return the position as a small dict of plain values, the same on every rank."""
         now = self._cursor.now.upcoming()
         place = {"epoch": now.epoch, "position": now.position}
-        return {"version": STATE_VERSION} | self._identity() | self._seed_entry() | place
+        return {"version": STATE_VERSION} | self._description() | place
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, on any rank and world size. Its seed replaces this sampler's.
@@ -138,8 +136,13 @@ class Sampler(Generic[T]):
         """Return what a state must share with this sampler."""
         return {"kind": self._kind, "size": self._size}
 
-    def _seed_entry(self) -> dict[str, object]:
-        return {} if self._seed is None else {"seed": self._seed}
+    def _description(self) -> dict[str, object]:
+        """Return what a state knows of the order."""
+        return self._identity() | ({} if self._seed is None else {"seed": self._seed})
+
+    def _serve(self, rank: int, world_size: int) -> None:
+        self._rank = rank
+        self._world_size = world_size
 
     def _adopt(self, saved: Mapping[str, object], position: int, owner: str) -> None:
         """Take over a saved order's seed, if the order and the position fit."""
@@ -179,11 +182,12 @@ class Sampler(Generic[T]):
         indices = self._indices(epoch, position, count)
         return [indices[start : start + size] for start in range(0, count, size)]
 
-    def _check_rank(self, world_size: int | None = None) -> None:
-        """Warn once if several ranks use a sampler that was not told of them."""
-        if self._lacks_rank and (ranks := world_size or (process_group() or (0, 1))[1]) > 1:
-            self._lacks_rank = False
-            warn_unsharded(self, ranks, "Pass it rank and world_size.")
+    def _check_rank(self) -> None:
+        """Refuse to serve one of several ranks, unless a loader or the arguments said how."""
+        ranks = (process_group() or (0, 1))[1]
+        if self._lacks_rank and self._world_size < ranks:
+            remedy = "Pass it rank and world_size, or use it in nw.DataLoader."
+            refuse_unsharded(f"{type(self).__name__} has no rank", ranks, remedy)
 
     def _blocks(self) -> Iterator[Iterator[T]]:
         self._check_rank()

@@ -4,7 +4,7 @@ An epoch lays its shards end to end. What remains of that sequence is cut into o
 share for each rank, and each share into *lanes*, one for each worker that reads. A rank takes
 batches from its lanes in turn. A lane is shuffled in windows of `buffer` samples.
 
-A *stage* is a stretch of an epoch on one topology. Its five numbers determine what it has handed
+A *stage* is a stretch of an epoch on one topology. Its numbers determine what it has handed
 out at any position, so the next stage deals exactly the rest, and a state is just the list of
 stages. All of this is part of the stored format, and never changes.
 """
@@ -27,6 +27,10 @@ class Stage(NamedTuple):
     lanes: int  # of each rank
     batch_size: int
     buffer: int
+    shards: int = 0  # how many there were, if more have been added since
+
+    def row(self) -> list[int]:
+        return list(self if self.shards else self[:-1])
 
 
 class Catalogue:
@@ -34,12 +38,21 @@ class Catalogue:
 
     An epoch shuffles the groups and the shards in each, so finding a position takes the sums of
     the groups and the sizes in one of them, and not a pass over a million shards.
+
+    `parts` are the numbers at which shards were added during the epoch. Those come after the rest.
     """
 
-    def __init__(self, sizes: Indices, *, shuffle: bool) -> None:
-        self.sizes, self.shuffle, self.total = sizes, shuffle, int(sizes.sum())
-        self.members = self.order(len(sizes), "groups")
-        self.group_sizes = np.add.reduceat(sizes[self.members], np.arange(0, len(sizes), _GROUP))
+    def __init__(self, sizes: Indices, parts: tuple[int, ...], *, shuffle: bool) -> None:
+        self.sizes = sizes
+        self.shuffle = shuffle
+        self.total = int(sizes.sum())
+        self.groups: list[Indices] = []
+        self.first_groups = [0]  # of each part
+        for start, stop in itertools.pairwise([0, *parts, len(sizes)]):
+            members = start + self.order(stop - start, "groups")
+            self.groups += np.split(members, range(_GROUP, len(members), _GROUP))
+            self.first_groups.append(len(self.groups))
+        self.group_sizes = np.array([sizes[group].sum() for group in self.groups])
 
     def order(self, size: int, *key: object) -> Indices:
         in_order = np.arange(size, dtype=np.int64)
@@ -50,14 +63,21 @@ class Layout:
     """An epoch's shards, end to end."""
 
     def __init__(self, catalogue: Catalogue, seed: int, epoch: int) -> None:
-        self.catalogue, self.key = catalogue, (seed, epoch)
-        self._groups = catalogue.order(len(catalogue.group_sizes), "shard groups", *self.key)
+        self.catalogue = catalogue
+        self.key = seed, epoch
+        self._groups = np.concatenate(
+            [
+                start + catalogue.order(stop - start, "shard groups", *self.key)
+                for start, stop in itertools.pairwise(catalogue.first_groups)
+            ]
+        )
         self._starts = _starts(catalogue.group_sizes[self._groups])
         self._shards_of = functools.cache(functools.partial(_shards_of, catalogue, self.key))
 
     def locate(self, positions: Indices) -> tuple[Indices, Indices]:
         """Return the shard at each of some ascending positions, and the offset in that shard."""
-        shards, offsets = np.empty_like(positions), np.empty_like(positions)
+        shards = np.empty_like(positions)
+        offsets = np.empty_like(positions)
         slots = self._starts.searchsorted(positions, "right") - 1
         for slot, part in _runs(slots):
             members, starts = self._shards_of(int(self._groups[slot]))
@@ -68,7 +88,7 @@ class Layout:
 
 
 def _shards_of(catalogue: Catalogue, key: tuple[int, int], group: int) -> tuple[Indices, Indices]:
-    members = catalogue.members[group * _GROUP : (group + 1) * _GROUP]
+    members = catalogue.groups[group]
     members = members[catalogue.order(len(members), "shards", *key, group)]
     return members, _starts(catalogue.sizes[members])
 
@@ -78,7 +98,9 @@ class Deal:
 
     def __init__(self, layout: Layout, stage: Stage) -> None:
         self.stage = stage
-        self.sizes = self._taken(layout.catalogue.total)
+        catalogue = layout.catalogue
+        self.total = int(catalogue.sizes[: stage.shards].sum()) if stage.shards else catalogue.total
+        self.sizes = self._taken(self.total)
         self.starts = _starts(self.sizes)
         self._keys = derive_keys("window", *layout.key, stage.start)
 
@@ -92,7 +114,12 @@ class Deal:
 
     def left_over(self, position: int, places: Indices) -> Indices:
         """Return our places for the ascending `places` of a stage that begins at `position`."""
-        taken, width = self._taken(position), self.stage.buffer
+        old, added = np.split(places, [places.searchsorted(self.total - position)])
+        return np.concatenate([self._left_over(position, old), added + position - self.stage.start])
+
+    def _left_over(self, position: int, places: Indices) -> Indices:
+        taken = self._taken(position)
+        width = self.stage.buffer
         starts = _starts(self.sizes - taken)
         lanes = starts.searchsorted(places, "right") - 1
         offsets = places - starts[lanes] + taken[lanes]
@@ -107,7 +134,7 @@ class Deal:
 
     def _taken(self, position: int) -> Indices:
         """Return how many samples each lane has handed out at a position of the epoch."""
-        start, ranks, lanes, batch_size, _ = self.stage
+        start, ranks, lanes, batch_size, *_ = self.stage
         by_rank = (position - start + ranks - 1 - np.arange(ranks, dtype=np.int64)) // ranks
         rounds, rest = np.divmod(by_rank[:, None], lanes * batch_size)
         last = np.minimum(np.maximum(rest - np.arange(lanes) * batch_size, 0), batch_size)
@@ -119,7 +146,8 @@ class History:
     """An epoch's stages so far. The last is under way."""
 
     def __init__(self, layout: Layout, stages: Sequence[Stage]) -> None:
-        self.layout, self._deals = layout, [Deal(layout, stage) for stage in stages]
+        self.layout = layout
+        self._deals = [Deal(layout, stage) for stage in stages]
         self.deal = self._deals[-1]
 
     def locate(self, places: Indices) -> tuple[Indices, Indices]:
@@ -129,18 +157,20 @@ class History:
         return self.layout.locate(places)
 
 
-def with_useful_lanes(layout: Layout, earlier: Sequence[Stage], stage: Stage) -> Stage:
-    """Return `stage` with as many of its lanes as keep the samples read under 1.5 for each used.
+def first_useful(
+    layout: Layout, earlier: Sequence[Stage], choices: Sequence[Stage], skipped: float
+) -> Stage:
+    """Return the first stage that skips at most so many samples for each used, or else the last.
 
-    A lane that begins inside a shard must read that shard from its start.
+    A lane that begins inside a shard must go through that shard from its start.
     """
     unshuffled = [before._replace(buffer=1) for before in earlier]  # near enough, and quick
-    for lanes in range(stage.lanes, 1, -1):
-        history = History(layout, [*unshuffled, stage._replace(lanes=lanes)])
-        _, skipped = history.locate(history.deal.starts[history.deal.sizes > 0])
-        if 2 * sum(skipped.tolist()) <= layout.catalogue.total - stage.start:
-            return history.deal.stage
-    return stage._replace(lanes=1)
+    for stage in choices[:-1]:
+        history = History(layout, [*unshuffled, stage])
+        _, offsets = history.locate(history.deal.starts[history.deal.sizes > 0])
+        if sum(offsets.tolist()) <= skipped * (layout.catalogue.total - stage.start):
+            return stage
+    return choices[-1]
 
 
 def _starts(sizes: Indices) -> Indices:

@@ -1,21 +1,36 @@
 """A dataset of shards in any format, and the check that each has the size it is said to have."""
 
-import hashlib
+import copy
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import IterableDataset, get_worker_info
 
+from netwright._io.storage import locate
+from netwright._io.urls import redacted
 from netwright.data._checks import whole_number, whole_numbers
-from netwright.data._digest import digest
+from netwright.data._order import MAX_SIZE, Indices
+from netwright.data._seeding import Seeder
+from netwright.data._streams._files import DataFile, in_threads, matching
+from netwright.data._streams._formats import Span
+from netwright.data._streams._readers import (
+    END,
+    START,
+    WHOLE,
+    FileReader,
+    FunctionReader,
+    Mark,
+    Reader,
+)
 from netwright.errors import ArgumentError
 
 T_co = TypeVar("T_co", covariant=True)
 Shard = TypeVar("Shard")
+UNKNOWN = -1
 
 
 class Shards(IterableDataset[T_co]):
@@ -26,110 +41,143 @@ class Shards(IterableDataset[T_co]):
     Iterated in any other way, the dataset gives its samples in order.
 
     Args:
-        shards: Whatever `read` takes, such as paths or URLs. A state fits only the same list, so
-            for data that may move, give file names and let `read` add the folder.
+        shards: A glob, local or a URL, or a list of paths, URLs or whatever else `read` takes.
+            A state fits only the same names, so for data that may move, give relative paths.
         read: Yields one shard's samples from its start, always in the same order. It may
             augment them with torch's, NumPy's or Python's global random number generator.
-        sizes: How many samples each shard has.
+            Without it, the suffix chooses among JSON Lines, text, CSV, Parquet and tar, which
+            may be compressed. Their records may have up to 64 MiB.
+        sizes: How many samples each shard has. Without it they are counted when first needed,
+            and kept in the loader's state. `Packed` needs none.
         buffer: How many samples a worker may hold for shuffling.
 
-    >>> shards = nw.data.Shards(["abc", "", "de"], iter, sizes=[3, 0, 2])
+    >>> shards = nw.data.Shards(["abc", "", "de"], iter)
     >>> list(nw.DataLoader(shards, batch_size=2, seed=0))
     [['d', 'b'], ['a', 'e'], ['c']]
     """
 
     def __init__(
         self,
-        shards: Iterable[Shard],
-        read: Callable[[Shard], Iterable[T_co]],
+        shards: str | os.PathLike[str] | Iterable[Shard],
+        read: Callable[[Shard], Iterable[T_co]] | None = None,
         *,
-        sizes: ArrayLike,
+        sizes: ArrayLike | None = None,
         buffer: int = 1000,
     ) -> None:
-        if isinstance(shards, str | bytes | set | frozenset) or not isinstance(shards, Iterable):
+        if isinstance(shards, bytes | set | frozenset) or not isinstance(
+            shards, Iterable | os.PathLike
+        ):
             raise ArgumentError(
-                f"shards is a {type(shards).__name__}. Give a list that has the same order in "
-                "every process, such as sorted(glob.glob(pattern))."
+                f"shards is a {type(shards).__name__}. Give a glob, or a list that has the same "
+                "order in every process, such as sorted(paths)."
             )
-        if not callable(read):
+        if not (read is None or callable(read)):
             raise ArgumentError(
                 f"read is a {type(read).__name__}. Give a function that yields a shard's samples."
             )
-        self._shards: list[Any] = list(shards)
-        self._read, self._sizes = read, whole_numbers("sizes", sizes, "shard")
-        self._buffer = whole_number("buffer", buffer, 1)
+        listed = matching(locate(shards)) if isinstance(shards, str | os.PathLike) else shards
+        self._shards: list[Any] = list(listed if read else map(DataFile, listed))
         if not self._shards:
             raise ArgumentError("shards is empty. Check the path or pattern that listed them.")
-        if len(self._sizes) != len(self._shards):
+        self._reads = [read] * len(self._shards)
+        self._buffer = whole_number("buffer", buffer, 1)
+        self._is_counted = sizes is None
+        self._file_sizes = np.full(len(self._shards), 0 if read else UNKNOWN)
+        self._counts = np.full(len(self._shards), UNKNOWN)
+        if sizes is not None:
+            self._counts = whole_numbers("sizes", sizes, "shard")
+            whole_number("The sum of sizes", sum(self._counts.tolist()))
+        if len(self._counts) != len(self._shards):
             raise ArgumentError(
-                f"There are {len(self._shards):,} shards and {len(self._sizes):,} sizes. "
+                f"There are {len(self._shards):,} shards and {len(self._counts):,} sizes. "
                 "Give one size for each shard, in the same order."
             )
-        self._total = whole_number("The sum of sizes", sum(self._sizes.tolist()))
-        self._fingerprint = self._describe()
 
     def __len__(self) -> int:
-        """Return how many samples all shards have together."""
-        return self._total
+        """Return how many samples all shards have together, counting them if need be."""
+        return int(self._sizes().sum())
 
     def __iter__(self) -> Iterator[T_co]:
         worker = get_worker_info()
-        first, step = (worker.id, worker.num_workers) if worker else (0, 1)
-        for number in range(first, len(self._shards), step):
-            yield from self._samples(number)
+        share = slice(worker.id, None, worker.num_workers) if worker else slice(None)
+        for number in range(len(self._shards))[share]:
+            reader = self._open(number)
+            index = 0
+            while (sample := self._sample(reader, number, index)) is not END:
+                yield sample
+                index += 1
 
     def __repr__(self) -> str:
-        return f"Shards({self._fingerprint}, buffer={self._buffer})"
+        return f"Shards({len(self._shards):,} from {self._name(0)}, buffer={self._buffer})"
 
-    def _samples(self, number: int) -> Iterator[T_co]:
-        """Yield a shard's samples. The last comes only once the shard is known to end there."""
-        size, count = int(self._sizes[number]), 0
-        last: list[T_co] = []
-        try:
-            for sample in self._read(self._shards[number]):
-                count += 1
-                if count < size:
-                    yield sample
-                elif count == size:
-                    last.append(sample)
-                else:
-                    break
-        except Exception as error:
-            error.add_note(f"Raised by read, after {count:,} samples of {self._name(number)}.")
-            raise
-        if count != size:
-            self._refuse(number, f"more than {size:,}" if count > size else f"{count:,}")
-        yield from last
+    def _sizes(self) -> Indices:
+        for number in np.flatnonzero(self._counts == UNKNOWN).tolist():
+            reader = self._open(number)
+            Seeder().call(("count",), reader.get, MAX_SIZE)
+            self._counts[number] = reader.seen
+        return self._counts
 
-    def _refuse(self, number: int, found: str) -> NoReturn:
-        raise ArgumentError(
-            f"read yields {found} samples for {self._name(number)}, but sizes[{number}] is "
-            f"{self._sizes[number]:,}. Count that shard again, or replace it if it is damaged."
-        )
+    def _bytes(self) -> Indices:
+        """Return the size of each file, and 0 for a shard that `read` takes."""
+        unknown = np.flatnonzero(self._file_sizes == UNKNOWN)
+        self._file_sizes[unknown] = in_threads(lambda n: self._shards[n].size(), unknown)
+        return self._file_sizes
+
+    def _open(self, number: int, span: Span = WHOLE, mark: Mark = START) -> Reader:
+        read = self._reads[number]
+        if read is None:
+            return FileReader(self._shards[number], span, mark)
+        return FunctionReader(read, self._shards[number], self._name(number))
+
+    def _sample(self, reader: Reader, number: int, index: int) -> Any:
+        """Return a sample or `END`. The last comes only once the shard is known to end there."""
+        sample = reader.get(index)
+        size = self._counts.item(number)
+        if size == UNKNOWN or (sample is not END and index + 1 < size):
+            return sample
+        if reader.get(size) is not END or reader.seen != size:
+            found = f"more than {size:,}" if reader.seen > size else f"{reader.seen:,}"
+            raise ArgumentError(
+                f"There are {found} samples for {self._name(number)}, but sizes[{number}] is "
+                f"{size:,}. Count that shard again, or replace it if it is damaged."
+            )
+        return sample
+
+    def _functions(self, name: str) -> dict[str, object]:
+        """Return the user's readers, under names for messages."""
+        reads = {id(read): read for read in self._reads if read is not None}
+        return {f"{name}{number or ''}": read for number, read in enumerate(reads.values())}
+
+    def _joined(self, others: Sequence["Shards[Any]"]) -> Self:
+        joined = copy.copy(self)
+        members = [self, *others]
+        joined._shards = [shard for member in members for shard in member._shards]
+        joined._reads = [read for member in members for read in member._reads]
+        joined._counts = np.concatenate([member._counts for member in members])
+        joined._file_sizes = np.concatenate([member._file_sizes for member in members])
+        joined._is_counted = any(member._is_counted for member in members)
+        return joined
+
+    def _selected(self, numbers: list[int]) -> Self:
+        selected = copy.copy(self)
+        selected._shards = [self._shards[number] for number in numbers]
+        selected._reads = [self._reads[number] for number in numbers]
+        selected._counts = self._counts[numbers]
+        selected._file_sizes = self._file_sizes[numbers]
+        return selected
 
     def _name(self, number: int) -> str:
-        shard = _plain(self._shards[number])
         short = reprlib.Repr()
         short.maxstring = short.maxother = 1000
-        return f"shard {number} ({short.repr(shard)})"
-
-    def _describe(self) -> str:
-        names = [_plain(shard) for shard in self._shards]
-        sizes = self._sizes.astype("<i8").tobytes()
-        code = hashlib.sha256(b"%d" % digest(names) + sizes).hexdigest()[:16]
-        # A URL's query or user part may hold a secret, which must not be stored.
-        first = (
-            f", first {names[0].partition('?')[0].split('@')[-1][-60:]}"
-            if isinstance(names[0], str)
-            else ""
-        )
-        return f"{len(names)} shards, {self._total} samples{first}, hash {code}"
+        return redacted(f"shard {number} ({short.repr(plain(self._shards[number]))})")
 
 
-def _plain(shard: object) -> object:
+def plain(shard: object) -> object:
     """Spell a shard so that a path equals its string, and a NumPy scalar its Python one."""
     if isinstance(shard, str | int):
         return shard
+    if isinstance(shard, DataFile):
+        return redacted(shard.path)  # a signature may be renewed between restarts
     if isinstance(shard, os.PathLike):
         return os.fspath(shard)
     return shard.item() if isinstance(shard, np.generic) else shard
