@@ -24,7 +24,11 @@ MAIN = "import os; os.environ['FORK_CHILDREN'] = '1'; import netwright.cli as c;
 
 
 def check(*command, options=("--json",), before=(), preload="torch", **settings):
-    start = ("-c", MAIN) if "torch.distributed.run" in command else ("-m", "netwright")
+    start = (
+        ("-c", MAIN)
+        if {"torch.distributed.run", "--ranks"} & {*command, *options}
+        else ("-m", "netwright")
+    )
     arguments = *start, *before, "check", *options, "--", sys.executable, *command
     return run(*arguments, preload=preload, fork_children=bool(preload), **settings)
 
@@ -164,3 +168,38 @@ def test_in_a_trainer(tmp_path, example):
     options = {"options": ("--steps", 2), "preload": "frameworks", "cwd": tmp_path}
     assert check(EXAMPLES / example, **options).stdout.startswith("exact for 2 steps")
     assert os.listdir(tmp_path) == []
+
+
+def on_ranks(folder, ranks, *arguments, options=("--json",), status=None):
+    script = SCRIPT.with_name("any_ranks.py")
+    options = *options, "--ranks", ranks, "--steps", 4
+    return check(script, folder, *arguments, options=options, status=status)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=SOAK)])
+def test_the_next_number_of_ranks_follows_each_kill(tmp_path, wrapper):
+    result = on_ranks(tmp_path, "1,3,2", wrapper, options=(), status=0)
+    assert re.match(r"exact for 4 steps, .* steps \d, 3, on 1, 3, 2 ranks in turn", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "mistake", "entry", "cause"),
+    [
+        ("ddp", "plain batches", "0.weight", "no micro_batches"),
+        pytest.param("ddp", "average", "log.loss", "sums over ranks by hand", marks=SOAK),
+        pytest.param("ddp", "seed", "0.weight", "seeds by rank", marks=SOAK),
+        pytest.param("fsdp", "clip", "", "nw.clip_grad_norm_", marks=SOAK),
+        pytest.param("ddp", "enumerate", "log.steps", "`index`", marks=SOAK),
+    ],
+)
+def test_what_depends_on_the_ranks_is_named(tmp_path, wrapper, mistake, entry, cause):
+    report = json.loads(on_ranks(tmp_path, "1,3", wrapper, mistake, status=1).stdout)
+    assert (report["verdict"], report["step"]) == ("differs", 4), report
+    assert report["entry"].endswith(entry)
+    assert cause in report["cause"]
+
+
+def test_ranks_need_the_command_of_one_process(cli):
+    assert "1,3,2" in cli("check", "--ranks", "0,x", "--", "python", "a.py", status=2).stderr
+    refused = cli("check", "--ranks", "1,2", "--", "torchrun", "a.py", status=1)
+    assert "starts torchrun itself" in refused.stderr
