@@ -4,10 +4,14 @@ Names load on first use, so importing netwright imports neither torch nor onnx.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from netwright._extras import needs_extra as _needs_extra
 from netwright.errors import NetwrightError
+
+# ONNX Runtime reads this once, as it is imported, and otherwise starts uploading telemetry.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 

@@ -100,3 +100,23 @@ def test_the_commands_for_whole_models_in_a_row(cli, fork, tmp_path):
     assert (result.opset, result.outputs) == (21, ["z", "y"])
     assert_array_equal(outputs(result, x=X)["z"], (X * [1, 2, 3, 4]).reshape(2, 2, 2))
     assert "sizes and names" in cli("set-shape", a, "--shape", "x=1,,4", "-o", b, status=2).stderr
+
+
+def test_tensors_are_found_and_renamed(cli, tmp_path):
+    source = proto(FORK)
+    note = source.graph.quantization_annotation.add(tensor_name="h")
+    note.quant_parameter_tensor_names.add(key="SCALE_TENSOR", value="w")
+    source.training_info.add().update_binding.add(key="w", value="updated")
+    onnx.save(source, path := tmp_path / "MODEL.ONNX")
+    cli("rename", path, "w=layer.Scale", "r=layer.relu", "x=image", "-o", new := tmp_path / "new")
+    result = onnx.load(new)
+    assert result.graph.quantization_annotation[0].quant_parameter_tensor_names[0].value == (
+        result.training_info[0].update_binding[0].key
+    )
+    assert result.training_info[0].update_binding[0].key == "layer.Scale"
+    assert_array_equal(outputs(nw.Net(result), image=X)["y"], outputs(nw.Net(source), x=X)["y"])
+    assert json.loads(cli("inspect", new, "--find", "LAYER.*l", "--json").stdout)["tensors"] == [
+        {"name": "layer.Scale", "type": "float32 [4]", "from": "weight"},
+        {"name": "layer.relu", "type": "float32 [N, 4]", "from": "Relu node 'relu'"},
+    ]
+    assert "0 tensors" in cli("inspect", new, "--find", "[x]").stdout

@@ -69,9 +69,9 @@ def test_saving_keeps_the_data_that_a_copy_of_the_old_model_reads(external, back
         loaded.save(external)
     assert_array_equal(run_file(copy), X @ W + W[1])
     assert len(list(external.parent.glob("*.data"))) == 2
-    copy.unlink()
-    loaded.save(external)
-    assert len(list(external.parent.glob("*.data"))) == 1
+    away = copy.rename(external.parent.parent / backup)
+    loaded.save(external)  # only the data of the model that it replaces is its to delete
+    assert_array_equal(run_file(away.rename(copy)), X @ W + W[1])
 
 
 def test_maps_and_sequences_pass_through_edits_and_files(tmp_path):

@@ -28,6 +28,7 @@ COMMANDS = {
     "complete": "complete IN IN -o OUT",
     "join": "join IN IN --connect x=x -o OUT",
     "set-shape": "set-shape IN --shape x=4,64 -o OUT",
+    "rename": "rename IN x=image -o OUT",
     "to-opset": "to-opset IN --opset 21 -o OUT",
     "metadata": "metadata IN --set author=me -o OUT",
 }

@@ -46,11 +46,10 @@ def kind_of(path: StrPath) -> Kind:
     """Tell what a local path holds. One that is missing, empty or unreadable is a `FileError`."""
     path = Path(path)
     if not os.path.isdir(path):
-        return kind_of_head(read_head(path), path.suffix) or _KIND_OF_SUFFIX.get(
-            path.suffix, "unknown"
-        )
+        suffix = path.suffix.lower()
+        return kind_of_head(read_head(path), suffix) or _KIND_OF_SUFFIX.get(suffix, "unknown")
     names = os.listdir(path) if os.access(path, os.R_OK) else []
-    if any(name.startswith("predict_net.pb") for name in names):
+    if any(name.lower().startswith("predict_net.p") for name in names):
         return "caffe2"
     if INDEX in names or TRAINER_INDEX in names:
         return "archive"

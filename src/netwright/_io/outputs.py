@@ -92,7 +92,9 @@ def writing_folder(
     target = Path(os.path.realpath(folder))
     home = next(path for path in (target, *target.parents) if path.exists())
     if not home.is_dir():
-        raise FileError(f"{home} is a file, but a folder is to be written. Choose another path.")
+        raise FileError(
+            f"{folder} cannot be written as a folder: {home} is a file. Choose another path."
+        )
     with explaining_failure(folder), _scratch(home) as scratch:
         stage = scratch / "new"
         stage.mkdir()

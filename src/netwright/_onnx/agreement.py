@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx import feeds
@@ -50,14 +49,13 @@ def first_run(model: ir.Model) -> Trial:
     """Run a model on the first made-up inputs that it accepts, or raise why it accepts none."""
     session = seeded_session(model)
     failure = GraphError("its inputs cannot be made up, since not all are tensors of known rank")
-    for number, recipe in enumerate(feeds.recipes(model)):
-        if (batch := recipe.batch(model, np.random.default_rng(0))) is not None:
-            try:
-                return Trial(session, recipe, batch, session.run(batch))
-            except SlowRunError:
-                raise
-            except GraphError as error:
-                failure = failure if number else error
+    for number, (recipe, batch) in enumerate(feeds.made_up(model)):
+        try:
+            return Trial(session, recipe, batch, session.run(batch))
+        except SlowRunError:
+            raise
+        except GraphError as error:
+            failure = failure if number else error
     raise failure
 
 

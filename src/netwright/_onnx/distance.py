@@ -21,6 +21,17 @@ def is_float(result: object) -> bool:
     return any(_is_float_array(array) for array in _leaves(result))
 
 
+def adds_nan(expected: object, actual: object) -> bool:
+    """Say whether a result has NaN or infinity where the expected one has a number."""
+    before, after = (
+        [np.isfinite(array) for array in _leaves(result) if _is_float_array(array)]
+        for result in (expected, actual)
+    )
+    if [mask.shape for mask in before] != [mask.shape for mask in after]:
+        return all(map(np.all, before)) and not all(map(np.all, after))
+    return any((old & ~new).any() for old, new in zip(before, after, strict=True))
+
+
 def _is_float_array(array: np.ndarray) -> bool:
     return "float" in array.dtype.name or array.dtype.kind == "c"
 

@@ -1,15 +1,17 @@
 """Batches of inputs: checked against a net, or made up."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from netwright._onnx import inference
 from netwright._onnx.proto import maps
-from netwright._onnx.walk import constant_of, name_of
+from netwright._onnx.walk import constant_of, copy_model, name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError
 
@@ -19,6 +21,7 @@ _MOST_ELEMENTS = 2**27
 # Their outputs are made of the values of their first input; Concat's, of any.
 _PASSING = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"}
 _PASSING |= {"Split", "Expand", "Tile", "Gather", "Clip", "Abs", "Mod", "Min", "Max", "Pad"}
+_BROADCASTING = {"Add", "Sub", "Mul", "Div", "PRelu", "LayerNormalization", "RMSNormalization"}
 
 
 def real_inputs(model: ir.Model) -> list[ir.Value]:
@@ -104,41 +107,27 @@ def _fits(shape: Sequence[int], declared: ir.Shape) -> bool:
     )
 
 
-def generated(
-    model: ir.Model,
-    rng: np.random.Generator,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    *,
-    free_size: int = 16,
-) -> Batch | None:
-    """Make up a batch of normal floats and of ones, if every input is a tensor of known rank."""
-    return Recipe(free_size).batch(model, rng, shapes)
-
-
 class Recipe(NamedTuple):
     """How to make up inputs. Floats are normal, and integers are ones.
 
     With `varied`, ids are spread over their table's rows, and other integers are small.
     """
 
-    free_size: int  # of every free axis but the first, which has `rows`
+    free_size: int = 16  # of every free axis but the first, which has `rows`
     varied: bool = False
     rows: int = 2
 
     def shapes(self, model: ir.Model) -> dict[str, list[int]]:
         """Return the shape of each input of known rank. Axes of one name get one size."""
-        named: dict[str | None, int] = {}
-
-        def size(axis: int, dim: int | ir.SymbolicDim) -> int:
-            free = self.free_size if axis else self.rows
-            if isinstance(dim, int):
-                return dim if dim >= 0 else free
-            return named.setdefault(dim.value, free) if dim.value else free
-
+        inputs = [value for value in real_inputs(model) if value.shape is not None]
+        dims = {name_of(value): _named_dims(value) for value in inputs}
+        sizes = _sizes_from_weights(model, dims)
+        for own in dims.values():
+            for axis, dim in enumerate(own):
+                sizes.setdefault(dim, self.free_size if axis else self.rows)
         return {
-            name_of(value): [size(axis, dim) for axis, dim in enumerate(value.shape)]
-            for value in real_inputs(model)
-            if value.shape is not None
+            name: [dim if isinstance(dim, int) else sizes[dim] for dim in own]
+            for name, own in dims.items()
         }
 
     def batch(
@@ -148,7 +137,8 @@ class Recipe(NamedTuple):
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> Batch | None:
         """Return None if an input is no tensor, has no known rank, or would fill the memory."""
-        feeds, sizes = {}, {**self.shapes(model), **(shapes or {})}
+        feeds = {}
+        sizes = {**self.shapes(model), **(shapes or {})}
         for value in real_inputs(model):
             shape = sizes.get(name_of(value))
             if shape is None or not isinstance(value.type, ir.TensorType) or not value.dtype:
@@ -179,6 +169,58 @@ class Recipe(NamedTuple):
         return array
 
 
+def _named_dims(value: ir.Value) -> list[int | str]:
+    """Return a value's sizes, with a name for each that is free."""
+    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+    return [
+        dim if isinstance(dim, str) or (dim is not None and dim >= 0) else f"{value.name}[{axis}]"
+        for axis, dim in enumerate(dims)
+    ]
+
+
+def _sizes_from_weights(
+    model: ir.Model, dims: Mapping[str, Sequence[int | str]]
+) -> dict[int | str, int]:
+    """Return the sizes of those free axes that a layer's weight leaves no choice about."""
+    if all(isinstance(dim, int) for own in dims.values() for dim in own[1:] or own):
+        return {}
+    copy = copy_model(model)
+    for value in copy.graph.inputs:
+        if value.name in dims:
+            value.shape = ir.Shape(dims[name_of(value)])
+    computed = {value for node in copy.graph for value in node.outputs}
+    try:
+        types = inference.infer(copy, strict=False, stale=computed, keep_dtypes=True)
+    except inference.InferenceErrors:
+        return {}
+    sizes: dict[int | str, int] = {}
+    for node in copy.graph:
+        operands = [types.get(name_of(value)) for value in node.inputs[:2] if value is not None]
+        if len(shapes := [found.tensor_type.shape.dim for found in operands if found]) == 2:
+            for axis, other, factor in _matching_axes(node):
+                with contextlib.suppress(IndexError):
+                    if (size := shapes[1][other].dim_value) > (node.op_type in _BROADCASTING):
+                        sizes.setdefault(shapes[0][axis].dim_param, size * factor)
+    return sizes
+
+
+def _matching_axes(node: ir.Node) -> list[tuple[int, int, int]]:
+    """Return the axes of a node's first input that are those of its second, times a factor."""
+    number = node.attributes.get_int
+    match node.op_type:
+        case "MatMul" | "MatMulInteger":
+            return [(-1, -2, 1)]
+        case "Gemm":
+            return [(1 - number("transA", 0), number("transB", 0), 1)]
+        case "Conv" | "ConvInteger":
+            return [(1, 1, number("group", 1))]
+        case "ConvTranspose" | "BatchNormalization" | "InstanceNormalization":
+            return [(1, 0, 1)]
+        case "LSTM" | "GRU" | "RNN":
+            return [(2, 2, 1)]
+    return [(-n, -n, 1) for n in range(1, 5) if node.op_type in _BROADCASTING]
+
+
 def table_rows(ids: ir.Value) -> int:
     """Return the length of the shortest table that these values look up, or 0 if there is none."""
     rows, pending = list[int](), [ids]
@@ -206,11 +248,13 @@ def _stored(table: ir.Value | None) -> ir.TensorProtocol | None:
     return constant_of(table)
 
 
-def recipes(model: ir.Model) -> list[Recipe]:
-    """Return ways to make up inputs, to try in turn: a model may need long or plain ones."""
-    found = [Recipe(size, varied) for size in (16, 64, 224, 1024) for varied in (True, False)]
-    found += [Recipe(16, False, 1), Recipe(1, False, 1), Recipe(16, False, 16)]
-    distinct: dict[object, Recipe] = {}
-    for recipe in found:
-        distinct.setdefault((repr(recipe.shapes(model)), recipe.varied), recipe)
-    return list(distinct.values())
+def made_up(model: ir.Model) -> Iterator[tuple[Recipe, Batch]]:
+    """Yield different batches to try in turn: a model may need long or plain inputs."""
+    recipes = [Recipe(size, varied) for size in (16, 64, 224, 1024) for varied in (True, False)]
+    seen = set()
+    for recipe in (*recipes, Recipe(rows=1), Recipe(1, rows=1), Recipe(rows=16)):
+        if (batch := recipe.batch(model, np.random.default_rng(0))) is not None:
+            key = recipe.varied, *(array.shape for array in batch.values())
+            if key not in seen:
+                seen.add(key)
+                yield recipe, batch

@@ -24,6 +24,10 @@ _FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
 # The types that ONNX Runtime does not convert to and from NumPy itself.
 _UNUSUAL_TYPE = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 
+# If ONNX Runtime was imported before netwright, this is the only switch that it still obeys.
+if os.environ.get("ORT_DISABLE_TELEMETRY", "").lower() not in ("0", "false", "no", "off"):
+    onnxruntime.disable_telemetry_events()
+
 
 class SlowRunError(GraphError):
     """A run was stopped, because it took longer than its session's `patience` in seconds."""

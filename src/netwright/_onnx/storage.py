@@ -2,13 +2,14 @@
 
 A data file is named after its content. So it never overwrites the data of the old model, and the
 one rename of the model file switches from the old pair of files to the new. The old data file is
-then deleted, unless another model in the folder names it.
+then deleted, if netwright wrote it and no other model in the folder names it.
 """
 
 import contextlib
 import mmap
 import os
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import onnx
@@ -18,6 +19,7 @@ from google.protobuf.message import DecodeError
 
 from netwright._io.files import StrPath, check_writable, read_head, replacing, temporary_name
 from netwright._io.kinds import DESCRIPTIONS, kind_of
+from netwright._io.outputs import check_outputs
 from netwright._onnx.proto import external, serde
 from netwright._onnx.proto.external import StoredTensor
 from netwright._onnx.walk import tensor_slots
@@ -28,6 +30,7 @@ FILE_LIMIT = 2**31 - 1  # protobuf's
 _INLINE_LIMIT = FILE_LIMIT - 2**26  # leaves room for the graph itself
 _SMALLEST_EXTERNAL = 1024  # shape inference reads small tensors, and only from the model file
 _ALIGNMENT = 4096
+_FILES = "netwright.files"
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt", ".onnxjson")
 
 
@@ -48,7 +51,22 @@ def read(path: StrPath) -> ir.Model:
         ) from None
     model = serde.from_proto(proto)
     external.attach(model, path)
+    add_files(model, [path, *data_files(model)])
     return model
+
+
+def files_of(model: ir.Model) -> Sequence[Path]:
+    """Return the files that a model, or those that it was made from, were read from."""
+    files: Sequence[Path] = model.meta.get(_FILES, ())
+    return files
+
+
+def add_files(model: ir.Model, files: Iterable[Path]) -> None:
+    model.meta[_FILES] = (*files_of(model), *(file.absolute() for file in files))
+
+
+def data_files(model: ir.Model) -> set[Path]:
+    return {t.file.path for t, _ in tensor_slots(model) if isinstance(t, StoredTensor)}
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -99,41 +117,58 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     )
 
 
-def write(model: ir.Model, path: StrPath) -> None:
-    check_writable(path)
-    path = Path(path)
-    tensors = list({id(tensor): tensor for tensor, _ in tensor_slots(model)}.values())
-    data_name = None
-    if any(isinstance(t, StoredTensor) for t in tensors) or not fits_one_file(model):
-        records = _write_data([t for t in tensors if _goes_outside(t)], path)
-        data_name = next((str(record.location) for record in records.values()), None)
-        proto = serde.to_proto(model, lambda t: records.get(id(t)) or in_memory(t))
-    else:
-        proto = serde.to_proto(model)
-    with replacing(path) as temporary:
-        temporary.write_bytes(proto.SerializeToString(deterministic=True))
-    drop_stale_data(path, keep=data_name)
-
-
-def drop_stale_data(path: Path, keep: str | None = None) -> None:
-    """Delete the data files of earlier models at a path, unless a model beside it names one."""
-    ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{16}\.data")
-    stale = [name for name in os.listdir(path.parent) if name != keep and ours.fullmatch(name)]
-    for name in _unreferenced(path.parent, stale):
+def write_bytes(data: bytes, path: StrPath, like: Iterable[Path]) -> None:
+    """Write a serialised model, and delete the data that only the model it replaces read."""
+    target = Path(os.path.realpath(path))
+    old_data = _own_data(target)
+    with replacing(path, like) as temporary:
+        temporary.write_bytes(data)
+    for name in _unreferenced(target.parent, [file.name for file in old_data]):
         with contextlib.suppress(OSError):  # Windows keeps a file that a net has open
-            path.with_name(name).unlink()
+            target.with_name(name).unlink()
+
+
+def write(model: ir.Model, path: StrPath) -> None:
+    """Write a model, also in place of its own file. The data file goes beside a link's target."""
+    check_writable(path)
+    stored = data_files(model)
+    check_outputs([path], stored)
+    target = Path(os.path.realpath(path))
+    home = Path(path).parent.resolve()
+    like = [*files_of(model), *_own_data(target)]
+    # Readers look for the data beside the name that they are given, and a link is a second name.
+    if fits_one_file(model) and (not stored or home != target.parent):
+        records = {}
+    else:
+        tensors = {id(t): t for t, _ in tensor_slots(model) if _goes_outside(t)}
+        records = _write_data(list(tensors.values()), target, like)
+    proto = serde.to_proto(model, lambda tensor: records.get(id(tensor)) or in_memory(tensor))
+    for name in {str(record.location) for record in records.values()}:
+        if not os.path.lexists(home / name):
+            (home / name).symlink_to(os.path.relpath(target.with_name(name), home))
+    write_bytes(proto.SerializeToString(deterministic=True), path, like)
+
+
+def _own_data(path: Path) -> set[Path]:
+    """Return the data files that `write` made for the model that is at a path now."""
+    ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{16}\.data")
+    names = [name for name in os.listdir(path.parent) if ours.fullmatch(name)]
+    with contextlib.suppress(OSError, ValueError):  # there is no model, or it is empty
+        return {path.with_name(name) for name in _named_in(path, names)}
+    return set()
+
+
+def _named_in(model: Path, names: list[str]) -> list[str]:
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return [name for name in names if content.find(os.fsencode(name)) >= 0]
 
 
 def _unreferenced(folder: Path, names: list[str]) -> list[str]:
     """Return the data files that no model in the folder names, such as a copy of the old one."""
     for file in folder.iterdir() if names else ():
         try:
-            if file.is_file() and (file.suffix in _TEXT_SUFFIXES or _starts_as_onnx(file)):
-                with (
-                    file.open("rb") as stream,
-                    mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content,
-                ):
-                    names = [name for name in names if content.find(os.fsencode(name)) < 0]
+            if file.is_file() and (file.suffix.lower() in _TEXT_SUFFIXES or _starts_as_onnx(file)):
+                names = sorted(set(names).difference(_named_in(file, names)))
         except (FileNotFoundError, ValueError):  # gone meanwhile, or empty
             continue
         except OSError:  # it may be a model that needs them
@@ -151,13 +186,16 @@ def _goes_outside(tensor: ir.TensorProtocol) -> bool:
     return is_plain and tensor.nbytes >= _SMALLEST_EXTERNAL
 
 
-def _write_data(tensors: list[ir.TensorProtocol], path: Path) -> dict[int, ir.ExternalTensor]:
+def _write_data(
+    tensors: list[ir.TensorProtocol], path: Path, like: Iterable[Path]
+) -> dict[int, ir.ExternalTensor]:
     """Write the data file, and return the record that stands for each tensor, by its id."""
     if not tensors:
         return {}
-    digest, offsets = xxhash.xxh3_64(), []
+    digest = xxhash.xxh3_64()
+    offsets = []
     unnamed = path.with_name(temporary_name(path.name))
-    with replacing(unnamed) as temporary, temporary.open("wb") as file:
+    with replacing(unnamed, like=[path, *like]) as temporary, temporary.open("wb") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes >= 2**16 else 64)))
             offsets.append(file.tell())

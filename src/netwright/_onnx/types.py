@@ -141,7 +141,7 @@ class Types:
             for value, output in zip(lacking, session.outputs, strict=True):
                 if output.type.startswith("tensor(") and types[value][0] is None:
                     types[value] = ir.TensorType(ir.DataType[output.type[7:-1].upper()]), None
-            feeds = _feeds.generated(model, np.random.default_rng(0))
+            feeds = _feeds.Recipe().batch(model, np.random.default_rng(0))
             results = {} if feeds is None else session.run(feeds)
             for value in lacking:
                 if isinstance(array := results.get(name_of(value)), np.ndarray):

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from netwright._onnx import storage
 from netwright._onnx.passes import prune
 from netwright._onnx.walk import ancestors, is_used, name_of, reads, values_of
 from netwright._wording import count_text, plain
@@ -61,7 +62,9 @@ def convert(model: ir.Model, inputs: _inputs.Declared, opset: int | None) -> Net
     job.refuse([name for name, (_, dims) in inputs.items() if dims is None])
     graph = job.finish(model.graph)
     version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    prune(result := ir.Model(graph, ir_version=version, producer_name="netwright"))
+    result = ir.Model(graph, ir_version=version, producer_name="netwright")
+    prune(result)
+    storage.add_files(result, storage.files_of(model))
     try:
         graph_internal.verify(result)
     except GraphError as error:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import xxhash
 from google.protobuf import message, text_format
+from xxhash import xxh3_128_digest
 
 from netwright._io.files import read_head
 from netwright._io.kinds import kind_of_head
@@ -28,12 +28,12 @@ def read(path: Path, texts: Texts) -> Proto:
         raise ConversionError(f"{path} is over 2 GiB, which no Caffe2 net is. Check the path.")
     net = NetDef()
     try:
-        if path.suffix in TEXT_SUFFIXES:
+        if path.suffix.lower() in TEXT_SUFFIXES:
             data = path.read_bytes()
             text_format.Parse(
                 data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"), net
             )
-            texts[_digest(net.SerializeToString(deterministic=True))] = data
+            texts[xxh3_128_digest(net.SerializeToString(deterministic=True))] = data
         else:
             net.ParseFromString(path.read_bytes())
     except UnicodeDecodeError:
@@ -54,10 +54,6 @@ def read(path: Path, texts: Texts) -> Proto:
     return net
 
 
-def _digest(data: bytes) -> bytes:
-    return xxhash.xxh3_128_digest(data)
-
-
 def _check(path: Path, net: Proto) -> None:
     texts = [net.name, *net.external_input, *net.external_output]
     for op in net.op:
@@ -72,15 +68,17 @@ def _check(path: Path, net: Proto) -> None:
 
 
 def encode(path: Path, net: Proto, texts: Texts) -> bytes:
+    if not net.op and not net.ByteSize():
+        net.name = ""  # two bytes: an empty file looks like a failed copy
     try:
         data: bytes = net.SerializeToString(deterministic=True)
     except message.EncodeError:
         raise ConversionError(
             f"{path} cannot be written: a Caffe2 file holds less than 2 GiB. Cut the net in parts."
         ) from None
-    if path.suffix not in TEXT_SUFFIXES:
+    if path.suffix.lower() not in TEXT_SUFFIXES:
         return data
-    if (text := texts.get(_digest(data))) is not None:
+    if (text := texts.get(xxh3_128_digest(data))) is not None:
         return text
     (known := copied(net)).DiscardUnknownFields()
     if known.ByteSize() < len(data):

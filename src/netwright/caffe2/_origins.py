@@ -44,6 +44,8 @@ class Header:
     blobs: frozenset[str] = frozenset()
     placeholders: dict[str, Step] = field(default_factory=dict)
     was_complete: bool = False  # it came from one file that says nothing of the init net's fields
+    # For a lone half, the digests of the files that are known to be its other half.
+    partners: set[bytes] = field(default_factory=set)
 
 
 def header_of(model: ir.Model) -> Header:

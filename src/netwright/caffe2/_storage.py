@@ -1,21 +1,25 @@
 """`load` and `save`: which files hold a net."""
 
-from contextlib import ExitStack
 from pathlib import Path
 
-from netwright._io.files import StrPath, making_folder, replacing
+import onnx_ir as ir
+from xxhash import xxh3_128_digest
+
+from netwright._io.files import StrPath, replacing
+from netwright._io.outputs import writing_folder
+from netwright._onnx import storage
 from netwright._onnx.index import Index
 from netwright.caffe2 import _complete, _netdef
 from netwright.caffe2._dialect import CAFFE2
 from netwright.caffe2._emit import emit
 from netwright.caffe2._lift import check_pair
 from netwright.caffe2._origins import header_of
-from netwright.caffe2._schema import Proto
 from netwright.errors import ArgumentError, ConversionError, MissingFileError
 from netwright.graph import Net
 from netwright.graph._internal import dialect_of
 
 SUFFIXES = (".pb", *_netdef.TEXT_SUFFIXES)
+_OTHER_HALF = {"init_net": "predict_net", "predict_net": "init_net"}
 _TEXTS = "netwright.caffe2.texts"
 
 
@@ -46,10 +50,13 @@ def load(predict_net: StrPath, init_net: StrPath | None = None) -> Net:
         elif _complete.is_complete(predict):
             init, predict, was_complete = _complete.separate(predict)
             check_pair(init, predict)
-        elif _complete.is_init(predict) and not path.name.startswith("predict_net"):
+        elif _complete.is_init(predict) and not path.name.lower().startswith("predict_net"):
             init, predict = predict, None
         model = CAFFE2.model(init, predict, was_complete=was_complete)
         model.meta[_TEXTS] = texts
+        storage.add_files(model, filter(None, (path, init_path)))
+        if (init is None or predict is None) and (partner := _partner_of(path)):
+            header_of(model).partners.add(xxh3_128_digest(partner.read_bytes()))
         return Net(model)
     except ConversionError as error:
         place = f"{path}" if init_path is None else f"predict net {path}, init net {init_path}"
@@ -60,22 +67,29 @@ def files_of(path: Path, init: Path | None = None) -> tuple[Path, Path | None]:
     """Return the files of the predict net and the init net. In a folder, binary goes first."""
     if not path.is_dir():
         return path, init
-    predict, own = (
-        next((file for s in SUFFIXES if (file := path / f"{half}_net{s}").exists()), None)
-        for half in ("predict", "init")
-    )
+    predict = _half_in(path, "predict_net")
     if predict is None:
         raise MissingFileError(
             f"{path} holds no predict_net.pb. Give the paths of the predict net and the init net."
         )
-    return predict, init or own
+    return predict, init or _half_in(path, "init_net")
+
+
+def _half_in(folder: Path, half: str) -> Path | None:
+    files = {file.suffix.lower(): file for file in folder.glob("*.*") if file.stem.lower() == half}
+    return next((files[suffix] for suffix in SUFFIXES if suffix in files), None)
+
+
+def _partner_of(file: Path) -> Path | None:
+    """Return the file that `load` would pair with this one, given their folder."""
+    return _half_in(file.parent, _OTHER_HALF.get(file.stem.lower(), ""))
 
 
 def save(net: Net, directory: StrPath) -> None:
     """Write `init_net.pb` and `predict_net.pb` into a folder, or the one half that the net is.
 
     A path that ends in `.pb` or `.pbtxt` gets one file instead: a complete net, or that half.
-    An unedited net is written as it came.
+    An unedited net is written as it came. A half is refused beside the half of another net.
 
     >>> from pathlib import Path
     >>> _ = Path("predict_net.pbtxt").write_text('op { type: "Relu" input: "x" output: "y" }')
@@ -84,31 +98,54 @@ def save(net: Net, directory: StrPath) -> None:
     ['predict_net.pb']
     """
     require_caffe2(net, "Net.save")
-    model, path = net.ir, Path(directory)
-    if path.suffix == ".onnx":
+    model = net.ir
+    path = Path(directory)
+    if path.suffix.lower() == ".onnx":
         raise ArgumentError(
             f"{path} would hold Caffe2 under an ONNX name. Give a folder, or convert the net with "
             "`netwright convert` or nw.caffe2.to_onnx."
         )
     Index(model)  # refuses a cycle made through `ir`
     init, predict = emit(model)
-    if path.suffix in SUFFIXES and not path.is_dir():
-        if init is not None and predict is not None:
-            predict = _complete.merge(init, predict, header_of(model), net.inputs)
-        _write({path: predict or init}, model.meta.get(_TEXTS, {}))
+    like = storage.files_of(model)
+    if init is not None and predict is not None and not _is_file(path):
+        with writing_folder(path, like=like, is_entry=lambda f: f.stem == "predict_net") as stage:
+            for name, half in ("init_net.pb", init), ("predict_net.pb", predict):
+                (stage / name).write_bytes(_netdef.encode(path / name, half, {}))
         return
-    halves = {path / "init_net.pb": init, path / "predict_net.pb": predict}
-    files = {file: half for file, half in halves.items() if half is not None}
-    with making_folder(path, *files):
-        _write(files, {})
+    if init is not None and predict is not None:
+        predict = _complete.merge(init, predict, header_of(model), net.inputs)
+    file = path if _is_file(path) else path / ("predict_net.pb" if predict else "init_net.pb")
+    data = _netdef.encode(file, predict or init, model.meta.get(_TEXTS, {}))
+    _check_partner(model, file, data)
+    if file == path:
+        with replacing(file, like) as temporary:
+            temporary.write_bytes(data)
+    else:
+        with writing_folder(path, like=like) as stage:
+            (stage / file.name).write_bytes(data)
+    header_of(model).partners.add(xxh3_128_digest(data))
 
 
-def _write(files: dict[Path, Proto], texts: _netdef.Texts) -> None:
-    with ExitStack() as stack:  # no file takes its name before all are written
-        for file, net in files.items():
-            if not net.op and not net.ByteSize():
-                net.name = ""  # two bytes: an empty file looks like a failed copy
-            stack.enter_context(replacing(file)).write_bytes(_netdef.encode(file, net, texts))
+def files_for(path: Path) -> list[Path]:
+    """Return what `save` may write, given this path."""
+    return [path] if _is_file(path) else [path, path / "init_net.pb", path / "predict_net.pb"]
+
+
+def _is_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.is_dir()
+
+
+def _check_partner(model: ir.Model, file: Path, data: bytes) -> None:
+    """Refuse to write one file that would then be loaded with the half of another net."""
+    partner = _partner_of(file)
+    if partner is None or (file.is_file() and file.read_bytes() == data):
+        return
+    if xxh3_128_digest(partner.read_bytes()) not in header_of(model).partners:
+        raise ArgumentError(
+            f"{file} would be loaded together with {partner}, which is not known to be this net's "
+            "other half. Choose another folder, or join the halves with Net.complete and save that."
+        )
 
 
 def require_caffe2(net: object, instead: str) -> None:

@@ -59,7 +59,9 @@ def inspect(
     else:
         from netwright.cli import _nets
 
-        _for_each_net(lambda net: _nets.inspect(net, as_json=as_json), file, as_json=as_json)
+        _for_each_net(
+            lambda net: _nets.inspect(net, as_json=as_json, find=find), file, as_json=as_json
+        )
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Gather the commands, and turn a refusal into one message and exit status 1."""
 
+import io
 import logging
 import signal
 import sys
@@ -53,6 +54,8 @@ def _options(
 def main() -> None:
     """Run the command line."""
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # spell out what its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="netwright")
     except NetwrightError as error:

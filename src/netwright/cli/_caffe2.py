@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from netwright import caffe2
 from netwright._onnx import feeds
 from netwright._wording import plain
 from netwright.caffe2 import _internal as caffe2_internal
+from netwright.cli._paths import load_net
 from netwright.cli._samples import read_batch, read_shapes
 from netwright.cli._terminal import show
 from netwright.errors import ArgumentError
@@ -15,11 +15,12 @@ from netwright.errors import ArgumentError
 def convert(
     source: Path, output: Path, *, samples: Path | None, shapes: Sequence[str], opset: int | None
 ) -> None:
-    if output.suffix != ".onnx":
+    if output.suffix.lower() != ".onnx":
         raise ArgumentError(
             f"a Caffe2 net converts to ONNX, so name the output .onnx, not {output}."
         )
-    model, batches = caffe2.load(source).ir, [] if samples is None else [read_batch(samples)]
+    model = load_net(source, output).ir
+    batches = [] if samples is None else [read_batch(samples)]
     net = caffe2_internal.convert(
         model, caffe2_internal.declared(model, batches, read_shapes(shapes)), opset
     )

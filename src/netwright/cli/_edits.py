@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 import netwright
-from netwright._io.files import making_folder
+from netwright._io.outputs import check_outputs, writing_folder
 from netwright._wording import count_text, plain, suggestion
-from netwright.cli._paths import check_distinct, kind_of, load_net, save_net
+from netwright.cli._paths import kind_of, load_net, save_net
 from netwright.cli._terminal import show, show_json, show_table
 from netwright.errors import ArgumentError
 
@@ -46,14 +46,13 @@ def reroute(
     Example: netwright reroute model.onnx --tensor hidden --op "Clip(0.0, 6.0)" -o clipped.onnx
     """
     calls = [_parse_call(text) for text in op]
-    check_distinct(output, model)
 
     def chain(builder: object, value: object) -> object:
         for name, arguments, keywords in calls:
             value = getattr(builder, name)(value, *arguments, **keywords)
         return value
 
-    net = load_net(model)
+    net = load_net(model, output)
     count = net.reroute(tensor, chain, consumer)
     save_net(net, output)
     show(f"rerouted {count_text(count, 'consumer')} and wrote {plain(output)}")
@@ -94,8 +93,7 @@ def cut(
     \b
     Example: netwright cut model.onnx --to features -o backbone.onnx
     """
-    check_distinct(output, model)
-    part = load_net(model).cut(inputs, outputs)
+    part = load_net(model, output).cut(inputs, outputs)
     save_net(part, output)
     show(f"wrote {plain(output)}, which computes {part.outputs} from {part.inputs}")
 
@@ -113,12 +111,11 @@ def split_init(
     """
     suffix = ".pb" if kind_of(model) == "caffe2" else ".onnx"
     paths = [output / f"{half}_net{suffix}" for half in ("init", "predict")]
-    for path in (output, *paths):
-        check_distinct(path, model)
-    halves = load_net(model).split_init()
-    with making_folder(output, *paths):
-        for half, path in zip(halves, paths, strict=True):
-            save_net(half, path)
+    check_outputs([output], [model])
+    net = load_net(model, *paths)
+    with writing_folder(output, is_entry=lambda file: file.stem == "predict_net") as stage:
+        for half, path in zip(net.split_init(), paths, strict=True):
+            save_net(half, stage / path.name)
     show(f"wrote {plain(paths[0])} and {plain(paths[1])}")
 
 
@@ -133,8 +130,7 @@ def complete(
     \b
     Example: netwright complete halves/init_net.onnx halves/predict_net.onnx -o model.onnx
     """
-    check_distinct(output, init, predict)
-    save_net(netwright.Net.complete(load_net(init), load_net(predict)), output)
+    save_net(netwright.Net.complete(load_net(init, output), load_net(predict, output)), output)
     show(f"wrote {plain(output)}")
 
 
@@ -157,8 +153,8 @@ def join(
     \b
     Example: netwright join preprocess.onnx model.onnx --connect x=pixels -o whole.onnx
     """
-    check_distinct(output, first, second)
-    front, back = load_net(first), load_net(second)
+    front = load_net(first, output)
+    back = load_net(second, output)
     pairs = _pairs(connect or [], "--connect", "INPUT=TENSOR")
     if not pairs and (len(front.outputs), len(back.inputs)) != (1, 1):
         raise ArgumentError(
@@ -201,8 +197,7 @@ def set_shape(
     from netwright._onnx.feeds import real_inputs, type_text
 
     shapes = {name: _dims(text) for name, text in _pairs(shape, "--shape", "NAME=AXES").items()}
-    check_distinct(output, model)
-    net = load_net(model)
+    net = load_net(model, output)
     for name, dims in shapes.items():
         net.set_shape(name, dims)
     net.save(output)
@@ -233,12 +228,33 @@ def to_opset(
     \b
     Example: netwright to-opset model.onnx --opset 21 -o newer.onnx
     """
-    check_distinct(output, model)
-    net = load_net(model)
+    net = load_net(model, output)
     old = net.opset
     net.to_opset(opset)
     net.save(output)
     show(f"moved from opset {old} to {opset} and wrote {plain(output)}")
+
+
+@app.command()
+def rename(
+    model: _Model,
+    output: _Output,
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="OLD=NEW...", help="Tensors or nodes, each with its new name."),
+    ],
+) -> None:
+    """Rename inputs, outputs, other tensors or nodes, one after the other.
+
+    \b
+    Example: netwright rename model.onnx input.1=image 495=logits -o renamed.onnx
+    """
+    pairs = _pairs(names, "OLD=NEW", "OLD=NEW")
+    net = load_net(model, output)
+    for old, new in pairs.items():
+        net.rename(old, new)
+    save_net(net, output)
+    show(f"wrote {plain(output)}, which computes {net.outputs} from {net.inputs}")
 
 
 @app.command()
@@ -265,9 +281,8 @@ def metadata(
     pairs = _pairs(updates or [], "--set", "KEY=VALUE")
     if bool(pairs or delete) != (output is not None):
         raise typer.BadParameter("--set and --delete need it, and it needs one.", param_hint="-o")
-    net = load_net(model)
+    net = load_net(model, *filter(None, [output]))
     if output is not None:
-        check_distinct(output, model)
         for key in dict.fromkeys(delete or ()):
             if net.metadata.pop(key, None) is None:
                 hint = suggestion(key, net.metadata)

@@ -9,7 +9,8 @@ import typer
 
 import netwright
 from netwright._io.kinds import kind_of
-from netwright.cli._paths import check_distinct, require_net
+from netwright._io.outputs import check_outputs
+from netwright.cli._paths import require_net
 from netwright.cli._terminal import progress, show, show_json
 from netwright.errors import ArgumentError
 
@@ -103,7 +104,8 @@ def export(
     is_pretrained = any(Path(model, f"{s}config.json").is_file() for s in ("", "adapter_"))
     if not is_pretrained and kind_of(model) != "pickle":  # the exporter has advice on those
         require_net(model)
-    check_distinct(output, model, *files, *map(Path, label_options))
+    inputs = [*files, *filter(Path.exists, map(Path, label_options))]
+    check_outputs([output, *filter(None, [plot])], [model, *inputs])
     if plot is not None:
         _check_plot(plot, files)
     with progress() as update:
@@ -112,7 +114,9 @@ def export(
             items = [
                 item
                 for file in files
-                for item in ([read_batch(file)] if file.suffix == ".npz" else read_texts(file))
+                for item in (
+                    [read_batch(file)] if file.suffix.lower() == ".npz" else read_texts(file)
+                )
             ]
             from netwright.exporter._internal import export_folder
 
@@ -160,7 +164,7 @@ def _sorted_out(
     samples: Sequence[Path], labels: Sequence[str], extras: Sequence[str]
 ) -> tuple[list[Path], list[str]]:
     """Give the further files of a shell's `*.npz` and `*.npy` to their options."""
-    more_labels = [name for name in extras if labels and name.endswith(".npy")]
+    more_labels = [name for name in extras if labels and name.lower().endswith(".npy")]
     more_samples = [Path(name) for name in extras if name not in more_labels]
     return [*samples, *more_samples], [*labels, *more_labels]
 

@@ -1,21 +1,21 @@
-"""inspect, verify and diff for ONNX models and Caffe2 nets."""
+"""inspect and verify for ONNX models and Caffe2 nets."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from netwright._wording import count_text, plain, size_text
-from netwright.cli._diff import diff
 from netwright.cli._paths import load_net
 from netwright.cli._terminal import show, show_json, show_table
 from netwright.errors import GraphError
 from netwright.graph import _internal as graph_internal
 from netwright.graph._internal import dialect_of
 
-__all__ = ["diff", "inspect", "verify"]
 
-
-def inspect(file: Path, *, as_json: bool) -> None:
+def inspect(file: Path, *, as_json: bool, find: str | None = None) -> None:
     model = load_net(file).ir
+    if find is not None:
+        _show_matches(file, graph_internal.find_tensors(model, find), find, as_json=as_json)
+        return
     found = graph_internal.summary(model)
     if as_json:
         show_json(found)
@@ -62,6 +62,14 @@ def inspect(file: Path, *, as_json: bool) -> None:
         if rows:
             show(f"\n{title}")
             show_table(rows, align=align, indent=2)
+
+
+def _show_matches(file: Path, found: list[dict[str, str]], text: str, *, as_json: bool) -> None:
+    if as_json:
+        show_json({"tensors": found})
+    else:
+        show(f"{plain(file)}: {count_text(len(found), 'tensor')} with {text!r} in the name")
+        show_table([list(row.values()) for row in found], align="<<<", indent=2)
 
 
 def verify(file: Path) -> None:

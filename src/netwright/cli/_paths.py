@@ -1,7 +1,6 @@
 """What kind of file a path holds, and opening or saving a net of either kind."""
 
 import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from netwright._io import kinds
 from netwright._io.kinds import DESCRIPTIONS, Kind
-from netwright.errors import ArgumentError, FileError
+from netwright._io.outputs import check_outputs
+from netwright.errors import FileError
 
 if TYPE_CHECKING:
     from netwright.graph import Net
@@ -31,16 +31,21 @@ def kind_of(path: Path) -> Kind:
     return kind
 
 
-def load_net(path: Path) -> "Net":
-    """Open an ONNX model, a Caffe2 folder or one Caffe2 net file."""
+def load_net(path: Path, *outputs: Path) -> "Net":
+    """Open an ONNX model or a Caffe2 net, and refuse `outputs` that would replace its files."""
+    from netwright._onnx.storage import files_of
+
     if (kind := require_net(path)) == "onnx":
         from netwright.graph import Net
 
         net = Net.load(path)
     else:
         from netwright.caffe2 import load
+        from netwright.caffe2._internal import files_for
 
         net = load(path)
+        outputs = tuple(file for output in outputs for file in files_for(output))
+    check_outputs(outputs, files_of(net.ir))
     log_read(path, kind)
     return net
 
@@ -77,12 +82,3 @@ def logged_write(path: Path) -> Iterator[None]:
     yield
     size = sum(file.stat().st_size for file in (path, *path.glob("*")) if file.is_file())
     _log.info("wrote %s (%d bytes, %.2f seconds)", path, size, time.monotonic() - began)
-
-
-def check_distinct(output: Path, *inputs: Path) -> None:
-    """Refuse an output that would replace one of the command's inputs."""
-    for source in inputs:
-        if os.path.exists(output) and os.path.exists(source) and output.samefile(source):
-            raise ArgumentError(
-                f"the output {output} is the same as the input {source}. Choose another output."
-            )

@@ -52,7 +52,7 @@ def _read_labels(path: Path) -> np.ndarray:
     remedy = "Give .npy files of class numbers, or the name of an array in each --samples file."
     if not path.exists():
         raise ArgumentError(f"--labels has {str(path)!r}, which is no file. {remedy}")
-    if path.suffix == ".npz":
+    if path.suffix.lower() == ".npz":
         if len(arrays := read_batch(path)) != 1:
             raise FileError(f"{path} has {len(arrays)} arrays, and labels are one. {remedy}")
         return arrays.popitem()[1]

@@ -12,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
-from netwright._io.files import StrPath
+from netwright._io.files import StrPath, check_writable
+from netwright._onnx import storage
 from netwright.errors import ArgumentError
 from netwright.exporter._capture._source import (
     Source,
@@ -63,7 +64,8 @@ def export(
       it. It gets lists of output dicts, for all batches or some, and lower is better;
       `expected[i].inputs` is that batch, and `expected[i].index` its place in `samples`.
     - `metric="accuracy"` measures the loss of top-1 accuracy on the first output, so
-      `max_error=0.01` is one point. `labels` has an array of class numbers for each batch.
+      `max_error=0.01` is one point. `labels` has an array of class numbers for each batch. Other
+      outputs stay within the same number as a relative L2 distance.
     - `outputs` keeps only those outputs, in that order, before anything is measured.
     - `exclude` names weights to keep exact, and takes `*` as a wildcard.
     - `dynamic_shapes`, `input_names` and `output_names` are for a module. It is exported in eval
@@ -73,6 +75,7 @@ def export(
     - `progress(stage, done, total)` is called as the work goes on.
 
     A Caffe2 net stays Caffe2 unless `path` ends in `.onnx`. Weights above 2 GiB go to a data file.
+    Only a lossless export may replace the file that it reads.
 
     >>> model = torch.nn.Linear(64, 64)
     >>> report = nw.export(model, "a.onnx", samples=[torch.randn(256, 64)], max_error=0.02)
@@ -83,8 +86,8 @@ def export(
     check_options(samples is not None, max_error, bits, optimize)
     _check_metric(metric, samples, labels)
     path = Path(path)
-    if path.suffix == ".onnx":
-        Target.check(path)
+    if path.suffix.lower() == ".onnx":
+        check_writable(path)
     for_torch = TorchOptions(
         dynamic_shapes=dynamic_shapes, input_names=input_names, output_names=output_names
     )
@@ -94,6 +97,10 @@ def export(
     if labels is not None:
         measure = Accuracy(_checked_labels(labels, len(origin.batches)))
     goal = Goal(max_error, bits, optimize, measure, _names(exclude))
+    # A file that computes just what its source does may take that one's place, as `Net.save` may.
+    is_other = goal.is_lossy or kept is not None or origin.original or origin.was_bfloat16
+    inputs = origin.files if is_other else list(storage.data_files(origin.model))
+    _target_for(origin, path).check(path, inputs)
     return _run(origin, path, goal, progress, start)
 
 
@@ -120,15 +127,18 @@ def export_graph(
     return _run(source, Path(path), goal, progress, time.perf_counter())
 
 
-def _run(source: Source, path: Path, goal: Goal, progress: Progress | None, start: float) -> Report:
-    kind = Target
-    if source.caffe2 is not None and path.suffix != ".onnx":
-        from netwright.exporter._write._caffe2 import Caffe2Target
+def _target_for(source: Source, path: Path) -> type[Target]:
+    if source.caffe2 is None or path.suffix.lower() == ".onnx":
+        return Target
+    from netwright.exporter._write._caffe2 import Caffe2Target
 
-        kind = Caffe2Target
-    kind.check(path)
+    return Caffe2Target
+
+
+def _run(source: Source, path: Path, goal: Goal, progress: Progress | None, start: float) -> Report:
     source = quantisable(source) if goal.is_lossy else source
-    target, progress = kind(path, source), progress or (lambda stage, done, total: None)
+    target = _target_for(source, path)(path, source)
+    progress = progress or (lambda stage, done, total: None)
     proposal = propose(source, target.schemes(goal), goal, progress)
     report = write(proposal, target, progress)
     logging.getLogger("netwright").info(

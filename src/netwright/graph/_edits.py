@@ -12,6 +12,7 @@ import onnx_ir as ir
 from netwright._onnx import arguments, inference, types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index
+from netwright._onnx.proto import serde
 from netwright._onnx.walk import (
     constant_of,
     copy_model,
@@ -283,6 +284,7 @@ def rename(index: Index, old: str | ir.Value | ir.Node, new: str) -> None:
             node.name = new
     elif new != (value := index.value(old)).name:
         _check_new_name(index, new)
+        serde.rename_mentions(index.model, name_of(value), new)
         index.rename(value, new)
 
 

@@ -3,7 +3,7 @@
 from netwright.graph._compare import Difference, differences
 from netwright.graph._dialect import Dialect, dialect_of
 from netwright.graph._divergence import Divergence, divergence
-from netwright.graph._summary import operator_counts, summary, verify
+from netwright.graph._summary import find_tensors, operator_counts, summary, verify
 
 __all__ = [
     "Dialect",
@@ -12,6 +12,7 @@ __all__ = [
     "dialect_of",
     "differences",
     "divergence",
+    "find_tensors",
     "operator_counts",
     "summary",
     "verify",

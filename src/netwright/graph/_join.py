@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx import agreement, inference, opset, types
+from netwright._onnx import agreement, inference, opset, storage, types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index
 from netwright._onnx.passes import rename_axes, set_ir_version
@@ -221,6 +221,7 @@ def _separate_names(
 
 
 def _merge_headers(first: ir.Model, second: ir.Model) -> None:
+    storage.add_files(second, storage.files_of(first))
     for identifier, function in first.functions.items():
         second.functions.setdefault(identifier, function)
     for domain, version in first.opset_imports.items():

@@ -246,12 +246,18 @@ class Net:
         and those of unknown domains, stay in the predict net.
         """
         init, predict = _parts.split_init(self._index.model)
+        for half in init, predict:
+            storage.add_files(half, storage.files_of(self._model))
         return Net(init), Net(predict)
 
     @classmethod
     def complete(cls, init: Net, predict: Net) -> Net:
         """Join an init net and a predict net into a new net, or name where they do not fit."""
-        return cls(_parts.complete(init._index.model, predict._index.model))
+        whole = _parts.complete(init._index.model, predict._index.model)
+        storage.add_files(
+            whole, [*storage.files_of(init._model), *storage.files_of(predict._model)]
+        )
+        return cls(whole)
 
     @classmethod
     def join(cls, first: Net, second: Net, *, connect: Mapping[str, Tensor]) -> Net:
@@ -294,7 +300,8 @@ class Net:
     def save(self, path: StrPath) -> None:
         """Write the net atomically. The same net gives the same bytes.
 
-        Weights go to a data file beside it if they came from one, or exceed 2 GiB.
+        Weights go to a data file beside it if they came from one, or exceed 2 GiB. New files are as
+        private as those that the net was read from.
         """
         self._require_onnx("save", "nw.caffe2.save")
         Index(self._model)  # refuses a cycle made through `ir`

@@ -8,12 +8,14 @@ from typing import TypedDict
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx import inference, storage
+from netwright._onnx import inference, storage, types
 from netwright._onnx.feeds import real_inputs, type_text
+from netwright._onnx.index import Index
 from netwright._onnx.passes import prune
 from netwright._onnx.runtime import Session
 from netwright._onnx.tensors import constants, dtype_name, duplicates
-from netwright._onnx.walk import all_graphs, copy_model, name_of
+from netwright._onnx.walk import all_graphs, copy_model, name_of, values_of
+from netwright._wording import matches
 from netwright.errors import GraphError
 from netwright.graph._dialect import dialect_of
 
@@ -100,6 +102,22 @@ def summary(model: ir.Model) -> Summary:
             for kind, found in waste.items()
         },
     }
+
+
+def find_tensors(model: ir.Model, text: str) -> list[dict[str, str]]:
+    """Return the name, type and origin of each tensor with a text in its name, in order."""
+    known = types.Types(Index(model))
+    return [
+        {"name": name_of(value), "type": types.text(known.of(value)), "from": _origin(value)}
+        for value in values_of(model.graph)
+        if value.name and matches(text, value.name)
+    ]
+
+
+def _origin(value: ir.Value) -> str:
+    if (node := value.producer()) is not None:
+        return f"{node.op_type} node {node.name!r}"
+    return "weight" if value.is_initializer() else "input"
 
 
 def verify(model: ir.Model) -> None:

@@ -3,6 +3,7 @@
 onnx-ir has no sparse tensors, so one crosses it wrapped in a marked dense tensor.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,8 @@ from netwright.errors import GraphError
 
 TRAINING_INFO = "netwright.training_info"
 _DECLARED_WEIGHTS = "netwright.declared_weights"
+_IS_ANNOTATED = "netwright.is_annotated"
+_ANNOTATION = "quant_parameter_tensor_names"  # where onnx-ir keeps one, in a value's `meta`
 _SPARSE_MARK = "netwright.sparse"
 _Attribute = onnx.AttributeProto
 
@@ -42,13 +45,15 @@ class SparseTensor(ir.serde.TensorProtoTensor):
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Read a proto that the caller gives up: it is changed, and its tensors are shared."""
     validation.check(proto)
-    declared, has_sparse = set(), False
+    declared = set()
+    has_sparse = is_annotated = False
     for graph in validation.bodies(proto):
         for kind in _containers(graph):
             maps.wrap(kind)
         has_sparse |= _wrap_sparse(graph)
-        if isinstance(graph, onnx.GraphProto) and graph.initializer:
+        if isinstance(graph, onnx.GraphProto):
             declared |= {t.name for t in graph.initializer} & {v.name for v in graph.value_info}
+            is_annotated |= bool(graph.quantization_annotation)
     try:
         with _quietly():
             model = ir.serde.deserialize_model(proto)
@@ -59,6 +64,7 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         reason = str(cause).partition(" Original declaration")[0][:300]
         raise GraphError(f"it is not valid ONNX: {reason} Export the model again.") from None
     model.meta[_DECLARED_WEIGHTS] = declared
+    model.meta[_IS_ANNOTATED] = is_annotated
     for value in values_of(model.graph):
         if value.type is None:  # a shape cannot be written without a type
             value.shape = None
@@ -67,6 +73,20 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         if tensor.doc_string == _SPARSE_MARK:
             put(SparseTensor(tensor.raw))
     return model
+
+
+def rename_mentions(model: ir.Model, old: str, new: str) -> None:
+    """Follow a tensor's new name where onnx-ir keeps it as text: in annotations and training."""
+    names = {old: new}
+    for value in values_of(model.graph) if model.meta.get(_IS_ANNOTATED, True) else ():
+        if notes := value.meta.get(_ANNOTATION):
+            value.meta[_ANNOTATION] = {key: names.get(name, name) for key, name in notes.items()}
+    model.meta[TRAINING_INFO] = copy.deepcopy(model.meta.get(TRAINING_INFO, []))
+    for info in model.meta[TRAINING_INFO]:
+        for binding in (*info.initialization_binding, *info.update_binding):
+            binding.key = names.get(binding.key, binding.key)
+        for node in info.algorithm.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
 
 
 @contextmanager

@@ -10,8 +10,10 @@ from netwright.exporter._capture._source import Source
 
 def generated_batches(source: Source) -> list[dict[str, np.ndarray]]:
     """Make up inputs. Ids are spread over the rows of their table, and masks hide nothing."""
-    rng, model = np.random.default_rng(0), source.model
-    batches = [b for _ in range(4) if (b := feeds.generated(model, rng, source.shapes)) is not None]
+    rng = np.random.default_rng(0)
+    model = source.model
+    drawn = (feeds.Recipe().batch(model, rng, source.shapes) for _ in range(4))
+    batches = [batch for batch in drawn if batch is not None]
     if not batches:
         raise ExportError("an input is no tensor, is too large, or has no known rank")
     for value in feeds.real_inputs(model):

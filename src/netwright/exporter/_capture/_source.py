@@ -15,8 +15,7 @@ from netwright._io.kinds import kind_of
 from netwright._onnx import feeds, storage
 from netwright._onnx import opset as opsets
 from netwright._onnx.passes import with_outputs
-from netwright._onnx.proto.external import StoredTensor
-from netwright._onnx.walk import ancestors, name_of, tensor_slots
+from netwright._onnx.walk import ancestors, name_of, opset_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ExportError, GraphError
 from netwright.exporter import _bfloat16
@@ -33,12 +32,19 @@ class Source:
     batches: list[dict[str, Any]]
     size: int
     file: Path | None = None  # an ONNX file that holds `model`
+    files: Sequence[Path] = ()  # all that were read
+    original: ir.Model | None = None  # the user's own, if `model` was moved to another opset
     caffe2: Net | None = None  # what `model` was converted from
     notes: list[str] = field(default_factory=list)
     shapes: Shapes = field(default_factory=dict)  # of inputs that are generated
     timed: Mapping[str, object] | None = None  # the call whose time counts, if not a sample
     is_opset_fixed: bool = False
     was_bfloat16: bool = False
+
+    @property
+    def reference(self) -> ir.Model:
+        """The model that errors are measured against."""
+        return self.original or self.model
 
 
 class TorchOptions(TypedDict):
@@ -72,8 +78,18 @@ def open_source(
         raise ArgumentError(f"{named[0]} is for PyTorch modules. Leave it out, or use Net.rename.")
     else:
         found = _from_net(source, given, shapes, opset)
-    found.shapes, found.is_opset_fixed = shapes, opset is not None
-    return found if outputs is None else _keeping(found, outputs)
+    found.shapes = shapes
+    found = found if outputs is None else _keeping(found, outputs)
+    return found if opset is None else _in_opset(found, opset)
+
+
+def _in_opset(source: Source, opset: int) -> Source:
+    source.is_opset_fixed = True
+    if opset == (old := opset_of(source.model)):
+        return source
+    notes = [*source.notes, f"converted from opset {old} to {opset}, as asked"]
+    model = converted(source.model, opset)
+    return replace(source, model=model, original=source.model, file=None, notes=notes)
 
 
 def _from_net(source: object, given: Sequence[object], shapes: Shapes, opset: int | None) -> Source:
@@ -89,14 +105,12 @@ def _from_net(source: object, given: Sequence[object], shapes: Shapes, opset: in
             found = replace(found, model=wide, file=None, was_bfloat16=True)
             found.notes.append("ONNX Runtime lacks bfloat16, so the file takes and gives float32")
             batches = [{name: _wide(array) for name, array in b.items()} for b in batches]
-        if opset is not None and opset != net.opset:
-            found.model, found.file = converted(found.model, opset), None
-            found.notes.append(f"converted from opset {net.opset} to {opset}, as asked")
     else:
         from netwright.exporter._capture._caffe2 import lowered
 
         model, size = lowered(net, batches, shapes, opset)
         found = Source(model, batches, size, caffe2=net)
+    found.files = storage.files_of(net.ir)
     found.batches = [feeds.checked(found.model, b, f"samples[{n}]") for n, b in enumerate(batches)]
     return found
 
@@ -182,10 +196,8 @@ def _wide(item: object) -> object:
 
 def size_of(model: ir.Model, file: Path | None = None) -> int:
     """Return the bytes of a model's files, or those that saving it would take."""
-    tensors = [tensor for tensor, _ in tensor_slots(model)]
     if file is not None:
-        data = {t.file.path: t.file.size for t in tensors if isinstance(t, StoredTensor)}
-        return file.stat().st_size + sum(data.values())
+        return sum(path.stat().st_size for path in (file, *storage.data_files(model)))
     if storage.fits_one_file(model):
         return storage.inlined(model).ByteSize()
     return storage.weight_bytes(model)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,7 +24,10 @@ _IGNORED = -100  # PyTorch's ignore_index
 
 
 class Accuracy(Metric):
-    """Top-1 accuracy of the first output. A tally has a row for each labelled example."""
+    """Top-1 accuracy of the first output. A tally has a row for each labelled example.
+
+    The other outputs have no labels, so the budget bounds their relative L2 distance.
+    """
 
     name = "loss of top-1 accuracy"
     aim, close_enough = 0.95, 0.85  # counts are too coarse to come closer
@@ -105,7 +109,17 @@ class Accuracy(Metric):
         lost = np.concatenate([result.tally for result in results])[:, 0]
         return float(lost.mean()) if lost.size else 0.0
 
+    def worst(self, results: Sequence[Result]) -> float:
+        others = _other_outputs(results)
+        return max(self.error(results), Metric().error(others)) if others else self.error(results)
+
     def bound(self, results: Sequence[Result], budget: float) -> float:
+        others = _other_outputs(results)
+        return max(
+            self._loss_bound(results, budget), Metric().bound(others, budget) if others else 0
+        )
+
+    def _loss_bound(self, results: Sequence[Result], budget: float) -> float:
         """Bound the loss by the labels, or by the answers that change, whichever shows less."""
         lost, reach = np.concatenate([result.tally for result in results]).T
         if not (count := len(lost)):
@@ -128,7 +142,12 @@ class Accuracy(Metric):
 
     def remarks(self, unseen: Sequence[Outputs], budget: float) -> list[str]:
         others = list(unseen[0])[1:]
-        return [f"the budget does not cover the other outputs, {others}"] if others else []
+        return [f"the budget also bounds the relative L2 distance of {others}"] if others else []
+
+
+def _other_outputs(results: Sequence[Result]) -> list[Result]:
+    """Return the results without their first output, or none if that is the only one."""
+    return [replace(r, sums=dict(list(r.sums.items())[1:])) for r in results if len(r.sums) > 1]
 
 
 def _margin(events: int | np.integer) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from netwright._onnx.distance import is_float, squared_distance
+from netwright._onnx.distance import adds_nan, is_float, squared_distance
 from netwright._onnx.feeds import real_inputs
 from netwright._onnx.passes import seed_random
 from netwright._onnx.runtime import Session
@@ -65,12 +65,15 @@ class Trial:
     def error(self, indices: Sequence[int]) -> float:
         return self._metric.error(results) if (results := self._of(indices)) else np.inf
 
+    def worst(self, indices: Sequence[int]) -> float:
+        return self._metric.worst(results) if (results := self._of(indices)) else np.inf
+
     def bound(self, budget: float) -> float:
         """Return the error to hold against the budget: more than measured, if that is noisy."""
         parts = self._evaluator.unseen
         if not (results := self._of([index for part in parts for index in part])):
             return np.inf
-        return max(self._metric.bound(results, budget), self.error(parts[-1]))
+        return max(self._metric.bound(results, budget), self.worst(parts[-1]))
 
 
 class Evaluator:
@@ -148,6 +151,20 @@ class Evaluator:
                 except GraphError:  # quantising changed a size that the model cannot go on with
                     return trial
         return trial
+
+    def fault(self, start: Callable[[], Run]) -> str | None:
+        """Say how a candidate breaks on a batch where the original does not, if it does."""
+        for part in self.parts:
+            run = start()
+            for index in part:
+                try:
+                    outputs = run(self.batches[index])
+                except GraphError as error:
+                    return f"fails ({str(error).rstrip('.')})"
+                expected = self.expected[index]()
+                if broken := [n for n in self.names if adds_nan(expected[n], outputs[n])]:
+                    return f"gives NaN or infinity in {broken[0]!r}"
+        return None
 
 
 def _is_blank(output: object) -> bool:

@@ -93,6 +93,10 @@ class Metric:
     def error(self, results: Sequence[Result]) -> float:
         return max(distances(results).values())
 
+    def worst(self, results: Sequence[Result]) -> float:
+        """Return the largest of all that the budget bounds, which may be more than `error`."""
+        return self.error(results)
+
     def bound(self, results: Sequence[Result], budget: float) -> float:
         error = self.error(results)
         return max(error, (error + _DOUBT * self.standard_error(results)) / _SLACK)

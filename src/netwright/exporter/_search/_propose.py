@@ -127,7 +127,7 @@ class _Planner:
     def _evaluator(self) -> tuple[Evaluator | None, bool]:
         source, goal = self.source, self.goal
         if source.batches:
-            evaluator = Evaluator(source.model, source.batches, goal.metric, self.progress)
+            evaluator = Evaluator(source.reference, source.batches, goal.metric, self.progress)
             if not goal.is_lossy:
                 return evaluator, False
             if not evaluator.is_blind:
@@ -139,7 +139,8 @@ class _Planner:
         if goal.bits is None or (not source.batches and type(goal.metric) is not Metric):
             return None, False
         try:
-            evaluator = Evaluator(source.model, generated_batches(source), Metric(), self.progress)
+            batches = generated_batches(source)
+            evaluator = Evaluator(source.reference, batches, Metric(), self.progress)
             if not evaluator.is_blind:
                 return evaluator, True
             cause = "the outputs are empty or NaN"

@@ -1,6 +1,6 @@
 """Write a Caffe2 net as Caffe2 again. What is measured is the written net, converted to ONNX."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from netwright import caffe2
 from netwright._io.files import check_writable
+from netwright._io.outputs import check_outputs
+from netwright._onnx import storage
 from netwright._onnx.walk import name_of, opset_of
 from netwright.caffe2 import _internal as caffe2_internal
 from netwright.errors import ArgumentError
@@ -26,10 +28,11 @@ class Caffe2Target(Target):
     """A folder with both nets. Weights are bytes with a scale for each channel."""
 
     @staticmethod
-    def check(path: Path) -> None:
+    def check(path: Path, inputs: Sequence[Path]) -> None:
+        check_outputs(caffe2_internal.files_for(path), inputs)
         if not path.is_dir():
             check_writable(path)
-        if path.is_file() or path.suffix in (".pb", ".pbtxt"):
+        if path.is_file() or path.suffix.lower() in (".pb", ".pbtxt", ".prototxt"):
             raise ArgumentError(
                 f"{path} is a file's path. Give a folder, or a path ending in .onnx."
             )
@@ -60,5 +63,6 @@ class Caffe2Target(Target):
             for value in self.source.model.graph.inputs
         }
         caffe2_internal.convert(written.ir, inputs, opset_of(self.source.model)).save(file)
+        storage.add_files(written.ir, self.source.files)
         counts = operator_counts(written.ir)
         return Staged(file, size, counts, lambda: caffe2.save(written, self.path))

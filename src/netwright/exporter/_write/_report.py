@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from netwright._io.files import StrPath
+from netwright._io.outputs import check_outputs
 from netwright._wording import count_text, plain, size_text
 from netwright.errors import ArgumentError
 from netwright.exporter._write._plot import plot
@@ -97,6 +98,7 @@ class Report:
         else:
             tried = [(size / 1e6, error) for size, error in self.trials]
             label, old, new = "size, MB", self.original_size / 1e6, self.size / 1e6
+        check_outputs([path], [self.path])
         plot(path, self.path, label, tried, old, (new, error), self.max_error)
 
     def __str__(self) -> str:

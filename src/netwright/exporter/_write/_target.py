@@ -3,14 +3,14 @@
 Weights above 2 GiB go to a data file beside it.
 """
 
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from netwright._io.files import check_writable, replacing
+from netwright._io.files import check_writable
+from netwright._io.outputs import check_outputs
 from netwright._onnx import storage
 from netwright._onnx.index import keep_given_names, original_names
 from netwright._onnx.walk import copy_model, nested_graphs
@@ -38,7 +38,8 @@ class Target:
         self.path, self.source = path, source
 
     @staticmethod
-    def check(path: Path) -> None:
+    def check(path: Path, inputs: Sequence[Path]) -> None:
+        check_outputs([path], inputs)
         check_writable(path)
 
     def schemes(self, goal: Goal) -> list[type[Scheme]]:
@@ -56,6 +57,7 @@ class Target:
         if not storage.fits_one_file(result):
             storage.write(result, file := folder / self.path.name)  # it names its data file
             written = storage.read(file)
+            storage.add_files(written, self.source.files)
             size = size_of(written, file)
             return Staged(file, size, operators, lambda: storage.write(written, self.path))
         # Raw bytes are longer than varints for small int64 values, which can tip a tiny model.
@@ -74,9 +76,7 @@ class Target:
         return Staged(file, file.write_bytes(data), operators, lambda: self._commit(file))
 
     def _commit(self, file: Path) -> None:
-        with replacing(self.path) as temporary:
-            shutil.copyfile(file, temporary)
-        storage.drop_stale_data(self.path)
+        storage.write_bytes(file.read_bytes(), self.path, self.source.files)
 
     def _unname_nodes(self, model: ir.Model) -> None:
         """Leave names only on the nodes that came with one."""

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx import storage
+from netwright._onnx.agreement import tolerance
 from netwright._onnx.passes import seed_random
 from netwright._onnx.runtime import Session
 from netwright._onnx.tensors import constants, dtype_name
@@ -59,7 +60,7 @@ class _Writer:
             if proposal.goal.optimize == "speed" and self._has_grown(file):
                 self.notes.append("quantising would make the file larger, so this one is lossless")
                 file = self._staged({})
-            return self._measured(file)
+            return self._sound(file)
         files = map(self._staged, [*proposal.plans, {}])
         best = next((file for file in files if self._meets(file, budget)), None)
         for rival in sorted(map(self._staged, proposal.rivals), key=lambda f: f.staged.size):
@@ -95,6 +96,45 @@ class _Writer:
             raise ExportError(f"nothing was written. {error}") from None
         return file
 
+    def _sound(self, file: _File) -> _File:
+        """Measure a file that has no budget, and keep exact the weights that would break it."""
+        trial = self._measured(file).trial
+        if self.evaluator is None or trial is None:
+            return file
+        distance = max(trial.distances(self.evaluator.all).values())
+        source = self.target.source
+        if not file.plan and source.original and distance > tolerance(source.original):
+            raise ExportError(
+                f"in opset {opset_of(source.model)} the outputs would change by {distance:.3g} "
+                "(relative), so nothing was written. Choose another opset, or leave it out."
+            )
+        if distance < math.inf or not (fault := self._fault(file)):
+            return file
+        if lossless_fault := self._fault(self._staged({})):
+            raise ExportError(
+                f"even a lossless file {lossless_fault} on the samples, where the source does not, "
+                "so nothing was written. Check the source in ONNX Runtime."
+            )
+        plan = self._sound_part(file.plan, {})
+        broken = [weight.name for weight in file.plan if weight not in plan]
+        self.proposal.kept_exact |= dict.fromkeys(broken, f"if it is quantised, the file {fault}")
+        self.notes.append(f"{broken} stayed exact, since otherwise the file {fault}")
+        return self._measured(self._staged(plan))
+
+    def _sound_part(self, plan: Plan, sound: Plan) -> Plan:
+        """Return `sound` with all of `plan` that can join it and not break the file."""
+        if not self._fault(self._staged({**sound, **plan})):
+            return {**sound, **plan}
+        items = list(plan.items())
+        middle = len(items) // 2
+        for half in (items[:middle], items[middle:]) if middle else ():
+            sound = self._sound_part(dict(half), sound)
+        return sound
+
+    def _fault(self, file: _File) -> str | None:
+        assert self.evaluator is not None
+        return self.evaluator.fault(lambda: Session(self._loadable(file)).run)
+
     def _has_grown(self, file: _File) -> bool:
         return bool(file.plan) and file.staged.size >= self.target.source.size
 
@@ -104,13 +144,13 @@ class _Writer:
         evaluator, trial = self.evaluator, self._measured(file).trial
         assert evaluator is not None
         assert trial is not None
-        error = max(trial.error(part) for part in (evaluator.all, evaluator.held_out) if part)
+        error = max(trial.worst(part) for part in (evaluator.all, evaluator.held_out) if part)
         self._least = min(self._least, error)
         if error > budget or all(f.scheme.stand_in_is_exact for f in file.plan.values()):
             return error <= budget
         loadable, part = self._loadable(file), evaluator.parts[-1]
         plain = evaluator.trial(lambda: Session(loadable, optimise=False).run, [part])
-        return plain.error(part) <= _UNOPTIMISED_SLACK * budget
+        return plain.worst(part) <= _UNOPTIMISED_SLACK * budget
 
     def report(self, file: _File) -> Report:
         proposal, goal, source = self.proposal, self.proposal.goal, self.target.source
@@ -175,7 +215,7 @@ class _Writer:
             report = replace(report, error=error, held_out_error=held_out, output_errors=distances)
             report = replace(report, metric=evaluator.metric.name)
         if error == math.inf:
-            self.notes.append("an output changed its shape or became NaN; try max_error")
+            self.notes.append("an output changed its shape; try max_error")
             return report
         return self._with_costs(report, file, evaluator.batches[0])
 
@@ -183,7 +223,7 @@ class _Writer:
         self.progress("timing the file", 0, 1)
         source, objective = self.target.source, self.proposal.objective
         if (original := source.file) is None:
-            storage.write(source.model, original := self.folder / "old.onnx")
+            storage.write(source.reference, original := self.folder / "old.onnx")
         batch = source.timed or next(iter(source.batches), batch)
         is_timed = (modelled := objective.time(file.plan)) is not None
         found = costs(
