@@ -17,7 +17,6 @@ from netwright.embedding import SparseAdagrad, SparseAdam
 from tests.embedding.reference import Separate, defined_sum
 from tests.processes import finish
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 SHAPES = {"flag": (3, 5), "user": (70_000, 16), "tags": (900, 83), "site": (40, 1)}
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
@@ -125,7 +124,8 @@ def test_updates(kind, in_backward):
         groups = [{"params": [first], "lr": 0.5}, {"params": others}]
         optimizer = kind(groups, in_backward=in_backward and model is tables)
         for inputs in batches:
-            outcome(model, *inputs)
+            optimizer.zero_grad()
+            model(*inputs).sin().sum().backward()
             optimizer.step()
         results.append((model.state_dict(), optimizer.state_dict()["state"]))
     assert_equal(*results)

@@ -1,4 +1,4 @@
-"""`in_backward=True` gives the bits of a separate step, or says that it does not."""
+"""`in_backward=True` gives the bits of an ordinary step, or raises before the table changes."""
 
 import gc
 from functools import partial
@@ -61,8 +61,7 @@ def test_only_a_whole_backward_pass_with_a_live_optimizer_updates():
     earlier.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         (once(layer) + earlier).backward()
-    with pytest.raises(ArgumentError, match="in_backward"):
-        clip_grad_norm_(layer.parameters(), 1)
+    optimizer.step()
     del optimizer
     gc.collect()
     once(layer).backward()
@@ -110,32 +109,19 @@ def test_a_table_whose_gradient_is_needed_waits_for_the_step(change):
     assert torch.equal(*results)
 
 
-def accumulate(model, optimizer):
-    once(model).backward()
-    once(model).backward()
-
-
-def accumulate_onto_a_step(model, optimizer):
-    once(model).backward()
-    (once(model) + once(model)).backward()
-    optimizer.step()
-
-
-def skip_a_step(model, optimizer):
-    once(model).backward()
-    optimizer.zero_grad()
-    once(model).backward()
-
-
 def clip(model, optimizer):
     once(model).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
 
 
 def scale(model, optimizer):
     scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(once(model)).backward()
-    scaler.step(optimizer)
+    for factor in torch.inf, 1:
+        optimizer.zero_grad()
+        scaler.scale(once(model) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
 
 
 def set_the_rate_late(model, optimizer):
@@ -144,33 +130,73 @@ def set_the_rate_late(model, optimizer):
     optimizer.step()
 
 
-@pytest.mark.parametrize(
-    ("loop", "cause"),
-    [
-        (accumulate, "second backward"),
-        (accumulate_onto_a_step, "second backward"),
-        (skip_a_step, "second backward"),
-        (clip, "not clipped"),
-        (scale, "GradScaler"),
-        (set_the_rate_late, "learning rate"),
-    ],
-)
-def test_what_comes_too_late_is_reported(loop, cause):
+def edit_by_hand(model, optimizer):
+    once(model).backward()
+    model[0].weight.grad *= 0.5
+    optimizer.step()
+
+
+def add_a_penalty_later(model, optimizer):
+    once(model).backward()
+    model[0].weight[3].sum().backward()
+    optimizer.step()
+
+
+def use_four_times(model, optimizer):
+    sum(model(IDS[n:]).sin().sum() for n in range(4)).backward()
+    optimizer.step()
+
+
+def accumulate(model, optimizer):
+    for step in nw.DataLoader(IDS[:60], batch_size=10, micro_batches=3):
+        for ids in nw.accumulate(model, step):
+            model(ids).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def model_and_optimizer(in_backward):
+    torch.manual_seed(0)
     model = torch.nn.Sequential(Embedding(3000, 5, sparse=True), torch.nn.Linear(5, 1))
-    with pytest.warns(UserWarning, match=cause) as caught:
-        loop(model, SparseAdagrad(model.parameters(), in_backward=True))
-    assert "in_backward" in str(caught[0].message)
-    assert caught[0].filename == __file__
+    return model, SparseAdagrad(model.parameters(), eps=1.0, in_backward=in_backward)
 
 
-def test_a_scaler_with_nothing_to_unscale_is_refused():
-    layer = Embedding(3000, 5, sparse=True)
-    with pytest.raises(ArgumentError, match="GradScaler"):
-        scale(layer, SparseAdam(layer.parameters(), in_backward=True))
+@pytest.mark.parametrize(
+    "loop",
+    [clip, scale, set_the_rate_late, edit_by_hand, add_a_penalty_later, use_four_times, accumulate],
+)
+def test_a_loop_that_needs_the_gradient_gets_the_ordinary_result(loop):
+    pairs = [model_and_optimizer(flag) for flag in (False, True, False)]
+    for pair in pairs[:2]:
+        loop(*pair)
+    ordinary, fused, untrained = (model[0].weight for model, _ in pairs)
+    assert torch.equal(fused, ordinary)
+    assert not torch.equal(fused, untrained)
+    assert type(fused) is torch.nn.Parameter
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_ordinary_loop_is_not_warned():
+@pytest.mark.parametrize("between", [lambda _: None, SparseAdagrad.zero_grad])
+def test_a_second_backward_raises_before_the_table_changes(between):
+    model, optimizer = model_and_optimizer(True)
+    before = model[0].weight.clone()
+    once(model).backward()
+    between(optimizer)
+    with pytest.raises(ArgumentError, match=r"second backward.*in_backward=False"):
+        once(model).backward()
+    assert torch.equal(model[0].weight, before)
+
+
+def test_ids_that_are_overwritten_before_the_step_are_refused():
+    model, optimizer = model_and_optimizer(True)
+    before, ids = model[0].weight.clone(), IDS.clone()
+    model(ids).sum().backward()
+    ids.zero_()
+    with pytest.raises(ArgumentError, match="changed in place"):
+        optimizer.step()
+    assert torch.equal(model[0].weight, before)
+
+
+def test_tables_may_have_a_backward_pass_each():
     tables, head = [Embedding(3000, 5, sparse=True) for _ in range(2)], torch.nn.Linear(5, 1)
     optimizer = SparseAdagrad([table.weight for table in tables], in_backward=True)
     scheduler, steps = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
@@ -178,12 +204,11 @@ def test_an_ordinary_loop_is_not_warned():
     for _ in range(2):
         for table in tables:
             head(table(IDS)).sum().backward()
-            assert table.weight.grad is None
         torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
     assert [optimizer.state[table.weight]["step"] for table in tables] == [len(steps)] * 2
-    assert {type(table.weight) for table in tables} == {torch.nn.Parameter}
+    assert [(type(t.weight), t.weight.grad) for t in tables] == [(torch.nn.Parameter, None)] * 2
 
 
 def test_a_table_is_saved_as_a_parameter_before_the_step(tmp_path):
@@ -191,7 +216,8 @@ def test_a_table_is_saved_as_a_parameter_before_the_step(tmp_path):
     optimizer = SparseAdam(layer.parameters(), in_backward=True)
     layer(IDS).sum().backward()
     nw.save(layer.weight, tmp_path / "table.safetensors")
-    optimizer.step()
     loaded = nw.load(tmp_path / "table.safetensors")
     assert type(loaded) is torch.nn.Parameter
     assert torch.equal(loaded, layer.weight)
+    optimizer.step()
+    assert not torch.equal(loaded, layer.weight)

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import netwright as nw
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 
 
 def with_twin(theirs):
@@ -58,6 +58,16 @@ def test_bag(mode, bags, padding, dtype, with_last, sparse):
     offsets = torch.tensor([0, *map(len, bags)]).cumsum(0).to(dtype)[: len(bags) + with_last]
     factors = torch.randn(len(ids), requires_grad=True) if mode == "weighted" else None
     torch.testing.assert_close(*(outcome(layer, ids, offsets, factors) for layer in (ours, theirs)))
+
+
+@pytest.mark.parametrize("kind", [nw.Embedding, nw.EmbeddingBag])
+@pytest.mark.parametrize("learns", [True, False])
+@pytest.mark.parametrize("padding", [4, -5, 9])
+def test_a_padding_idx_outside_the_table_is_refused(kind, learns, padding):
+    layer = kind(4, 3).requires_grad_(learns)
+    layer.padding_idx = padding
+    with pytest.raises(nw.NetwrightError, match=f"padding_idx={padding}"):
+        layer(torch.tensor([[0, 1]]))
 
 
 def test_a_bag_scales_by_each_ids_own_frequency():

@@ -42,6 +42,30 @@ def test_every_dtype(dtype, width):
     assert torch.equal(gradient(layer, upstream, ids), defined_sum(upstream, ids, 40))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
+def test_every_16_bit_value_is_read_and_rounded_as_in_pytorch(dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 64)
+    ids = torch.arange(len(every)).repeat(2)
+    layer = nw.Embedding(*every.shape, dtype=dtype)
+    for other in every * 0, every, every.roll(1), every.roll(2**10 * 11), every.roll(-12_345):
+        actual = gradient(layer, torch.cat([every, other]), ids)
+        expected = (every.float() + other.float()).to(dtype)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.soak
+def test_float16_needs_no_instruction_of_its_own(tmp_path):
+    code = (
+        "import torch, netwright as nw\n"
+        "layer = nw.Embedding.from_pretrained(torch.ones(3, 20).half(), freeze=False, sparse=True)\n"
+        "layer(torch.tensor([1, 1])).sum().backward()\n"
+        "nw.embedding.SparseAdagrad(layer.parameters(), lr=0.25).step()\n"
+        "print(layer.weight[:, -1].tolist())"
+    )
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert run("-c", code, env=environment, preload=None).stdout == "[1.0, 0.75, 1.0]\n"
+
+
 def test_bfloat16_counts_past_256():
     layer = nw.Embedding(1, 1, dtype=torch.bfloat16)
     layer(torch.zeros(4096, dtype=torch.long)).sum().backward()

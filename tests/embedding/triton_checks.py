@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from netwright.embedding._bags import Table
 from netwright.embedding._cuda import _kernels
 from tests.embedding.reference import COUNTS, SPREADS, defined_sum, make_ids
 
@@ -24,7 +25,8 @@ def check(device, spread, count, dtype=torch.float32, width=5, *, bags=False):
     expected = defined_sum(each[ids != skipped], ids[ids != skipped], 50, dtype)
     inputs = [None if t is None else t.to(device) for t in (values, ids, sources, scales)]
     for strategy in ("direct", "sorted"):
-        rows, sums = _kernels.sum_rows(*inputs, 50, skipped, dtype, strategy, not bags)
+        table = Table(50, width, dtype, "table", skipped, strategy, sparse=bags)
+        rows, sums = _kernels.sum_rows(table, *inputs)
         assert torch.equal(sums.cpu(), expected[rows.cpu()] if bags else expected), (
             count,
             strategy,

@@ -2,15 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import dataloader
 
 NAMES: list[str] = []
@@ -279,6 +280,101 @@ def _round_robin_class() -> Any:
 
 
 # Embeddings
+
+NAMES += [
+    "torch:Tensor._values",
+    "torch:Tensor._indices",
+    "torch:Tensor._coalesced_",
+    "torch:Tensor._backward_hooks",
+    "torch:Tensor._post_accumulate_grad_hooks",
+    "torch:_C._will_engine_execute_node",
+    "torch:_C._current_graph_task_id",
+    "torch:_C._autograd._profiler_enabled",
+    "torch:_C._len_torch_dispatch_stack",
+    "torch:_C._get_dispatch_mode",
+    "torch:_C._TorchDispatchModeKey",
+    "torch:_C._are_functorch_transforms_active",
+    "torch:_C._dynamo.eval_frame.get_eval_frame_callback",
+    "torch._dynamo.eval_frame:skip_code",
+    "torch.autograd:Variable._execution_engine",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.compiler:_is_exporting_flag",
+    "torch.nn:Module._forward_hooks",
+    "torch.nn:Module._forward_pre_hooks",
+    "torch.nn:Module._backward_hooks",
+    "torch.nn:Module._backward_pre_hooks",
+    "torch.nn.parallel:DistributedDataParallel._active_ddp_module",
+    "torch.optim:Optimizer._optimizer_step_pre_hooks",
+    "torch.optim:Optimizer._optimizer_step_post_hooks",
+    "torch.optim.optimizer:_global_optimizer_pre_hooks",
+    "torch.optim.optimizer:_global_optimizer_post_hooks",
+]
+
+# The public ones refuse a sparse tensor that is not marked as coalesced.
+sparse_values = torch.Tensor._values
+sparse_indices = torch.Tensor._indices
+set_coalesced = torch.Tensor._coalesced_
+
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+current_backward = torch._C._current_graph_task_id
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+is_profiled = torch._C._autograd._profiler_enabled
+
+_TRACING = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def eager(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, whose wrapper takes as long as a small kernel."""
+    from torch._C._dynamo.eval_frame import get_eval_frame_callback
+    from torch._dynamo.eval_frame import skip_code
+
+    disabled = torch.compiler.disable(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    skip_code(call.__code__)
+    return cast(_Function, functools.wraps(function)(call))
+
+
+def is_recorded() -> bool:
+    """Say whether an exporter, a tracer or a function transform needs PyTorch's own operators."""
+    if torch.compiler.is_compiling():
+        return torch.compiler._is_exporting_flag  # torch 2.10 compiles is_exporting() to True
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING)):
+        return True
+    transformed = torch._C._are_functorch_transforms_active()
+    return transformed or torch.jit.is_tracing() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_inside_ddp() -> bool:
+    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def step_is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether a hook or the profiler waits for the optimizer's step."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or is_profiled())
+
+
+def bare_weights(modules: Iterable[Any], kind: Any) -> list[torch.Tensor] | None:
+    """Return the modules' weights, if calling each would run `kind.forward` and nothing else."""
+    weights = []
+    for module in modules:
+        if type(module) is not kind or "weight" not in module._parameters:
+            return None
+        forward = module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
+        if forward or module._backward_hooks or module._backward_pre_hooks:
+            return None
+        weights.append(module._parameters["weight"])
+    return weights
 
 
 # Export

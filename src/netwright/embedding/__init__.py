@@ -5,10 +5,11 @@ are added in order. All of that is in float32 (float64 for float64), without fus
 and is cast once. Every strategy and thread count computes exactly this.
 """
 
-from netwright.embedding._clip import clip_grad_norm_
 from netwright.embedding._collection import EmbeddingBagCollection
 from netwright.embedding._layers import Embedding, EmbeddingBag, swap
 from netwright.embedding._optimizers import SparseAdagrad, SparseAdam
+from netwright.embedding._shard import shard
+from netwright.parallel import clip_grad_norm_
 
 __all__ = [
     "Embedding",
@@ -17,5 +18,6 @@ __all__ = [
     "SparseAdagrad",
     "SparseAdam",
     "clip_grad_norm_",
+    "shard",
     "swap",
 ]

@@ -7,7 +7,7 @@ them, bag `b` starts at `offsets[b]`, and the last bag ends with the ids.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,15 +26,15 @@ class BadLookupError(ArgumentError, IndexError, RuntimeError):
 class Table(NamedTuple):
     """A layer's settings. `name` is for messages, and `skipped` is `padding_idx` or -1."""
 
-    name: str
     size: int
     width: int
     dtype: torch.dtype
-    mode: str
-    skipped: int
-    by_frequency: bool
-    strategy: str
-    sparse: bool
+    name: str
+    skipped: int = -1
+    strategy: str = "auto"
+    sparse: bool = False
+    by_frequency: bool = False
+    mode: str = "sum"
     include_last_offset: bool = False
 
 
@@ -42,13 +42,16 @@ class Tables:
     """The settings of one call's tables, which have one dtype, laid out once for all such calls."""
 
     def __init__(self, each: tuple[Table, ...]) -> None:
-        self.each, self.dtype, self.places = each, each[0].dtype, tuple(range(len(each)))
+        self.each = each
+        self.dtype = each[0].dtype
+        self.places = range(len(each))
         self.sizes = [table.size for table in each]
         self.widths = [table.width for table in each]
         self.modes = [MODES[table.mode] for table in each]
         self.skipped = [table.skipped for table in each]
         *self.columns, self.width = itertools.accumulate(self.widths, initial=0)
-        self.any_max, self.any_mean = MODES["max"] in self.modes, MODES["mean"] in self.modes
+        self.any_max = MODES["max"] in self.modes
+        self.any_mean = MODES["mean"] in self.modes
         self.any_by_frequency = any(table.by_frequency for table in each)
         self.capacities = (0,) * len(each)  # the tokens that the last backward plan had room for
         self.any_last_offset = any(table.include_last_offset for table in each)
@@ -76,6 +79,8 @@ class Terms(NamedTuple):
     `values` has a row for each bag, and the tables' columns side by side. A token contributes its
     bag's row: divided by the bag's size for a mean, and times its own of `scales`. For a maximum,
     it contributes only where `winners` has its id, and only if it is the bag's first with that id.
+
+    With `positions`, `values` is one long row, and they say where each token's part of it starts.
     """
 
     tables: Tables
@@ -84,6 +89,7 @@ class Terms(NamedTuple):
     offsets: Sequence[Tensor | None]
     scales: Sequence[Tensor | None]
     winners: Sequence[Tensor | None]
+    positions: Sequence[Tensor] | None = None
 
 
 def exact_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -118,10 +124,15 @@ def _trimmed(
         raise BadLookupError(
             f"{table.name} got no offsets. With include_last_offset, give one more than bags."
         )
-    offsets, end = offsets[:-1], int(offsets[-1])
+    end = int(offsets[-1])
+    offsets = offsets[:-1]
     if not 0 <= end <= (ids.numel() if len(offsets) else 0):
         raise BadLookupError(_offsets_message(table, len(offsets), end, ids.numel()))
     return ids[:end], offsets, None if factors is None else factors[:end]
+
+
+def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def starts_of(ids: Tensor, offsets: Tensor | None, batch: int) -> Tensor:
@@ -129,6 +140,11 @@ def starts_of(ids: Tensor, offsets: Tensor | None, batch: int) -> Tensor:
     if offsets is not None:
         return offsets
     return torch.arange(batch, device=ids.device) * (ids.numel() // max(batch, 1))
+
+
+def indices_of(positions: Tensor, width: int) -> Tensor:
+    """Return the index of each element of rows that start at these positions: [rows, width]."""
+    return positions[:, None] + torch.arange(width, device=positions.device)
 
 
 def bag_of_each(ids: Tensor, offsets: Tensor | None, batch: int) -> Tensor:
@@ -156,7 +172,8 @@ def check_ids(table: Table, ids: Tensor) -> None:
         )
 
 
-def check_offsets(table: Table, ids: Tensor, offsets: Tensor | None) -> None:
+def check_bags(table: Table, ids: Tensor, offsets: Tensor | None) -> None:
+    check_ids(table, ids)
     if offsets is None:
         return
     if not len(offsets) and ids.numel():

@@ -7,20 +7,24 @@ collection calls them one by one, and the results are the same.
 import functools
 import operator
 from collections.abc import Collection, Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from netwright.embedding._bags import MODES, BadLookupError, check_batches
+from netwright._private.torch import bare_weights, is_recorded
+from netwright.embedding._bags import FLOATS, MODES, BadLookupError, Bags, bags_for, check_batches
 from netwright.embedding._dispatch import (
+    Arguments,
     argument_error,
+    check_together,
     is_plain,
-    is_recorded,
     pool_alone,
     pool_together,
 )
+from netwright.embedding._hashing import hashed_rows
 from netwright.embedding._layers import EmbeddingBag
+from netwright.embedding._sharded import join, pool_sharded
 from netwright.errors import ArgumentError
 
 Inputs = Mapping[str, Tensor]
@@ -35,6 +39,7 @@ class EmbeddingBagCollection(nn.ModuleDict):
         tables: Each table's name, with its number of rows and their width.
         mode: How a bag's rows are combined: "sum", "mean" or "max".
         sparse: Whether gradients are sparse, for `SparseAdam` or `SparseAdagrad`.
+        hashed: The tables that take raw ids: any int64, which a fixed hash turns into a row.
 
     >>> tables = nw.EmbeddingBagCollection({"user": (1000, 16), "tags": (50, 4)}, sparse=True)
     >>> ids = {"user": torch.tensor([[3], [7]]), "tags": torch.tensor([1, 4, 9])}
@@ -42,8 +47,15 @@ class EmbeddingBagCollection(nn.ModuleDict):
     torch.Size([2, 20])
     """
 
+    _divisors: dict[str, int] | None = None  # once sharded, each table's for `route`
+
     def __init__(
-        self, tables: Mapping[str, tuple[int, int]], *, mode: str = "mean", sparse: bool = False
+        self,
+        tables: Mapping[str, tuple[int, int]],
+        *,
+        mode: str = "mean",
+        sparse: bool = False,
+        hashed: Collection[str] = (),
     ) -> None:
         super().__init__()
         if mode not in MODES or (mode == "max" and sparse):
@@ -63,6 +75,12 @@ class EmbeddingBagCollection(nn.ModuleDict):
                     "without a dot that is not one of its attributes, such as 'items' or 'type'."
                 )
             self[name] = EmbeddingBag(*_checked(name, shape), mode=mode, sparse=sparse)
+        for name in [hashed] if isinstance(hashed, str) else hashed:
+            if name not in tables:
+                raise ArgumentError(
+                    f"hashed has {name!r}, which is no table. Give only {[*tables]}."
+                )
+            self[name].hashed = True  # type: ignore[assignment]
 
     def forward(
         self, ids: Inputs, offsets: Inputs | None = None, per_sample_weights: Inputs | None = None
@@ -74,28 +92,74 @@ class EmbeddingBagCollection(nn.ModuleDict):
             offsets: For each table with flat ids, where its bags start.
             per_sample_weights: For any of the tables, a factor for each id. Needs mode "sum".
         """
-        tables = self._modules
-        given = (
-            _in_order(tables, "ids", ids),
-            _in_order(tables, "offsets", offsets),
-            _in_order(tables, "per_sample_weights", per_sample_weights),
-        )
-        if not torch.compiler.is_compiling():
-            bags: list[Any] = [*tables.values()]
-            if all(map(_is_ours, bags)):
-                weights = [bag._parameters["weight"] for bag in bags]
-                out = pool_together(_labels(*tables), bags, weights, *given)
-                if out is not None:
-                    return out
-        elif torch.is_grad_enabled() and not is_recorded() and any(map(_is_sparse, self.values())):
+        is_compiling = torch.compiler.is_compiling()
+        if is_recorded():
+            if self._divisors:
+                raise ArgumentError(
+                    "Sharded tables cannot be exported or traced. Build the model without shard, "
+                    "in one process, and load its checkpoint: nw.load(run, key=..., mmap=True)."
+                )
+            return torch.cat(self._one_by_one(ids, offsets, per_sample_weights), 1)
+        if is_compiling and (self._divisors or (torch.is_grad_enabled() and self._is_sparse())):
             # One graph break for all tables: the compiler has no sparse tensors.
             joined: Tensor = torch.compiler.disable(self.forward)(ids, offsets, per_sample_weights)
             return joined
-        labels = [f"Table {name!r}" for name in tables]  # the compiler cannot see through a cache
-        outs = [_pooled(*args) for args in zip(labels, self.values(), *given, strict=True)]
-        if not is_recorded():
-            check_batches(labels, [out.shape[0] for out in outs])
+        if self._divisors:
+            return pool_sharded(self, lambda: self._sharded_bags(ids, offsets, per_sample_weights))
+        arguments = None if is_compiling else self._arguments(ids, offsets, per_sample_weights)
+        if arguments and (out := pool_together(arguments)) is not None:
+            return out
+        outs = self._one_by_one(ids, offsets, per_sample_weights)
+        check_batches([f"Table {name!r}" for name in self], [out.shape[0] for out in outs])
         return torch.cat(outs, 1)
+
+    def _is_sparse(self) -> bool:
+        return any(isinstance(bag, EmbeddingBag) and bag.sparse for bag in self.values())
+
+    def _one_by_one(self, *given: Inputs | None) -> list[Tensor]:
+        columns = _in_order(self.keys(), given)
+        return [_pooled(*args) for args in zip(self.keys(), self.values(), *columns, strict=True)]
+
+    def _arguments(self, *given: Inputs | None) -> Arguments | None:
+        """Return None if calling some table would do more than `EmbeddingBag.forward`."""
+        bags: list[Any] = [*self.values()]
+        if (weights := bare_weights(bags, EmbeddingBag)) is None:
+            return None
+        ids, offsets, factors = _in_order(self.keys(), given)
+        ids = [*map(_rows, bags, weights, ids)]
+        return Arguments(_labels(*self), bags, weights, ids, offsets, factors)
+
+    def _sharded_bags(self, *given: Inputs | None) -> Bags:
+        arguments = self._arguments(*given)
+        checked = arguments and check_together(arguments)
+        if arguments and checked and checked.sharded == len(self):
+            return bags_for(checked.tables, *arguments[2:])
+        self._check_shardable()
+        for label, *args in zip(*arguments or (), strict=True):
+            _check_arguments(label, *args)
+        raise ArgumentError(
+            "Sharded tables need plain tensors as inputs, and the weights that shard gave them. "
+            "Under FSDP2, pass fully_shard ignored_params=set(tables.parameters())."
+        )
+
+    def _check_shardable(self) -> None:
+        bags: list[Any] = [*self.values()]
+        for name, bag in zip(self, bags, strict=True):
+            if bare_weights([bag], EmbeddingBag) is None or bag.max_norm is not None:
+                raise ArgumentError(
+                    f"Table {name!r} cannot be sharded, as its rows are looked up on other ranks. "
+                    "Use an nw.EmbeddingBag without max_norm, module hooks or parametrizations."
+                )
+            if bag.weight.dtype != bags[0].weight.dtype or bag.weight.dtype not in FLOATS:
+                raise ArgumentError(
+                    f"Table {name!r} is {bag.weight.dtype}. Give the tables of a sharded "
+                    "collection one floating-point dtype, or make a collection for each."
+                )
+
+    def _join(self, message: tuple[int, list[int] | None]) -> None:
+        """`nw.accumulate` calls this on a rank that has no micro-batch."""
+        nothing = torch.empty(0, 1, dtype=torch.int64, device=next(self.parameters()).device)
+        join(self, lambda: self._sharded_bags(dict.fromkeys(self, nothing), None, None), *message)
 
 
 @functools.lru_cache(256)
@@ -103,7 +167,12 @@ def _labels(*names: str) -> tuple[str, ...]:
     return tuple(f"Table {name!r}" for name in names)
 
 
-def _in_order(tables: Collection[str], argument: str, given: Inputs | None) -> list[Any]:
+def _in_order(tables: Collection[str], given: tuple[Inputs | None, ...]) -> list[list[Any]]:
+    names = "ids", "offsets", "per_sample_weights"
+    return [_column(tables, *argument) for argument in zip(names, given, strict=True)]
+
+
+def _column(tables: Collection[str], argument: str, given: Inputs | None) -> list[Any]:
     """Return each table's tensor from a dict, or None. Only the ids must be there for all."""
     is_needed = argument == "ids"
     if given is None and not is_needed:
@@ -137,26 +206,24 @@ def _checked(name: str, shape: tuple[int, int]) -> tuple[int, int]:
     return rows, width
 
 
-def _is_sparse(bag: nn.Module) -> bool:
-    return isinstance(bag, EmbeddingBag) and bag.sparse
+def _rows(bag: Any, weight: Tensor, ids: Tensor) -> Tensor:
+    return hashed_rows(ids, weight.shape[0], bag.padding_idx) if bag.hashed else ids
 
 
-def _is_ours(bag: nn.Module | None) -> TypeGuard[EmbeddingBag]:
-    """Say whether calling this table would run `EmbeddingBag.forward` and nothing else."""
-    if type(bag) is not EmbeddingBag or "weight" not in bag._parameters:
-        return False
-    forward = bag._forward_hooks or bag._forward_pre_hooks or "forward" in bag.__dict__
-    return not (forward or bag._backward_hooks or bag._backward_pre_hooks)
+def _check_arguments(label: str, *args: Any) -> None:
+    if problem := argument_error(*args):
+        raise BadLookupError(f"{label} {problem}")
 
 
 def _pooled(
-    label: str, bag: nn.Module, ids: Tensor, offsets: Tensor | None, factors: Tensor | None
+    name: str, bag: Any, ids: Tensor, offsets: Tensor | None, factors: Tensor | None
 ) -> Tensor:
     """Look up one table by itself, and name it in any error."""
-    if _is_ours(bag) and is_plain(bag.weight, ids):
-        if problem := argument_error(bag, bag.weight, ids, offsets, factors):
-            raise BadLookupError(f"{label} {problem}")
-        return pool_alone(label, bag, bag.weight, ids, offsets, factors)
+    label = f"Table {name!r}"
+    if bare_weights([bag], EmbeddingBag) is not None and is_plain(bag.weight, ids):
+        args = label, bag, bag.weight, _rows(bag, bag.weight, ids), offsets, factors
+        _check_arguments(*args)
+        return pool_alone(*args)
     try:
         out: Tensor = bag(ids, offsets, factors)
     except BadLookupError as error:

@@ -3,21 +3,35 @@
 Arguments are checked once for each combination of settings, dtypes, devices and ranks.
 """
 
+import functools
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import NamedTuple, Protocol
+from operator import attrgetter, is_not
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from netwright.embedding._bags import MODES, Table, Tables, bags_for, check_ids, tables_of
+from netwright._private.torch import is_inside_ddp, is_recorded, local_of
+from netwright.embedding._bags import (
+    MODES,
+    Bags,
+    Table,
+    Tables,
+    bags_for,
+    check_ids,
+    present,
+    tables_of,
+)
 from netwright.embedding._compiled import CompiledLookup, pool_compiled
 from netwright.embedding._cpu._forward import pool, pool_with_torch
 from netwright.embedding._gradient import has_kernels
-from netwright.embedding._in_backward import UpdatedParameter, may_defer
-from netwright.embedding._lookup import apply_bag_lookup, apply_lookup
+from netwright.embedding._in_backward import watched
+from netwright.embedding._lookup import Finish, apply_bag_lookup, apply_lookup, of_weights
+from netwright.errors import ArgumentError
 
-_PLAIN = (Tensor, nn.Parameter, UpdatedParameter)
+Layer = Any  # an `Embedding` or an `EmbeddingBag`, whose module imports this one
+
+_PLAIN = (Tensor, nn.Parameter, watched(nn.Parameter))
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # All that `_check` depends on, of a layer, of its weight and of an input.
 _SETTINGS = attrgetter(
@@ -32,44 +46,30 @@ _SETTINGS = attrgetter(
 )
 _OF_WEIGHT = attrgetter("__class__", "dtype", "device", "shape", "requires_grad")
 _OF_INPUT = attrgetter("__class__", "dtype", "device", "ndim", "is_nested")
-_TRACING = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _MOST_CHECKED = 1024
 
 
-class Layer(Protocol):
-    padding_idx: int | None
-    max_norm: float | None
-    norm_type: float
-    scale_grad_by_freq: bool
-    strategy: str
-    sparse: bool
-    training: bool
+class Arguments(NamedTuple):
+    """A call of several layers, with an item for each."""
+
+    names: tuple[str, ...]
+    layers: Sequence[Layer]
+    weights: Sequence[Tensor]
+    ids: Sequence[Tensor]
+    offsets: Sequence[Tensor | None]
+    factors: Sequence[Tensor | None]
 
 
-class BagLayer(Layer, Protocol):
-    mode: str
-    include_last_offset: bool
-
-
-class _Checked(NamedTuple):
+class Checked(NamedTuple):
     """The tables can share a launch. Their weights may not all learn."""
 
     tables: Tables
     is_training: bool
     all_learn: bool
+    sharded: int  # how many
 
 
-_checked: dict[tuple[object, ...], _Checked | None] = {}
-
-
-def is_recorded() -> bool:
-    """Say whether an exporter, a tracer or a function transform needs PyTorch's own operators."""
-    if torch.compiler.is_compiling():
-        return torch.compiler._is_exporting_flag  # torch 2.10 compiles is_exporting() to True
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING)):
-        return True
-    transformed = torch._C._are_functorch_transforms_active()
-    return transformed or torch.jit.is_tracing() or torch.autograd.forward_ad._current_level >= 0
+_checked: dict[tuple[object, ...], Checked | None] = {}
 
 
 def is_plain(weight: Tensor, ids: Tensor) -> bool:
@@ -85,7 +85,8 @@ def look_up(layer: Layer, weight: Tensor, ids: Tensor) -> Tensor | None:
     """Return an `Embedding`'s rows, if they need a gradient and we can compute it."""
     if not is_plain(weight, ids):
         return None
-    table, is_compiling = _table(layer, "Embedding", weight), torch.compiler.is_compiling()
+    table = _table(layer, "Embedding", weight)
+    is_compiling = torch.compiler.is_compiling()
     if not (_learns(weight) and has_kernels(weight)):
         if layer.max_norm is not None and not is_compiling:
             check_ids(table, ids)
@@ -97,56 +98,48 @@ def look_up(layer: Layer, weight: Tensor, ids: Tensor) -> Tensor | None:
     if is_compiling:
         out = CompiledLookup.apply(weight, ids, table)  # type: ignore[no-untyped-call]
     else:
-        out = apply_lookup(weight, ids, table, layer.sparse and may_defer(layer.training))
+        out = apply_lookup(weight, ids, table, _finish([weight], layer.training))
     return out
 
 
-def pool_together(
-    names: tuple[str, ...],
-    layers: Sequence[BagLayer],
-    weights: Sequence[Tensor],
-    ids: Sequence[Tensor],
-    offsets: Sequence[Tensor | None],
-    factors: Sequence[Tensor | None],
-) -> Tensor | None:
-    """Return the layers' bags side by side, or None unless our kernels can do all in one launch."""
-    if torch.compiler.is_compiling() or is_recorded():
-        return None
-    inputs, scaled = [*ids, *offsets, *factors], [f for f in factors if f is not None]
-    kinds = [None if t is None else _OF_INPUT(t) for t in inputs]
-    key = names, *map(_SETTINGS, layers), *map(_OF_WEIGHT, weights), *kinds
-    if scaled and any(
+def check_together(arguments: Arguments) -> Checked | None:
+    """Return None unless our kernels can do all the layers' bags in one launch."""
+    names, layers, weights, ids, offsets, factors = arguments
+    if present(factors) and any(
         f is not None and f.shape != i.shape for f, i in zip(factors, ids, strict=True)
     ):
         return None
+    kinds = [None if t is None else _OF_INPUT(t) for t in (*ids, *offsets, *factors)]
+    key = names, *map(_SETTINGS, layers), *map(_OF_WEIGHT, weights), *kinds
     try:
-        checked = _checked[key]
+        return _checked[key]
     except KeyError:
         if len(_checked) >= _MOST_CHECKED:
             _checked.clear()
-        checked = _checked[key] = _check(names, layers, weights, ids, offsets, factors)
-    if checked is None or len(set(map(id, weights))) < len(weights):
+        return _checked.setdefault(key, _check(arguments))
+
+
+def pool_together(arguments: Arguments) -> Tensor | None:
+    """Return unsharded layers' bags side by side, if they can share a launch."""
+    checked = check_together(arguments)
+    weights = arguments.weights
+    if checked is None or checked.sharded or len(set(map(id, weights))) < len(weights):
         return None
-    if not checked.all_learn and any(map(_only_factors_learn, weights, factors)):
+    if not checked.all_learn and any(map(_only_factors_learn, weights, arguments.factors)):
         return None
-    bags = bags_for(checked.tables, weights, ids, offsets, factors)
-    if not torch.is_grad_enabled():
-        return pool(bags)[0]
-    scaled = [f for f in bags.factors if f is not None] if scaled else []
-    out: Tensor = apply_bag_lookup(bags, may_defer(checked.is_training), *weights, *scaled)
-    return out
+    return _pooled(bags_for(checked.tables, *arguments[2:]), checked.is_training)
 
 
 def pool_alone(
     name: str,
-    layer: BagLayer,
+    layer: Layer,
     weight: Tensor,
     ids: Tensor,
     offsets: Tensor | None,
     factors: Tensor | None,
 ) -> Tensor:
     """Return one layer's bags, whatever its settings, for plain arguments that fit."""
-    table = _table(layer, name, weight, layer.mode, layer.include_last_offset)
+    table = _table(layer, name, weight)
     if torch.compiler.is_compiling():
         if layer.sparse and _learns(weight):  # the compiler has no sparse tensors
             out: Tensor = torch.compiler.disable(pool_alone)(
@@ -159,13 +152,11 @@ def pool_alone(
     _renormalise(layer, table, weight, bags.ids[0])
     if not has_kernels(weight) or _only_factors_learn(weight, factors):
         return pool_with_torch(bags, 0)[0]
-    scaled = [f for f in bags.factors if f is not None]
-    out = apply_bag_lookup(bags, may_defer(layer.training), weight, *scaled)
-    return out
+    return _pooled(bags, layer.training)
 
 
 def argument_error(
-    layer: BagLayer,
+    layer: Layer,
     weight: Tensor,
     ids: Tensor,
     offsets: Tensor | None,
@@ -201,36 +192,46 @@ def argument_error(
     return None
 
 
-def _check(
-    names: Sequence[str],
-    layers: Sequence[BagLayer],
-    weights: Sequence[Tensor],
-    ids: Sequence[Tensor],
-    offsets: Sequence[Tensor | None],
-    factors: Sequence[Tensor | None],
-) -> _Checked | None:
-    if not all(map(is_plain, weights, ids)) or any(
-        map(argument_error, layers, weights, ids, offsets, factors)
-    ):
+def _check(arguments: Arguments) -> Checked | None:
+    names, layers, weights, ids, _, _ = arguments
+    held = [*map(local_of, weights)]
+    if not all(map(is_plain, held, ids)) or any(map(argument_error, *arguments[1:])):
         return None
-    is_alike = len({(weight.dtype, weight.device) for weight in weights}) == 1
-    if not (is_alike and has_kernels(weights[0])) or any(x.max_norm is not None for x in layers):
+    is_alike = len({(weight.dtype, weight.device) for weight in held}) == 1
+    if not (is_alike and has_kernels(held[0])) or any(x.max_norm is not None for x in layers):
         return None
-    each = [
-        _table(layer, name, weight, layer.mode, layer.include_last_offset)
-        for layer, name, weight in zip(layers, names, weights, strict=True)
-    ]
-    is_training = all(layer.training for layer in layers)
-    return _Checked(tables_of(*each), is_training, all(weight.requires_grad for weight in weights))
+    return Checked(
+        tables_of(*map(_table, layers, names, weights)),
+        all(layer.training for layer in layers),
+        all(weight.requires_grad for weight in weights),
+        sum(map(is_not, held, weights)),
+    )
 
 
-def _table(
-    layer: Layer, name: str, weight: Tensor, mode: str = "sum", include_last_offset: bool = False
-) -> Table:
+def _table(layer: Layer, name: str, weight: Tensor) -> Table:
     size, width = weight.shape
-    skipped = -1 if layer.padding_idx is None else layer.padding_idx % size
-    options = layer.scale_grad_by_freq, layer.strategy, layer.sparse, include_last_offset
-    return Table(name, size, width, weight.dtype, mode, skipped, *options)
+    padding = layer.padding_idx
+    if padding is not None and not -size <= padding < size:
+        raise ArgumentError(
+            f"{name} has padding_idx={padding}, which is outside its {size:,} rows. Choose one "
+            f"from {-size:,} to {size - 1:,}."
+        )
+    skipped = -1 if padding is None else padding % size
+    options = layer.strategy, layer.sparse, layer.scale_grad_by_freq
+    of_bags = (layer.mode, layer.include_last_offset) if isinstance(layer, nn.EmbeddingBag) else ()
+    return Table(size, width, weight.dtype, name, skipped, *options, *of_bags)
+
+
+def _pooled(bags: Bags, is_training: bool) -> Tensor:
+    if not torch.is_grad_enabled():
+        return pool(bags)[0]
+    finish = _finish(bags.weights, is_training)
+    return apply_bag_lookup(bags, finish, *bags.weights, *present(bags.factors))
+
+
+def _finish(weights: Sequence[Tensor], is_training: bool) -> Finish:
+    """A pass in evaluation mode is seldom meant for a step, and DDP must average the gradient."""
+    return functools.partial(of_weights, weights, is_training and not is_inside_ddp())
 
 
 def _learns(tensor: Tensor) -> bool:

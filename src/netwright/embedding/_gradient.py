@@ -12,10 +12,26 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright.embedding._bags import FLOATS, Table, Terms, bag_of_each, exact_dtype, tables_of
+from netwright._private.torch import (
+    after_backward,
+    eager,
+    local_of,
+    set_coalesced,
+    sharded_like,
+    sparse_indices,
+    sparse_values,
+)
+from netwright.embedding._bags import (
+    FLOATS,
+    Table,
+    Terms,
+    bag_of_each,
+    exact_dtype,
+    indices_of,
+    tables_of,
+)
 from netwright.embedding._cpu import _plan
 from netwright.embedding._cpu._updates import are_coalesced, pack_sums
-from netwright.embedding._eager import eager
 
 # Our operators read ids back from the device, which a CUDA graph cannot record.
 SYNCHRONISES = (torch.Tag.cudagraph_unsafe,)
@@ -59,31 +75,46 @@ def readable(values: Tensor) -> Tensor:
 def summed(terms: Terms, places: Sequence[int]) -> list[Tensor]:
     """Return the gradients of the tables at these places, each dense or sparse as it asks."""
     tables = terms.tables
+    if not places:
+        return []
     if terms.values.is_cpu:
         results = _plan.sum_rows(terms, places)
     else:
         results = [_sum_on_cuda(tables.each[place], *spelled_out(terms, place)) for place in places]
     return [
-        sums
-        if rows is None
-        else _as_sparse(rows, sums, (tables.sizes[place], tables.widths[place]))
+        sums if rows is None else _as_sparse(rows, sums, tables.each[place][:2])
         for place, (rows, sums) in zip(places, results, strict=True)
+    ]
+
+
+def gradients_of(terms: Terms, weights: dict[int, Tensor]) -> list[Tensor]:
+    """Like `summed`, for weights by place. A sharded one gets a DTensor."""
+    return [
+        gradient if local_of(weight) is weight else sharded_like(gradient, weight)
+        for weight, gradient in zip(weights.values(), summed(terms, [*weights]), strict=True)
     ]
 
 
 def spelled_out(terms: Terms, place: int) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Return one table's terms as those of a plain sum: values, flat ids, offsets and scales."""
-    table, column = terms.tables.each[place], terms.tables.columns[place]
-    values, ids = terms.values[:, column : column + table.width], terms.ids[place].view(-1)
-    offsets, winners = terms.offsets[place], terms.winners[place]
-    if table.mode == "mean":
-        bags, counted = bag_of_each(ids, offsets, len(values)), (ids != table.skipped).long()
+    table = terms.tables.each[place]
+    column = terms.tables.columns[place]
+    values = terms.values[:, column : column + table.width]
+    ids = terms.ids[place].view(-1)
+    offsets = terms.offsets[place]
+    winners = terms.winners[place]
+    if terms.positions:
+        values = terms.values[0, indices_of(terms.positions[place], table.width)]
+    elif table.mode == "mean":
+        bags = bag_of_each(ids, offsets, len(values))
+        counted = (ids != table.skipped).long()
         sizes = ids.new_zeros(len(values)).index_add(0, bags, counted)
         values = values / sizes.clamp(min=1)[:, None]
     elif winners is not None:
         bags = bag_of_each(ids, offsets, len(values))
         won = (winners[bags] == ids[:, None]) & _is_first(bags * table.size + ids)[:, None]
-        values, offsets = values[bags].masked_fill(~won, 0), None
+        values = values[bags].masked_fill(~won, 0)
+        offsets = None
     return values, ids, offsets, terms.scales[place]
 
 
@@ -116,7 +147,8 @@ def packed_if_coalesced(
 
     Return None unless all rows are contiguous, distinct, in order and in range, flag or no flag.
     """
-    rows, sizes = [*map(Tensor._indices, gradients)], [each.shape[0] for each in gradients]
+    rows = [*map(sparse_indices, gradients)]
+    sizes = [each.shape[0] for each in gradients]
     if not all(map(Tensor.is_contiguous, rows)):
         return None
     columns = map(Tensor.data_ptr, rows), values, map(Tensor.numel, rows), sizes, elements
@@ -130,22 +162,23 @@ def keep_coalesced(weights: Sequence[Tensor]) -> None:
     One call at the end is quickest. But by then DDP's threads may be rewriting the gradients, so
     in a process group each is marked by a hook, which runs before DDP's.
     """
-    at_end = torch.autograd.Variable._execution_engine.queue_callback
     if dist.is_available() and dist.is_initialized():
         for weight in weights:
             if weight.is_leaf:
-                at_end(weight.register_post_accumulate_grad_hook(lambda w: _mark([w])).remove)
+                after_backward(
+                    weight.register_post_accumulate_grad_hook(lambda w: _mark([w])).remove
+                )
     else:
-        at_end(functools.partial(_mark, weights))
+        after_backward(functools.partial(_mark, weights))
 
 
 @eager
 def _mark(weights: Sequence[Tensor]) -> None:
     gradients = [g for w in weights if w.is_leaf and (g := w.grad) is not None and has_rows(g)]
     if not (weights[0].is_cpu and packed_if_coalesced(gradients, repeat(0), repeat(0))):
-        gradients = [*filter(_ascends, gradients)]
+        gradients = [g for g in gradients if (sparse_indices(g).diff() > 0).all()]
     for gradient in gradients:
-        gradient._coalesced_(True)
+        set_coalesced(gradient, True)
 
 
 def has_rows(gradient: Tensor) -> bool:
@@ -153,22 +186,15 @@ def has_rows(gradient: Tensor) -> bool:
     return gradient.is_sparse and gradient.sparse_dim() == 1
 
 
-def _ascends(gradient: Tensor) -> bool:
-    return bool((gradient._indices().diff() > 0).all())
-
-
 def coalesced(gradient: Tensor) -> Tensor:
-    """Return a sparse gradient with each row once, repeats summed as the definition says."""
-    if gradient.is_coalesced():
-        return gradient
-    values = gradient._values()
-    if not (values.is_cpu and values.dtype in FLOATS and has_rows(gradient)):
-        return gradient.coalesce()
-    size, width = gradient.shape[0], gradient.shape[1:].numel()
-    table = Table("A sparse gradient", size, width, values.dtype, "sum", -1, False, "auto", True)
+    """Return a sparse CPU gradient with each row once, repeats summed as the definition says."""
+    values = sparse_values(gradient)
+    size = gradient.shape[0]
+    width = gradient.shape[1:].numel()
+    table = Table(size, width, values.dtype, "A sparse gradient", sparse=True)
     flat = values.reshape(len(values), width)
     ((rows, sums),) = _plan.sum_rows(
-        _plain_terms(table, flat, gradient._indices(), None, None), [0]
+        _plain_terms(table, flat, sparse_indices(gradient), None, None), [0]
     )
     assert rows is not None
     return _as_sparse(rows, sums.view(len(sums), *gradient.shape[1:]), gradient.shape)
@@ -193,8 +219,7 @@ def _sum_on_cuda(
 
     is_one_each = offsets is None and len(ids) == len(values)
     sources = None if is_one_each else bag_of_each(ids, offsets, len(values))
-    options = table.size, table.skipped, table.dtype, table.strategy, not table.sparse
-    rows, sums = _kernels.sum_rows(values.contiguous(), ids, sources, scales, *options)
+    rows, sums = _kernels.sum_rows(table, values.contiguous(), ids, sources, scales)
     return rows[None] if table.sparse else None, sums
 
 
@@ -209,7 +234,7 @@ def _dense(
     dtype: torch.dtype,
     strategy: str,
 ) -> Tensor:
-    table = Table("Embedding", size, values.shape[1], dtype, "sum", skipped, False, strategy, False)
+    table = Table(size, values.shape[1], dtype, "Embedding", skipped, strategy)
     return summed(_plain_terms(table, values, ids, offsets, scales), [0])[0]
 
 
@@ -226,7 +251,8 @@ def _remember(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, table: Tensor) -> tuple[Tensor | None, ...]:
     values, ids, offsets, scales = ctx.saved_tensors
     rows = table[ids].to(exact_dtype(table.dtype)).masked_fill((ids == ctx.skipped)[:, None], 0)
-    bags, of_scales = bag_of_each(ids, offsets, values.shape[0]), None
+    bags = bag_of_each(ids, offsets, values.shape[0])
+    of_scales = None
     if scales is not None:
         of_scales = (rows * values[bags]).sum(1)
         rows = rows * scales[:, None]

@@ -1,158 +1,145 @@
-"""Hand tables' unsummed gradients to their optimizer, which sums and applies them in one pass.
+"""Keep tables' gradients unsummed until `step`, which sums and applies them in one pass.
 
-A table is updated only by a backward pass that would have filled its `.grad`, and that ends
-without error. Where something is known to need the gradient, the table gets one after all. Where
-that shows only after the update, the user is warned.
+Nothing is lost by that: whoever reads a table's `.grad` meanwhile gets it built. So clipping, a
+`GradScaler` and `nw.accumulate` see an ordinary gradient, and no table changes before `step`.
 """
 
-import sys
-import warnings
+import functools
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
-from torch.nn.parallel import DistributedDataParallel
 
+from netwright._private.torch import (
+    after_backward,
+    current_backward,
+    eager,
+    has_gradient_hooks,
+    times_written,
+    will_run,
+)
 from netwright.embedding._bags import Terms
-from netwright.embedding._eager import eager
-from netwright.embedding._gradient import summed
+from netwright.embedding._gradient import gradients_of
 from netwright.errors import ArgumentError
 
-
-class Owner(Protocol):
-    """An optimizer with `in_backward=True`."""
-
-    param_groups: list[dict[str, Any]]
-
-    def _take(self, terms: Terms, tables: dict[int, Tensor]) -> list[int]:
-        """Update those of the tables, given by place, that it can. Return the others' places."""
+Offer = tuple[Terms, dict[int, Tensor]]  # and the tables that they are for, by place
 
 
-_owners: dict[int, "weakref.ref[Owner]"] = {}  # by the table's id
+class Deferred:
+    """What backward passes have left for an optimizer with `in_backward=True`."""
+
+    def __init__(self) -> None:
+        self.offers: list[tuple[Offer, int]] = []
+        self.seen: set[int] = set()  # the ids of their tables, which outlast `drop`
+
+    def keep(self, offer: Offer) -> None:
+        self.offers.append((offer, _writes_to(offer[0])))
+        self.seen.update(map(id, offer[1].values()))
+        for table in offer[1].values():
+            table.__class__ = watched(type(table))
+
+    def drop(self) -> list[tuple[Offer, int]]:
+        offers = self.offers
+        self.offers = []
+        for (_, tables), _ in offers:
+            for table in tables.values():
+                table.__class__ = table._netwright_saved_as  # type: ignore[attr-defined]
+        return offers
+
+    def take(self) -> list[Offer]:
+        offers = self.drop()
+        self.seen.clear()
+        if any(_writes_to(terms) != writes for (terms, _), writes in offers):
+            raise ArgumentError(
+                "A table's ids, offsets or output gradient were changed in place after backward(), "
+                "and in_backward=True reads them in step(). Change them after step()."
+            )
+        return [offer for offer, _ in offers]
+
+    def build(self) -> None:
+        """Give the tables ordinary gradients after all."""
+        add_gradients(self.take())
+
+
+owners: "weakref.WeakValueDictionary[int, Deferred]" = weakref.WeakValueDictionary()  # by table id
 # Each lives in its backward pass's callback, so a pass that fails leaves nothing behind.
 _passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
 
 
-def register(table: Tensor, owner: Owner | None) -> None:
-    """Let `owner` update the table for as long as it lives."""
-    unwatch(table)
-    key = id(table)
-    if owner is None:
-        _owners.pop(key, None)
-    else:  # the callback dies with the reference, when another owner takes over
-        _owners[key] = weakref.ref(owner, lambda _: _owners.pop(key, None))
-
-
-def owner_of(table: Tensor) -> Owner | None:
-    reference = _owners.get(id(table))
-    return reference() if reference else None
-
-
-def may_defer(is_training: bool) -> bool:
-    """A pass in evaluation mode is seldom meant as a step, and DDP must average the gradient."""
-    return is_training and bool(_owners) and DistributedDataParallel._active_ddp_module is None
-
-
 def defer(node: Node, tables: Sequence[Tensor], terms: Terms, places: list[int]) -> list[int]:
-    """Keep terms until this backward pass ends, where an optimizer asked. Return the others."""
-    if not terms.values.is_cpu:
+    """Keep the terms of the places whose optimizer asked for them. Return the others."""
+    if not (owners and terms.values.is_cpu):
         return places
-    others, accumulators, settings = [], node.next_functions, terms.tables.each
-    offers: dict[Owner, dict[int, Tensor]] = defaultdict(dict)
+    others = []
+    accumulators = node.next_functions
+    offers: dict[Deferred, dict[int, Tensor]] = defaultdict(dict)
     for place in places:
         table = tables[place]
-        owner = owner_of(table) if settings[place].sparse else None
-        if owner is None or table._backward_hooks or table._post_accumulate_grad_hooks:
+        owner = owners.get(id(table))
+        if owner is None or not terms.tables.each[place].sparse or has_gradient_hooks(table):
             others.append(place)
             continue
         try:
             # If not, the pass is for other inputs, and autograd would drop this gradient.
-            if torch._C._will_engine_execute_node(cast(Node, accumulators[place][0])):
+            if will_run(accumulators[place][0]):
                 offers[owner][place] = table
         except RuntimeError:  # `torch.autograd.grad` wants the gradient, and no step
             others.append(place)
-    if offers:
-        key = torch._C._current_graph_task_id()
-        if (current := _passes.get(key)) is None:
-            current = _passes[key] = _Pass()
-            torch.autograd.Variable._execution_engine.queue_callback(current.finish)
-        current += [(owner, terms, offered) for owner, offered in offers.items()]
+    for owner, offered in offers.items():
+        if not owner.seen.isdisjoint(map(id, offered.values())):
+            raise ArgumentError(
+                "A table got a second backward() before step(), and its optimizer has "
+                "in_backward=True. Call step() after each backward(). To accumulate gradients or "
+                "to skip steps, make the optimizer with in_backward=False."
+            )
+        if (current := _passes.get(current_backward())) is None:
+            current = _passes[current_backward()] = _Pass()
+            after_backward(current.finish)
+        current.append((owner, terms, offered))
     return others
 
 
-class _Pass(list[tuple[Owner, Terms, dict[int, Tensor]]]):
+class _Pass(list[tuple[Deferred, Terms, dict[int, Tensor]]]):
     """The terms of one backward pass, each with an optimizer and its tables by place."""
 
     @eager
     def finish(self) -> None:
-        """A table with several uses gets a gradient after all, so that it takes a single step."""
+        """Tables with several uses get gradients, in autograd's order, and so take one step."""
         used = [id(table) for _, _, tables in self for table in tables.values()]
-        shared = {key for key, uses in Counter(used).items() if uses > 1} if len(self) > 1 else ()
-        gradients: dict[Tensor, Tensor] = {}
-        for owner, terms, tables in self:
-            alone = {p: t for p, t in tables.items() if t.grad is None and id(t) not in shared}
-            if kept := [*tables.keys() - alone.keys(), *owner._take(terms, alone)]:
-                for place, gradient in zip(kept, summed(terms, kept), strict=True):
-                    table = tables[place]
-                    gradients[table] = (
-                        gradients[table] + gradient if table in gradients else gradient
-                    )
-        for table, gradient in gradients.items():
-            table.grad = gradient if table.grad is None else table.grad + gradient
+        if len(set(used)) < len(used):
+            add_gradients([(terms, tables) for _, terms, tables in self])
+        else:
+            for owner, terms, tables in self:
+                owner.keep((terms, tables))
 
 
-class UpdatedParameter(nn.Parameter):
-    """The class of a table from its update until `step()`.
-
-    PyTorch's clipping and GradScaler pass over a parameter whose `.grad` is None without a word.
-    Their reading it is the only sign that the table needed them.
-    """
-
-    _netwright_saved_as = nn.Parameter
-
-    @property
-    def grad(self) -> Tensor | None:
-        gradient = super().grad
-        reader = sys._getframe(1).f_globals.get("__name__")
-        if gradient is None and reader in _TOO_LATE and (owner := owner_of(self)):
-            message = (
-                f"A table was updated during backward(), because of in_backward=True, so "
-                f"{_TOO_LATE[reader]}. Make its optimizer with in_backward=False."
-            )
-            parameters = (p for group in owner.param_groups for p in group["params"])
-            if reader.endswith("grad_scaler") and all(p.grad is None for p in parameters):
-                raise ArgumentError(message)  # the scaler is about to fail on its own
-            warn_caller(message)
-        return gradient
-
-    @grad.setter
-    def grad(self, gradient: Tensor | None) -> None:
-        Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
+def add_gradients(offers: list[Offer]) -> None:
+    sums: dict[Tensor, Tensor] = {}
+    for terms, tables in offers:
+        for table, gradient in zip(tables.values(), gradients_of(terms, tables), strict=True):
+            sums[table] = sums[table] + gradient if table in sums else gradient
+    for table, gradient in sums.items():
+        table.grad = gradient if table.grad is None else table.grad + gradient
 
 
-_TOO_LATE = {
-    "torch.nn.utils.clip_grad": "its gradient was not clipped, nor counted in the norm",
-    "torch.amp.grad_scaler": "the GradScaler neither unscaled its gradient nor checked it for infs",
-}
+def _writes_to(terms: Terms) -> int:
+    tensors = terms.values, *terms.ids, *terms.offsets, *terms.scales
+    return sum([times_written(tensor) for tensor in tensors if tensor is not None])
 
 
-def warn_caller(message: str) -> None:
-    """Warn at the first caller outside PyTorch and netwright: the line in the user's loop."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "netwright.")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+@functools.cache
+def watched(kind: Any) -> Any:
+    """Return the class that a table of this class has from `backward()` until `step()`."""
 
+    def settled(table: Tensor) -> Tensor:
+        if owner := owners.get(id(table)):
+            owner.build()
+        table.__class__ = kind  # also of a copy, or when the optimizer is gone
+        return table
 
-def watch(table: Tensor) -> None:
-    if type(table) is nn.Parameter:
-        table.__class__ = UpdatedParameter
-
-
-def unwatch(table: Tensor) -> None:
-    if type(table) is UpdatedParameter:
-        table.__class__ = nn.Parameter  # type: ignore[assignment]
+    grad = property(lambda t: settled(t).grad, lambda t, value: setattr(settled(t), "grad", value))
+    members = {"grad": grad, "_netwright_saved_as": kind}
+    return kind if hasattr(kind, "_netwright_saved_as") else type(kind.__name__, (kind,), members)

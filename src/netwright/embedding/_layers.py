@@ -3,20 +3,47 @@
 Exporters, tracers and function transforms see PyTorch's own operators.
 """
 
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from netwright._private.torch import local_of
 from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._dispatch import argument_error, is_plain, look_up, pool_alone
+from netwright.embedding._hashing import hashed_rows
+from netwright.embedding._placement import draw_normal
 from netwright.errors import ArgumentError
 
 Strategy = Literal["auto", "direct", "sorted"]
 
 
-class Embedding(nn.Embedding):
+class _Layer(nn.Module):
+    weight: Tensor
+    padding_idx: int | None
+    strategy: str
+
+    def __init__(self, *args: Any, strategy: Strategy = "auto", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.strategy = _checked(strategy)
+
+    def reset_parameters(self) -> None:
+        if local_of(self.weight) is self.weight:
+            prefer_huge_pages(self.weight)
+            super().reset_parameters()  # type: ignore[misc]
+        else:  # PyTorch's would give every rank the same rows
+            draw_normal(self.weight, self.padding_idx)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, strategy: Strategy = "auto", **kwargs: Any) -> Self:
+        """Like PyTorch's, with a strategy."""
+        layer: Self = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+        layer.strategy = _checked(strategy)
+        return layer
+
+
+class Embedding(_Layer, nn.Embedding):
     """`torch.nn.Embedding` with a faster, deterministic backward pass.
 
     Args:
@@ -28,23 +55,6 @@ class Embedding(nn.Embedding):
     >>> table(torch.tensor([[3, 7, 3]])).shape
     torch.Size([1, 3, 16])
     """
-
-    strategy: str
-
-    def __init__(self, *args: Any, strategy: Strategy = "auto", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.strategy = _checked(strategy)
-
-    def reset_parameters(self) -> None:
-        prefer_huge_pages(self.weight)
-        super().reset_parameters()
-
-    @classmethod
-    def from_pretrained(cls, *args: Any, strategy: Strategy = "auto", **kwargs: Any) -> Self:
-        """Like PyTorch's, with a strategy."""
-        layer: Self = super().from_pretrained(*args, **kwargs)  # type: ignore[no-untyped-call]
-        layer.strategy = _checked(strategy)
-        return layer
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
@@ -63,7 +73,7 @@ class Embedding(nn.Embedding):
         )
 
 
-class EmbeddingBag(nn.EmbeddingBag):
+class EmbeddingBag(_Layer, nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag` with a faster, deterministic backward pass.
 
     Args:
@@ -76,27 +86,18 @@ class EmbeddingBag(nn.EmbeddingBag):
     torch.Size([2, 16])
     """
 
-    strategy: str
+    __constants__ = [*nn.EmbeddingBag.__constants__, "hashed"]  # noqa: RUF012
+    hashed = False  # a collection sets it
 
-    def __init__(self, *args: Any, strategy: Strategy = "auto", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.strategy = _checked(strategy)
-
-    def reset_parameters(self) -> None:
-        prefer_huge_pages(self.weight)
-        super().reset_parameters()
-
-    @classmethod
-    def from_pretrained(cls, *args: Any, strategy: Strategy = "auto", **kwargs: Any) -> Self:
-        """Like PyTorch's, with a strategy."""
-        layer = cast(Self, super().from_pretrained(*args, **kwargs))
-        layer.strategy = _checked(strategy)
-        return layer
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", hashed=True" if self.hashed else "")
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         weight = self.weight
+        if self.hashed:
+            input = hashed_rows(input, weight.shape[0], self.padding_idx)
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this form)
             if is_plain(weight, input) and not argument_error(
                 self, weight, input, offsets, per_sample_weights
@@ -132,10 +133,10 @@ def swap(model: nn.Module) -> int:
     1
     """
     ours: dict[type, type] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
-    layers = [module for module in model.modules() if type(module) in ours]
+    layers: list[Any] = [module for module in model.modules() if type(module) in ours]
     for layer in layers:
         layer.__class__ = ours[type(layer)]
-        cast(Embedding | EmbeddingBag, layer).strategy = "auto"
+        layer.strategy = "auto"
     return len(layers)
 
 

@@ -1,14 +1,15 @@
 """The autograd nodes of our layers. A call makes one, however many tables it looks up."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress, repeat
-from operator import is_not
+from itertools import compress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from netwright._private.torch import eager
 from netwright.embedding._bags import (
     Bags,
     Table,
@@ -16,10 +17,10 @@ from netwright.embedding._bags import (
     Terms,
     bag_of_each,
     exact_dtype,
+    present,
     tables_of,
 )
 from netwright.embedding._cpu._forward import gather, pool
-from netwright.embedding._eager import eager
 from netwright.embedding._gradient import (
     keep_coalesced,
     readable,
@@ -29,25 +30,28 @@ from netwright.embedding._gradient import (
 )
 from netwright.embedding._in_backward import defer
 
+# Turns the terms of the tables at some places into their weights' gradients, or keeps them.
+Finish = Callable[[Node, Terms, list[int]], dict[int, Tensor]]
+
 
 class Lookup(torch.autograd.Function):
     """An `Embedding`'s rows."""
 
     @staticmethod
     @eager
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, table: Table, may_defer: bool) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, table: Table, finish: Finish) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.weights, ctx.table, ctx.may_defer = [weight], table, may_defer
-        return gather(weight, ids)
+        ctx.table = table
+        ctx.finish = finish
+        return gather(table, weight, ids)
 
     @staticmethod
     @eager
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        table, ids = ctx.table, ctx.saved_tensors[0].long()
-        values = gradient if gradient.dim() == 2 else gradient.reshape(ids.numel(), table.width)
-        rows, scales = [ids.contiguous()], [scales_of(table, ids, None)]
-        terms = Terms(tables_of(table), _values(values), rows, [None], scales, [None])
-        return *_of_weights(ctx, terms, [0]), None, None, None
+        ids = ctx.saved_tensors[0].long().contiguous()
+        values = gradient if gradient.dim() == 2 else gradient.reshape(ids.numel(), ctx.table.width)
+        terms = terms_of(tables_of(ctx.table), values, [ids], [None], [None], [None])
+        return ctx.finish(ctx, terms, [0]).get(0), None, None, None
 
 
 class BagLookup(torch.autograd.Function):
@@ -55,7 +59,7 @@ class BagLookup(torch.autograd.Function):
 
     @staticmethod
     @eager
-    def forward(ctx: Any, bags: Bags, may_defer: bool, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, bags: Bags, finish: Finish, *inputs: Tensor) -> Tensor:
         out, winners = pool(bags)
         needed = inputs[len(bags.weights) :] and [
             weight if factors.requires_grad else None
@@ -63,24 +67,27 @@ class BagLookup(torch.autograd.Function):
             if factors is not None
         ]
         ctx.save_for_backward(*bags.ids, *bags.offsets, *bags.factors, *winners, *needed)
-        ctx.tables, ctx.weights, ctx.may_defer = bags.tables, bags.weights, may_defer
+        ctx.tables = bags.tables
+        ctx.finish = finish
         return out
 
     @staticmethod
     @eager
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, tables, count = ctx.saved_tensors, ctx.tables, len(ctx.weights)
-        ids, offsets = saved[:count], saved[count : 2 * count]
-        factors, winners = saved[2 * count : 3 * count], saved[3 * count : 4 * count]
-        terms, of_factors = terms_of(tables, gradient, ids, offsets, factors, winners), []
+        saved = ctx.saved_tensors
+        places = ctx.tables.places
+        count = len(places)
+        parts = [saved[start : start + count] for start in range(0, 4 * count, count)]
+        terms = terms_of(ctx.tables, gradient, *parts)
+        of_factors = []
         if needed := saved[4 * count :]:
-            scaled = [place for place in tables.places if factors[place] is not None]
+            scaled = [place for place in places if parts[2][place] is not None]
             of_factors = [
                 None if weight is None else factors_gradient(terms, place, weight)
                 for place, weight in zip(scaled, needed, strict=True)
             ]
-        places = [*compress(tables.places, ctx.needs_input_grad[2:])]
-        return None, None, *_of_weights(ctx, terms, places), *of_factors
+        gradients = ctx.finish(ctx, terms, [*compress(places, ctx.needs_input_grad[2:])])
+        return None, None, *map(gradients.get, places), *of_factors
 
 
 # `Function.apply` only adds what function transforms need, and those never get here.
@@ -99,39 +106,34 @@ def terms_of(
     """Return the terms that the gradient of a lookup's output gives."""
     if tables.any_mean and gradient.itemsize == 2:
         gradient = gradient.float()  # the quotients are not rounded to 16 bits
-    scales, is_scaled = factors, any(map(is_not, factors, repeat(None)))
-    if tables.any_by_frequency or is_scaled:
-        scales = [*map(scales_of, tables.each, ids, factors)]
-    return Terms(tables, _values(gradient), ids, offsets, scales, winners)
+    if tables.any_by_frequency or present(factors):
+        factors = [*map(scales_of, tables.each, ids, factors)]
+    values = gradient if torch.is_grad_enabled() else readable(gradient)
+    return Terms(tables, values, ids, offsets, factors, winners)
 
 
 def factors_gradient(terms: Terms, place: int, weight: Tensor) -> Tensor:
     """Return the gradient of one table's per-sample weights."""
-    table, (values, ids, offsets, _) = terms.tables.each[place], spelled_out(terms, place)
+    table = terms.tables.each[place]
+    values, ids, offsets, _ = spelled_out(terms, place)
     rows = F.embedding(ids, weight).to(exact_dtype(table.dtype))
     products = rows * values[bag_of_each(ids, offsets, len(values))].contiguous()
     flat = products.sum(1).masked_fill(ids == table.skipped, 0)
     return flat.to(table.dtype).view(terms.ids[place].shape)
 
 
-def _values(gradient: Tensor) -> Tensor:
-    return gradient if torch.is_grad_enabled() else readable(gradient)
-
-
-def _of_weights(ctx: Any, terms: Terms, places: list[int]) -> list[Tensor | None]:
+def of_weights(
+    weights: Sequence[Tensor], may_defer: bool, node: Node, terms: Terms, places: list[int]
+) -> dict[int, Tensor]:
     """Return a gradient for the weight at each of the places, unless its optimizer takes it."""
-    weights, tables = ctx.weights, terms.tables.each
-    results: list[Tensor | None] = [None] * len(weights)
+    tables = terms.tables.each
     if torch.is_grad_enabled():  # for a second backward pass
-        for place in places:
-            results[place] = summed_differentiably(tables[place], *spelled_out(terms, place))
-        return results
-    if places := defer(ctx, weights, terms, places) if ctx.may_defer else places:
-        for place, result in zip(places, summed(terms, places), strict=True):
-            results[place] = result
-        if sparse := [weights[place] for place in places if tables[place].sparse]:
-            keep_coalesced(sparse)
-    return results
+        return {p: summed_differentiably(tables[p], *spelled_out(terms, p)) for p in places}
+    if may_defer:
+        places = defer(node, weights, terms, places)
+    if sparse := [weights[place] for place in places if tables[place].sparse]:
+        keep_coalesced(sparse)
+    return dict(zip(places, summed(terms, places), strict=True))
 
 
 def scales_of(table: Table, ids: Tensor, factors: Tensor | None) -> Tensor | None:

@@ -1,23 +1,29 @@
 """Optimizers that update only the rows which a sparse gradient touches, all tables in one launch.
 
-An update has the same bits in `step` and in the backward pass, alone and with other tables.
+An update has the same bits with and without `in_backward`, alone and with other tables, and on
+whichever rank holds the row.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
-from types import EllipsisType
-from typing import Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _profiler_enabled
 from torch.optim import Optimizer
-from torch.optim._functional import sparse_adam
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
+from netwright._private.torch import (
+    eager,
+    is_profiled,
+    local_of,
+    set_coalesced,
+    sparse_values,
+    step_is_observed,
+)
 from netwright.embedding._bags import FLOATS, Terms
-from netwright.embedding._cpu._buffers import full_like
+from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._cpu._jit import TAGS, thread_count, threads_and_tasks
 from netwright.embedding._cpu._plan import MOVES, apply_terms
 from netwright.embedding._cpu._updates import (
@@ -27,57 +33,40 @@ from netwright.embedding._cpu._updates import (
     pack_update,
     update_all,
 )
-from netwright.embedding._eager import eager
 from netwright.embedding._gradient import coalesced, has_rows, packed_if_coalesced
-from netwright.embedding._in_backward import register, unwatch, warn_caller, watch
+from netwright.embedding._in_backward import Deferred, add_gradients, owners
+from netwright.embedding._placement import spread_like
 from netwright.errors import ArgumentError, StateError
 
 Group = dict[str, Any]
 State = dict[str, Any]
-_Args = ParamSpec("_Args")
-_Result = TypeVar("_Result")
 
-_SECOND_PASS = (
-    "A table got a second backward() before step(), but in_backward=True had already updated it "
-    "with the first. Call step() after each backward(); to accumulate gradients or to skip steps, "
-    "make the optimizer with in_backward=False."
-)
-_LATE_RATE = (
-    "The learning rate changed between backward() and step(), but in_backward=True had already "
-    "updated the tables with the old one. Set it before backward()."
-)
-
-
-# A parameter's group, the parameter, its state, its rule, and the state that has a value for each
-# element or row. A plain tuple, because a named one takes as long to make as a small update.
-_Step = tuple[Group, Tensor, State, int, tuple[Tensor, ...]]
+# A parameter's group, its state and its rule; then this rank's part of the parameter, and of the
+# state that has a value for each element or row. A plain tuple, because a named one takes as long
+# to make as a small update.
+_Step = tuple[Group, State, int, list[Tensor]]
 
 
 class _Fused(Optimizer):
-    """Updates tables in `step`, or as soon as their backward pass ends."""
-
-    _in_backward = False
-    # By id, the tables that were updated since `step`, with their groups and learning rates.
-    _updated: Mapping[int, tuple[Tensor, Group, float]] = {}
+    _deferred: Deferred | None = None
 
     @staticmethod
-    def profile_hook_step(func: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         # PyTorch's wrapper takes as long as a small step, so it runs only for a profiler or a hook.
         wrapped = Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
-        def step(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-            self = cast(Optimizer, args[0])
-            own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-            return (wrapped if hooks or _profiler_enabled() else func)(*args, **kwargs)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return (wrapped if step_is_observed(self) else func)(self, *args, **kwargs)
 
         return eager(step)
 
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._deferred:
+            self._deferred.drop()
         # As for `step`, PyTorch's own is mostly the profiler's bookkeeping.
-        if not set_to_none or _profiler_enabled():
+        if not set_to_none or is_profiled():
             super().zero_grad(set_to_none)
             return
         for group in self.param_groups:
@@ -88,7 +77,10 @@ class _Fused(Optimizer):
         """Add a group of parameters."""
         super().add_param_group(param_group)
         for table in self.param_groups[-1]["params"]:
-            register(table, self if self._in_backward else None)
+            if earlier := owners.pop(id(table), None):
+                earlier.build()
+            if self._deferred:
+                owners[id(table)] = self._deferred
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Update the parameters that have a gradient, and return what `closure` returns."""
@@ -96,13 +88,16 @@ class _Fused(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._updated:
-            self._end_backward_steps()
-        steps, gradients, others = [], [], []
+        for terms, tables in self._deferred.take() if self._deferred else ():
+            self._apply(terms, tables)
+        steps = []
+        gradients = []
+        others = []
         for group in self.param_groups:
             for table in group["params"]:
-                if (gradient := table.grad) is None:
+                if table.grad is None:
                     continue
+                gradient = local_of(table.grad)
                 step = self._prepare(group, table, gradient.is_sparse)
                 is_plain = has_rows(gradient) and gradient.is_cpu
                 if is_plain and _fits(step, gradient.shape, gradient.dtype):
@@ -113,70 +108,56 @@ class _Fused(Optimizer):
         if steps:
             self._update(steps, gradients)
         for step, gradient in others:
-            self._update_with_torch(step, gradient)
-            _note_changes([step])
+            with torch.no_grad():
+                self._update_with_torch(step, gradient)
         return loss
 
     def _update(self, steps: list[_Step], gradients: list[Tensor]) -> None:
         """Launch once, unless the dtypes differ, a table comes twice or rows need sorting."""
-        values = [*map(Tensor.contiguous, map(Tensor._values, gradients))]
+        values = [*map(Tensor.contiguous, map(sparse_values, gradients))]
         elements = [*map(Tensor.numel, values)]
         sums = packed_if_coalesced(gradients, map(Tensor.data_ptr, values), elements)
-        dtypes, tables = {each.dtype for each in values}, {step[1].data_ptr() for step in steps}
-        if sums and len(dtypes) == 1 and len(tables) == len(steps):
-            traffic = (MOVES[steps[0][3]] + 1) * values[0].itemsize * sum(elements)
-            work = b"".join(map(self._packed, steps)), sums, len(steps), TAGS[dtypes.pop()]
+        dtypes = {each.dtype for each in values}
+        if sums and len(dtypes) == 1 and len({s[3][0].data_ptr() for s in steps}) == len(steps):
+            traffic = (MOVES[steps[0][2]] + 1) * values[0].itemsize * sum(elements)
             threads, tasks = threads_and_tasks(traffic, thread_count())
-            update_all(threads, tasks, *work)
-            _note_changes(steps)
+            update_all(threads, tasks, self._updates(steps), sums, len(steps), TAGS[dtypes.pop()])
         elif len(steps) > 1:
             for step, gradient in zip(steps, gradients, strict=True):
                 self._update([step], [gradient])
         else:
-            self._update(steps, [coalesced(gradients[0].detach()._coalesced_(False))])
+            self._update(steps, [coalesced(set_coalesced(gradients[0].detach(), False))])
 
-    def _take(self, terms: Terms, tables: dict[int, Tensor]) -> list[int]:
-        """Update those of the tables, given by place, that the kernel can. Return the others."""
+    def _apply(self, terms: Terms, tables: dict[int, Tensor]) -> None:
+        """Sum and apply the terms of the tables that the kernel can take. Others get a `.grad`."""
         groups = {id(table): group for group in self.param_groups for table in group["params"]}
-        sizes, widths, dtype = terms.tables.sizes, terms.tables.widths, terms.tables.dtype
-        steps, updated, others, before = {}, {}, [], self._updated
+        steps = {}
+        others = {}
         for place, table in tables.items():
+            settings = terms.tables.each[place]
             group = groups.get(id(table))
-            if group and _fits(
-                step := self._prepare(group, table, True), (sizes[place], widths[place]), dtype
-            ):
-                steps[place], updated[id(table)] = step, (table, group, float(group["lr"]))
+            step = self._prepare(group, table, True) if group and table.grad is None else None
+            if step and _fits(step, settings[:2], settings.dtype):
+                steps[place] = step
             else:
-                others.append(place)
-        if before and not before.keys().isdisjoint(updated):
-            warn_caller(_SECOND_PASS)
+                others[place] = table
         if steps:
-            rules = [step[3] for step in steps.values()]
-            apply_terms(terms, [*steps], rules, b"".join(map(self._packed, steps.values())))
-            _note_changes(steps.values())
-            self._updated = {**before, **updated}
-            for key, (table, _, _) in updated.items():
-                (unwatch if key in before else watch)(table)  # not for good, if `step` never comes
-        return others
+            rules = [step[2] for step in steps.values()]
+            apply_terms(terms, [*steps], rules, self._updates(steps.values()))
+        if others:
+            add_gradients([(terms, others)])
 
-    def _end_backward_steps(self) -> None:
-        """Warn if they were not the steps that `step` would now take."""
-        updated, self._updated, problems = self._updated, {}, set()
-        for table, group, lr in updated.values():
-            unwatch(table)
-            if table.grad is not None:
-                problems.add(_SECOND_PASS)
-            if group["lr"] != lr:
-                problems.add(_LATE_RATE)
-        for problem in problems:
-            warn_caller(problem)
+    def _updates(self, steps: Collection[_Step]) -> bytes:
+        """Return the steps' `Update`s, which counts as taking them."""
+        # Autograd then notices if a graph that saved these tensors is used again.
+        torch.autograd.graph.increment_version([tensor for step in steps for tensor in step[3]])
+        return b"".join(map(self._packed, steps))
 
     def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
         """Check that such a gradient can be applied, and make the state if there is none yet."""
         raise NotImplementedError
 
     def _packed(self, step: _Step) -> bytes:
-        """Return the step's `Update`, which counts as taking it."""
         raise NotImplementedError
 
     def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
@@ -188,8 +169,8 @@ class SparseAdam(_Fused, torch.optim.SparseAdam):
 
     Args:
         *args: Those of `torch.optim.SparseAdam`.
-        in_backward: Update netwright's sparse CPU layers during `backward()`, and store no `.grad`.
-            Faster, but not for gradient accumulation, clipping or a `GradScaler`.
+        in_backward: Build the `.grad` of netwright's sparse CPU layers only if something reads it.
+            Faster, and needs a `step()` after each `backward()`.
 
     >>> table = nw.Embedding(1000, 16, sparse=True)
     >>> optimizer = nw.embedding.SparseAdam(table.parameters(), lr=0.01)
@@ -198,7 +179,7 @@ class SparseAdam(_Fused, torch.optim.SparseAdam):
     """
 
     def __init__(self, *args: Any, in_backward: bool = False, **kwargs: Any) -> None:
-        self._in_backward = in_backward
+        self._deferred = Deferred() if in_backward else None
         super().__init__(*args, **kwargs)
 
     def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
@@ -208,26 +189,22 @@ class SparseAdam(_Fused, torch.optim.SparseAdam):
                 "and give the other parameters to Adam."
             )
         if not (state := self.state[table]):
-            state.update(step=0, exp_avg=full_like(table, 0), exp_avg_sq=full_like(table, 0))
-        return group, table, state, ADAM, (state["exp_avg_sq"], state["exp_avg"])
+            state.update(step=0, exp_avg=_filled(table, 0), exp_avg_sq=_filled(table, 0))
+        return group, state, ADAM, [*map(local_of, (table, state["exp_avg_sq"], state["exp_avg"]))]
 
     def _packed(self, step: _Step) -> bytes:
-        group, table, state, rule, (squares, means) = step
-        state["step"] += 1
-        count, (beta1, beta2) = int(state["step"]), group["betas"]
-        rate = float(group["lr"]) * math.sqrt(1 - beta2**count) / (1 - beta1**count)
-        numbers = rate, group["eps"], -1 if group.get("maximize") else 1, 1 - beta1, 1 - beta2
-        places = table.data_ptr(), squares.data_ptr(), means.data_ptr(), 0
-        return pack_update(rule, *places, *numbers)
+        group, state, rule, tensors = step
+        return pack_update(rule, *map(Tensor.data_ptr, tensors), 0, *_adam_numbers(group, state))
 
     def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
-        group, table, state, _, (squares, means) = step
-        state["step"] += 1
-        beta1, beta2 = group["betas"]
-        settings = {"eps": group["eps"], "beta1": beta1, "beta2": beta2, "lr": float(group["lr"])}
-        tensors = [table.detach()], [gradient.detach()], [means], [squares]
-        count = int(state["step"])
-        sparse_adam(*tensors, [count], **settings, maximize=bool(group.get("maximize")))
+        group, state, _, (table, squares, means) = step
+        rate, eps, sign, gain, square_gain = _adam_numbers(group, state)
+        gradient = gradient.coalesce()
+        at = tuple(gradient.indices())
+        slope = gradient.values() * sign
+        means[at] += (slope - means[at]) * gain
+        squares[at] += (slope * slope - squares[at]) * square_gain
+        table[at] -= means[at] / (squares[at].sqrt() + eps) * rate
 
 
 class SparseAdagrad(_Fused):
@@ -244,8 +221,8 @@ class SparseAdagrad(_Fused):
         eps: Added to their square root.
         maximize: Whether to maximize the objective.
         rowwise: Keep one accumulator for each row instead of each element, as FBGEMM does.
-        in_backward: Update netwright's sparse CPU layers during `backward()`, and store no `.grad`.
-            Faster, but not for gradient accumulation, clipping or a `GradScaler`.
+        in_backward: Build the `.grad` of netwright's sparse CPU layers only if something reads it.
+            Faster, and needs a `step()` after each `backward()`.
 
     >>> table = nw.Embedding(1000, 16, sparse=True)
     >>> optimizer = nw.embedding.SparseAdagrad(table.parameters(), lr=0.1, rowwise=True)
@@ -268,7 +245,7 @@ class SparseAdagrad(_Fused):
         rowwise: bool = False,
         in_backward: bool = False,
     ) -> None:
-        self._in_backward = in_backward
+        self._deferred = Deferred() if in_backward else None
         numbers = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
         numbers["initial_accumulator_value"] = initial_accumulator_value
         for name, value in numbers.items():
@@ -281,10 +258,7 @@ class SparseAdagrad(_Fused):
         super().add_param_group(param_group)
         group = self.param_groups[-1]
         for table in group["params"]:
-            like = (
-                table[(slice(None), *[0] * (table.dim() - 1))] if _by_row(group, table) else table
-            )
-            sums = full_like(like, group["initial_accumulator_value"])
+            sums = _filled(table, group["initial_accumulator_value"], by_row=group["rowwise"])
             self.state[table] = {"step": torch.tensor(0.0, device="cpu"), "sum": sums}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -298,19 +272,21 @@ class SparseAdagrad(_Fused):
         super().load_state_dict(state_dict)
         for wanted, group in zip(rowwise, self.param_groups, strict=True):
             group["rowwise"] = wanted
-            for table in group["params"]:
-                if _by_row(group, table) and self.state[table]["sum"].dim() > 1:
-                    self.state[table]["sum"] = self.state[table]["sum"].flatten(1).mean(1)
+            for state in map(self.state.__getitem__, group["params"]):
+                if wanted and state["sum"].dim() > 1:
+                    state["sum"] = state["sum"].flatten(1).mean(1)
 
     def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
         if group["weight_decay"] and is_sparse:
             raise RuntimeError("weight_decay is not compatible with sparse gradients. Set it to 0.")
-        state, rule = self.state[table], ROWWISE_ADAGRAD if _by_row(group, table) else ADAGRAD
-        return group, table, state, rule, (state["sum"],)
+        state = self.state[table]
+        rule = ROWWISE_ADAGRAD if group["rowwise"] and table.dim() > 1 else ADAGRAD
+        return group, state, rule, [local_of(table), local_of(state["sum"])]
 
     def _packed(self, step: _Step) -> bytes:
-        group, table, state, rule, (squares,) = step
-        counter, rate = state["step"], _adagrad_rate(group, state)
+        group, state, rule, (table, squares) = step
+        rate = _adagrad_rate(group, state)
+        counter = state["step"]
         at_counter = counter.data_ptr() if counter.dtype is torch.float32 and counter.is_cpu else 0
         if not at_counter:  # the kernel counts in a fraction of the time
             counter += 1
@@ -318,34 +294,47 @@ class SparseAdagrad(_Fused):
         return pack_update(rule, *places, rate, group["eps"], 0, 0, 0)
 
     def _update_with_torch(self, step: _Step, gradient: Tensor) -> None:
-        group, table, state, _, (sums,) = step
+        group, state, rule, (table, sums) = step
         rate = _adagrad_rate(group, state)
         state["step"] += 1
         if group["weight_decay"]:
             gradient = gradient + (-1 if group["maximize"] else 1) * group["weight_decay"] * table
-        _plain_adagrad(gradient.detach(), table.detach(), sums, rate, group["eps"])
+        rows: Any = ...
+        if has_rows(gradient):
+            gradient = gradient.coalesce()
+            rows = gradient.indices()[0]
+            gradient = gradient.values()
+        gradient = gradient.to_dense()
+        squares = gradient.square()
+        sums[rows] += squares if rule == ADAGRAD else squares.flatten(1).mean(1)
+        scale = sums[rows].sqrt() + group["eps"]
+        table[rows] -= rate * gradient / scale[(..., *[None] * (table.dim() - sums.dim()))]
+
+
+def _adam_numbers(group: Group, state: State) -> tuple[float, ...]:
+    """Count a step, and return its numbers as `Update` lists them."""
+    state["step"] += 1
+    count = int(state["step"])
+    beta1, beta2 = group["betas"]
+    rate = float(group["lr"]) * math.sqrt(1 - beta2**count) / (1 - beta1**count)
+    return rate, group["eps"], -1 if group.get("maximize") else 1, 1 - beta1, 1 - beta2
 
 
 def _adagrad_rate(group: Group, state: State) -> float:
-    rate, decay = float(-group["lr"] if group["maximize"] else group["lr"]), group["lr_decay"]
-    return rate / (1 + float(state["step"]) * decay) if decay else rate
+    rate = float(-group["lr"] if group["maximize"] else group["lr"])
+    return rate / (1 + float(state["step"]) * group["lr_decay"]) if group["lr_decay"] else rate
 
 
-def _note_changes(steps: Iterable[_Step]) -> None:
-    """Let autograd notice if a graph that saved these tensors is used again."""
-    changed: list[Tensor] = []
-    for _, table, _, _, held in steps:
-        changed += table, *held
-    torch.autograd.graph.increment_version(changed)
-
-
-def _by_row(group: Group, table: Tensor) -> bool:
-    return bool(group["rowwise"]) and table.dim() > 1
+def _filled(table: Tensor, value: float, *, by_row: bool = False) -> Tensor:
+    """Return state for each element or row of a parameter, on the rank that holds it."""
+    local = local_of(table)
+    state = local.new_empty(local.shape[:1] if by_row else local.shape)
+    return spread_like(prefer_huge_pages(state).fill_(value), table)
 
 
 def _fits(step: _Step, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     """Say whether the kernel, which trusts every size, can apply such a gradient."""
-    _, table, _, rule, held = step
+    _, _, rule, (table, *held) = step
     fits = table.shape == shape and table.dtype is dtype and table.is_cpu and table.is_contiguous()
     needed = (shape[0],) if rule == ROWWISE_ADAGRAD else shape
     for state in held:
@@ -355,16 +344,4 @@ def _fits(step: _Step, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
                 "its parameter. Load the state of this model, or make a new optimizer."
             )
         fits = fits and state.dtype is dtype and state.is_cpu and state.is_contiguous()
-    return fits and dtype in FLOATS and table.data_ptr() != 0
-
-
-def _plain_adagrad(gradient: Tensor, table: Tensor, sums: Tensor, rate: float, eps: float) -> None:
-    rows: Tensor | EllipsisType = ...
-    if gradient.is_sparse and gradient.sparse_dim() == 1:
-        gradient = gradient.coalesce()
-        rows, gradient = gradient.indices()[0], gradient.values()
-    gradient = gradient.to_dense()
-    squares = gradient.square()
-    sums[rows] += squares if sums.dim() == table.dim() else squares.flatten(1).mean(1)
-    scale = sums[rows].sqrt() + eps
-    table[rows] -= rate * gradient / scale[(..., *[None] * (table.dim() - sums.dim()))]
+    return fits and dtype in FLOATS and (table.data_ptr() != 0 or not shape[0])

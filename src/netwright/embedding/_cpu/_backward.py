@@ -25,7 +25,15 @@ from netwright.embedding._cpu._simd import (
     zeros,
 )
 from netwright.embedding._cpu._sources import Source, end_of_bag
-from netwright.embedding._cpu._updates import DENSE, ROWS_AHEAD, SPARSE, Update, count_step, step
+from netwright.embedding._cpu._updates import (
+    DENSE,
+    ROWS_AHEAD,
+    SCATTERED,
+    SPARSE,
+    Update,
+    count_step,
+    step,
+)
 from netwright.embedding._cpu._vector_ir import LANES
 
 BLOCK = 256
@@ -94,17 +102,24 @@ def _do(
     at_values, batch, pitch, memory, room = job
     task = unpack(Task, tasks, done + number)
     source = unpack(Source, sources, task.place)
-    scratch, width = memory + task.scratch + thread * task.stride, source.width
+    scratch = memory + task.scratch + thread * task.stride
+    width = source.width
     values = floats(at_values + source.column * values_tag.itemsize, values_tag)
     if task.passes:
         counts[task.number] = group(source, batch, task.passes, task.bits, scratch)
     count = counts[task.number]
     is_divided = source.mode == _MEAN and (source.offsets != 0 or source.length > 1)
-    if is_divided or (pitch != width and source.length > 2):
+    at_order, at_rows, at_starts, at_bags = lists(scratch, source.tokens)
+    if source.positions:
+        values = floats(at_values, values_tag)
+        pitch = 1
+        at_bags = source.positions
+    elif is_divided or (pitch != width and source.length > 2):
         copy = floats(scratch + task.copy, values_tag)
         if task.passes and count > 0:
             _copy(source, batch, values, pitch, copy)
-        values, pitch = copy, width
+        values = copy
+        pitch = width
     if count < 0 or not task.shares:
         return bool(count >= 0)
 
@@ -112,23 +127,32 @@ def _do(
         update = unpack(Update, updates, task.number)
         if not task.share:
             count_step(update)
-    at_order, at_rows, at_starts, at_bags = lists(scratch, source.tokens)
-    rows, starts = integers(at_rows), integers(at_starts)
-    rule, row_bytes, past_cache = task.rule, width * tag.itemsize, task.past_cache != 0
+    rows = integers(at_rows)
+    starts = integers(at_starts)
+    rule = task.rule
+    row_bytes = width * tag.itemsize
+    past_cache = task.past_cache != 0
     # A dense gradient is shared out by its rows, since most work is to clear them; else by tokens.
     total, marks = (source.size, rows) if rule == DENSE else (starts[count], starts)
-    low, high = total * task.share // task.shares, total * (task.share + 1) // task.shares
-    lists_ = at_order, at_bags, source.scales, source.winners
+    low = total * task.share // task.shares
+    high = total * (task.share + 1) // task.shares
+    addresses = at_order, at_bags, source.scales, source.winners
     for g in range(_first_from(marks, count, low), _first_from(marks, count, high)):
-        row, out = rows[g], memory + thread * room
+        row = rows[g]
+        out = memory + thread * room
         if updates is None and rule == DENSE:
             out = source.table + row * row_bytes
             clear(source.table + low * row_bytes, out, past_cache)
             low = row + 1
+        elif rule == SCATTERED:
+            out = source.table + row * row_bytes
         elif rule == SPARSE:
-            out, integers(source.table)[g] = source.table + task.sums + g * row_bytes, row
-        terms = values, pitch, lists_, starts[count], width, row
-        column, begin, end = 0, starts[g], starts[g + 1]
+            out = source.table + task.sums + g * row_bytes
+            integers(source.table)[g] = row
+        terms = values, pitch, addresses, starts[count], width, row
+        column = 0
+        begin = starts[g]
+        end = starts[g + 1]
         while column + WIDE <= width:
             wide = _sum(terms, begin, end, column, WIDE, zeros(tag, WIDE))
             stream(floats(out, tag), column, WIDE, wide, past_cache)
@@ -156,13 +180,18 @@ def _sum(
 ) -> Vector:
     """Return the defined sum for some columns of one row. They stay in registers throughout."""
     values, pitch, (at_order, at_bags, at_scales, at_winners), tokens, width, row = terms
-    order, bags, scales = integers(at_order), integers(at_bags), floats(at_scales, zero)
-    total, previous = zero, -1
+    order = integers(at_order)
+    bags = integers(at_bags)
+    scales = floats(at_scales, zero)
+    total = zero
+    previous = -1
     while begin < end:
-        block, stop = zero, begin + BLOCK if begin + BLOCK < end else end
+        block = zero
+        stop = begin + BLOCK if begin + BLOCK < end else end
         while begin < stop:
             ahead = begin + _TOKENS_AHEAD
-            own, later = order[begin], order[ahead if ahead < tokens else begin]
+            own = order[begin]
+            later = order[ahead if ahead < tokens else begin]
             if at_scales:
                 prefetch(values, bags[later] * pitch + column, left, zero)
                 block += load(values, bags[own] * pitch + column, left, zero) * scales[own]
@@ -172,7 +201,8 @@ def _sum(
                 if not at_winners:
                     block += lanes
                 elif own != previous:
-                    at, previous = own * width + column, own
+                    at = own * width + column
+                    previous = own
                     block += where_equal(integers(at_winners), at, left, row, lanes)
             begin += 1
         total += block
@@ -182,9 +212,13 @@ def _sum(
 @part
 def _copy(source: Source, batch: int, values: Floats, pitch: int, out: Floats) -> None:
     """Copy a table's columns to where they are close together, and divide them for a mean."""
-    ids, width, zero, stop = integers(source.ids), source.width, zeros(out, LANES), 0
+    ids = integers(source.ids)
+    width = source.width
+    zero = zeros(out, LANES)
+    stop = 0
     for bag in range(batch):
-        start, stop = stop, end_of_bag(source, batch, bag)
+        start = stop
+        stop = end_of_bag(source, batch, bag)
         size = stop - start if source.mode == _MEAN else 1
         if source.mode == _MEAN and source.skipped >= 0:
             for token in range(start, stop):
@@ -198,8 +232,12 @@ def _copy(source: Source, batch: int, values: Floats, pitch: int, out: Floats) -
 
 @part
 def _first_from(ascending: Integers, count: int, value: int) -> int:
-    low, high = 0, count
+    low = 0
+    high = count
     while low < high:
         middle = (low + high) // 2
-        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
+        if ascending[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
     return low

@@ -47,16 +47,6 @@ class Block(NamedTuple):
 _idle: deque[Block] = deque(maxlen=_IDLE_COUNT)
 
 
-class _Lease(weakref.ref[Memory]):
-    """Gives a block back when the array over it dies."""
-
-    __slots__ = ("block",)
-    block: Block
-
-
-_leases: dict[int, _Lease] = {}
-
-
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Return an uninitialised, contiguous CPU tensor that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
@@ -70,8 +60,7 @@ def raw(size: int) -> tuple[Memory, int]:
     block = take(size)
     # Its base is not an array, so every view of `memory` refers to `memory` itself.
     memory = np.frombuffer(block.memory, np.uint8)
-    lease = _Lease(memory, _end)
-    lease.block, _leases[id(lease)] = block, lease
+    weakref.finalize(memory, give_back, block)
     return memory, block.address
 
 
@@ -92,11 +81,6 @@ def prefer_huge_pages(table: torch.Tensor) -> torch.Tensor:
         span = ctypes.c_void_p(table.data_ptr() + skipped), ctypes.c_size_t(table.nbytes - skipped)
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
     return table
-
-
-def full_like(table: torch.Tensor, value: float) -> torch.Tensor:
-    """Like `torch.full_like`, on huge pages."""
-    return prefer_huge_pages(torch.empty_like(table)).fill_(value)
 
 
 def rounded_up(size: int) -> int:
@@ -126,7 +110,3 @@ def give_back(block: Block) -> None:
     while sum(map(_SIZE, tuple(_idle))) > IDLE_LIMIT:
         with contextlib.suppress(IndexError):
             _idle.popleft()
-
-
-def _end(lease: _Lease) -> None:
-    give_back(_leases.pop(id(lease)).block)

@@ -10,7 +10,7 @@ from operator import mul
 import torch
 from torch import Tensor
 
-from netwright.embedding._bags import MODES, Bags, check_ids, check_offsets, starts_of
+from netwright.embedding._bags import MODES, Bags, Table, Tables, check_bags, starts_of, tables_of
 from netwright.embedding._cpu import _buffers
 from netwright.embedding._cpu._jit import (
     TAGS,
@@ -36,24 +36,43 @@ from netwright.embedding._cpu._simd import (
 from netwright.embedding._cpu._sources import Source, end_of_bag, pack_sources
 from netwright.embedding._cpu._vector_ir import LANES
 
-_MEAN, _MAX = MODES["mean"], MODES["max"]
+_MEAN = MODES["mean"]
+_MAX = MODES["max"]
 _SINGLE = TAGS[torch.float32]
 _AHEAD = 16  # tokens between the request for a row and its use
 _FEWEST_BAGS = 16  # in a task
 _SMALLEST_GATHER = 1 << 18  # elements: PyTorch is as fast for fewer, and starts sooner
 
 
-def gather(weight: Tensor, ids: Tensor) -> Tensor:
+def gather(table: Table, weight: Tensor, ids: Tensor) -> Tensor:
     """Return what `torch.embedding` does, which also raises whatever is to be raised."""
-    (size, width), tokens = weight.shape, ids.numel()
-    is_large = tokens * width >= _SMALLEST_GATHER
-    if is_large and _are_plain([weight]) and ids.is_cpu and ids.dtype in (torch.int32, torch.int64):
-        ids, out = ids.long().contiguous(), _buffers.empty((*ids.shape, width), weight.dtype)
-        threads, shares = threads_and_tasks(2 * out.nbytes, thread_count())
-        job = shares, weight.data_ptr(), size, width, ids.data_ptr(), tokens, out.data_ptr()
-        if _gather_all(threads, job, out.nbytes > _buffers.LARGER_THAN_CACHE):
+    is_large = ids.numel() * table.width >= _SMALLEST_GATHER
+    if is_large and ids.is_cpu and ids.dtype in (torch.int32, torch.int64):
+        out = _buffers.empty((*ids.shape, table.width), weight.dtype)
+        past_cache = out.nbytes > _buffers.LARGER_THAN_CACHE
+        if gather_into(
+            out, tables_of(table), [weight], [ids.long().contiguous()], None, past_cache
+        ):
             return out
     return torch.embedding(weight, ids)
+
+
+def gather_into(
+    out: Tensor,
+    tables: Tables,
+    weights: Sequence[Tensor],
+    ids: Sequence[Tensor],
+    positions: Sequence[Tensor] | None,
+    past_cache: bool,
+) -> bool:
+    """Copy each token's row to its position in `out`, or else in order. Say whether that worked."""
+    if not _are_plain(weights):
+        return False
+    tokens = [*map(Tensor.numel, ids)]
+    starts = map(Tensor.data_ptr, weights)
+    sources = pack_sources(tables, starts, 1, tokens, ids, None, None, None, positions)
+    threads, shares = threads_and_tasks(2 * out.nbytes, thread_count())
+    return _gather_all(threads, shares, sources, len(ids), out.data_ptr(), past_cache)
 
 
 def pool(bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
@@ -64,15 +83,17 @@ def pool(bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
         f is not None and skipped >= 0 for f, skipped in zip(factors, tables.skipped, strict=True)
     )
     if batch and not is_odd and _are_plain(weights):
-        out, count = _buffers.empty((batch, tables.width), torch.float32), len(weights)
+        out = _buffers.empty((batch, tables.width), torch.float32)
+        count = len(weights)
         winners: list[Tensor | None] = [None] * count
         if tables.any_max:
             winners = [
                 _buffers.empty((batch, table.width), torch.int64) if table.mode == "max" else None
                 for table in tables.each
             ]
-        tokens, starts = [*map(Tensor.numel, ids)], map(Tensor.data_ptr, weights)
-        sources = pack_sources(tables, starts, batch, tokens, ids, offsets, factors, winners)
+        tokens = [*map(Tensor.numel, ids)]
+        starts = map(Tensor.data_ptr, weights)
+        sources = pack_sources(tables, starts, batch, tokens, ids, offsets, factors, winners, None)
         written = out.nbytes
         traffic = 4 * sum(map(mul, tokens, tables.widths)) + 32 * sum(tokens) + written
         threads, tasks = threads_and_tasks(traffic, thread_count())
@@ -89,11 +110,13 @@ def pool(bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
 
 def pool_with_torch(bags: Bags, place: int) -> tuple[Tensor, Tensor | None]:
     """Like `pool`, for one table, by PyTorch's differentiable operator. Say what is wrong."""
-    table, weight, ids = bags.tables.each[place], bags.weights[place], bags.ids[place]
-    offsets, factors = bags.offsets[place], bags.factors[place]
+    table = bags.tables.each[place]
+    weight = bags.weights[place]
+    ids = bags.ids[place]
+    offsets = bags.offsets[place]
+    factors = bags.factors[place]
     if not (weight.is_cuda and torch.cuda.is_current_stream_capturing()):
-        check_offsets(table, ids, offsets)
-        check_ids(table, ids)
+        check_bags(table, ids, offsets)
     out, _, _, winners = torch.embedding_bag(
         weight if torch.is_grad_enabled() else weight.detach(),
         ids.view(-1),
@@ -115,25 +138,36 @@ def _are_plain(weights: Sequence[Tensor]) -> bool:
 
 
 @kernel
-def _gather_all(threads: int, job: tuple[int, ...], past_cache: bool) -> bool:
-    """Copy each token's row, and say whether all ids were in range."""
-    are_valid: bool = spread(_gather_share, threads, job[0], (job, past_cache))
+def _gather_all(
+    threads: int, shares: int, sources: bytes, count: int, at_out: int, past_cache: bool
+) -> bool:
+    args = shares, sources, count, at_out, past_cache
+    are_valid: bool = spread(_gather_share, threads, shares, args)
     return are_valid
 
 
 @part
-def _gather_share(share: int, thread: int, job: tuple[int, ...], past_cache: bool) -> bool:
-    shares, at_weight, size, width, at_ids, tokens, at_out = job
-    weight, ids, out = floats(at_weight, _SINGLE), integers(at_ids), floats(at_out, _SINGLE)
-    zero, stop, ahead = zeros(out, LANES), tokens * (share + 1) // shares, 1 + 1024 // width
-    for token in range(tokens * share // shares, stop):
-        row, later = ids[token], ids[token + ahead if token + ahead < stop else token]
-        if not 0 <= row < size:
-            return False
-        for column in range(0, width, LANES):
-            prefetch(weight, later * width + column, 1, zeros(out, 1))
-            lanes = load(weight, row * width + column, width - column, zero)
-            stream(out, token * width + column, width - column, lanes, past_cache)
+def _gather_share(
+    share: int, thread: int, shares: int, sources: bytes, count: int, at_out: int, past_cache: bool
+) -> bool:
+    out = floats(at_out, _SINGLE)
+    for place in range(count):
+        source = unpack(Source, sources, place)
+        weight = floats(source.table, out)
+        ids = integers(source.ids)
+        width = source.width
+        ahead = 1 + 1024 // width
+        stop = source.tokens * (share + 1) // shares
+        for token in range(source.tokens * share // shares, stop):
+            row = ids[token]
+            if not 0 <= row < source.size:
+                return False
+            later = ids[token + ahead if token + ahead < stop else token]
+            at = integers(source.positions)[token] if source.positions else token * width
+            for column in range(0, width, LANES):
+                prefetch(weight, later * width + column, 1, zeros(out, 1))
+                lanes = load(weight, row * width + column, width - column, zeros(out, LANES))
+                stream(out, at + column, width - column, lanes, past_cache)
     return True
 
 
@@ -161,20 +195,28 @@ def _pool_share(
 ) -> bool:
     """Pool one of `shares` of the bags, in one of `parts` of the tables."""
     shares, parts, count, batch, at_out, pitch = job
-    out, share, is_valid = floats(at_out, _SINGLE), task % shares, True
-    first, end = batch * share // shares, batch * (share + 1) // shares
+    out = floats(at_out, _SINGLE)
+    share = task % shares
+    is_valid = True
+    first = batch * share // shares
+    end = batch * (share + 1) // shares
     for place in range(task // shares, count, parts):
         source = unpack(Source, sources, place)
-        stop, limit = end_of_bag(source, batch, first - 1), end_of_bag(source, batch, end - 1)
+        stop = end_of_bag(source, batch, first - 1)
+        limit = end_of_bag(source, batch, end - 1)
         if not 0 <= stop <= limit <= source.tokens or (stop and not first):
             return False
         for bag in range(first, end):
-            start, stop = stop, end_of_bag(source, batch, bag)
+            start = stop
+            stop = end_of_bag(source, batch, bag)
             if not (is_valid and start <= stop <= limit):
                 return False
-            at, column, width = bag * pitch + source.column, 0, source.width
+            at = bag * pitch + source.column
+            column = 0
+            width = source.width
             if has_max is not None and source.mode == _MAX:
-                column, is_valid = width, _largest(source, start, stop, bag, out, at)
+                column = width
+                is_valid = _largest(source, start, stop, bag, out, at)
             while column + WIDE <= width:
                 wide, is_valid = _pooled(source, start, stop, limit, column, zeros(out, WIDE))
                 stream(out, at + column, WIDE, wide, past_cache)
@@ -191,8 +233,11 @@ def _pooled(
     source: Source, start: int, stop: int, limit: int, column: int, total: Vector
 ) -> tuple[Vector, bool]:
     """Return some columns of one bag, and whether its ids are in range."""
-    weight, ids = floats(source.table + 4 * column, total), integers(source.ids)
-    width, left, count = source.width, source.width - column, 0
+    weight = floats(source.table + 4 * column, total)
+    ids = integers(source.ids)
+    width = source.width
+    left = source.width - column
+    count = 0
     for token in range(start, stop):
         row = ids[token]
         if token + _AHEAD < limit:
@@ -211,8 +256,11 @@ def _pooled(
 @part
 def _largest(source: Source, start: int, stop: int, bag: int, out: Floats, place: int) -> bool:
     """Write one bag's largest values and their ids, and say whether its ids are in range."""
-    weight, ids, width = floats(source.table, out), integers(source.ids), source.width
-    winners, is_empty = integers(source.winners + 8 * bag * width), True
+    weight = floats(source.table, out)
+    ids = integers(source.ids)
+    width = source.width
+    winners = integers(source.winners + 8 * bag * width)
+    is_empty = True
     for column in range(width):
         out[place + column] = winners[column] = 0
     for token in range(start, stop):
@@ -223,6 +271,7 @@ def _largest(source: Source, start: int, stop: int, bag: int, out: Floats, place
             for column in range(width):
                 value = weight[row * width + column]
                 if is_empty or value > out[place + column]:
-                    out[place + column], winners[column] = value, row
+                    out[place + column] = value
+                    winners[column] = row
             is_empty = False
     return True

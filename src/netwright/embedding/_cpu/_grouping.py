@@ -13,7 +13,7 @@ _WIDEST_DIGIT = 11  # bits: the counters then stay in the first-level cache
 _ROWS_PER_TOKEN = 1
 
 
-def digits(size: int, tokens: int, strategy: str) -> tuple[int, int]:
+def digits(size: int, tokens: int, strategy: str = "auto") -> tuple[int, int]:
     """Return how many passes the strategy takes over the tokens, and how many bits in each."""
     bits = (size - 1).bit_length() or 1
     if strategy == "direct" or (strategy == "auto" and size <= _ROWS_PER_TOKEN * tokens):
@@ -40,23 +40,33 @@ def lists(scratch: int, tokens: int) -> tuple[int, int, int, int]:
 @part
 def group(source: Source, batch: int, passes: int, bits: int, scratch: int) -> int:
     """Fill `lists`, and return the number of rows, or -1 for an id or offset out of range."""
-    tokens, size, skipped = source.tokens, source.size, source.skipped
+    tokens = source.tokens
+    size = source.size
+    skipped = source.skipped
     at_order, at_rows, at_starts, at_bags = lists(scratch, tokens)
-    order, rows, starts = integers(at_order), integers(at_rows), integers(at_starts)
-    ids, bags = integers(source.ids), integers(at_bags)
+    order = integers(at_order)
+    rows = integers(at_rows)
+    starts = integers(at_starts)
+    ids = integers(source.ids)
+    bags = integers(at_bags)
     # Each key is a row above a place in `values`, so that no pass has to look an id up.
     shift = 0
     while (tokens | batch) >> shift:
         shift += 1
     keys, moved = (rows, order) if passes % 2 else (order, rows)
     # Each pass counts the digits that the next one sorts by.
-    mask, at_counts = (1 << bits) - 1, at_bags + 8 * tokens
+    mask = (1 << bits) - 1
+    at_counts = at_bags + 8 * tokens
     used = size if size <= mask else mask + 1
-    counts, at_next = integers(at_counts), at_counts + 8 * used
+    counts = integers(at_counts)
+    at_next = at_counts + 8 * used
     clear(at_counts, at_next, False)
     kept = stop = 0
+    if end_of_bag(source, batch, -1):
+        return -1
     for bag in range(batch):
-        start, stop = stop, end_of_bag(source, batch, bag)
+        start = stop
+        stop = end_of_bag(source, batch, bag)
         if not start <= stop <= tokens:
             return -1
         for token in range(start, stop):
@@ -70,25 +80,34 @@ def group(source: Source, batch: int, passes: int, bits: int, scratch: int) -> i
             kept += row != skipped
 
     for digit in range(passes):
-        counts, next_counts = integers(at_counts), integers(at_next)
-        low, end, is_last = shift + digit * bits, 0, digit + 1 == passes
+        counts = integers(at_counts)
+        next_counts = integers(at_next)
+        low = shift + digit * bits
+        end = 0
+        is_last = digit + 1 == passes
         for value in range(used):
-            counts[value], end = end, end + counts[value]
+            end += counts[value]
+            counts[value] = end - counts[value]
         if not is_last:
             clear(at_next, at_next + 8 * used, False)
         for place in range(kept):
             key = keys[place]
             slot = counts[(key >> low) & mask]
-            moved[slot], counts[(key >> low) & mask] = key, slot + 1
+            moved[slot] = key
+            counts[(key >> low) & mask] = slot + 1
             if not is_last:
                 next_counts[(key >> low >> bits) & mask] += 1
-        keys, moved, at_counts, at_next = moved, keys, at_next, at_counts
+        keys, moved = moved, keys
+        at_counts, at_next = at_next, at_counts
 
-    groups, last = 0, -1
+    groups = 0
+    last = -1
     for place in range(kept):
         # No branch: whether a row is new cannot be predicted.
         key = order[place]
-        order[place], rows[groups], starts[groups] = key & ((1 << shift) - 1), key >> shift, place
+        order[place] = key & ((1 << shift) - 1)
+        rows[groups] = key >> shift
+        starts[groups] = place
         groups += key >> shift != last
         last = key >> shift
     starts[groups] = kept

@@ -15,7 +15,7 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -102,10 +102,6 @@ def unpack(
     return result(record, packed, types.int64), generate
 
 
-def addresses(tensors: Iterable[torch.Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
 def thread_count() -> int:
     """OpenMP's threads do not survive a fork, and waiting for them hangs."""
     return 1 if _is_forked else torch.get_num_threads()
@@ -135,7 +131,8 @@ def spread(
     """
     work_signature = work.get_call_type(typing_context, (types.int64, types.int64, *args), {})
     compiled = work.dispatcher.overloads[work_signature.args]
-    i64, pointer = ir.IntType(64), ir.IntType(8).as_pointer()
+    i64 = ir.IntType(64)
+    pointer = ir.IntType(8).as_pointer()
 
     def define_thread(context: BaseContext, module: ir.Module, job_type: ir.Type) -> ir.Function:
         signature = ir.FunctionType(ir.VoidType(), [i64, i64, pointer])
@@ -144,7 +141,8 @@ def spread(
         builder = ir.IRBuilder(thread.append_basic_block())
         job = builder.bitcast(thread.args[2], job_type.as_pointer())
         counter, failed, tasks, args = (cgutils.gep_inbounds(builder, job, 0, n) for n in range(4))
-        tasks, args = builder.load(tasks), cgutils.unpack_tuple(builder, builder.load(args))
+        tasks = builder.load(tasks)
+        args = cgutils.unpack_tuple(builder, builder.load(args))
         claim = thread.append_basic_block()
         builder.branch(claim)
         builder.position_at_end(claim)
@@ -179,18 +177,13 @@ def spread(
     return types.boolean(work, types.int64, types.int64, args), generate
 
 
-def _link_to_torch() -> None:
-    name = _LIBRARY_NAMES.get(sys.platform, "libtorch_cpu.so")
-    library = ctypes.CDLL(name)  # importing torch has loaded it, so its name is enough
-    function = ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
-    llvmlite.binding.add_symbol("torch_parallel_for", function)
-
-
 def _note_fork() -> None:
     global _is_forked
     _is_forked = True
 
 
-_link_to_torch()
+_torch = ctypes.CDLL(_LIBRARY_NAMES.get(sys.platform, "libtorch_cpu.so"))  # loaded already
+_parallel_for = ctypes.cast(_torch.torch_parallel_for, ctypes.c_void_p)
+llvmlite.binding.add_symbol("torch_parallel_for", _parallel_for.value)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)

@@ -15,17 +15,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.embedding._bags import Tables, Terms, check_ids, check_offsets
+from netwright.embedding._bags import Tables, Terms, check_bags
 from netwright.embedding._cpu import _backward, _buffers
 from netwright.embedding._cpu._backward import Task
 from netwright.embedding._cpu._grouping import digits, scratch_bytes
 from netwright.embedding._cpu._jit import TAGS, packer, thread_count, threads_and_tasks
 from netwright.embedding._cpu._sources import pack_sources
-from netwright.embedding._cpu._updates import ADAGRAD, ADAM, DENSE, ROWWISE_ADAGRAD, SPARSE
+from netwright.embedding._cpu._updates import (
+    ADAGRAD,
+    ADAM,
+    DENSE,
+    ROWWISE_ADAGRAD,
+    SCATTERED,
+    SPARSE,
+)
 from netwright.embedding._cpu._vector_ir import CACHE_LINE
 
 # How often each rule moves a touched row to or from memory.
-MOVES = {DENSE: 1, SPARSE: 1, ADAM: 6, ADAGRAD: 4, ROWWISE_ADAGRAD: 2}
+MOVES = {DENSE: 1, SPARSE: 1, SCATTERED: 1, ADAM: 6, ADAGRAD: 4, ROWWISE_ADAGRAD: 2}
 _GROUPING_COST = 64  # grouping a token takes as long as moving about this many bytes
 _pack_task = packer(Task)
 
@@ -43,22 +50,23 @@ class _Plan(NamedTuple):
 
 def sum_rows(terms: Terms, places: Sequence[int]) -> list[tuple[Tensor | None, Tensor]]:
     """Return a sparse table's touched rows [1, n] and their sums, or None and a dense table."""
-    tables, dtype, view = terms.tables, terms.tables.dtype, _buffers.view
+    tables = terms.tables
     tokens, plan = _planned(terms, places, None)
     memory, base = _buffers.raw(plan.buffer)
-    starts, dense = [0] * len(tokens), {}
+    starts = [0] * len(tokens)
+    dense = {}
     for place, rows, sums in plan.spans:
         starts[place] = base + rows
         if sums < 0:
-            dense[place] = _buffers.empty((tables.sizes[place], tables.widths[place]), dtype)
+            dense[place] = _buffers.empty((tables.sizes[place], tables.widths[place]), tables.dtype)
             starts[place] = dense[place].data_ptr()
     counts = _run(plan, terms, tokens, starts, None)
     return [
         (None, dense[place])
         if sums < 0
         else (
-            view(memory, rows, (1, count), torch.int64),
-            view(memory, sums, (count, tables.widths[place]), dtype),
+            _buffers.view(memory, rows, (1, count), torch.int64),
+            _buffers.view(memory, sums, (count, tables.widths[place]), tables.dtype),
         )
         for (place, rows, sums), count in zip(plan.spans, counts, strict=True)
     ]
@@ -70,11 +78,19 @@ def apply_terms(terms: Terms, places: Sequence[int], rules: Sequence[int], updat
     _run(plan, terms, tokens, repeat(0), updates)
 
 
+def scatter_rows(terms: Terms, places: Sequence[int], out: Tensor) -> None:
+    """Write each touched row's sum to that row of `out`, seen as a matrix of its table's width."""
+    tokens, plan = _planned(terms, places, (SCATTERED,) * len(places))
+    _run(plan, terms, tokens, repeat(out.data_ptr()), None)
+
+
 def _planned(
     terms: Terms, places: Sequence[int], rules: tuple[int, ...] | None
 ) -> tuple[list[int], _Plan]:
     """Return each table's number of tokens, and a plan with room for them."""
-    tables, values, tokens = terms.tables, terms.values, [*map(Tensor.numel, terms.ids)]
+    tables = terms.tables
+    values = terms.values
+    tokens = [*map(Tensor.numel, terms.ids)]
     capacities = tables.capacities
     if not all(map(le, tokens, capacities)) or sum(capacities) > 2 * sum(tokens):
         capacities = tables.capacities = tuple(
@@ -89,17 +105,18 @@ def _run(
     plan: _Plan, terms: Terms, tokens: list[int], starts: Iterable[int], updates: bytes | None
 ) -> Sequence[int]:
     """Launch the kernel, and return how many rows each planned table has."""
-    tables, values, ids, offsets, scales, winners = terms
-    batch, counts = values.shape[0], array("q", bytes(8 * len(plan.spans)))
-    sources = pack_sources(tables, starts, batch, tokens, ids, offsets, scales, winners)
-    scratch, tags = _buffers.take(plan.scratch), (TAGS[values.dtype], TAGS[tables.dtype])
+    tables, values, ids, offsets, *optional = terms
+    batch = values.shape[0]
+    counts = array("q", bytes(8 * len(plan.spans)))
+    sources = pack_sources(tables, starts, batch, tokens, ids, offsets, *optional)
+    scratch = _buffers.take(plan.scratch)
+    tags = (TAGS[values.dtype], TAGS[tables.dtype])
     job = values.data_ptr(), batch, values.stride()[0], scratch.address, plan.room
     are_valid = _backward.run(plan.rounds, job, plan.tasks, sources, updates, counts, *tags)
     _buffers.give_back(scratch)
     if not are_valid:  # changed since the lookup, in a way that autograd cannot see
         place = plan.spans[counts.index(-1)][0]
-        check_offsets(tables.each[place], ids[place], offsets[place])
-        check_ids(tables.each[place], ids[place])
+        check_bags(tables.each[place], ids[place], offsets[place])
     return counts
 
 
@@ -113,9 +130,13 @@ def _plan(
     threads: int,
 ) -> _Plan:
     """Without `rules`, each gradient is kept, dense or sparse as its table asks."""
-    work, spans, end, written = [], [], 0, 0
+    work = []
+    spans = []
+    end = 0
+    written = 0
     for number, place in enumerate(places):
-        table, tokens = tables.each[place], capacities[place]
+        table = tables.each[place]
+        tokens = capacities[place]
         rule = rules[number] if rules else SPARSE if table.sparse else DENSE
         row_bytes = table.width * tables.dtype.itemsize
         rows = table.size if rule == DENSE else min(table.size, tokens)
@@ -142,7 +163,8 @@ def _share_out(
     threads, tasks = threads_and_tasks(total, available)
     largest_whole = total if threads == 1 else total // (2 * threads)
     stride = max((need for cost, need, _ in work if cost <= largest_whole), default=0)
-    start, end = threads * room, threads * (room + stride)
+    start = threads * room
+    end = threads * (room + stride)
     first: list[Task] = []
     second: list[Task] = []
     for cost, need, task in sorted(work, reverse=True):

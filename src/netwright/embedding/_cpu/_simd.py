@@ -18,7 +18,7 @@ from numba.core.datamodel import DataModelManager
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from netwright.embedding._cpu._jit import Definition
+from netwright.embedding._cpu._jit import Definition, part
 from netwright.embedding._cpu._vector_ir import (
     CACHE_LINE,
     I32,
@@ -26,7 +26,6 @@ from netwright.embedding._cpu._vector_ir import (
     LANES,
     Place,
     call,
-    constant,
     narrow,
     splat,
     suffix,
@@ -36,6 +35,7 @@ from netwright.embedding._cpu._vector_ir import (
 
 WIDE = 4 * LANES  # enough independent sums to hide an addition's latency
 
+_READ_DATA_INTO_ALL_CACHES = I32(0), I32(3), I32(1)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
@@ -115,23 +115,15 @@ def load(
     """Return as many lanes as `like` has, from `pointer[index : index + left]`."""
 
     def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
-        value = Place(builder, args[0], args[1], args[2], like.count)
-        return widen(builder, pointer.dtype, value.read(pointer.dtype.bitwidth // 8))
+        return widen(builder, pointer.dtype, Place(builder, args, pointer.dtype, like.count).read())
 
     return _emit(like(pointer, types.int64, types.int64, like), emit)
 
 
-@intrinsic
-def store(
-    _: Context, pointer: types.CPointer, index: types.Integer, left: types.Integer, lanes: Lanes
-) -> Definition:
+@part
+def store(pointer: Floats, index: int, left: int, lanes: Vector) -> None:
     """Write lanes to `pointer[index : index + left]`."""
-
-    def emit(builder: ir.IRBuilder, *args: ir.Value) -> None:
-        place = Place(builder, args[0], args[1], args[2], lanes.count)
-        place.write(narrow(builder, pointer.dtype, args[3]), pointer.dtype.bitwidth // 8)
-
-    return _emit(types.void(pointer, types.int64, types.int64, lanes), emit)
+    stream(pointer, index, left, lanes, False)
 
 
 @intrinsic
@@ -144,20 +136,19 @@ def stream(
     past_cache: types.Boolean,
 ) -> Definition:
     """Like `store`, but if `past_cache`, spare the read that an ordinary write starts with."""
-    itemsize = pointer.dtype.bitwidth // 8
 
     def emit(builder: ir.IRBuilder, *args: ir.Value) -> None:
-        place = Place(builder, args[0], args[1], args[2], lanes.count)
+        place = Place(builder, args, pointer.dtype, lanes.count)
         value = narrow(builder, pointer.dtype, args[3])
-        if lanes.count * itemsize < CACHE_LINE:
-            return place.write(value, itemsize)
+        if lanes.count * place.itemsize < CACHE_LINE:
+            return place.write(value)
         offset = builder.and_(builder.ptrtoint(place.pointer, I64), I64(CACHE_LINE - 1))
         possible = builder.and_(place.is_whole, cgutils.is_null(builder, offset))
         with builder.if_else(builder.and_(args[4], possible)) as (streamed, cached):
             with streamed:
                 write_past_cache(builder, value, place.pointer)
             with cached:
-                place.write(value, itemsize)
+                place.write(value)
 
     return _emit(types.void(pointer, types.int64, types.int64, lanes, types.boolean), emit)
 
@@ -181,7 +172,7 @@ def clear(
         with builder.if_else(builder.and_(past_cache, has_lines)) as (streamed, cached):
             with streamed:
                 memset(begin, lines_begin)
-                line = constant(I32, CACHE_LINE // 4, 0)
+                line = ir.VectorType(I32, CACHE_LINE // 4)(None)
                 lines = cgutils.for_range_slice(builder, lines_begin, lines_end, I64(CACHE_LINE))
                 with lines as (address, _):
                     pointer = builder.inttoptr(address, line.type.as_pointer())
@@ -201,7 +192,8 @@ def prefetch(
     per_line = 8 * CACHE_LINE // pointer.dtype.bitwidth
 
     def emit(builder: ir.IRBuilder, *args: ir.Value) -> None:
-        count, places = I64(like.count), [*map(I64, range(0, like.count, per_line))]
+        count = I64(like.count)
+        places = [*map(I64, range(0, like.count, per_line))]
         if like.count > 1:  # they need not start on a cache line
             length = builder.select(builder.icmp_signed("<", args[2], count), args[2], count)
             places.append(builder.sub(length, I64(1)))
@@ -209,8 +201,7 @@ def prefetch(
             line = builder.bitcast(
                 builder.gep(args[0], [builder.add(args[1], place)]), _BYTE_POINTER
             )
-            for_reading, keep_close, as_data = I32(0), I32(3), I32(1)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, keep_close, as_data)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *_READ_DATA_INTO_ALL_CACHES)
 
     return _emit(types.void(pointer, types.int64, types.int64, like), emit)
 
@@ -248,7 +239,7 @@ def where_equal(
     """Return the lanes whose int64 in `keys[index : index + left]` is `key`, and zero elsewhere."""
 
     def emit(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
-        found = Place(builder, args[0], args[1], args[2], lanes.count).read(8)
+        found = Place(builder, args, keys.dtype, lanes.count).read()
         is_equal = builder.icmp_signed("==", found, splat(builder, args[3], lanes.count))
         return builder.select(is_equal, args[4], args[4].type(None))
 
@@ -260,7 +251,8 @@ def add_lanes(_: Context, lanes: Lanes) -> Definition:
     """Return the sum of the lanes, always added in the same tree."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        count, distance = lanes.count, lanes.count // 2
+        count = lanes.count
+        distance = lanes.count // 2
         while distance:
             partners = ir.VectorType(I32, count)([lane ^ distance for lane in range(count)])
             value = builder.fadd(value, builder.shuffle_vector(value, value, partners))
@@ -280,7 +272,8 @@ def _define_operator(function: Callable[..., object], instruction: str) -> None:
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> ir.Value:
-        (left, right), (lanes, other) = args, signature.args
+        left, right = args
+        lanes, other = signature.args
         if not isinstance(other, Lanes):
             right = splat(builder, context.cast(builder, right, other, lanes.dtype), lanes.count)
         return getattr(builder, instruction)(left, right)

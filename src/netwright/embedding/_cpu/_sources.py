@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from netwright.embedding._bags import Tables
-from netwright.embedding._cpu._jit import addresses, packer, part
+from netwright.embedding._cpu._jit import packer, part
 from netwright.embedding._cpu._simd import integers
 
 
@@ -22,6 +22,7 @@ class Source(NamedTuple):
     offsets: int
     scales: int
     winners: int
+    positions: int
     size: int
     width: int
     column: int
@@ -38,12 +39,16 @@ def pack_sources(
     batch: int,
     tokens: Sequence[int],
     ids: Sequence[Tensor],
-    *optional: Sequence[Tensor | None],
+    *optional: Sequence[Tensor | None] | None,
 ) -> bytes:
-    """Return each table's `Source`. `optional` is the offsets, the scales and the winners."""
+    """Return each table's `Source`. `optional` is the offsets, scales, winners and positions."""
     bags = map(Tensor.data_ptr, ids), tokens, map(floordiv, tokens, repeat(batch or 1))
     settings = tables.sizes, tables.widths, tables.columns, tables.modes, tables.skipped
-    return b"".join(map(_pack, starts, *bags, *map(addresses, optional), *settings))
+    return b"".join(map(_pack, starts, *bags, *map(_addresses, optional), *settings))
+
+
+def _addresses(tensors: Sequence[Tensor | None] | None) -> Iterable[int]:
+    return [0 if t is None else t.data_ptr() for t in tensors] if tensors else repeat(0)
 
 
 @part

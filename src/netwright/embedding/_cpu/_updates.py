@@ -21,8 +21,9 @@ from netwright.embedding._cpu._simd import (
 )
 from netwright.embedding._cpu._vector_ir import LANES
 
-# What becomes of a row's summed gradient: it is kept in one of two layouts, or it is applied.
-DENSE, SPARSE, ADAM, ADAGRAD, ROWWISE_ADAGRAD = range(5)
+# What becomes of a row's summed gradient: it is kept in one of three layouts, or it is applied.
+# `SCATTERED` is `DENSE` with the other rows left as they are.
+DENSE, SPARSE, SCATTERED, ADAM, ADAGRAD, ROWWISE_ADAGRAD = range(6)
 ROWS_AHEAD = 8  # between the request for a row and its use
 _SINGLE = TAGS[torch.float32]
 
@@ -52,7 +53,8 @@ class Sums(NamedTuple):
     elements: int  # in `values`
 
 
-pack_update, pack_sums = packer(Update), packer(Sums)
+pack_update = packer(Update)
+pack_sums = packer(Sums)
 
 
 @kernel
@@ -81,10 +83,12 @@ def _update_share(
     share: int, thread: int, shares: int, updates: bytes, gradients: bytes, count: int, tag: Tag
 ) -> bool:
     for place in range(count):
-        update, sums = unpack(Update, updates, place), unpack(Sums, gradients, place)
+        update = unpack(Update, updates, place)
+        sums = unpack(Sums, gradients, place)
         if not share:
             count_step(update)
-        rows, stop = integers(sums.rows), sums.nnz * (share + 1) // shares
+        rows = integers(sums.rows)
+        stop = sums.nnz * (share + 1) // shares
         width = sums.elements // sums.nnz if sums.nnz else 0
         for g in range(sums.nnz * share // shares, stop):
             gradient = floats(sums.values + g * width * tag.itemsize, tag)
@@ -102,9 +106,14 @@ def count_step(update: Update) -> None:
 @part
 def step(update: Update, gradient: Floats, width: int, row: int, later: int) -> None:
     """Update `row` of the table by the one row at `gradient`, and start to fetch row `later`."""
-    rate, eps, zero = update.rate, update.eps, zeros(gradient, LANES)
-    table, squares = floats(update.table, gradient), floats(update.squares, gradient)
-    first, ahead, one = row * width, (later - row) * width, zeros(gradient, 1)
+    rate = update.rate
+    eps = update.eps
+    zero = zeros(gradient, LANES)
+    table = floats(update.table, gradient)
+    squares = floats(update.squares, gradient)
+    first = row * width
+    ahead = (later - row) * width
+    one = zeros(gradient, 1)
     if update.rule == ROWWISE_ADAGRAD:
         total = zero
         prefetch(squares, later, 1, one)
@@ -116,20 +125,27 @@ def step(update: Update, gradient: Floats, width: int, row: int, later: int) -> 
         store(squares, row, 1, sum_)
         scale = add_lanes((one + rate) / (sqrt(sum_) + eps))
         for column in range(0, width, LANES):
-            at, left = first + column, width - column
+            at = first + column
+            left = width - column
             change = load(gradient, column, left, zero) * scale
             store(table, at, left, load(table, at, left, zero) - change)
         return
-    means, is_adam = floats(update.means, gradient), update.rule == ADAM
-    sign, gain, square_gain = update.sign, update.gain, update.square_gain
+    means = floats(update.means, gradient)
+    is_adam = update.rule == ADAM
+    sign = update.sign
+    gain = update.gain
+    square_gain = update.square_gain
     for column in range(0, width, LANES):
-        at, left = first + column, width - column
+        at = first + column
+        left = width - column
         prefetch(table, at + ahead, 1, one)
         prefetch(squares, at + ahead, 1, one)
-        slope, square = load(gradient, column, left, zero), load(squares, at, left, zero)
+        slope = load(gradient, column, left, zero)
+        square = load(squares, at, left, zero)
         if is_adam:
             prefetch(means, at + ahead, 1, one)
-            slope, mean = slope * sign, load(means, at, left, zero)
+            slope = slope * sign
+            mean = load(means, at, left, zero)
             square += (slope * slope - square) * square_gain
             slope = mean + (slope - mean) * gain
             store(means, at, left, slope)

@@ -1,12 +1,13 @@
 """The defined sum as Triton kernels. One program owns a row's columns, so there are no atomics."""
 
-import contextlib
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from netwright.embedding._bags import Table, check_ids, exact_dtype
 
 _BLOCK = tl.constexpr(256)
 _WINDOW = tl.constexpr(1024)  # ids that `direct` compares at a time
@@ -15,27 +16,18 @@ _MOST_DIRECT = 3072
 
 
 def sum_rows(
-    values: Tensor,
-    ids: Tensor,
-    sources: Tensor | None,
-    scales: Tensor | None,
-    size: int,
-    skipped: int,
-    dtype: torch.dtype,
-    strategy: str,
-    dense: bool,
+    table: Table, values: Tensor, ids: Tensor, sources: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Return the rows that have tokens, and their sums: in a whole table if `dense`."""
-    ids, count, width = ids.long(), len(ids), values.shape[1]
-    if count and (outside := (ids < 0) | (ids >= size)).any():
-        raise IndexError(f"id {ids[outside][0]} is out of range for a table of {size:,} rows")
-    exact = torch.promote_types(dtype, torch.float32)
+    """Return the rows that have tokens, and their sums: in a whole table unless it is sparse."""
+    check_ids(table, ids)
+    count = len(ids)
+    size, width, dtype, _, skipped, strategy, sparse, *_ = table
     columns = min(128, triton.next_power_of_2(max(width, 1)))
 
     def launch(kernel: Any, programs: int, *args: Any) -> Tensor:
-        sums = values.new_empty((programs, width), dtype=exact)
+        sums = values.new_empty((programs, width), dtype=exact_dtype(dtype))
         if sums.numel():
-            with torch.cuda.device(ids.device) if ids.is_cuda else contextlib.nullcontext():
+            with torch.cuda.device_of(ids):
                 kernel[programs, triton.cdiv(width, columns)](
                     values, sources, scales, sums, width, *args, columns, enable_fp_fusion=False
                 )
@@ -45,9 +37,10 @@ def sum_rows(
         leads = torch.zeros_like(ids, dtype=torch.int8)
         sums = launch(_direct, count, ids, count, skipped, leads)
         (leaders,) = leads.nonzero(as_tuple=True)
-        if not dense:
+        if sparse:
             leaders = leaders[ids[leaders].argsort()]
-        rows, sums = ids[leaders], sums[leaders]
+        rows = ids[leaders]
+        sums = sums[leaders]
     else:
         (kept,) = (ids != skipped).nonzero(as_tuple=True)
         ordered, order = ids[kept].sort(stable=True)
@@ -55,7 +48,7 @@ def sum_rows(
         starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
         sums = launch(_sorted, len(rows), kept[order], starts)
     sums = sums.to(dtype)  # here, because Triton's interpreter rounds bfloat16 differently
-    return rows, sums.new_zeros((size, width)).index_copy_(0, rows, sums) if dense else sums
+    return rows, sums if sparse else sums.new_zeros((size, width)).index_copy_(0, rows, sums)
 
 
 @triton.jit
@@ -91,10 +84,12 @@ def _sorted(
     """Sum one group, whose tokens a stable sort has listed."""
     group = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    place, stop = tl.load(starts + group), tl.load(starts + group + 1)
+    place = tl.load(starts + group)
+    stop = tl.load(starts + group + 1)
     total = tl.zeros([COLUMNS], sums.dtype.element_ty)
     while place < stop:
-        block, end = tl.zeros([COLUMNS], sums.dtype.element_ty), tl.minimum(place + _BLOCK, stop)
+        block = tl.zeros([COLUMNS], sums.dtype.element_ty)
+        end = tl.minimum(place + _BLOCK, stop)
         while place < end:
             token = tl.load(tokens + place)
             block += _contribution(values, sources, scales, sums, width, token, columns)
@@ -124,7 +119,8 @@ def _direct(
         columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         total = tl.zeros([COLUMNS], sums.dtype.element_ty)
         while token < count:
-            block, taken = tl.zeros([COLUMNS], sums.dtype.element_ty), own * 0
+            block = tl.zeros([COLUMNS], sums.dtype.element_ty)
+            taken = own * 0
             while (token < count) & (taken < _BLOCK):
                 block += _contribution(values, sources, scales, sums, width, token, columns)
                 token = _next_match(ids, count, row, token + 1)

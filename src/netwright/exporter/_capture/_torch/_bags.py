@@ -1,6 +1,10 @@
-"""Trace `embedding_bag` as a Gather and a reduction, where torch would write a Loop over bags."""
+"""Trace `embedding_bag` as a Gather and a reduction, where torch would write a Loop over bags.
+
+A lookup also fails for a negative id, as it does in PyTorch. A bare Gather counts from the end.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +26,13 @@ class LooplessBags(TorchFunctionMode):
     ) -> object:
         if func is F.embedding_bag:
             func = _embedding_bag
+        elif func is F.embedding:
+            func = _embedding
         return func(*args, **(kwargs or {}))
+
+
+def _embedding(ids: Tensor, table: Tensor, **options: Any) -> Tensor:
+    return F.embedding(torch.where(ids < 0, table.shape[0], ids), table, **options)
 
 
 def _embedding_bag(
@@ -38,21 +48,24 @@ def _embedding_bag(
     padding_idx: int | None,
     **_gradient_options: bool,
 ) -> Tensor:
-    rows = F.embedding(ids, table, max_norm=max_norm, norm_type=norm_type)
+    rows = _embedding(ids, table, padding_idx=padding_idx, max_norm=max_norm, norm_type=norm_type)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(-1)
     neutral = -torch.inf if mode == "max" else 0.0
     counted = torch.ones_like(ids, dtype=torch.int64)
     if padding_idx is not None:
         present = ids != padding_idx % table.shape[0]
-        rows, counted = torch.where(present.unsqueeze(-1), rows, neutral), present.long()
+        rows = torch.where(present.unsqueeze(-1), rows, neutral)
+        counted = present.long()
 
     if offsets is None:
-        bags, counts = rows.amax(1) if mode == "max" else rows.sum(1), counted.sum(1)
+        bags = rows.amax(1) if mode == "max" else rows.sum(1)
+        counts = counted.sum(1)
     else:
         bags, counts = _reduce_ragged(rows, counted, offsets.long(), mode, neutral)
         if include_last_offset:
-            bags, counts = bags[:-1], counts[:-1]
+            bags = bags[:-1]
+            counts = counts[:-1]
 
     if mode == "mean":
         return bags / counts.clamp(min=1).unsqueeze(-1).to(bags.dtype)
@@ -69,7 +82,8 @@ def _reduce_ragged(
     ONNX Runtime scatters slowly, so each bag is first reduced in chunks of its own. Differences of
     running totals would be as fast, but one huge or infinite row would spoil every later bag.
     """
-    tokens, bags = rows.shape[0], offsets.shape[0]
+    tokens = rows.shape[0]
+    bags = offsets.shape[0]
     ends = torch.cat([offsets[1:], offsets.new_full((1,), tokens)])
     chunks = torch.arange(tokens // _CHUNK + bags, device=rows.device)
     first_chunk = offsets // _CHUNK + torch.arange(bags, device=rows.device)
