@@ -1,13 +1,16 @@
 """How long a checkpoint holds up training, and sharded ones, beside torch's own.
 
-Name `stall`, `sharded` or `incremental` as arguments to measure only those.
+Name `stall`, `costs`, `sharded` or `incremental` as arguments to measure only those.
 """
 
+import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 import warnings
 from pathlib import Path
 
@@ -20,6 +23,9 @@ from torch.distributed.fsdp import fully_shard
 
 import netwright as nw
 from benchmarks.harness import interleave, publish
+
+RELEASE = "cba9271"  # 0.2.0, which compared 16 values of each tensor among ranks
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
 def model_of(layers: int) -> torch.nn.Module:
@@ -63,7 +69,7 @@ def stall(folder: Path) -> None:
             "`dcp.async_save`, by default": default.save,
             "`torch.save` and fsync": stock,
         }
-        waits = tuned.wait, default.wait, checkpoints._writer.wait
+        waits = tuned.wait, default.wait, checkpoints._life.wait
         seconds = interleave(
             rivals | {"ours": checkpoints.step}, before=lambda: [w() for w in waits]
         )
@@ -81,6 +87,58 @@ def stall(folder: Path) -> None:
             }
             for name in rivals
         ],
+        packages=["torch"],
+    )
+
+
+def measure_costs(folder: Path) -> None:
+    """Print what a `step()` takes with and without a save, in whichever netwright is imported."""
+    model = model_of(7)
+    wrapped = model
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    loader = nw.DataLoader(torch.randn(64, 2500), 2)
+    state = {"model": wrapped, "optimizer": optimizer, "loader": loader}
+    stalls = []
+    with nw.Checkpointer(folder / "saving", state, every=1, keep=1) as checkpoints:
+        for batch in loader.batches(9):
+            getattr(checkpoints, "_life", checkpoints)._writer.wait()
+            wrapped(batch).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if dist.is_initialized():
+                dist.barrier()
+            stalls.append(timeit.timeit(checkpoints.step, number=1))
+    with nw.Checkpointer(folder / "saving", state, every=10**9, keep=1) as checkpoints:
+        between = min(timeit.repeat(checkpoints.step, number=300, repeat=7)) / 300
+    if not int(os.environ.get("RANK", 0)):
+        print(json.dumps([statistics.median(stalls[2:]), between]))
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def costs(folder: Path) -> None:
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], check=True, capture_output=True)
+    subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
+    rows = []
+    for ranks, launcher in (1, []), (2, TORCHRUN):
+        found = []
+        for path in folder / "src", Path(nw.__file__).parents[1]:
+            command = [sys.executable, *launcher, "-m", "benchmarks.checkpoint", "--costs", folder]
+            environment = os.environ | {"PYTHONPATH": str(path)}
+            found.append(json.loads(subprocess.check_output(command, env=environment)))
+            shutil.rmtree(folder / "saving")
+        for action, old, new in zip(("Saving", "Between saves"), *found, strict=True):
+            row = {"0.2.0, ms": old * 1e3, "Now, ms": new * 1e3, "Shorter ×": old / new}
+            rows.append({"`step()`": action, "Ranks": str(ranks)} | row)
+    publish(
+        "checkpoint-1-stall-since",
+        title="What exactness costs",
+        method="""A `step()` on a model and its AdamW moments, 525 MB, alone and under DDP. Release
+        0.2.0 compared 16 values of each tensor among ranks. Now all bytes are digested.""",
+        rows=rows,
         packages=["torch"],
     )
 
@@ -138,8 +196,7 @@ def sharded(folder: Path) -> None:
 
 
 def launch_sharded(folder: Path) -> None:
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([sys.executable, *torchrun, "-m", "benchmarks.checkpoint", folder], check=True)
+    subprocess.run([sys.executable, *TORCHRUN, "-m", "benchmarks.checkpoint", folder], check=True)
 
 
 def launch_incremental(_: Path) -> None:
@@ -147,10 +204,17 @@ def launch_incremental(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
+    if sys.argv[1:2] == ["--costs"]:
+        measure_costs(Path(sys.argv[2]))
+    elif "RANK" in os.environ:
         sharded(Path(sys.argv[1]))
     else:
-        tables = {"stall": stall, "sharded": launch_sharded, "incremental": launch_incremental}
+        tables = {
+            "stall": stall,
+            "costs": costs,
+            "sharded": launch_sharded,
+            "incremental": launch_incremental,
+        }
         for table in sys.argv[1:] or tables:
             with tempfile.TemporaryDirectory() as scratch:
                 tables[table](Path(scratch))

@@ -3,14 +3,16 @@
 import random
 import shutil
 import signal
-import time
-from datetime import timedelta
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import netwright as nw
+from netwright.checkpoint import _lifecycle
 from netwright.errors import ArchiveError, ArgumentError, CheckpointError, FileError
 
 
@@ -37,15 +39,6 @@ def test_saving_pruning_and_resuming(tmp_path):
     second = count_to(tmp_path, 8, keep=1)
     assert (second.resumed, second.finished, second.steps) == (True, True, 8)
     assert (names(tmp_path), stale.exists()) == (["step-000000008"], False)
-
-
-def test_saving_by_time(tmp_path):
-    with nw.Checkpointer(tmp_path, {}, every=timedelta(seconds=1)) as checkpoints:
-        checkpoints.step()
-        time.sleep(1)
-        checkpoints.step()
-        checkpoints.step()
-    assert "step-000000002" in names(tmp_path)
 
 
 def test_a_named_checkpoint_is_neither_pruned_nor_resumed(tmp_path):
@@ -145,3 +138,33 @@ def test_a_resumed_run_gets_the_threads_that_it_had(tmp_path):
         assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(threads)
+
+
+def test_by_default_a_checkpoint_comes_every_ten_minutes(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(_lifecycle, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for folder, options, expected in ("a", {}, [10, 20]), ("b", {"every": None}, []):
+        with suppress(KeyError), nw.Checkpointer(tmp_path / folder, {}, **options) as checkpoints:
+            for _ in range(25):
+                now[0] += 60
+                checkpoints.step()
+            raise KeyError
+        assert names(tmp_path / folder) == [f"step-{step:09d}" for step in expected]
+
+
+@pytest.mark.parametrize(("status", "saves"), [(0, True), (None, True), (1, False), ("no", False)])
+def test_only_an_exit_with_status_zero_saves(tmp_path, status, saves):
+    with pytest.raises(SystemExit) as ended, nw.Checkpointer(tmp_path, {}) as checkpoints:  # noqa: PT012
+        checkpoints.step()
+        sys.exit(status)
+    assert (ended.value.code, names(tmp_path)) == (status, ["step-000000001"] * saves)
+
+
+def test_an_exit_from_a_signals_handler_saves_nothing(tmp_path):
+    before = signal.signal(signal.SIGUSR2, lambda *_: sys.exit(0))
+    try:
+        with pytest.raises(SystemExit), nw.Checkpointer(tmp_path, {}):
+            signal.raise_signal(signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert names(tmp_path) == []

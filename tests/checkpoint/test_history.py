@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 import threading
-import warnings
 from contextlib import suppress
 
 import pytest
@@ -108,30 +107,39 @@ def test_refusals(tmp_path, monkeypatch, options, error, message):
 
 
 @pytest.mark.parametrize(("incremental", "spoiled"), [(False, 4), (True, 5)])
-def test_the_last_finite_checkpoint_outlives_pruning_and_restarts(tmp_path, incremental, spoiled):
+def test_weights_that_are_not_finite_stop_a_run(tmp_path, incremental, spoiled):
     options = {"keep": 1, "incremental": incremental}
+    with pytest.raises(CheckpointError, match="not finite.*0.weight.*step-000000004"):
+        train(tmp_path / "run", 14, spoiled=spoiled, **options)
+    with pytest.warns(UserWarning, match="not finite.*Resuming from step-000000004"):
+        found, _ = train(tmp_path / "run", 14, **options)
+    assert_same(found, train(tmp_path / "whole", 14)[0])
+
+
+def test_a_run_that_accepts_them_keeps_the_last_finite_checkpoint(tmp_path):
     for stop in 9, 14:
         with pytest.warns(UserWarning, match="not finite.*0.weight.*step-000000004") as caught:
-            train(tmp_path, stop, spoiled=spoiled, **options)
+            train(tmp_path, stop, spoiled=4, keep=1, exact=False)
         assert len(caught) == 1
-    assert nw.load(tmp_path / "step-000000004.safetensors")["model"]["0.weight"].isfinite().all()
-    assert incremental or names(tmp_path) == ["step-000000004", "step-000000014"]
+    assert names(tmp_path) == ["step-000000004", "step-000000014"]
 
 
-def test_infinities_by_design_give_no_warning(tmp_path):
+def test_infinities_by_design_are_no_fault(tmp_path):
     model = torch.nn.Linear(2, 2).bfloat16()
     model.transitions = torch.nn.Parameter(torch.eye(3).log())
     model.register_buffer("mask", torch.full((3,), -torch.inf))
     model.weight.grad = torch.full_like(model.weight, torch.nan)
-    with (
-        warnings.catch_warnings(action="error"),
-        nw.Checkpointer(tmp_path, {"model": model}) as run,
-    ):
+    with nw.Checkpointer(tmp_path, {"model": model}) as run:
         run.save()
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            model.bias.data[0] = torch.inf
-            run.save()
-    assert "model.bias" in str(caught[0].message)
+        run.save("best")
+        run.step()
+        model.bias.data[0] = torch.nan
+        assert nw.load(run.save("diverged"), key="model")["bias"][0].isnan()
+        for name in None, "best":
+            with pytest.raises(CheckpointError, match="model.bias"):
+                run.save(name)
+        model.bias.data[0] = 0
+    assert nw.load(tmp_path / "best.safetensors", key="model")["bias"].isfinite().all()
 
 
 def test_the_log_says_what_was_restored_saved_and_pruned(tmp_path, caplog):

@@ -6,11 +6,17 @@ import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import netwright as nw
 from netwright.integrations.lightning import ArchiveIO, ExactResume
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+ONLY_LIGHTNING_WARNS = pytest.mark.filterwarnings(
+    "error", "ignore:.*LeafSpec", "ignore:::lightning", "ignore:::torch", "ignore:::torchmetrics"
+)
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -118,11 +124,11 @@ def last(folder):
 
 
 def fit(folder, resume=None, *, kind=Model, exact=True, extra=list, save=savers, **options):
-    pl.seed_everything(1 if resume else 0, verbose=False)
+    pl.seed_everything(options.pop("seed", 1 if resume else 0), verbose=False)
     model = kind(**{name: options.pop(name) for name in ("loader", "schedule") if name in options})
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = ({} if "max_steps" in options else {"max_epochs": 3}) | options
-    callbacks = [*([ExactResume()] if exact else []), *extra(), *(save(folder) if save else [])]
+    ours = [ExactResume(**options.pop("resuming", {}))] if exact else []
+    callbacks = [*ours, *extra(), *(save(folder) if save else [])]
     plugins = [
         ArchiveIO(incremental=options.pop("incremental", False)),
         *options.pop("plugins", ()),
@@ -133,7 +139,7 @@ def fit(folder, resume=None, *, kind=Model, exact=True, extra=list, save=savers,
         callbacks=callbacks,
         enable_checkpointing=bool(save),
         default_root_dir=folder,
-        **quiet | options,
+        **QUIET | options,
     )
     trainer.fit(model, ckpt_path=resume)
     return model.state_dict()

@@ -1,23 +1,24 @@
 import logging
 import signal
-import warnings
 
 import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from omegaconf import DictConfig, OmegaConf
 
 import netwright as nw
 from netwright.errors import CheckpointError
-from netwright.integrations.lightning import load_from_checkpoint
+from netwright.integrations._stock_lightning import adopt
+from netwright.integrations.lightning import ArchiveIO, load_from_checkpoint
 from tests.integrations import lightning_runs
 from tests.integrations.lightning_runs import Model, Noisy, Signal, fit, last
 from tests.processes import finish
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = lightning_runs.ONLY_LIGHTNING_WARNS
 
 
 class Normed(Model):
@@ -104,6 +105,17 @@ RUNS = {
     "fine-tuning": {"kind": Normed, "extra": lambda: [Unfreezing()]},
     "swa": {"kind": Normed, "extra": averaging, "schedule": "epoch", "limit_val_batches": 0},
     "ema": {"extra": lambda: [callbacks.EMAWeightAveraging(decay=0.7)]},
+    "pruning": {"extra": lambda: [callbacks.ModelPruning("l1_unstructured", amount=0.2)]},
+    "pruning for good": {
+        "extra": lambda: [
+            callbacks.ModelPruning(
+                "l1_unstructured",
+                amount=0.2,
+                make_pruning_permanent=False,
+                use_lottery_ticket_hypothesis=False,
+            )
+        ]
+    },
     "logged sums": {"kind": Logging},
     "out of patience": {
         "extra": lambda: [callbacks.EarlyStopping("loss", min_delta=9, patience=1)]
@@ -115,7 +127,7 @@ RUNS = {
 def differing(folder, *, thorough=False, **options):
     """Resume from within, and from each end of, the second epoch and the last."""
     expected = fit(folder / "whole", **options)
-    files = sorted(folder.glob("whole/*"))
+    files = sorted(folder.glob("whole/*.ckpt"))
     if not thorough:
         second = sorted(folder.glob("whole/batch-1-*"))
         ends = [max(folder.glob(f"whole/{k}-*"), default=second[0]) for k in ("batch", "epoch")]
@@ -201,7 +213,7 @@ def test_incremental_files_hold_what_changed(tmp_path):
     fit(tmp_path / "run", max_steps=6, **options)
     resumed = fit(tmp_path / "run", "last", max_steps=8, **options)
     assert is_same(resumed, fit(tmp_path, kind=Frozen, save=None, max_steps=8))
-    base, *files = sorted((tmp_path / "run").iterdir())
+    base, *files = sorted(tmp_path.glob("run/[!.]*"))
     assert [file.name for file in files] == ["epoch=1-step=8.ckpt", "last.ckpt"]
     assert max(file.stat().st_size for file in files) < base.stat().st_size / 20
     assert is_same(load_from_checkpoint(Frozen, files[0]).state_dict(), resumed)
@@ -255,22 +267,118 @@ class Thawing(Model):
         self.layers[0].requires_grad_(self.global_step > 0)
 
 
-def test_warnings_and_other_versions(tmp_path, monkeypatch):
-    def ours(**options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            fit(tmp_path, max_epochs=1, **options)
-        return [str(warning.message) for warning in caught if "netwright" in warning.filename]
+def test_a_torch_loader_resumes_at_an_epochs_end_and_is_refused_within_one(tmp_path):
+    options = {"loader": "stock", "max_epochs": 2}
+    expected = fit(tmp_path, save=None, **options)
+    with pytest.raises(SystemExit):
+        fit(tmp_path / "a", save=best, extra=lambda: [Signal(signal.SIGTERM, 6)], **options)
+    assert [checkpoint.step for checkpoint in nw.checkpoints(tmp_path / "a")] == [5]
+    assert is_same(fit(tmp_path / "a", "last", save=best, **options), expected)
 
-    assert ours() == ours(loader="stock", save=last) == []
-    assert ours(kind=Thawing) == ours(kind=Thawing, resume=tmp_path / "batch-0-2.ckpt") == []
-    (message,) = ours(loader="stock")
-    assert "nw.DataLoader" in message
+    def by_step(folder):
+        return [callbacks.ModelCheckpoint(folder, every_n_train_steps=2)]
+
+    with pytest.raises(CheckpointError, match="nw.DataLoader.*exact=False"):
+        fit(tmp_path / "b", save=by_step, **options)
+    assert not list(tmp_path.glob("b/*.ckpt"))
+    with pytest.raises(CheckpointError, match="nw.DataLoader"):  # a saver of the user's own
+        fit(tmp_path / "c", **options)
+    assert [file.name for file in tmp_path.glob("c/*.ckpt")] == ["batch-0-0.ckpt"]
+    assert is_same(
+        fit(tmp_path / "d", save=by_step, resuming={"exact": False}, **options), expected
+    )
+
+
+def test_saving_on_an_exception_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="within a training step"):
+        fit(tmp_path, save=lambda folder: [callbacks.OnExceptionCheckpoint(folder)])
+
+
+def best(folder):
+    return [callbacks.ModelCheckpoint(folder)]
+
+
+def test_last_finds_the_run_in_the_default_folder(tmp_path):
+    def start(**options):
+        logger = CSVLogger(tmp_path, **options.pop("logger", {}))
+        return fit(tmp_path, "last", logger=logger, save=lambda _: best(None), seed=0, **options)
+
+    for step in 2, 8:
+        with pytest.raises(SystemExit):
+            start(extra=lambda step=step: [Signal(signal.SIGTERM, step)])
+    other = tmp_path / "lightning_logs/version_7/checkpoints"
+    assert is_same(start(), fit(tmp_path / "whole", save=None))
+    (folder,) = tmp_path.glob("lightning_logs/*/checkpoints")
+    assert [checkpoint.step for checkpoint in nw.checkpoints(folder)][-1] == 15
+    start(logger={"version": 7}, max_epochs=1)  # a version that the script names is another run
+    assert [checkpoint.step for checkpoint in nw.checkpoints(other)] == [5]
+
+
+def test_last_passes_over_weights_alone_and_follows_a_return_to_an_earlier_step(tmp_path):
+    def savers(folder):
+        every = {"every_n_train_steps": 3, "save_top_k": -1, "save_last": True}
+        return [callbacks.ModelCheckpoint(folder, "{step}", **every)]
+
+    def resumed_at(save, **options):
+        seen = []
+        hook = callbacks.LambdaCallback(on_train_start=lambda t, _: seen.append(t.global_step))
+        fit(tmp_path, "last", save=save, extra=lambda: [hook], max_steps=11, **options)
+        return seen[0]
+
+    fit(tmp_path, save=savers, max_steps=9)
+    fit(tmp_path, tmp_path / "step=3.ckpt", save=savers, max_steps=4)
+    assert resumed_at(savers) == 4
+    for file in tmp_path.glob("last*"):
+        file.unlink()
+    ArchiveIO().save_checkpoint({"global_step": 99, "state_dict": {}}, tmp_path / "weights.ckpt")
+    assert resumed_at(best) == 9
+
+
+def test_a_stock_run_is_adopted(tmp_path):
+    def stock(folder, steps):
+        pl.seed_everything(0)
+        saver = callbacks.ModelCheckpoint(folder, every_n_train_steps=1, save_last=True)
+        trainer = pl.Trainer(max_steps=steps, callbacks=[saver], **lightning_runs.QUIET)
+        trainer.fit(model := Plain())
+        return model.state_dict()
+
+    expected = stock(tmp_path / "whole", 12)
+    stock(run := tmp_path / "run", 7)
+    before = {file: file.read_bytes() for file in run.iterdir()}
+    options = {"kind": Plain, "max_steps": 12, "save": best}
+    for path in "last", run / "last.ckpt":
+        with pytest.raises(CheckpointError, match="netwright adopt"):
+            fit(run, path, **options)
+    path, not_held = adopt(str(run))
+    assert (path, "random number" in not_held[1]) == (str(run / "adopted.ckpt"), True)
+    assert all(file.read_bytes() == data for file, data in before.items())
+    with pytest.raises(CheckpointError, match="already"):
+        adopt(str(run))
+    assert is_same(fit(run, "last", **options), expected)
+
+
+class Plain(Model):
+    """It draws no random numbers, so all that it needs is in a stock checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers[1] = torch.nn.Identity()
+
+    def train_dataloader(self):
+        return nw.DataLoader(torch.arange(80.0).view(20, 4).sin(), 4)
+
+
+def test_freezing_in_hooks_resumes(tmp_path):
+    assert differing(tmp_path, kind=Thawing) == []
+
+
+def test_other_versions(tmp_path, monkeypatch):
     monkeypatch.setattr(pl, "__version__", "9.0.1")
-    assert "not 9.0.1" in ours(save=None)[0]
+    with pytest.warns(UserWarning, match="not 9.0.1"):
+        fit(tmp_path, save=None, max_epochs=1)
     monkeypatch.delattr(pl.loops._TrainingEpochLoop, "_update_learning_rates")
     with pytest.raises(CheckpointError, match="9.0.1 has no .*_update_learning_rates"):
-        ours()
+        fit(tmp_path, save=None)
 
 
 def test_two_ranks(tmp_path):

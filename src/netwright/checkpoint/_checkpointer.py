@@ -4,15 +4,16 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self, SupportsFloat
 
 from netwright._io.files import StrPath
 from netwright._state._entries import checked
+from netwright.checkpoint import _arguments
 from netwright.checkpoint._fork import Fork
 from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle
 from netwright.checkpoint._open_step import OpenStep
 from netwright.checkpoint._signals import is_clean_exit
-from netwright.errors import ArgumentError, CheckpointError
+from netwright.errors import CheckpointError
 from netwright.store._internal import Retention
 
 
@@ -35,9 +36,13 @@ class Checkpointer:
         keep: How many of the newest checkpoints to keep, or None for all. The newest one whose
             weights are finite is always kept.
         keep_every: Never prune a checkpoint whose step is a multiple of this.
+        keep_best: Never prune the best by a metric: `("loss", "min", 3)`. NaN is never best.
         start_from: A checkpoint, or another run's directory, to restore while `directory` has no
             checkpoint of its own. It is never written to.
         reset: Names in `state` that are left as the script made them when `start_from` is used.
+        take: In place of `reset`, the only names that `start_from` fills, such as `["model"]`.
+            Steps then start at 0, and `start_from` may also be a checkpoint or run of Lightning or
+            the Trainer, or a plain safetensors file.
         incremental: Write only the tensors and rows that changed since an earlier checkpoint.
             The files that a kept checkpoint needs are kept too. A named one always stands alone.
 
@@ -66,24 +71,25 @@ class Checkpointer:
         amend: Iterable[str] = (),
         keep: int | None = 3,
         keep_every: int | None = None,
+        keep_best: tuple[str, Literal["min", "max"], int] | None = None,
         start_from: StrPath | None = None,
         reset: Iterable[str] = (),
+        take: Iterable[str] | None = None,
         incremental: bool = False,
     ) -> None:
-        for name, count in ("keep", keep), ("keep_every", keep_every):
-            if count is not None and (count is True or not isinstance(count, int) or count < 1):
-                raise ArgumentError(f"{name} is {count!r}. Give 1 or more, or None.")
         self._entries = checked(state)
         self._life = Lifecycle(
             directory,
             every=every,
             exact=exact,
             amend=amend,
-            retention=Retention(keep, keep_every),
+            retention=Retention(keep, keep_every, keep_best),
             incremental=incremental,
             take_over=True,
         )
-        self._fork = None if start_from is None else Fork(self._life, start_from, reset)
+        self._fork = None if start_from is None else Fork(self._life, start_from, reset, take)
+        self._metrics: dict[str, float] = {}  # of the last step
+        self._written: set[str] = set()
         self._origin: dict[str, object] = {}
         self._stack: ExitStack | None = None
         self.steps = 0
@@ -108,27 +114,36 @@ class Checkpointer:
         finally:
             self._stack = None
 
-    def step(self) -> None:
+    def step(self, *, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
         """Count a step, and save in the background if a checkpoint is due.
 
         Call it last in the loop's body. After a SIGTERM, or a SIGUSR1 that the program does not
         handle, it saves, and exits with status 143.
+
+        Args:
+            metrics: Save a checkpoint that holds these numbers. Of several ranks, the first's.
         """
         self._check_open("step")
+        self._metrics = {} if metrics is None else _arguments.metrics(metrics)
         self.steps += 1
         self._open_step.end()
-        self._life.step(self._save_step, steps=self.steps)
+        self._life.step(self._save_step, steps=self.steps, due=bool(self._metrics))
 
-    def save(self, name: str | None = None) -> str:
+    def save(
+        self, name: str | None = None, *, metrics: Mapping[str, SupportsFloat] | None = None
+    ) -> str:
         """Save now, and return the checkpoint's path once it is durable.
 
         Called between a step's training and its `step()`, it counts that step.
 
         Args:
-            name: Write `NAME.safetensors`, which is never pruned or resumed from.
+            name: Write `NAME.safetensors`, which is never pruned or resumed from. While steps are
+                run again after a kill, a file that a later one of them had written stays.
+            metrics: As for `step`. Give them here after a validation between two epochs.
         """
         self._check_open("save")
-        return self._save(None if name is None else self._life.directory.named(name))
+        file = None if name is None else self._life.directory.named(name)
+        return self._save(file, _arguments.metrics(metrics or {}))
 
     def _check_open(self, method: str) -> None:
         if self._stack is None:
@@ -154,19 +169,41 @@ class Checkpointer:
         elif self._fork is not None:
             self.steps, origin = self._fork.restore()
             self._origin = {"origin": origin}
+        # A killed run may have gone on to save a named checkpoint within its last saved step.
+        self._first_lost = self.steps + (saved is None or self.finished)
 
     def _finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or is_clean_exit(error):
-            self._life.finish(partial(self._save, None, finished=True))
+            self._life.finish(partial(self._save, None, {}, finished=True))
 
     def _save_step(self) -> None:
-        self._life.save(about={"finished": False, **self._origin}, meanwhile=True)
+        about = {"finished": False, **self._origin}
+        self._life.save(about=about, metrics=self._agreed(self._metrics), meanwhile=True)
 
-    def _save(self, name: str | None, *, finished: bool = False) -> str:
+    def _save(self, name: str | None, metrics: dict[str, float], *, finished: bool = False) -> str:
         """Save wherever the script is, which may be within a step."""
         life = self._life
         is_trained = life.group.any(self._open_step.is_trained(at_exit=finished))[0]
         steps = self.steps + is_trained
+        if name is not None and not self._may_replace(name, steps):
+            return life.directory.path(name)
+        about = {"finished": finished, **self._origin}
+        metrics = self._agreed(metrics)
         with nullcontext() if is_trained else self._open_step.unread():
-            about = {"finished": finished, **self._origin}
-            return life.save(name, steps=steps, about=about, in_step=False)
+            return life.save(name, steps=steps, about=about, metrics=metrics, in_step=False)
+
+    def _agreed(self, metrics: dict[str, float]) -> dict[str, float]:
+        return next(filter(None, self._life.group.each(lambda: metrics)), {})
+
+    def _may_replace(self, name: str, steps: int) -> bool:
+        """Protect a named checkpoint from a replay of earlier steps, and from NaN weights."""
+        life = self._life
+        old = life.group.first(partial(life.directory.checkpoint, name))
+        if old.error is None and old.step is not None:
+            if name not in self._written and old.step >= max(steps, self._first_lost):
+                life.say(f"kept {old.path}, which was saved at step {old.step} before the restart")
+                return False
+            if old.is_finite:
+                life.check_finite()
+        self._written.add(name)
+        return True

@@ -1,7 +1,8 @@
 """A run's state as a checkpoint: one archive, or an index and a shard for each rank."""
 
+import secrets
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
@@ -36,28 +37,39 @@ class Run(TypedDict):
     origin: NotRequired[Origin]
 
 
-def take(state: RunState, run: Run, token: str, group: Group, *, in_step: bool) -> Contents:
+def take(
+    state: RunState,
+    group: Group,
+    about: Mapping[str, object],
+    *,
+    extra: Callable[[], Mapping[str, object]] = dict,
+    skip: Collection[str] = (),
+    in_step: bool = False,
+    everywhere: bool = False,
+) -> Contents:
     """Gather the state from all ranks. The snapshots still refer to the tensors' memory."""
     tensors: dict[str, tuple[DTensor, Sharded]] = {}
 
     def capture() -> States:
-        states = state.capture(in_step=in_step)
+        states = state.capture(skip=skip, in_step=in_step)
         if not ("torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()):
             return states  # there can be no DTensor, and looking for one takes time
         from netwright._state._shards import set_apart
 
         return {name: set_apart(value, name, tensors) for name, value in states.items()}
 
-    whole = state.gather(group.own(capture), group)
-    cast("States", whole[RESERVED]).update(run)
+    whole = state.gather(group.own(capture), group, everywhere=everywhere)
+    cast("States", whole[RESERVED]).update(about)
+    whole |= group.own(extra)  # it may draw random numbers, so it comes after the capture
+    token = group.first(lambda: secrets.token_hex(4))
     parts = {}
     if tensors:
         from netwright._state._shards import deal
 
         parts["shard"] = Snapshot(deal(tensors, Piece.file_of(group.rank, token), group))
-    parts |= group.own(lambda: {} if group.rank else {"archive": Snapshot(whole)})
-    facts = {"finished": run.get("finished", False), "origin": run.get("origin")}
-    return Contents(parts, run.get("steps", 0), token, **facts)
+    is_writer = everywhere or not group.rank
+    parts |= group.own(lambda: {"archive": Snapshot(whole)} if is_writer else {})
+    return Contents(parts, 0, token)
 
 
 def masks(contents: Contents, held: Holdings) -> set[str]:

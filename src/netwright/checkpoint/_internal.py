@@ -4,6 +4,7 @@ from netwright._state._run_state import GRADIENTS, RunState, Saved
 from netwright._state._tree import is_stateful, substitute, walk
 from netwright.check._probe import Probe
 from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle
+from netwright.checkpoint._observer import observer_of
 from netwright.checkpoint._omissions import TORCH_LOADER
 from netwright.checkpoint._signals import Termination
 from netwright.parallel._internal import Group
@@ -24,6 +25,7 @@ __all__ = [
     "Termination",
     "capture_rng",
     "is_stateful",
+    "observer_of",
     "restore_rng",
     "substitute",
     "walk",

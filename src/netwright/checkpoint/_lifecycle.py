@@ -6,17 +6,16 @@ Every rank makes the same calls, and an error on one rank is raised on all.
 
 import logging
 import math
-import secrets
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from netwright._io.files import StrPath
-from netwright._io.kinds import step_name
+from netwright._io.storage import DamageError, is_folder, split
 from netwright._state._run_state import RunState, Saved
 from netwright.checkpoint import _arguments, _contents
 from netwright.checkpoint._observer import observer_of
@@ -24,7 +23,7 @@ from netwright.checkpoint._omissions import Omissions
 from netwright.checkpoint._signals import Termination
 from netwright.errors import CheckpointError
 from netwright.parallel._internal import Group, keep_threads
-from netwright.store._internal import Contents, Directory, Retention, Writer, retried
+from netwright.store._internal import Archive, Contents, Directory, Retention, Writer, retried
 
 T = TypeVar("T")
 Save = Callable[[], object]
@@ -43,13 +42,14 @@ class Lifecycle:
         saves: Whether the run writes to its directory at all.
         take_over: Whether the program's own handler of SIGTERM is put aside. If it is not,
             signals are heard from `begin` on, when a framework has set its handlers.
+        writes: If each node keeps a copy of the directory, whether this rank writes its node's.
     """
 
     def __init__(
         self,
         directory: StrPath,
         *,
-        kind: str = "steps",
+        kind: Literal["steps", "trainer", "lightning"] = "steps",
         every: int | timedelta | None = TEN_MINUTES,
         exact: bool = True,
         amend: Iterable[str] = (),
@@ -57,6 +57,7 @@ class Lifecycle:
         incremental: bool = False,
         saves: bool = True,
         take_over: bool = False,
+        writes: bool | None = None,
     ) -> None:
         place = _arguments.place("directory", directory)
         self._every_steps, self._every_seconds = _arguments.interval(every)
@@ -64,10 +65,11 @@ class Lifecycle:
         self.amend = _arguments.names("amend", amend)
         self.retention = retention or Retention(None, None)
         self._incremental = _arguments.flag("incremental", incremental)
-        self._saves = saves
         self._take_over = take_over
+        self._writes = writes
         self.observer = observer_of(place)
-        self.directory = Directory(place if self.observer is None else self.observer.directory)
+        self._saves = saves or self.observer is not None
+        self.directory = Directory(self.observer.directory if self.observer else place, kind)
         if self.observer is not None or not saves:
             self._every_steps = self._every_seconds = math.inf
         self.steps = 0
@@ -79,9 +81,8 @@ class Lifecycle:
                 self.group.first(lambda: stack.enter_context(self.directory.claimed()))
             ranks = stack.enter_context(closing(Group()))
             writer = Writer(self.directory, self.retention, ranks, incremental=self._incremental)
-            self._is_writing = False
             self._masks: set[str] = set()
-            self._was_finite: bool | None = None
+            self._was_finite = self._has_warned = False
             self._writer = stack.enter_context(closing(writer))
             self.termination = Termination(take_over=self._take_over)
             if self._take_over:
@@ -99,32 +100,51 @@ class Lifecycle:
                 error.add_note(f"The last checkpoint was not written either: {failure}")
 
     def find(
-        self, read: Callable[[str], T], path: str | None = None, *, within: Directory | None = None
+        self,
+        read: Callable[[str], T],
+        path: str | None = None,
+        *,
+        within: Directory | None = None,
+        names: Callable[[], list[str]] | None = None,
     ) -> T | None:
         """Return what `read` gives for the newest checkpoint that every rank finds whole.
 
-        Only damage makes a run fall back on an older one. Any other error is raised, and leaves
-        the directory as it was.
+        Only damage, or weights that are not finite, make a run fall back on an older one. Any
+        other error is raised, and leaves the directory as it was.
 
         Args:
             read: Reads and verifies this rank's part of a checkpoint, and changes nothing.
             path: The only checkpoint to try.
             within: Another run's directory to look in, which is never written to.
+            names: Lists those to try, if not all from the newest.
         """
+        directory = within or self.directory
 
-        def read_everywhere(path: str) -> T:
-            return self.group.own(partial(retried, partial(read, path)))
+        def verified(candidate: str) -> T:
+            if self._is_writer and path is None and self.exact:
+                _check_finite(directory, candidate)
+            if self._is_writer and directory.kind == "trainer":
+                with Archive(candidate) as archive:
+                    archive.check_files()
+            return read(candidate)
+
+        def read_everywhere(candidate: str) -> T:
+            return self.group.own(partial(retried, partial(verified, candidate)))
 
         if path is not None:
             return read_everywhere(path)
-        place = (within or self.directory).place
-        found, damaged, causes = (within or self.directory).search(
-            read_everywhere, self.group.first
-        )
+        if not (self._saves or self.group.first(partial(is_folder, directory.place))):
+            return None
+        found, damaged, causes = directory.search(read_everywhere, self.group.first, names)
         if found is None and damaged:
             raise CheckpointError(
-                f"Every checkpoint in {place} is damaged. Restore one from a copy, or move them "
-                "away to start afresh.\n" + "\n".join(causes)
+                f"Every checkpoint in {directory.place} is damaged. Restore one from a copy, or "
+                "move them away to start afresh.\n" + "\n".join(causes)
+            )
+        if found is None and self.group.first(directory.foreign):
+            raise CheckpointError(
+                f"{directory.place} holds a run that the stock trainer has saved. To continue it, "
+                f"call `netwright adopt {directory.place}` once."
             )
         if found is None:
             return None
@@ -137,10 +157,11 @@ class Lifecycle:
 
     def refuse_earlier_run(self, remedy: str) -> None:
         """Keep a run that starts afresh from mixing its checkpoints with another's."""
-        if self._saves and self.group.first(lambda: bool(self.directory.names())):
+        directory = self.directory
+        if self._saves and self.group.first(lambda: directory.names() or directory.foreign()):
             raise CheckpointError(
-                f"{self.directory.place} holds the checkpoints of an earlier run, which this one "
-                f"would replace. {remedy}, or choose another directory."
+                f"{directory.place} holds the checkpoints of an earlier run, which this one would "
+                f"replace. {remedy}, or choose another directory."
             )
 
     def track(self, entries: Mapping[str, object]) -> RunState:
@@ -162,19 +183,32 @@ class Lifecycle:
         self.group.own(partial(self.state.restore, saved, self.group, reset=reset, forked=forked))
         self.group.first(lambda: list(map(self.directory.set_aside, self._passed_over)))
         self._passed_over = []
+        self._writer.resumed_at = steps
         purpose = ", to fork a run from it" if forked else ""
         self.say(f"restored {saved.source} (step {steps}){purpose}")
 
     def begin(
-        self, steps: int, others: Mapping[str, object] | None = None, skip: Collection[str] = ()
+        self,
+        steps: int,
+        others: Mapping[str, object] | None = None,
+        skip: Collection[str] = (),
+        *,
+        omissions: bool = True,
     ) -> None:
-        """Start training. The observer also searches `others`, and ignores entries in `skip`."""
+        """Start training.
+
+        Args:
+            steps: How many the run has taken.
+            others: The driver's objects, for the observer to search.
+            skip: Entries that the observer is not to compare.
+            omissions: Whether to look for what the run uses and its state leaves out.
+        """
         self.steps = steps
         if self._saves and not self._take_over:
             self._stack.enter_context(self.termination)
         if self.observer is not None:
             self.observer.start(self.state, self.group, steps, others, skip=skip)
-        elif self.exact and self._saves:
+        elif self.exact and self._saves and omissions:
             self._omissions = self._stack.enter_context(closing(Omissions(self.state)))
             self._refuse(self._omissions.at_entry())
         self._due_at = time.monotonic() + self._every_seconds
@@ -203,7 +237,7 @@ class Lifecycle:
         Returns:
             Whether any rank has asked to `stop`.
         """
-        failed = self._writer.failure(wait=False) is not None
+        failed = bool(self._writer.failure(wait=False) or self._writer.non_finite)
         omission = self._omissions and self._omissions.found
         flags = due, failed, stop, self.termination.requested, omission is not None
         due, failed, stop, signalled, is_inexact = self.group.any(*flags)
@@ -227,7 +261,11 @@ class Lifecycle:
         name: str | None = None,
         *,
         steps: int | None = None,
-        about: Mapping[str, object] | None = None,
+        about: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, float] | None = None,
+        extra: Mapping[str, object] | None = None,
+        fill: Callable[[], Mapping[str, object] | None] | None = None,
+        skip: Collection[str] = (),
         in_step: bool = True,
         meanwhile: bool = False,
     ) -> str:
@@ -237,35 +275,74 @@ class Lifecycle:
             name: By default that of the step.
             steps: The step, if that is not `self.steps`.
             about: The driver's facts about the run, to store under "netwright".
+            metrics: For the header. Rank 0's count.
+            extra: More keys for the archive.
+            fill: Has a framework write its files in the checkpoint's folder. It may return more
+                keys too.
+            skip: Entries whose state dicts the framework stores.
             in_step: Whether a training step has just ended, with no validation since.
             meanwhile: Whether training goes on while a copy of the state is written.
         """
         self.wait()
         steps = self.steps if steps is None else steps
+        file = name or self.directory.name_of(steps)
+        about = {"steps": steps, **(about or {})}
+
+        def filled() -> Mapping[str, object]:
+            if fill is not None:
+                self._on_writers(partial(self.directory.clear, file))
+            return {**(extra or {}), **((fill and fill()) or {})}
+
+        everywhere = self._writes is not None
+        contents = _contents.take(
+            self.state,
+            self.group,
+            about,
+            extra=filled,
+            skip=skip,
+            in_step=in_step,
+            everywhere=everywhere,
+        )
+        contents.step = steps
+        contents.metrics = metrics or {}
+        contents.finished = about.get("finished", False)
+        contents.origin = about.get("origin")
+        _contents.watch_finite(contents, self.state.holdings(), self._masks, self._was_finite)
+        self._writer.retention = self.retention
+        self._writer.begin(file, contents, meanwhile=meanwhile)
+        self._was_finite = True
         if name is None:
-            name = step_name(steps)
             self._due_at = time.monotonic() + self._every_seconds
-        contents = self._take({"steps": steps, **(about or {})}, in_step=in_step)
-        _contents.watch_finite(contents, self.state.holdings(), self._masks, bool(self._was_finite))
-        self._writer.begin(name, contents, meanwhile=meanwhile)
-        self._is_writing = True
         if not meanwhile:
+            self._writer.wait()
+            if everywhere:
+                self._on_writers(partial(self._copy_to_node, file, contents))
+            if name is not None:  # the user may well want to look into such weights
+                self._writer.non_finite = None
+                self._was_finite = False
             self.wait()
-        return self.directory.path(name)
+        return self.directory.path(file)
 
     def rehearse(self) -> None:
         """Refuse a state that cannot be saved now, and not at the first save."""
-        self._masks = _contents.masks(self._take({}, in_step=False), self.state.holdings())
+        contents = _contents.take(self.state, self.group, {})
+        self._masks = _contents.masks(contents, self.state.holdings())
 
     def wait(self) -> None:
-        """Return once the last write is durable, or raise its error."""
+        """Return once the last write is durable. Raise its error, or that it was not finite."""
         self._writer.wait()
-        if self._is_writing:
-            message = self._writer.non_finite
-            if message and self._was_finite is not False and not self.group.rank:
-                warnings.warn(message, stacklevel=4)
-            self._was_finite = message is None
-            self._is_writing = False
+        message, self._writer.non_finite = self._writer.non_finite, None
+        if message is not None:
+            self._was_finite = False
+            self._diverged(message)
+
+    def check_finite(self) -> None:
+        """Call this before a write that would replace a checkpoint whose weights are finite."""
+        held = self.state.holdings()
+        weights = ((n, getattr(t, "_local_tensor", t)) for n, t in held.distinct().items())
+        names = self.group.each(lambda: next((n for n, t in weights if t.isnan().any()), None))
+        if name := next(filter(None, names), None):
+            self._diverged(f"At step {self.steps} the weights are not finite, first in {name!r}.")
 
     def finish(self, save: Save | None = None) -> None:
         """End the run. A signal that came too late for the last step still ends the process."""
@@ -275,6 +352,11 @@ class Lifecycle:
             self._save_durably(save)
         if self.group.any(self.termination.requested)[0]:
             raise SystemExit(Termination.STATUS)
+
+    def refuse(self, reason: str) -> None:
+        """Stop a run that is known not to resume exactly, unless the user has accepted that."""
+        if self.exact and self.observer is None:
+            raise CheckpointError(f"{reason}, or pass exact=False to accept that.")
 
     def say(self, message: str) -> None:
         """Log once for all ranks."""
@@ -295,6 +377,34 @@ class Lifecycle:
         save()
         self.wait()
 
-    def _take(self, about: Mapping[str, object], *, in_step: bool) -> Contents:
-        token = self.group.first(lambda: secrets.token_hex(4))
-        return _contents.take(self.state, about, token, self.group, in_step=in_step)
+    def _diverged(self, message: str) -> None:
+        if self.exact:
+            raise CheckpointError(
+                f"{message} A restart goes back to the newest checkpoint with finite weights. To "
+                "change a setting there, such as the learning rate, name its entry in amend."
+            )
+        if not (self._has_warned or self.group.rank):
+            warnings.warn(message, stacklevel=5)
+        self._has_warned = True
+
+    @property
+    def _is_writer(self) -> bool:
+        return bool(self._writes) or not self.group.rank
+
+    def _on_writers(self, work: Callable[[], object]) -> None:
+        """Run `work` on rank 0, and then on the other nodes, which may share its disk."""
+        self.group.first(work)
+        if self._writes is not None:
+            self.group.own(lambda: self._writes and self.group.rank and work())
+
+    def _copy_to_node(self, name: str, contents: Contents) -> None:
+        if name not in self.directory.names():
+            contents.review = None
+            with closing(Writer(self.directory, self.retention)) as writer:
+                writer.begin(name, contents, meanwhile=False)
+                writer.wait()
+
+
+def _check_finite(directory: Directory, path: str) -> None:
+    if not directory.checkpoint(split(path)[1]).is_finite:
+        raise DamageError(f"{path} holds weights that are not finite.", path)

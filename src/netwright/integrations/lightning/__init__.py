@@ -3,7 +3,7 @@
 from netwright._extras import needs_extra
 
 with needs_extra("netwright.integrations.lightning"):
+    from netwright.integrations.lightning._callback import ExactResume
     from netwright.integrations.lightning._io import ArchiveIO, load_from_checkpoint
-    from netwright.integrations.lightning._resume import ExactResume
 
 __all__ = ["ArchiveIO", "ExactResume", "load_from_checkpoint"]

@@ -2,24 +2,24 @@
 
 import os
 import sys
-import time
 from typing import Any, TypeVar, cast
-from unittest.mock import patch
 
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins import CheckpointIO
 from lightning.fabric.utilities.data import AttributeDict
-from lightning.pytorch.core import saving
 
 from netwright._io.files import StrPath
-from netwright._io.storage import is_url, locate, remove, split
-from netwright.archive import save
-from netwright.checkpoint._internal import substitute, walk
-from netwright.errors import ArgumentError
-from netwright.integrations._log import log, log_saved
+from netwright._io.kinds import kind_of
+from netwright._io.storage import is_url, join, locate, split
+from netwright._private.lightning import loading_with
+from netwright._private.omegaconf import is_part
+from netwright._state._tree import substitute, walk
+from netwright.archive._internal import Snapshot, read_pickle
+from netwright.errors import ArgumentError, CheckpointError
+from netwright.integrations._stock_lightning import ADOPTED, KEY
 from netwright.store import load
-from netwright.store._internal import SharedBase
+from netwright.store._internal import Contents, Directory, Retention, Writer
 
 Module = TypeVar("Module", bound=pl.LightningModule | pl.LightningDataModule)
 
@@ -41,11 +41,13 @@ class ArchiveIO(CheckpointIO):
     3
     """
 
-    _bases: SharedBase | None = None
-    _resumed_from: StrPath | None = None
-
     def __init__(self, *, incremental: bool = False) -> None:
-        self._bases = SharedBase() if incremental else None
+        self._incremental = incremental
+        self._writers: dict[str, Writer] = {}
+        self._resumed_at: int | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_writers": {}}
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None
@@ -56,32 +58,39 @@ class ArchiveIO(CheckpointIO):
                 "ArchiveIO takes no storage_options. Configure the store through fsspec or its "
                 "environment variables."
             )
-        began = time.monotonic()
-        if not is_url(place := locate(path)):
-            os.makedirs(os.path.dirname(place) or ".", exist_ok=True)
-        if self._bases is None:
-            save(_with_plain_configs(checkpoint), place)
-        else:
-            self._bases.save(_with_plain_configs(checkpoint), place, after=self._resumed_from)
-        log_saved(place, began)
+        folder, name = split(locate(path))
+        if not is_url(folder):
+            os.makedirs(folder or ".", exist_ok=True)
+        parts = {"archive": Snapshot(_with_plain_configs(checkpoint))}
+        metrics = checkpoint.get(KEY, {}).get("metrics", {})
+        contents = Contents(parts, checkpoint.get("global_step", 0), metrics=metrics)
+        writer = self._writer_in(folder)
+        writer.begin(name, contents, meanwhile=False)
+        writer.wait()
 
     def load_checkpoint(
         self, path: StrPath, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Read a checkpoint onto a device, by default the CPU. No code in it ever runs."""
         device = map_location if isinstance(map_location, str | torch.device) else "cpu"
-        checkpoint: dict[str, Any] = load(path, device=device)
-        self._resumed_from = path
-        if isinstance(checkpoint, dict) and _CONFIGS in checkpoint:
-            checkpoint = _with_configs(checkpoint)
-        return checkpoint
+        place = locate(path)
+        if not is_url(place) and kind_of(place) == "pickle":
+            return _stock_checkpoint(place)
+        checkpoint: dict[str, Any] = load(place, device=device)
+        self._resumed_at = checkpoint.get("global_step")
+        return _with_configs(checkpoint) if _CONFIGS in checkpoint else checkpoint
 
     def remove_checkpoint(self, path: StrPath) -> None:
         """Delete a checkpoint if it exists."""
-        remove(place := locate(path))
-        if self._bases is not None:
-            self._bases.collect(split(place)[0])
-        log.info("pruned %s", place)
+        folder, name = split(locate(path))
+        self._writer_in(folder).remove(name)
+
+    def _writer_in(self, folder: str) -> Writer:
+        directory = Directory(folder, "lightning")
+        writer = Writer(
+            directory, Retention(None), incremental=self._incremental, resumed_at=self._resumed_at
+        )
+        return self._writers.setdefault(directory.place, writer)
 
 
 def load_from_checkpoint(cls: type[Module], path: StrPath, **kwargs: Any) -> Module:
@@ -95,8 +104,19 @@ def load_from_checkpoint(cls: type[Module], path: StrPath, **kwargs: Any) -> Mod
     >>> nw.save({"state_dict": weights, "pytorch-lightning_version": "2.6.0"}, "last.ckpt")
     >>> model = nw.integrations.lightning.load_from_checkpoint(BoringModel, "last.ckpt")
     """
-    with patch.object(saving, "pl_load", ArchiveIO().load_checkpoint):
+    with loading_with(ArchiveIO().load_checkpoint):
         return cast(Module, cls.load_from_checkpoint(locate(path), **kwargs))
+
+
+def _stock_checkpoint(place: str) -> Any:
+    """Read a pickle that an adopted run may still name, as its best."""
+    folder = split(place)[0]
+    if not os.path.exists(join(folder, ADOPTED)):
+        raise CheckpointError(
+            f"{place} is a pickle of Lightning's own plugin. To continue its run, call "
+            f'`netwright adopt {folder or "."}` once, and pass ckpt_path="last".'
+        )
+    return read_pickle(place)
 
 
 def _with_plain_configs(checkpoint: dict[str, Any]) -> object:
@@ -106,9 +126,8 @@ def _with_plain_configs(checkpoint: dict[str, Any]) -> object:
     for keys, value in walk(checkpoint):
         if omegaconf is not None and isinstance(value, omegaconf.Container):
             # A part of a config may refer to the rest, which is not stored.
-            is_part = value._get_parent() is not None
             plain[id(value)] = omegaconf.OmegaConf.to_container(
-                value, resolve=is_part, enum_to_str=True
+                value, resolve=is_part(value), enum_to_str=True
             )
             places.append(("omegaconf", keys))
         elif type(value) is AttributeDict:

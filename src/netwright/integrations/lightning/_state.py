@@ -4,17 +4,18 @@ A loaded state waits until the loop reaches the place where it applies.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging, Timer
-from torch.nn.modules.batchnorm import _BatchNorm
+from lightning.pytorch.callbacks import Checkpoint, Timer
 
-from netwright.checkpoint._internal import RngState, capture_rng, is_stateful, restore_rng
+from netwright._private.lightning import Insides
+from netwright._state._tree import is_stateful
 from netwright.data import DataLoader
 from netwright.data._internal import Progress
+from netwright.parallel._internal import RngState, capture_rng, restore_rng
 
 
 class _Pending:
@@ -22,6 +23,7 @@ class _Pending:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer: Any = trainer
+        self._insides = Insides(trainer)
         self.saved: Mapping[Any, Any] = {}
 
     def load_state_dict(self, state: Mapping[object, object]) -> None:
@@ -34,15 +36,48 @@ class Loaders(_Pending):
     def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
         self.handed: dict[int, Progress] = {}  # where that differs from a loader's own place
+        self._fetched: dict[int, Progress] = {}  # their places after a prefetched batch
 
     @property
     def all(self) -> list[Any]:
-        combined = self._trainer.fit_loop._combined_loader
+        combined = self._insides.train_loaders
         return [] if combined is None else list(combined.flattened)
 
     @property
     def ours(self) -> dict[int, DataLoader[object]]:
         return {n: loader for n, loader in enumerate(self.all) if isinstance(loader, DataLoader)}
+
+    @property
+    def are_resumable(self) -> bool:
+        """Whether they can continue within an epoch."""
+        stock = (loader for loader in self.all if isinstance(loader, torch.utils.data.DataLoader))
+        return all(map(is_stateful, stock))
+
+    def set_epoch(self, epoch: int) -> None:
+        for loader in self.ours.values():
+            if len(self.all) > 1:  # a shorter loader cycles, into epochs of its own
+                loader.set_epoch(epoch + 1)
+            loader.set_epoch(epoch)
+
+    def begin_pass(self) -> None:
+        self._fetched = self.places()
+        if self._insides.fetcher.length is None:  # a checkpoint taken now leaves out the prefetch
+            self.handed = {number: loader._cursor.anchor for number, loader in self.ours.items()}
+
+    def begin_batch(self) -> None:
+        fetcher = self._insides.fetcher
+        prefetches = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
+        self.handed = self._fetched if prefetches else {}
+        self._fetched = self.places()
+
+    def end_pass(self) -> None:
+        """Lightning counts batches, and so never lets a pass find its end."""
+        self.handed = {}
+        fetcher = self._insides.fetcher
+        if len(self.all) == 1 and self.ours and fetcher.length is not None:
+            with suppress(TypeError):
+                if fetcher.fetched >= len(self.all[0]):
+                    self._insides.end_pass()
 
     def places(self) -> dict[int, Progress]:
         return {number: loader._cursor.now for number, loader in self.ours.items()}
@@ -68,30 +103,30 @@ class Builds(_Pending):
         self._last: dict[str, _Build] = {}
         self.is_replaying = False
 
-    def _loop(self, kind: str) -> Any:
-        loop = self._trainer.fit_loop
-        return loop if kind == "train" else loop.epoch_loop.val_loop
-
     def state_dict(self) -> dict[str, object]:
-        return {"last": self._last, "validation": self._loop("val")._last_val_dl_reload_epoch}
+        return {"last": self._last, "validation": self._insides.val_loaders_built}
 
     def setup_data(self, kind: str, original: Callable[[], None]) -> None:
         """Build the loaders if due. Until the run is restored, do so as the saved run last did."""
-        loop, before = self._loop(kind), self._loop(kind)._combined_loader
+        loaders = self._insides.place_of(f"{kind}_loaders")
+        before = getattr(*loaders)
         build: _Build = {"epoch": self._trainer.current_epoch, "rng": capture_rng()}
         if not (self.is_replaying and kind in self.saved["last"]):
             original()
         elif kind not in self._last:
-            loop._combined_loader = None
-            with self._as_at(build := self.saved["last"][kind]):
+            setattr(*loaders, None)
+            build = self.saved["last"][kind]
+            with self._as_at(build):
                 original()
-        if loop._combined_loader is not before:
+        if getattr(*loaders) is not before:
             self._last[kind] = build
 
     @contextmanager
     def _as_at(self, build: _Build) -> Iterator[None]:
-        counts, rng = self._trainer.fit_loop.epoch_progress.current, capture_rng()
-        epoch, counts.completed = counts.completed, build["epoch"]
+        counts = self._trainer.fit_loop.epoch_progress.current
+        epoch = counts.completed
+        rng = capture_rng()
+        counts.completed = build["epoch"]
         restore_rng(build["rng"])
         try:
             yield
@@ -101,15 +136,14 @@ class Builds(_Pending):
 
     def apply(self) -> None:
         if self.is_replaying:
-            loop = self._loop("val")
             if "val" in self.saved["last"]:
                 self._trainer.validating = True
-                loop.setup_data()
+                self._trainer.fit_loop.epoch_loop.val_loop.setup_data()
                 self._trainer.training = True
             else:
-                loop._combined_loader = None
+                self._insides.val_loaders = None
                 self._last.pop("val", None)
-            loop._last_val_dl_reload_epoch = self.saved["validation"]
+            self._insides.val_loaders_built = self.saved["validation"]
         self.is_replaying = False
 
 
@@ -127,11 +161,11 @@ class Logged(_Pending):
 
     @property
     def _results(self) -> Any:
-        return self._trainer.fit_loop.epoch_loop._results
+        return self._insides.train_results
 
     def state_dict(self) -> dict[str, object]:
         trainer = self._trainer
-        validated = trainer.fit_loop.epoch_loop.val_loop._results if trainer.validating else {}
+        validated = self._insides.val_results if trainer.validating else {}
         return {
             "latest": {name: value.cpu() for name, value in trainer.callback_metrics.items()},
             "running": {
@@ -148,7 +182,8 @@ class Logged(_Pending):
         }
 
     def apply(self, *, in_epoch: bool) -> None:
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
+        module = trainer.lightning_module
         trainer.callback_metrics.update(self.saved.get("latest", {}))
         metrics = dict(module.named_modules())
         # Lightning resets a logged metric after the hook in which it saves.
@@ -199,33 +234,9 @@ class Stored(_Pending):
 
     def state_dict(self) -> dict[str, object]:
         trainer = self._trainer
-        schedulers = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
         parts = {
             type(part).__name__: part.state_dict()
             for part in (*trainer.callbacks, trainer.precision_plugin, trainer.datamodule)
             if is_stateful(part) and not isinstance(part, Checkpoint | Timer)
         }
-        return {"schedulers": schedulers} | {name: state for name, state in parts.items() if state}
-
-
-def revive_averaging(trainer: Any, *, in_epoch: bool) -> None:
-    """Give `StochasticWeightAveraging` what it sets up at an epoch's start and does not store."""
-    module, loop = trainer.lightning_module, trainer.fit_loop
-    for swa in trainer.callbacks:
-        if not isinstance(swa, StochasticWeightAveraging) or swa._scheduler_state is None:
-            continue
-        groups = trainer.optimizers[0].param_groups
-        settings = [dict(group) for group in groups]  # a new scheduler changes the rates
-        kept = swa._max_epochs, swa._latest_update_epoch
-        swa._max_epochs, swa._latest_update_epoch = 2**31, trainer.current_epoch  # it only sets up
-        swa.on_train_epoch_start(trainer, module)
-        swa._max_epochs, swa._latest_update_epoch = kept
-        for group, setting in zip(groups, settings, strict=True):
-            group.update(setting)
-        if trainer.current_epoch - (not in_epoch) > swa.swa_end:  # its epoch for batch norm
-            swa.momenta = {m: m.momentum for m in module.modules() if isinstance(m, _BatchNorm)}
-            for norm in swa.momenta:
-                norm.momentum = None
-            loop.max_batches, loop._skip_backward = loop.max_batches + 1, in_epoch
-            swa._accumulate_grad_batches = trainer.accumulate_grad_batches
-            trainer.accumulate_grad_batches = loop.max_batches
+        return {name: state for name, state in parts.items() if state}

@@ -6,14 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    EarlyStopping,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from netwright.checkpoint._internal import GRADIENTS, Group, RngState, RunState, Saved
+from netwright._private.lightning import Insides, lottery_tickets
+from netwright._state._run_state import GRADIENTS, RunState, Saved
 from netwright.errors import CheckpointError
+from netwright.integrations._stock_lightning import KEY, VERSION
+from netwright.integrations.lightning import _pruning
 from netwright.integrations.lightning._state import Builds, Loaders, Logged, Stored
+from netwright.parallel._internal import Group, RngState, capture_rng
 
-KEY, _VERSION = "netwright", 2
 _STORED_BY_LIGHTNING = "model", "optimizers", "trainer"
 
 
@@ -32,38 +39,45 @@ class Place:
     reloaded: float  # the epoch in which the training loaders were built
     accumulation: int | None  # batches to a step, if a hook has changed that
     shared: list[int]  # the loaders whose state fits any number of ranks
+    tickets: dict[str, int]  # the weights that share their memory with a lottery ticket
+    adopted: bool  # the stock Trainer took it, so it has no loader's state
 
 
 class Store:
     """The run's state for one call of `fit`."""
 
+    state: RunState  # once there are optimizers
+
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer: Any = trainer
-        self.loaders, self.builds, self.logged = Loaders(trainer), Builds(trainer), Logged(trainer)
-        self._optimizers: list[object] = []
+        self._insides = Insides(trainer)
         self._accumulation = trainer.accumulate_grad_batches
-        self._state: RunState | None = None
+        self.loaders = Loaders(trainer)
+        self.builds = Builds(trainer)
+        self.logged = Logged(trainer)
+        self.optimizers: list[object] = []
 
-    @property
-    def state(self) -> RunState:
-        """The state, which is first asked for once there are optimizers."""
-        self._optimizers[:] = self._trainer.optimizers
-        self._state = self._state or RunState(
-            {
-                "model": self._trainer.lightning_module,
-                "optimizers": self._optimizers,
-                "trainer": Stored(self._trainer),
-                "loaders": self.loaders,
-                "builds": self.builds,
-                "logged": self.logged,
-            }
-        )
-        return self._state
+    def entries(self) -> dict[str, object]:
+        trainer = self._trainer
+        self.optimizers[:] = trainer.optimizers
+        entries = {
+            "model": trainer.lightning_module,
+            "optimizers": self.optimizers,
+            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "trainer": Stored(trainer),
+            "loaders": self.loaders,
+            "builds": self.builds,
+            "logged": self.logged,
+        }
+        if tickets := lottery_tickets(trainer):
+            entries["tickets"] = tickets
+        return entries
 
     def gather(
         self, group: Group, rng: RngState | None, *, ended: bool, stopped: bool
     ) -> dict[str, object]:
         trainer = self._trainer
+        self.optimizers[:] = trainer.optimizers
         with self._training_modes():
             states = group.own(lambda: self.state.capture(skip=_STORED_BY_LIGHTNING))
         if self._are_gradients_spent():
@@ -73,12 +87,14 @@ class Store:
             states[GRADIENTS] = {name: grad for name, grad in kept.items() if id(grad) not in spent}
         accumulation = trainer.accumulate_grad_batches
         return {
-            "version": _VERSION,
+            "version": VERSION,
             "run": self.state.gather(states, group, rng=rng),
+            "pruned": _pruning.read(trainer.lightning_module),
+            "tickets": _pruning.shared(lottery_tickets(trainer), trainer.lightning_module),
             "in_validation": trainer.validating,
             "ended": ended,
             "stopped_by": self._callbacks() if stopped else None,
-            "reloaded": trainer.fit_loop._last_train_dl_reload_epoch,
+            "reloaded": self._insides.train_loaders_built,
             "accumulation": None if accumulation == self._accumulation else accumulation,
             "shared": [n for n, x in self.loaders.ours.items() if not x._state_is_per_rank],
         }
@@ -99,8 +115,7 @@ class Store:
         modules = [*self._trainer.lightning_module.modules()] if self._trainer.validating else []
         modes = [module.training for module in modules]
         if modules:
-            loop = self._trainer.fit_loop.epoch_loop.val_loop
-            loop._module_mode.restore(self._trainer.lightning_module)
+            self._insides.modes_before_validation.restore(self._trainer.lightning_module)
         try:
             yield
         finally:
@@ -109,27 +124,32 @@ class Store:
 
     def _are_gradients_spent(self) -> bool:
         """Say whether Lightning will drop the optimizer's gradients before anything reads them."""
-        trainer, module = self._trainer, self._trainer.lightning_module
+        module = self._trainer.lightning_module
         return (
             module.automatic_optimization
-            and not trainer.fit_loop._should_accumulate()
+            and not self._insides.is_accumulating()
             and not is_overridden("optimizer_zero_grad", module)
-            and not any(isinstance(c, StochasticWeightAveraging) for c in trainer.callbacks)
+            and not any(isinstance(c, StochasticWeightAveraging) for c in self._trainer.callbacks)
         )
 
     def read(self, checkpoint: dict[str, Any], rank: int) -> tuple[Saved, Place]:
         """Return this rank's state, and round the checkpoint's counters up to a clean point."""
-        ours, source = checkpoint[KEY], str(self._trainer.ckpt_path)
-        if ours["version"] > _VERSION:
+        ours = checkpoint[KEY]
+        source = str(self._trainer.ckpt_path)
+        if ours["version"] > VERSION:
             raise CheckpointError(f"{source} is from a later netwright. Upgrade it.")
-        if ours["version"] > 1:
+        if "adopted" in ours:
+            saved = Saved.of(source, {}, capture_rng(), self._trainer.world_size)
+        elif ours["version"] > 1:
             saved = Saved.read(source, ours["run"].__getitem__, rank)
         else:
             saved = self._read_version_1(source, ours["ranks"], rank)
         loop = checkpoint["loops"]["fit_loop"]
         loop["state_dict"].pop("combined_loader", None)  # rank 0's, and loaded only at times
-        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-        in_batch, in_epoch_end = _round_up(batches), _round_up(epochs)
+        epochs = loop["epoch_progress"]
+        batches = loop["epoch_loop.batch_progress"]
+        in_batch = _round_up(batches)
+        in_epoch_end = _round_up(epochs)
         if batches["total"]["ready"] > batches["total"]["completed"]:  # it runs again
             batches["is_last_batch"] = False
         for counts in batches["total"], batches["current"]:
@@ -146,6 +166,8 @@ class Store:
             reloaded=ours["reloaded"],
             accumulation=ours.get("accumulation"),
             shared=ours["shared"],
+            tickets=ours.get("tickets", {}),
+            adopted="adopted" in ours,
         )
         if not place.in_epoch:
             batches["current"] = dict.fromkeys(batches["current"], 0)
