@@ -1,15 +1,18 @@
 """Turn an object graph into a node table and the blocks of bytes that it refers to."""
 
-import json
 import re
 from collections.abc import Iterable
+from functools import cached_property, reduce
+from operator import iadd
 from typing import Any
+
+import msgspec
 
 from netwright._collector import collector_paused
 from netwright.archive._file._layout import Block, Layout
 from netwright.archive._file._memory import Planner, View
 from netwright.archive._limits import LimitError, check_limits
-from netwright.archive._table import Body, Item, Node, Table, spell, step
+from netwright.archive._table import Body, Node, Table, origins, path_to, step
 from netwright.archive._types._builtins import for_class
 from netwright.archive._types._registry import BY_CLASS, Branch, Leaf, Unsavable
 from netwright.errors import ArchiveError
@@ -18,6 +21,10 @@ _LONGEST_TEXT = 4096  # in the table; anything longer is an entry
 _LONGEST_HEX = 64
 _LONGEST_PREFIX = 256  # of an entry's name, or deep nesting would make the header quadratic
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _is_unicode(text: str) -> bool:
+    return not _SURROGATE.search(text)
 
 
 class Snapshot:
@@ -35,6 +42,7 @@ class Snapshot:
             encoder = _Encoder()
             self.table, self.blocks = encoder.encode(obj)
             self.owners = [(view.owner, view.body["data"]) for view in encoder.views]
+            del encoder  # or the next collection would walk all of its nodes
         self.notes: dict[str, str] = {}
 
     def digest(self) -> int:
@@ -51,8 +59,7 @@ class _Encoder:
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
-        self._objects: list[object] = []  # this also keeps their ids from being used again
-        self._origins: list[tuple[int, int]] = []  # each node's first parent, and position there
+        self._objects: list[Any] = []  # this also keeps their ids from being used again
         self._references: dict[int, list[int]] = {}
         self.views: list[View] = []
         self._raw: list[tuple[int, Body, bytes]] = []
@@ -60,16 +67,12 @@ class _Encoder:
         self._names = {"__metadata__": 1}
 
     def encode(self, obj: object) -> tuple[str, list[Block]]:
-        (root,) = self._items([obj], -1)
-        for index, item in enumerate(self._objects):
-            try:
-                self._nodes.append(self._node(item, index))
-            except Unsavable as error:
-                raise ArchiveError(f"{self._place(index)} cannot be saved: {error}") from None
-            except Exception as error:
-                raise ArchiveError(
-                    f"{self._place(index)} cannot be saved: {type(error).__name__}: {error}"
-                ) from error
+        root: list[Any] = [obj]
+        try:
+            self._walk(root)
+        except Exception as error:
+            cause = error if isinstance(error, Unsavable) else f"{type(error).__name__}: {error}"
+            raise self._refusal(len(self._nodes), cause) from error
         blocks: list[Block] = []
         planner = Planner(blocks, self._name)
         planner.store(self.views)
@@ -79,54 +82,71 @@ class _Encoder:
         try:
             check_limits(self._nodes, blocks)  # what saves, loads
         except LimitError as error:
-            raise ArchiveError(f"{self._place(error.node)} cannot be saved: {error}") from None
-        table = Table(root=root, nodes=self._nodes, orders=planner.orders)
-        text = json.dumps(table, separators=(",", ":"), ensure_ascii=False, check_circular=False)
-        return text, blocks
+            raise self._refusal(error.node, error) from None
+        table = Table(root=root[0], nodes=self._nodes, orders=planner.orders)
+        return msgspec.json.encode(table).decode(), blocks
 
-    def _items(self, values: Iterable[Any], parent: int) -> list[Item]:
-        """Write the scalars that JSON keeps exactly in place, and refer to everything else."""
-        items = list(values)
-        references, objects = self._references, self._objects
-        for position, value in enumerate(items):
-            cls = type(value)
-            if cls is str:
-                if len(value) <= _LONGEST_TEXT and (
-                    value.isascii() or not _SURROGATE.search(value)
-                ):
-                    continue
-            elif cls is float:
-                if value - value == 0.0:
-                    continue
-            elif cls is int:
-                if value.bit_length() <= 64:
-                    continue
-            elif value is None or cls is bool:
-                continue
-            reference = references.get(id(value))
-            if reference is None:
-                reference = references[id(value)] = [len(objects)]
-                objects.append(value)
-                self._origins.append((parent, position))
-            items[position] = reference
-        return items
+    def _walk(self, items: list[Any]) -> None:
+        """Leave the scalars that JSON keeps exactly in place, and make a node of all else.
 
-    def _node(self, obj: object, index: int) -> Node:
+        This runs once for each value, so it calls as little as it can.
+        """
+        nodes, objects, references = self._nodes, self._objects, self._references
+        pending = iter(objects)
+        while True:
+            position = -1
+            for value in items:
+                position += 1
+                cls = type(value)
+                if cls is str:
+                    if len(value) <= _LONGEST_TEXT and (value.isascii() or _is_unicode(value)):
+                        continue
+                elif cls is int:
+                    if value.bit_length() <= 64:
+                        continue
+                elif cls is float:
+                    if value - value == 0.0:
+                        continue
+                elif value is None or cls is bool:
+                    continue
+                new = [len(objects)]
+                items[position] = references.setdefault(id(value), new)
+                if items[position] is new:
+                    objects.append(value)
+            if len(nodes) == len(objects):
+                return
+            obj = next(pending)
+            cls = type(obj)
+            if cls is dict:
+                items = reduce(iadd, obj.items(), [])
+                nodes.append(("dict", items))
+            elif cls is list or cls is tuple:
+                items = [*obj]
+                nodes.append(("list" if cls is list else "tuple", items))
+            else:
+                items = self._add_node(obj)
+
+    def _add_node(self, obj: object) -> list[Any]:
+        """Return the objects that it refers to, in a list that is part of its node."""
         how: object = BY_CLASS.get(type(obj)) or for_class(type(obj))
         if callable(how):
             how = how(obj)
+        items: list[Any] = []
         if type(how) is Branch:
-            return how.tag, self._items(how.split(obj), index)
-        if type(how) is Leaf:
-            return how.tag, self._leaf_body(how.to_bytes(obj), index)
-        assert isinstance(how, View)
-        how.index = index
-        self.views.append(how)
-        if how.attributes:
-            (reference,) = self._items([how.attributes], index)
-            assert isinstance(reference, list)
-            how.body["attributes"] = reference
-        return how.tag, how.body
+            items += how.split(obj)
+            self._nodes.append((how.tag, items))
+        elif type(how) is Leaf:
+            self._nodes.append((how.tag, self._leaf_body(how.to_bytes(obj), len(self._nodes))))
+        else:
+            assert isinstance(how, View)
+            how.index = len(self._nodes)
+            self.views.append(how)
+            self._nodes.append((how.tag, how.body))
+            if how.attributes:
+                items.append(how.attributes)
+                new = [len(self._objects)]
+                how.body["attributes"] = self._references.get(id(how.attributes), new)
+        return items
 
     def _leaf_body(self, data: object, index: int) -> str | Body:
         if not isinstance(data, bytes | bytearray | memoryview):
@@ -141,12 +161,12 @@ class _Encoder:
         self._raw.append((index, body := Body(), data))
         return body
 
-    def _place(self, index: int) -> str:
-        steps = []
-        while index:
-            index, position = self._origins[index]
-            steps.append(step(self._nodes[index], position)[0])
-        return spell(steps[::-1])
+    def _refusal(self, index: int, cause: object) -> ArchiveError:
+        return ArchiveError(f"{path_to(self._nodes, [0], index)} cannot be saved: {cause}")
+
+    @cached_property
+    def _origins(self) -> dict[int, tuple[int, int]]:
+        return origins(self._nodes, 0)
 
     def _name(self, index: int, suffix: str) -> str:
         """Name an entry by its dotted path, which for a plain state dict is its key."""

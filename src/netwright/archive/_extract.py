@@ -1,12 +1,12 @@
 """Lay out a part of an archive as a file of its own, a tensor at a time and without torch."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import msgspec
 import numpy as np
 
 from netwright.archive._file._layout import Block, Layout
@@ -94,5 +94,7 @@ def _compacted(table: Table, blocks: list[Block], notes: Mapping[str, str]) -> L
         named[name] = replace(blocks[number], name=name)
     orders = table["orders"]
     orders = {str(new): orders[str(old)] for old, new in entries.items() if str(old) in orders}
-    text = json.dumps(Table(root=moved(table["root"]), nodes=nodes, orders=orders))
+    text = msgspec.json.encode(
+        Table(root=moved(table["root"]), nodes=nodes, orders=orders)
+    ).decode()
     return Layout.standalone(text, [*reversed(named.values())], notes)

@@ -5,6 +5,7 @@ the C stack. Saving applies the same limits as loading, so what saves still load
 """
 
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
@@ -48,7 +49,7 @@ class LimitError(Exception):
 
 def check_limits(nodes: Sequence[Node], entries: Sequence[Stored]) -> None:
     """Raise `LimitError` unless the nodes take time and memory in proportion to their size."""
-    tags = {tag for tag, _ in nodes}
+    tags = set(map(operator.itemgetter(0), nodes))
     if freed := tags & _FREED_RECURSIVELY:
         sizes = _Sizes(nodes, freed, lambda _: 1)
         for index in _tagged(nodes, freed):

@@ -1,6 +1,5 @@
 """An open archive and its checked node table. A plain safetensors file is given a table."""
 
-import json
 from collections.abc import Collection, Hashable, Mapping
 from typing import Protocol
 
@@ -10,7 +9,7 @@ from netwright.archive._limits import LimitError, check_limits
 from netwright.archive._table import MAPPINGS, Body, Item, Node, Table, path_to
 from netwright.archive._types._dtypes import NAME_OF_CODE
 from netwright.archive._types._registry import pairs
-from netwright.archive._validate import MalformedError, checked_table
+from netwright.archive._validate import checked_table
 from netwright.errors import ArchiveError
 
 
@@ -76,8 +75,8 @@ class Reader:
                 nodes.append(("torch.Tensor", _plain_body(index, entry)))
             return Table(root=[0], nodes=nodes, orders={})
         try:
-            return checked_table(json.loads(self.source.table), self.entries)
-        except (ValueError, RecursionError, MalformedError) as error:
+            return checked_table(self.source.table, self.entries)
+        except (ValueError, RecursionError) as error:
             raise self.malformed(error) from error
 
 

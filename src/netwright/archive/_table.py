@@ -5,22 +5,27 @@ reference `[index]`. Any other body is a leaf's bytes, or an array's place in an
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypedDict
+from typing import Annotated, Any, TypedDict
 
-Reference = list[int]
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Shape = Annotated[Sequence[Count], Meta(max_length=65)]
+Reference = Annotated[list[Count], Meta(min_length=1, max_length=1)]
 Item = bool | int | float | str | Reference | None
+_Stride = Annotated[int, Meta(gt=-1 << 63, le=(1 << 63) - 1)]
 
 
 class Body(TypedDict, total=False):
     """The body of an array, or of a leaf whose bytes are no text. Strides are in bytes."""
 
-    hex: str
-    data: int  # the number of an entry
-    dtype: object
-    shape: Sequence[int]
-    strides: Sequence[int]
-    offset: int
-    device: str
+    hex: Annotated[str, Meta(pattern=r"\A([0-9a-fA-F]{2})*\Z")]
+    data: Count  # the number of an entry
+    dtype: Any
+    shape: Shape
+    strides: Annotated[Sequence[_Stride], Meta(max_length=65)]
+    offset: Count
+    device: Annotated[str, Meta(pattern=r"\A[a-z_]+(:(0|[1-9][0-9]{0,2}))?\Z")]
     requires_grad: bool
     conj: bool
     neg: bool
@@ -31,6 +36,8 @@ Node = tuple[str, list[Item] | str | Body]
 
 
 class Table(TypedDict):
+    """A table from a file is checked against these annotations as it is parsed."""
+
     root: Item
     nodes: list[Node]
     orders: dict[str, list[int]]  # for entries that were not row-major, their axes by stride
@@ -97,21 +104,26 @@ def spell(steps: list[str]) -> str:
     return "state" + "".join(shown)
 
 
-def path_to(nodes: list[Node], root: Item, target: int) -> str:
-    """Return a shortest path from the root to a node."""
-    queue = [root[0]] if type(root) is list else []
-    origins: dict[int, tuple[int, int] | None] = dict.fromkeys(queue)
+def origins(nodes: Sequence[Node], root: int) -> dict[int, tuple[int, int]]:
+    """Return each node's parent on a shortest path from the root, and its position there."""
+    found = {root: (root, 0)}
+    queue = [root]
     for index in queue:
-        for position, child in references(nodes[index]):
-            if child not in origins:
-                origins[child] = index, position
+        for position, child in references(nodes[index]) if index < len(nodes) else ():
+            if child not in found:
+                found[child] = index, position
                 queue.append(child)
-    if target not in origins:
+    return found
+
+
+def path_to(nodes: Sequence[Node], root: Item, target: int) -> str:
+    """Spell a shortest path from the root to a node."""
+    if type(root) is not list or target not in (parents := origins(nodes, root[0])):
         return f"node {target}"
     steps = []
-    while (origin := origins[target]) is not None:
-        target = origin[0]
-        steps.append(step(nodes[target], origin[1])[0])
+    while target != root[0]:
+        target, position = parents[target]
+        steps.append(step(nodes[target], position)[0])
     return spell(steps[::-1])
 
 

@@ -1,6 +1,5 @@
 """Write a safetensors file with checksums, hashing each byte as it passes."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import xxhash
 
 from netwright._io.storage import store
@@ -78,9 +78,7 @@ class Layout:
             block.name: {"dtype": block.code, "shape": block.shape, "data_offsets": offsets[index]}
             for index, block in enumerate(self.blocks)
         }
-        text = json.dumps(
-            header, separators=(",", ":"), ensure_ascii=False, check_circular=False
-        ).encode()
+        text = msgspec.json.encode(header)
         text += b" " * (-(8 + len(text)) % 64)
         if len(text) > HEADER_LIMIT:
             raise ArchiveError(

@@ -1,6 +1,5 @@
 """Write an archive as its differences from an earlier one, and make such a file stand alone."""
 
-import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -8,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
+import msgspec
 import numpy as np
 
 from netwright._io.storage import is_url
@@ -72,13 +72,13 @@ class Draft:
             [block.name, block.code, block.shape, digits]
             for block, digits in zip(snapshot.blocks, checksums, strict=True)
         ]
-        table = zlib.compress(f"{_compact(manifest)}\n{snapshot.table}".encode(), 3)
+        table = zlib.compress(msgspec.json.encode(manifest) + f"\n{snapshot.table}".encode(), 3)
         stored.append(Block.of_bytes("netwright.table", table, snapshot.blocks))
         metadata = {
             "netwright.id": content_id(checksums),
             "netwright.base": base,
             "netwright.base_id": self.links[depth].id,
-            "netwright.patches": _compact(patches),
+            "netwright.patches": msgspec.json.encode(patches).decode(),
         }
         return Layout(2, stored, metadata | snapshot.notes).store(path)
 
@@ -158,10 +158,6 @@ class _Rows:
 
     def numbers(self) -> np.ndarray:
         return self._first if self._mask is None else np.flatnonzero(self._mask)
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _gathered(block: Block, rows: np.ndarray) -> Iterator[memoryview]:
