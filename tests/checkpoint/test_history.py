@@ -209,7 +209,7 @@ def test_a_live_run_is_read_while_it_prunes(tmp_path, incremental):
                 assert found["table"].sum() == found["netwright"]["steps"] * 40 * 16
                 _archives.inspect(str(folder), as_json=False)
                 _archives.verify(str(folder))
-                _archives.convert(str(folder), tmp_path / "a.safetensors")
+                _archives.convert(str(folder), str(tmp_path / "a.safetensors"))
         finally:
             done.set()
             thread.join()

@@ -214,7 +214,7 @@ def test_a_chain_moves_whole_and_convert_makes_a_file_stand_alone(chain, tmp_pat
         "-v", "convert", chain[5].parent, "-o", alone := tmp_path / "alone.safetensors"
     ).stderr
     assert log.startswith(f"read {chain[5]} (an archive)\nwrote {alone} ({alone.stat().st_size} b")
-    assert "needs" in cli("convert", chain[5], "-o", chain[2], status=1).stderr
+    assert "same as the input" in cli("convert", chain[5], "-o", chain[2], status=1).stderr
     shutil.copy(chain[5], lone := tmp_path / "lone.safetensors")
     with pytest.raises(ArchiveError, match="needs .*step-000000004.safetensors, which is missing"):
         nw.load(lone)

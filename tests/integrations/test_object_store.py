@@ -71,7 +71,7 @@ def bucket(store):
 
 
 def names(store, url):
-    return [path.rpartition("/")[2] for path in store.files.ls(url)]
+    return [path.rpartition("/")[2] for path in store.files.ls(url) if "/." not in path]
 
 
 def test_a_key_is_read_by_ranges(store, bucket):

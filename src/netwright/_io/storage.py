@@ -137,7 +137,7 @@ def remote(url: str, action: str) -> Iterator[tuple[Any, str]]:
         refusal = FileError(
             f"{url} cannot be {action}: {cause}. Check the URL, the credentials and the connection."
         )
-        if isinstance(error, FileNotFoundError):
+        if isinstance(error, FileNotFoundError) and action != "written":
             refusal = MissingFileError(f"{url} does not exist ({cause}). Check the URL.")
         if redacted(url) == url:
             raise refusal from error

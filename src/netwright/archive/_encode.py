@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import cached_property, reduce
+from functools import reduce
 from operator import iadd
 from typing import Any
 
@@ -12,7 +12,7 @@ from netwright._collector import collector_paused
 from netwright.archive._file._layout import Block, Layout
 from netwright.archive._file._memory import Planner, View
 from netwright.archive._limits import LimitError, check_limits
-from netwright.archive._table import Body, Node, Table, origins, path_to, step
+from netwright.archive._table import Body, Node, Table, path_to, step
 from netwright.archive._types._builtins import for_class
 from netwright.archive._types._registry import BY_CLASS, Branch, Leaf, Unsavable
 from netwright.errors import ArchiveError
@@ -60,6 +60,7 @@ class _Encoder:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._objects: list[Any] = []  # this also keeps their ids from being used again
+        self._origins: list[tuple[int, int]] = []  # each node's first parent, and position there
         self._references: dict[int, list[int]] = {}
         self.views: list[View] = []
         self._raw: list[tuple[int, Body, bytes]] = []
@@ -91,8 +92,11 @@ class _Encoder:
 
         This runs once for each value, so it calls as little as it can.
         """
-        nodes, objects, references = self._nodes, self._objects, self._references
-        pending = iter(objects)
+        nodes = self._nodes
+        objects = self._objects
+        origins = self._origins
+        references = self._references
+        parent = -1
         while True:
             position = -1
             for value in items:
@@ -113,9 +117,11 @@ class _Encoder:
                 items[position] = references.setdefault(id(value), new)
                 if items[position] is new:
                     objects.append(value)
-            if len(nodes) == len(objects):
+                    origins.append((parent, position))
+            parent += 1
+            if parent == len(objects):
                 return
-            obj = next(pending)
+            obj = objects[parent]
             cls = type(obj)
             if cls is dict:
                 items = reduce(iadd, obj.items(), [])
@@ -163,10 +169,6 @@ class _Encoder:
 
     def _refusal(self, index: int, cause: object) -> ArchiveError:
         return ArchiveError(f"{path_to(self._nodes, [0], index)} cannot be saved: {cause}")
-
-    @cached_property
-    def _origins(self) -> dict[int, tuple[int, int]]:
-        return origins(self._nodes, 0)
 
     def _name(self, index: int, suffix: str) -> str:
         """Name an entry by its dotted path, which for a plain state dict is its key."""

@@ -104,26 +104,21 @@ def spell(steps: list[str]) -> str:
     return "state" + "".join(shown)
 
 
-def origins(nodes: Sequence[Node], root: int) -> dict[int, tuple[int, int]]:
-    """Return each node's parent on a shortest path from the root, and its position there."""
-    found = {root: (root, 0)}
-    queue = [root]
+def path_to(nodes: Sequence[Node], root: Item, target: int) -> str:
+    """Return a shortest path from the root to a node, which need not be in the table yet."""
+    queue = [root[0]] if type(root) is list else []
+    origins: dict[int, tuple[int, int] | None] = dict.fromkeys(queue)
     for index in queue:
         for position, child in references(nodes[index]) if index < len(nodes) else ():
-            if child not in found:
-                found[child] = index, position
+            if child not in origins:
+                origins[child] = index, position
                 queue.append(child)
-    return found
-
-
-def path_to(nodes: Sequence[Node], root: Item, target: int) -> str:
-    """Spell a shortest path from the root to a node."""
-    if type(root) is not list or target not in (parents := origins(nodes, root[0])):
+    if target not in origins:
         return f"node {target}"
     steps = []
-    while target != root[0]:
-        target, position = parents[target]
-        steps.append(step(nodes[target], position)[0])
+    while (origin := origins[target]) is not None:
+        target = origin[0]
+        steps.append(step(nodes[target], origin[1])[0])
     return spell(steps[::-1])
 
 

@@ -27,7 +27,7 @@ _File = Annotated[
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Key = Annotated[str | None, typer.Option(help="Archives: only this entry, such as model.")]
-_Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
+_Output = Annotated[str, typer.Option("--output", "-o", help="The file to write.")]
 
 
 @app.command()
@@ -157,7 +157,9 @@ def convert(
         from netwright.cli import _caffe2
 
         _refuse_key(source, key)
-        _caffe2.convert(Path(source), output, samples=samples, shapes=shape or [], opset=opset)
+        _caffe2.convert(
+            Path(source), Path(output), samples=samples, shapes=shape or [], opset=opset
+        )
     elif samples or shape or opset:
         raise ArgumentError(
             f"{source} is {DESCRIPTIONS[kind]}. Leave out --samples, --shape and --opset, "
@@ -166,7 +168,7 @@ def convert(
     else:
         from netwright.cli import _archives
 
-        _archives.convert(locate(source), output, from_pickle=kind == "pickle", key=key)
+        _archives.convert(locate(source), locate(output), from_pickle=kind == "pickle", key=key)
 
 
 @app.command()
@@ -185,9 +187,9 @@ def average(
     """
     if (kind := _kind(run)) != "archive":
         raise FileError(f"{run} is {DESCRIPTIONS[kind]}. Give the directory of a run.")
-    from netwright.cli import _runs
+    from netwright.cli import _archives
 
-    _runs.average(run, output, last=last, key=key)
+    _archives.average(locate(run), locate(output), last=last, key=key)
 
 
 def _refuse_key(net: str, key: str | None) -> None:

@@ -1,11 +1,12 @@
-"""Inspect, verify, diff and convert for archives. Each takes a run's directory too."""
+"""Inspect, verify, diff, convert and average for archives. Each takes a run's directory too."""
 
-import os
+import logging
 import pickle
 import re
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,45 +14,36 @@ from typing import Any, TypeVar
 import safetensors
 
 from netwright._extras import needs_extra
-from netwright._io.files import check_writable, replacing
+from netwright._io.files import check_writable
 from netwright._io.kinds import ARCHIVE_SUFFIX
 from netwright._io.outputs import check_outputs
-from netwright._io.storage import DamageError, is_url
+from netwright._io.storage import Listed, is_url, join, look_up, names, split, store
 from netwright._wording import count_text, matches, plain, size_text
 from netwright.archive._internal import Inspector, Options, Snapshot, differences, read_pickle
 from netwright.cli import _runs
-from netwright.cli._paths import log_read, logged_write
+from netwright.cli._paths import log_read
 from netwright.cli._terminal import show, show_json, show_table, shown
-from netwright.errors import ArchiveError, ArgumentError
-from netwright.store._internal import Archive, Directory, reading, retried, with_dependents
+from netwright.errors import ArchiveError, ArgumentError, FileError
+from netwright.store import _internal as store_internal
+from netwright.store._internal import Archive, Directory, reading, retried
 
 T = TypeVar("T")
 
 _MOST_VALUES = 8  # shown of a list of plain values
 _MOST_DIFFERENCES = 20
 _DEEPEST = 12
+_log = logging.getLogger("netwright")
 
 
-def _with(use: Callable[..., T], *paths: str) -> T:
-    """Return what `use` gives for some archives. A run stands for its newest whole checkpoint."""
+def _with(path: str, use: Callable[[Archive], T]) -> T:
+    """Return what `use` gives for an archive. A run stands for its newest whole checkpoint."""
 
-    def opened(path: str, place: str) -> Archive:
-        with ExitStack() as stack:
-            archive = stack.enter_context(Archive(place))
-            if place != path:
-                archive.check_restores()
+    def read(place: str) -> T:
+        with Archive(place) as archive:
             log_read(place, "archive")
-            stack.pop_all()
-        return archive
+            return use(archive)
 
-    def attempt() -> T:
-        with ExitStack() as stack:
-            return use(*(stack.enter_context(reading(p, partial(opened, p))) for p in paths))
-
-    try:
-        return retried(attempt)
-    except DamageError as error:
-        raise with_dependents(error, paths[0]) from None
+    return reading(path, read)
 
 
 def inspect(path: str, *, as_json: bool, find: str | None = None, plot: Path | None = None) -> None:
@@ -61,7 +53,7 @@ def inspect(path: str, *, as_json: bool, find: str | None = None, plot: Path | N
         return
     if plot is not None:
         raise ArgumentError("--plot draws a run's metrics. Give its directory, and no --find.")
-    rows, parts = _with(lambda own: ([*own.reader.rows(own.reader.root)], own.parts()), path)
+    rows, parts = _with(path, lambda own: ([*own.reader.rows(own.reader.root)], own.parts()))
     if find is not None:
         tensors = (
             row | {"label": _dotted(row["path"]), "depth": 0} for row in rows if "shape" in row
@@ -116,7 +108,7 @@ def verify(path: str) -> None:
     if run := Directory.at(path):
         _runs.verify(run)
     else:
-        show(_with(_verified, path))
+        show(_with(path, _verified))
 
 
 def _verified(archive: Archive) -> str:
@@ -134,13 +126,26 @@ def _verified(archive: Archive) -> str:
     verdict = f"{path}: whole. Every byte matches its checksum"
     if needed := len(reader.links) - 1:
         verdict += f", also in the {count_text(needed, 'file')} that it depends on"
-    if names := archive.reader.unregistered():
-        verdict += f". To load it, a program must register {', '.join(map(repr, names[:10]))}"
+    if types := archive.reader.unregistered():
+        verdict += f". To load it, a program must register {', '.join(map(repr, types[:10]))}"
     return f"{verdict}."
 
 
 def diff(a: str, b: str, *, as_json: bool, key: str | None = None) -> bool:
-    found = _with(lambda one, other: [*differences(*_side(one, key), *_side(other, key))], a, b)
+    def opened(path: str, place: str) -> Archive:
+        with ExitStack() as stack:
+            archive = stack.enter_context(Archive(place))
+            if place != path:  # or damage would be found only later, and blamed on both runs
+                archive.check_restores()
+            log_read(place, "archive")
+            stack.pop_all()
+        return archive
+
+    def compare() -> list[Any]:
+        with reading(a, partial(opened, a)) as one, reading(b, partial(opened, b)) as other:
+            return [*differences(*_side(one, key), *_side(other, key))]
+
+    found = retried(compare)
     measured = [difference for difference in found if difference.largest is not None]
     # Counters differ by more than weights ever do, so tensors come first.
     largest = max(measured, key=lambda d: ("elements" in d.what, d.largest), default=None)
@@ -173,43 +178,65 @@ def _side(archive: Archive, key: str | None) -> tuple[Inspector, Any]:
     return archive.select(None if is_flat and key not in items else key)
 
 
-def convert(
-    source: str, output: Path, *, from_pickle: bool = False, key: str | None = None
-) -> None:
-    check_writable(output)
-    with logged_write(output):
+def convert(source: str, output: str, *, from_pickle: bool = False, key: str | None = None) -> None:
+    with _writing(output, source):
         if not from_pickle:
-            _with(lambda archive: _convert(archive, output, key), source)
-        elif key is None:
-            _unpickle(source, output)
-        else:
-            with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-                whole = Path(folder, Path(source).name)
-                _unpickle(source, whole)
-                _with(lambda archive: _convert(archive, output, key), str(whole))
-    show(f"wrote {plain(output)} ({size_text(output.stat().st_size)})")
+            _with(source, partial(_convert, output=output, key=key))
+            return
+        snapshot = Snapshot(read_pickle(source))
+        log_read(source, "pickle")
+        if key is None:
+            snapshot.write(output, like=[source])
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            whole = join(folder, split(source)[1])
+            snapshot.write(whole, like=[source])
+            _with(whole, partial(_convert, output=output, key=key))
 
 
-def _unpickle(source: str, output: Path) -> None:
-    Snapshot(read_pickle(source)).write(str(output), like=[source])
-    log_read(source, "pickle")
+def average(path: str, output: str, *, last: int, key: str) -> None:
+    if (run := Directory.at(path)) is None:
+        raise FileError(
+            f"{path} is not the directory of a run. Give the folder of its checkpoints."
+        )
+    if not output.lower().endswith(ARCHIVE_SUFFIX):
+        raise ArgumentError(f"{output} would be a safetensors file. End its name in .safetensors.")
+    with _writing(output, path):
+        chosen = retried(partial(store_internal.average, run, last, key, output))
+        show(f"averaged steps {', '.join(str(checkpoint.step) for checkpoint in chosen)}")
 
 
-def _convert(archive: Archive, output: Path, key: str | None) -> None:
-    if any(os.path.realpath(link.path) == os.path.realpath(output) for link in archive.chain.links):
-        raise ArgumentError(f"{archive.path} needs {output}. Choose another output.")
-    check_outputs([output], archive.files())
-    if output.suffix.lower() == ARCHIVE_SUFFIX:
-        archive.write(str(output), key)
+@contextmanager
+def _writing(output: str, source: str) -> Iterator[None]:
+    if not is_url(output):
+        check_writable(output)
+    if look_up(output) and (run := Directory.at(source)):
+        check_outputs([output], map(run.path, filter(run.is_own, names(run.place))))
+    began = time.monotonic()
+    yield
+    size = (look_up(output) or Listed(False, 0, None)).size
+    _log.info("wrote %s (%d bytes, %.2f seconds)", output, size, time.monotonic() - began)
+    show(f"wrote {shown(output)} ({size_text(size)})")
+
+
+def _convert(archive: Archive, output: str, key: str | None) -> None:
+    files = archive.files()
+    check_outputs([output], files)
+    if output.lower().endswith(ARCHIVE_SUFFIX):
+        archive.write(output, key)
         return
     with needs_extra("Writing a PyTorch file"):
         import torch
     state = archive.load(key, Options("cpu"))
-    with replacing(output, archive.files()) as temporary, temporary.open("wb") as file:
-        try:
-            torch.save(state, file)
-        except (RuntimeError, pickle.PicklingError) as error:
-            raise ArchiveError(
-                f"torch.save cannot write {archive.path} to {output}: {error}. "
-                "Keep it as an archive."
-            ) from error
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
+            try:
+                torch.save(state, file)
+            except (RuntimeError, pickle.PicklingError) as error:
+                raise ArchiveError(
+                    f"torch.save cannot write {archive.path} to {output}: {error}. "
+                    "Keep it as an archive."
+                ) from error
+
+    store(output, write, files)

@@ -1,40 +1,19 @@
-"""Inspect, verify and average a run's directory, while its run may be saving and pruning in it."""
+"""Inspect and verify a run's directory."""
 
-from functools import partial
 from pathlib import Path
 
-from netwright._io.outputs import check_outputs
-from netwright._io.storage import DamageError, locate, look_up
 from netwright._wording import count_text, plain, size_text
-from netwright.cli._paths import log_read, logged_write
 from netwright.cli._terminal import note, show, show_json, show_table, shown
-from netwright.errors import ArchiveError, FileError
-from netwright.store import _internal as store
-from netwright.store._internal import Archive, Checkpoint, Directory, History, retried
-
-_MOST_ERRORS = 5
+from netwright.errors import ArchiveError
+from netwright.store._internal import Checkpoint, Directory, Survey
 
 
 def inspect(run: Directory, *, as_json: bool, plot: Path | None = None) -> None:
-    errors: dict[str, str] = {}
-
-    def check(path: str) -> None:
-        try:
-            with Archive(path) as archive:
-                archive.check_restores()
-        except (ArchiveError, FileError) as error:
-            errors[path] = str(error)
-            raise DamageError(str(error)) from error
-
-    rows = run.checkpoints(named=True)
-    names = [row.name for row in reversed(rows) if run.is_resumable(row.name)]
-    found = run.search(lambda path: retried(partial(check, path)), names=lambda: names).found
-    restart = found and found[0]
-    for row in rows:
-        row.error = row.error or errors.get(row.path)
+    survey = Survey(run)
+    restart = survey.restart()
+    rows = survey.checkpoints
     if plot is not None:
-        check_outputs([plot], [row.path for row in rows])
-        History.read(run).plot(plot, rows)
+        survey.plot(plot)
     if as_json:
         show_json({"kind": "run", "restart": restart, "checkpoints": [*map(_document, rows)]})
         return
@@ -46,8 +25,8 @@ def inspect(run: Directory, *, as_json: bool, plot: Path | None = None) -> None:
     show_table(table, align=f"<><>{'>' * len(metrics)}<<")
     if restart is not None:
         show(f"A restart would use {plain(restart)}.")
-    elif names:
-        show("A restart would be refused, since no checkpoint of a step is whole.")
+    elif any(run.is_resumable(row.name) for row in rows):
+        show("A restart would be refused, since no checkpoint of a step is whole and finite.")
     elif run.foreign():
         show("It has only checkpoints that the framework wrote. `netwright adopt` takes them over.")
     else:
@@ -80,43 +59,12 @@ def _cells(row: Checkpoint, metrics: list[str], restart: str | None) -> tuple[st
 
 
 def verify(run: Directory) -> None:
-    checked: set[tuple[str, str]] = set()
-
-    def check(path: str) -> None:
-        with Archive(path) as archive:
-            archive.verify(checked)
-        log_read(path, "archive")
-
-    whole = failed = 0
-    causes: dict[str | None, str] = {}  # by the file at fault
-    while not whole + failed and (rows := run.checkpoints(named=True)):
-        for row in reversed(rows):  # the newest vouches for the files that it depends on
-            try:
-                retried(partial(check, row.path))
-                whole += 1
-            except (ArchiveError, FileError) as error:
-                if look_up(row.path):
-                    failed += 1
-                    culprit = error.path if isinstance(error, DamageError) else row.path
-                    if culprit not in causes and len(causes) < _MOST_ERRORS:
-                        causes[culprit] = str(store.with_dependents(error, row.path))
-    for cause in causes.values():
-        note(cause)
-    if failed:
-        raise ArchiveError(
-            f"{run.place}: {failed:,} of {count_text(whole + failed, 'checkpoint')} failed."
-        )
-    if not whole:
+    survey = Survey(run)
+    if not survey.checkpoints:
         raise run.emptiness()
-    show(f"{shown(run.place)}: whole, in every byte of its {count_text(whole, 'checkpoint')}.")
-
-
-def average(path: str, output: Path, *, last: int, key: str) -> None:
-    if (run := Directory.at(locate(path))) is None:
-        raise FileError(
-            f"{path} is not the directory of a run. Give the folder of its checkpoints."
-        )
-    with logged_write(output):
-        chosen = retried(partial(store.average, run, last, key, str(output)))
-    steps = ", ".join(str(checkpoint.step) for checkpoint in chosen)
-    show(f"wrote {plain(output)} ({size_text(output.stat().st_size)}), the mean of steps {steps}")
+    for cause in survey.verify():
+        note(cause)
+    count = count_text(len(survey.checkpoints), "checkpoint")
+    if failed := sum(checkpoint.error is not None for checkpoint in survey.checkpoints):
+        raise ArchiveError(f"{run.place}: {failed:,} of {count} failed.")
+    show(f"{shown(run.place)}: whole, in every byte of its {count}.")

@@ -1,13 +1,15 @@
 """A live run's own record of its checkpoints, by which it prunes them.
 
-The directory is listed once, and a checkpoint that is kept for good is then forgotten. So a save
-costs the same however many are kept.
+The directory is listed once, and a save then looks only at the few checkpoints whose fate is still
+open. So it costs the same however many are kept.
 """
 
 import logging
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache
+from itertools import islice
 
 from netwright._io import storage
 from netwright.errors import FileError
@@ -21,65 +23,80 @@ _log = logging.getLogger("netwright")
 
 
 class Catalog:
-    """Only rank 0 uses it."""
+    """Only rank 0 has one.
+
+    Attributes:
+        stored: The checkpoints by name, from the oldest. Those that stay for good leave it.
+        best: The best of them.
+    """
 
     def __init__(self, directory: Directory, retention: Retention) -> None:
         self._directory = directory
-        self.retention = retention
-        self._lasting: set[str] = set()
-        self._bases: set[str | None] = set()  # which a copy of some checkpoint may need
+        if retention.keep is None and retention.best is None:
+            found = [*map(directory.checkpoint, directory.names()[:1])]
+        else:
+            found = directory.checkpoints()
+        self.stored = {checkpoint.name: checkpoint for checkpoint in found}
+        self.best = retention.best_of(found)
+        self._lasting: set[str | None] = set()
+        # It has a key for each base that was ever seen, since a copy may still depend on it.
+        self._dependents = Counter(checkpoint.base for checkpoint in found)
+        if directory.kind == "steps" and retention.keep is not None:
+            self._dependents.update(dict.fromkeys(self._bases_of_copies(), 0))
 
-    @cached_property
-    def stored(self) -> list[Checkpoint]:
-        """The checkpoints that are not forgotten, the newest first."""
-        directory = self._directory
-        if self.retention.keep is None and self.retention.best is None:
-            return [*map(directory.checkpoint, directory.names()[:1])]
-        found = directory.checkpoints()[::-1]
-        if directory.kind == "steps":
-            self._bases.update(checkpoint.name for checkpoint in found)
-        return found
+    def newest(self) -> Iterator[Checkpoint]:
+        return reversed(self.stored.values())
 
-    def find(self, name: str) -> Checkpoint | None:
-        return next((checkpoint for checkpoint in self.stored if checkpoint.name == name), None)
+    def add(self, new: Checkpoint, retention: Retention, *, is_newest: bool = True) -> None:
+        """Note a checkpoint that was written, or written again."""
+        old = self.stored.pop(new.name, None)
+        if is_newest:
+            self.stored[new.name] = new
+        else:
+            self.stored = {new.name: new} | self.stored
+        self._dependents[new.base] += 1
+        if old is not None:
+            self._dependents[old.base] -= 1
+        is_appended = is_newest and old not in self.best
+        self.best = retention.best_of([*self.best, new] if is_appended else self.stored.values())
 
-    def add(self, new: Checkpoint, *, is_newest: bool = True) -> None:
-        others = [checkpoint for checkpoint in self.stored if checkpoint.name != new.name]
-        self.stored = [new, *others] if is_newest else [*others, new]
-        self._bases.add(new.base)
+    def note_standalone(self, name: str) -> None:
+        """Note that a checkpoint was rewritten in full."""
+        if checkpoint := self.stored.get(name):
+            self._dependents[checkpoint.base] -= 1
+            checkpoint.base = None
 
-    def prune(self) -> None:
+    def prune(self, retention: Retention) -> None:
         """Remove what nothing needs. A file goes before its base, so a kill breaks no chain."""
-        retention = self.retention
-        self._lasting |= self._with_bases(c.name for c in self.stored if retention.is_lasting(c))
-        wanted = self._with_bases(retention.wanted(self.stored))
-        unwanted = {checkpoint.name for checkpoint in self.stored} - wanted - self._lasting
-        if unwanted & self._bases:
-            wanted |= self._with_bases(self._bases_of_copies())
-        for checkpoint in self.stored:
+        sound = islice((checkpoint for checkpoint in self.newest() if checkpoint.is_sound), 1)
+        wanted = {checkpoint.name for checkpoint in (*self.best, *sound)}.union(retention.spared)
+        older = [*islice(self.stored.values(), max(0, len(self.stored) - (retention.keep or 1)))]
+        copies_need = cache(self._bases_of_copies)
+        for checkpoint in reversed(older):
             name = checkpoint.name
-            if name in unwanted and name not in wanted and not self._remove(name):
-                wanted |= self._with_bases([name])
-        self.stored = [checkpoint for checkpoint in self.stored if checkpoint.name in wanted]
+            if name in wanted:
+                continue
+            if retention.is_lasting(checkpoint) or name in self._lasting:
+                self._lasting |= {name, checkpoint.base}
+                del self.stored[name]
+                continue
+            is_needed = name in self._dependents and (
+                self._dependents[name] or name in copies_need()
+            )
+            if not is_needed and self._remove(name):
+                self._dependents[checkpoint.base] -= 1
+                del self.stored[name]
 
-    def _with_bases(self, names: Iterable[str | None]) -> set[str]:
-        bases = {checkpoint.name: checkpoint.base for checkpoint in self.stored}
-        found: set[str] = set()
-        for name in names:
-            while name is not None and name not in found:
-                found.add(name)
-                name = bases.get(name)
-        return found
-
-    def _bases_of_copies(self) -> list[str | None]:
+    def _bases_of_copies(self) -> set[str | None]:
         """Return what the other files in the directory depend on, whatever they are called."""
-        known = self._lasting.union(checkpoint.name for checkpoint in self.stored)
         place = self._directory.place
-        others = storage.listing(place, lambda name: name not in known)
-        bases = []
+        others = storage.listing(
+            place, lambda name: name not in self.stored and name not in self._lasting
+        )
+        bases = set()
         for name, item in others.items():
             with suppress(FileError):  # such as a pipe, or somebody else's file
-                bases.append(base_of(place, name, is_folder=item.is_folder))
+                bases.add(base_of(place, name, is_folder=item.is_folder))
         return bases
 
     def _remove(self, name: str) -> bool:

@@ -50,6 +50,10 @@ class Checkpoint:
             found.error = str(error)
         return found
 
+    @property
+    def is_sound(self) -> bool:
+        return self.is_finite and self.error is None
+
     def _read_header(self, modified: float | None) -> None:
         if self.is_folder:
             files = listing(self.path).values()

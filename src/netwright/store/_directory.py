@@ -260,8 +260,9 @@ class Directory:
     def _described(self, found: dict[str, Listed]) -> list[Checkpoint]:
         with ThreadPoolExecutor(_REQUESTS) as pool:
             read = (pool.map if self.is_remote else map)(self.checkpoint, found, found.values())
-            # A live run may have pruned one since.
-            return [item for item in read if not item.error or storage.look_up(item.path)]
+            # A live run may have rewritten or pruned one since it was listed.
+            again = (self.checkpoint(item.name) if item.error else item for item in read)
+            return [item for item in again if not item.error or storage.look_up(item.path)]
 
     def _lock(self, stack: ExitStack) -> None:
         if not self.is_remote:

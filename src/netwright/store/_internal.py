@@ -6,10 +6,10 @@ from netwright.store._chains._shared_base import SharedBase
 from netwright.store._checkpoint import Checkpoint
 from netwright.store._contents import Contents
 from netwright.store._directory import Directory, reading
-from netwright.store._history import History
 from netwright.store._retention import Retention
-from netwright.store._search import retried, with_dependents
+from netwright.store._search import retried
 from netwright.store._shards import Shards
+from netwright.store._survey import Survey
 from netwright.store._writer import Writer
 
 __all__ = [
@@ -17,13 +17,12 @@ __all__ = [
     "Checkpoint",
     "Contents",
     "Directory",
-    "History",
     "Retention",
     "Shards",
     "SharedBase",
+    "Survey",
     "Writer",
     "average",
     "reading",
     "retried",
-    "with_dependents",
 ]

@@ -1,7 +1,8 @@
 """Which checkpoints a run keeps. This is a policy only: it reads and removes nothing."""
 
+import heapq
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
@@ -48,25 +49,15 @@ class Retention:
         value = metrics.get(name, math.nan)
         return math.inf if math.isnan(value) else value if mode == "min" else -value
 
-    def best_of(self, stored: Sequence[Checkpoint]) -> list[Checkpoint]:
-        """Return the best, of which the older wins a tie. `stored` goes from the newest."""
-        scored = [c for c in reversed(stored) if _is_sound(c) and self.score(c.metrics) < math.inf]
-        scored.sort(key=lambda checkpoint: self.score(checkpoint.metrics))
-        return scored[: self.best[2]] if self.best else []
-
-    def wanted(self, stored: Sequence[Checkpoint]) -> set[str]:
-        """Return those that are kept for now. What they depend on is not counted."""
-        finite = [checkpoint for checkpoint in stored if _is_sound(checkpoint)]
-        kept = *stored[: self.keep or 1], *finite[:1], *self.best_of(stored)
-        return {checkpoint.name for checkpoint in kept} | set(self.spared)
+    def best_of(self, stored: Iterable[Checkpoint]) -> list[Checkpoint]:
+        """Return the best. `stored` goes from the oldest, which wins a tie."""
+        scored = (c for c in stored if c.is_sound and self.score(c.metrics) < math.inf)
+        count = self.best[2] if self.best else 0
+        return heapq.nsmallest(count, scored, lambda checkpoint: self.score(checkpoint.metrics))
 
     def is_lasting(self, checkpoint: Checkpoint) -> bool:
         """Say whether one is kept for good."""
         return self.keep is None or bool(self.every and (checkpoint.step or 0) % self.every == 0)
-
-
-def _is_sound(checkpoint: Checkpoint) -> bool:
-    return checkpoint.is_finite and checkpoint.error is None
 
 
 def _is_count(value: object) -> bool:

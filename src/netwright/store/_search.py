@@ -22,7 +22,6 @@ _ATTEMPTS = 100
 _MOST_SCANNED = 10_000
 _MOST_NAMED = 10
 _MOST_CAUSES = 3
-_DEPEND = "These checkpoints depend on it:"
 
 
 def retried(read: Callable[[], T]) -> T:
@@ -77,7 +76,7 @@ def _causes(folder: str, damaged: dict[str, Exception]) -> list[str]:
 def with_dependents(error: Exception, opened: str) -> Exception:
     """Return the error that opening a path gave, with the damaged file's dependents named."""
     damaged = error.path if isinstance(error, DamageError) else opened
-    if damaged is None or _DEPEND in str(error):
+    if damaged is None:
         return error
     folder, name = split(damaged)
     if name == INDEX or SHARD.fullmatch(name):
@@ -97,7 +96,7 @@ def with_dependents(error: Exception, opened: str) -> Exception:
         return error
     if len(lost) > _MOST_NAMED:
         lost[2 : 3 - _MOST_NAMED] = [f"the {len(lost) - _MOST_NAMED + 1:,} after it"]
-    return DamageError(f"{error} {_DEPEND} {', '.join(lost)}.", damaged)
+    return DamageError(f"{error} These checkpoints depend on it: {', '.join(lost)}.", damaged)
 
 
 def base_of(folder: str, name: str, *, is_folder: bool) -> str | None:

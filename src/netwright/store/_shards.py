@@ -206,7 +206,7 @@ def _copy(target: np.ndarray, to: list[range], source: np.ndarray, of: list[rang
     """Copy the elements that two parts of a tensor have in common."""
     common = [*map(_common, to, of)]
     if all(common):
-        target[(*map(_slice, to, common), ...)] = source[(*map(_slice, of, common), ...)]
+        target[tuple(map(_slice, to, common))] = source[tuple(map(_slice, of, common))]
 
 
 def _common(a: range, b: range) -> range:

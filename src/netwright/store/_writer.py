@@ -10,7 +10,7 @@ import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from netwright._io.kinds import ARCHIVE_SUFFIX, TRAINER_INDEX
 from netwright._io.urls import redacted
@@ -21,7 +21,6 @@ from netwright.store._catalog import Catalog
 from netwright.store._chains._chain import Headers
 from netwright.store._chains._changes import Staging
 from netwright.store._chains._increment import Earlier, Increment, Part
-from netwright.store._chains._link import content_id
 from netwright.store._chains._shared_base import SharedBase
 from netwright.store._checkpoint import NON_FINITE, RUN, Checkpoint
 from netwright.store._contents import Alone, Contents, Ranks
@@ -38,6 +37,7 @@ _log = logging.getLogger("netwright")
 class _Save:
     name: str
     contents: Contents
+    is_pruned: bool  # retention covers it
     is_chained: bool  # it may depend on the checkpoint before it, and the next on it
     parts: dict[str, Part] = field(default_factory=dict)
     began: float = field(default_factory=time.monotonic)
@@ -73,8 +73,6 @@ class Writer:
         self._ranks = ranks or Alone()
         self._is_chained = incremental and directory.kind == "steps"
         self._shared_base = SharedBase() if incremental and not self._is_chained else None
-        self._catalog = Catalog(directory, retention)
-        self._recorder: Recorder | None = None
         self._thread = ThreadPoolExecutor(1, "netwright-checkpoint")
         self._writing: Future[None] | None = None
         self._staging = {"archive": Staging(), "shard": Staging()}
@@ -88,8 +86,8 @@ class Writer:
     def begin(self, name: str, contents: Contents, *, meanwhile: bool = True) -> None:
         """Start a write. If training goes on `meanwhile`, it is of a copy of the tensors."""
         self.wait()
-        self._catalog.retention = self.retention
-        save = _Save(name, contents, self._is_chained and self._directory.is_own(name))
+        is_pruned = self._directory.kind != "lightning" and self._directory.is_own(name)
+        save = _Save(name, contents, is_pruned, is_pruned and self._is_chained)
         for role, snapshot in contents.parts.items():
             staging = self._staging[role]
             changes = staging.take(snapshot) if meanwhile or (save.is_chained and staging) else None
@@ -124,6 +122,14 @@ class Writer:
         SharedBase.collect(self._directory.place)
         _log.info("pruned %s", self._directory.path(name))
 
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog(self._directory, self.retention)
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self._directory, self.resumed_at)
+
     def _write(self, save: _Save) -> None:
         ranks, contents = self._ranks, save.contents
         if contents.review is not None:
@@ -139,8 +145,7 @@ class Writer:
         contents, snapshot = save.contents, save.parts["archive"].snapshot
         self._check_claim(save)
         metrics = {name: float(value) for name, value in contents.metrics.items()}
-        is_step = self._directory.kind != "lightning" and self._directory.is_own(save.name)
-        if is_step and (old := self._catalog.find(save.name)):
+        if save.is_pruned and (old := self._catalog.stored.get(save.name)):
             metrics = self._replacing(old, snapshot, metrics)
         contents.metrics = metrics
         facts = {"steps": contents.step, "metrics": metrics, "finished": contents.finished}
@@ -152,27 +157,26 @@ class Writer:
         if not save.is_chained:
             return None
         shards = self._ranks.size if "shard" in save.parts else 0
-        stored = self._catalog.stored
-        return Earlier.find(self._directory, stored, save.name, shards, self.retention.keep)
+        return Earlier.find(self._catalog.newest(), save.name, shards, self.retention.keep)
 
     def _replacing(
         self, old: Checkpoint, snapshot: Snapshot, metrics: dict[str, float]
     ) -> dict[str, float]:
         """Return the metrics of a step that is saved again. A better checkpoint of it is kept."""
         score = self.retention.score
-        is_best = old in self.retention.best_of(self._catalog.stored)
-        if is_best and self._directory.kind == "steps" and score(metrics) > score(old.metrics):
-            aside = old.name.removesuffix(ARCHIVE_SUFFIX) + BEST_SUFFIX
-            kept = self._catalog.find(aside)
-            with suppress(*UNREADABLE), Archive(old.path) as archive:
-                checksums = (block.checksum() for block in snapshot.blocks)
-                is_same = not metrics and archive.chain.links[0].id == content_id(checksums)
-                if not is_same:
-                    if kept is None or score(old.metrics) < score(kept.metrics):
-                        archive.write(self._directory.path(aside))
-                        self._catalog.add(self._directory.checkpoint(aside), is_newest=False)
-                    return metrics
-        return metrics or old.metrics
+        is_worse = old in self._catalog.best and score(metrics) > score(old.metrics)
+        if not is_worse or self._directory.kind != "steps":
+            return metrics or old.metrics
+        aside = old.name.removesuffix(ARCHIVE_SUFFIX) + BEST_SUFFIX
+        kept = self._catalog.stored.get(aside)
+        with suppress(*UNREADABLE), Archive(old.path) as archive:
+            if not metrics and _same_tensors(archive, snapshot):
+                return old.metrics
+            if kept is None or score(old.metrics) < score(kept.metrics):
+                archive.write(self._directory.path(aside))
+                kept = self._directory.checkpoint(aside)
+                self._catalog.add(kept, self.retention, is_newest=False)
+        return metrics
 
     def _store_changes(self, save: _Save, earlier: Earlier) -> bool:
         try:
@@ -183,8 +187,8 @@ class Writer:
             if not self._ranks.rank:
                 self._warnings.append(f"{error} {save.name} is written in full, without it.")
             return False
-        if not self._ranks.rank and rebased and (checkpoint := self._catalog.find(rebased)):
-            checkpoint.base = None
+        if rebased and not self._ranks.rank:
+            self._catalog.note_standalone(rebased)
         return True
 
     def _store(self, save: _Save, increment: Increment | None) -> None:
@@ -226,8 +230,8 @@ class Writer:
 
     def _last_index(self) -> str | None:
         """Return the newest archive in another folder, whose base a Trainer's can share."""
-        stored = self._catalog.stored if self._directory.kind == "trainer" else ()
-        return self._directory.path(f"{stored[0].name}/{TRAINER_INDEX}") if stored else None
+        newest = next(self._catalog.newest(), None) if self._directory.kind == "trainer" else None
+        return newest and self._directory.path(f"{newest.name}/{TRAINER_INDEX}")
 
     def _finish(self, save: _Save) -> str | None:
         """Log, record and prune. Return a message if the weights are not finite."""
@@ -239,16 +243,15 @@ class Writer:
         seconds = time.monotonic() - save.began
         _log.info("saved %s (%d bytes, %.2f seconds)%s", new.path, new.size, seconds, base)
         if contents.metrics:
-            self._recorder = self._recorder or Recorder(directory, self.resumed_at)
             self._recorder.add(contents.step, dict(contents.metrics))
-        if directory.kind != "lightning" and directory.is_own(save.name):
+        if save.is_pruned:
             self._check_claim(save)
-            self._catalog.add(new)
-            self._catalog.prune()
+            self._catalog.add(new, self.retention)
+            self._catalog.prune(self.retention)
         if contents.non_finite is None:
             return None
         others = map(directory.checkpoint, directory.names())
-        good = next((other.name for other in others if other.is_finite and not other.error), None)
+        good = next((other.name for other in others if other.is_sound), None)
         remedy = (
             f"{good} is the newest checkpoint whose weights are, and is kept."
             if good
@@ -264,3 +267,10 @@ class Writer:
                 f"{self._directory.place} was taken over by another run while this one gave no "
                 f"sign of life, so this one stops at {save.name}. Run only one there."
             )
+
+
+def _same_tensors(archive: Archive, snapshot: Snapshot) -> bool:
+    """Compare the entries of the user's state, and not those of its random number generators."""
+    stored = {entry.name: entry.checksum for entry in archive.chain.entries}
+    own = (block for block in snapshot.blocks if not block.name.startswith("netwright."))
+    return all(stored.get(block.name, block.checksum()) == block.checksum() for block in own)

@@ -4,12 +4,12 @@ The safetensors library is not used here: it gives no entry's offset, so it cann
 an object, nor hash bytes as they pass.
 """
 
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 import xxhash
 
 from netwright._io.files import read_head
@@ -153,7 +153,7 @@ class Container:
         raw = head[: 8 + length] + bytes(max(0, 8 + length - len(head)))
         self.file.read_into(len(head), memoryview(raw)[len(head) :])
         try:
-            header = json.loads(raw[8:].decode())
+            header = msgspec.json.decode(memoryview(raw)[8:])
         except (ValueError, RecursionError) as error:
             raise self.damaged(f"its header is not JSON ({error})") from None
         metadata = header.get("__metadata__") or {}

@@ -6,9 +6,9 @@ its index names. Every file that it is to depend on is read back first.
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from netwright._io import storage
@@ -18,7 +18,7 @@ from netwright.store._chains._chain import Chain, Headers
 from netwright.store._chains._changes import Changes
 from netwright.store._chains._delta import Draft, make_standalone
 from netwright.store._chains._link import SHARD
-from netwright.store._chains._plan import Plan, plan
+from netwright.store._chains._plan import MOST_FILES, Plan, plan
 from netwright.store._checkpoint import Checkpoint
 from netwright.store._contents import Ranks
 from netwright.store._directory import Directory
@@ -44,24 +44,20 @@ class Earlier(NamedTuple):
 
     @classmethod
     def find(
-        cls,
-        directory: Directory,
-        stored: Sequence[Checkpoint],
-        name: str,
-        shards: int,
-        keep: int | None,
+        cls, stored: Iterator[Checkpoint], name: str, shards: int, keep: int | None
     ) -> "Earlier | None":
-        """Return None unless the newest of `stored` is older, and has as many shards."""
-        if not stored or stored[0].is_folder != bool(shards) or os.path.islink(stored[0].path):
+        """Return None unless the first of `stored` is older, and has as many shards."""
+        newest = next(stored, None)
+        if newest is None or newest.is_folder != bool(shards) or os.path.islink(newest.path):
             return None
-        newest = stored[0].name
-        files = sorted(filter(SHARD.fullmatch, storage.names(stored[0].path))) if shards else []
+        files = sorted(filter(SHARD.fullmatch, storage.names(newest.path))) if shards else []
         ranks = [int(file.split("-")[1]) for file in files]
-        step = step_of(newest)
+        step = step_of(newest.name)
         if step is None or step > (step_of(name) or 0) or ranks != [*range(shards)]:
             return None
-        recent = [name, *(other.name for other in stored if other.name != name)][: keep or 1]
-        return cls([f"{newest}/{file}" for file in (INDEX, *files)] if shards else [newest], recent)
+        recent = dict.fromkeys([name, newest.name, *(c.name for c in islice(stored, MOST_FILES))])
+        files = [f"{newest.name}/{file}" for file in (INDEX, *files)] if shards else [newest.name]
+        return cls(files, [*recent][: keep or 1])
 
 
 class Increment:
@@ -102,7 +98,7 @@ class Increment:
             oldest_kept=max(kept, default=None),
         )
         if (depth := self._plan.base) is not None:
-            ranks.each(lambda: [chain.verify(depth) for chain in self._chains])
+            ranks.each(partial(self._verify, depth))
 
     @property
     def base(self) -> str | None:
@@ -147,6 +143,10 @@ class Increment:
             sum(draft.full for draft in self._drafts.values()),
             sum(opening + _PATCHING * len(chain.links[0].patches) for chain in self._chains),
         )
+
+    def _verify(self, depth: int) -> None:
+        for chain in self._chains:
+            chain.verify(depth)
 
     def _size(self, depth: int) -> int:
         drafts = self._drafts.values()

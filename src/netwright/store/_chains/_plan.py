@@ -16,7 +16,7 @@ _MOST_ADDED = 1.05  # to the disk by a chain's differences
 _MOST_STORED = 2.15  # just after a merge, while both chains are kept
 _NEARLY_ALL = 0.8  # with this much changed, a file that stands alone is worth the rest
 _NEARLY_FREE = 1.1  # a merge that adds no more than this factor is always made
-_FEWEST_FILES, _MOST_FILES = 12, 128  # that a chain may have, however small or large the state
+_FEWEST_FILES, MOST_FILES = 12, 128  # that a chain may have, however small or large the state
 
 # Time is counted in the bytes of a full checkpoint that could be read meanwhile.
 _ANY_RESTORE = 4_000_000
@@ -65,7 +65,7 @@ def plan(
         """Return how near the new chain would be to its tightest limit, which is at 1."""
         sizes = [size(base), *chain[base:root]]
         time = sum(opening + _PER_BYTE * n + min(_SCATTERED * n, _MOST_SCATTERED) for n in sizes)
-        return max(time / allowed, sum(sizes) / (_MOST_ADDED * full), len(sizes) / _MOST_FILES)
+        return max(time / allowed, sum(sizes) / (_MOST_ADDED * full), len(sizes) / MOST_FILES)
 
     base = nearest
     while base + 1 < len(chain) and size(base + 1) <= _NEARLY_FREE * size(nearest):
