@@ -4,8 +4,6 @@ import errno
 import fcntl
 import logging
 import os
-import shutil
-import signal
 import traceback
 import uuid
 from contextlib import ExitStack

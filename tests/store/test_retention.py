@@ -122,7 +122,9 @@ def test_a_save_runs_as_many_lines_however_many_are_kept(tmp_path, retention):
     assert 0 < counts[1] < 1.1 * counts[0]
 
 
-@pytest.mark.parametrize("best", [("loss", "least", 1), ("loss", "min", 0), "loss", ("loss", "min")])
+@pytest.mark.parametrize(
+    "best", [("loss", "least", 1), ("loss", "min", 0), "loss", ("loss", "min")]
+)
 def test_a_wrong_keep_best_is_refused(best):
     with pytest.raises(ArgumentError, match="keep_best"):
         Retention(best=best)

@@ -18,7 +18,7 @@ from netwright.archive._internal import Piece, Sharded, Snapshot
 from netwright.errors import ArchiveError, ArgumentError, CheckpointError, FileError
 from netwright.store._internal import Archive, Directory
 from tests.compare import assert_same
-from tests.graph.models import mlp
+from tests.exporter.models import mlp
 from tests.store.runs import command, running
 
 GOLDEN = Path(__file__).parent.parent / "golden"
@@ -91,7 +91,10 @@ def test_every_command_opens_every_kind_of_run(tmp_path, kind, incremental):
 
 
 def test_convert_takes_any_key_of_any_file(tmp_path):
-    state = {"model": model_at(1).state_dict(), "more": {"state": {0: torch.ones(2).T}, "lr": 0.1}}
+    state = {
+        "model": model_at(1).state_dict(),
+        "more": {"state": {0: torch.eye(2, 3).T}, "lr": 0.1},
+    }
     torch.save(state, tmp_path / "all.pt")
     command("convert", tmp_path / "all.pt", "-o", tmp_path / "all.safetensors")
     for source, output in ("all.pt", "a.SAFETENSORS"), ("all.safetensors", "b.pt"):
@@ -144,7 +147,7 @@ def test_damage_to_any_file_of_a_trainers_folder_is_noticed(tmp_path, file, harm
     if harm == "flipped":
         path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     assert command("inspect", tmp_path, "--json")["restart"] == "checkpoint-10"
-    with pytest.raises((ArchiveError, FileError), match=file):
+    with pytest.raises(ArchiveError, match=file):
         command("verify", path.parent)
     if file == "model.safetensors":
         with pytest.warns(UserWarning, match="model.safetensors.*Reading checkpoint-10"):
@@ -174,7 +177,11 @@ def test_a_folder_of_stock_checkpoints_names_the_way_to_take_them_over(tmp_path)
 
 
 def test_runs_of_earlier_releases_are_listed(tmp_path):
-    runs = {"v1/run": [3], "v2/checkpoint/incremental": [1, 2, 3, 4], "v2/checkpoint/sharded": [1, 2]}
+    runs = {
+        "v1/run": [3],
+        "v2/checkpoint/incremental": [1, 2, 3, 4],
+        "v2/checkpoint/sharded": [1, 2],
+    }
     for run, steps in runs.items():
         assert [own.step for own in nw.checkpoints(GOLDEN / run)] == steps
     shutil.copy(GOLDEN / "v1/lightning.ckpt", tmp_path)
@@ -192,7 +199,10 @@ def test_a_folder_of_models_is_inspected_verified_and_compared(tmp_path):
         for name in "encoder", "decoder":
             onnx.save(mlp(), tmp_path / folder / f"{name}.onnx")
     a, b = tmp_path / "a", tmp_path / "b"
-    assert [*command("inspect", a, "--json")["models"]] == ["onnx/decoder.onnx", "onnx/encoder.onnx"]
+    assert [*command("inspect", a, "--json")["models"]] == [
+        "onnx/decoder.onnx",
+        "onnx/encoder.onnx",
+    ]
     assert "encoder.onnx" in command("verify", a)
     command("diff", a, b)
     changed = mlp()

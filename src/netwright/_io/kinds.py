@@ -55,7 +55,12 @@ def kind_of(path: StrPath) -> Kind:
         return "archive"
     if any(map(_IN_A_RUN.fullmatch, names)):
         return "run"
-    return "archive" if path.suffix.lower() == ARCHIVE_SUFFIX else "folder"
+    return "archive" if is_checkpoint_name(path.name) else "folder"
+
+
+def is_checkpoint_name(name: str) -> bool:
+    """Say whether a folder is named as one checkpoint is, by us or by the Trainer."""
+    return name.lower().endswith(ARCHIVE_SUFFIX) or bool(re.fullmatch(r"checkpoint-\d+", name))
 
 
 def models_in(folder: StrPath) -> list[Path]:

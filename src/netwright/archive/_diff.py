@@ -20,11 +20,16 @@ class Difference(NamedTuple):
     largest: float | None = None  # between two numbers in the same place
 
 
-def differences(a: Inspector, left: Item, b: Inspector, right: Item) -> Iterator[Difference]:
-    """Yield the places where items of two archives differ, in the order of the first."""
+def differences(
+    a: Inspector, left: Item, b: Inspector, right: Item, key: str | None = None
+) -> Iterator[Difference]:
+    """Yield the places where items of two archives differ, in the order of the first.
+
+    Two dicts that were under a `key` are compared by their entries, whatever their classes.
+    """
     seen = set()
     steps: list[str] = []
-    stack = [(0, "", left, right)]
+    stack = [(0, "" if key is None else f'["{key}"]', left, right)]
     while stack:
         depth, label, left, right = stack.pop()
         steps[depth:] = [label]
@@ -34,14 +39,17 @@ def differences(a: Inspector, left: Item, b: Inspector, right: Item) -> Iterator
             seen.add((left[0], right[0]))
         ours, theirs = a.children(left), b.children(right)
         types = [t.replace(SHARDED, "torch.Tensor") for t in (a.type_of(left), b.type_of(right))]
-        if types[0] != types[1] or (ours is None) != (theirs is None):
+        if key is not None and not depth and a.mapping(left) and b.mapping(right):
+            for children in ours or {}, theirs or {}:
+                children.pop(".__dict__", None)
+        elif types[0] != types[1] or (ours is None) != (theirs is None):
             yield Difference(spell(steps), f"type {types[0]} against {types[1]}")
         if ours is not None and theirs is not None:
             for side, own, other in ("first", ours, theirs), ("second", theirs, ours):
-                only = (key for key in own if key not in other)
+                only = (step for step in own if step not in other)
                 yield from (Difference(spell([*steps, k]), f"only in the {side}") for k in only)
-            common = [key for key in ours if key in theirs]
-            stack.extend((depth + 1, key, ours[key], theirs[key]) for key in reversed(common))
+            common = [step for step in ours if step in theirs]
+            stack.extend((depth + 1, s, ours[s], theirs[s]) for s in reversed(common))
         elif ours is None and theirs is None and (found := _leaf_difference(a, left, b, right)):
             yield Difference(spell(steps), *found)
 

@@ -143,7 +143,7 @@ def diff(a: str, b: str, *, as_json: bool, key: str | None = None) -> bool:
 
     def compare() -> list[Any]:
         with reading(a, partial(opened, a)) as one, reading(b, partial(opened, b)) as other:
-            return [*differences(*_side(one, key), *_side(other, key))]
+            return [*differences(*_side(one, key), *_side(other, key), key)]
 
     found = retried(compare)
     measured = [difference for difference in found if difference.largest is not None]

@@ -1,7 +1,6 @@
 """Open a file or a checkpoint's folder once, and build, check or copy any number of its entries."""
 
 import json
-import os
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from netwright._io.kinds import ARCHIVE_SUFFIX, INDEX, TRAINER_INDEX
-from netwright._io.storage import DamageError, is_folder, is_url, join, listing, split
+from netwright._io.storage import DamageError, is_folder, join, listing, look_up, split
 from netwright.archive._internal import Inspector, Options, extract
 from netwright.errors import MissingFileError
 from netwright.store._chains._chain import Chain
@@ -138,12 +137,15 @@ class Archive(ExitStack):
         try:
             return Chain(index_of(self.path) if self.is_sharded else self.path)
         except MissingFileError:
-            if self.is_sharded and not is_url(self.path) and os.path.isdir(self.path):
-                index = INDEX if self.path.endswith(ARCHIVE_SUFFIX) else TRAINER_INDEX
-                raise DamageError(
-                    f"{self.path} is damaged: {index} is missing. Copy the whole folder.", self.path
-                ) from None
-            raise
+            if not self.is_sharded or not look_up(self.path):
+                raise
+        cause = f"{INDEX} is missing. Copy the whole folder."
+        if not split(self.path)[1].endswith(ARCHIVE_SUFFIX):
+            cause = (
+                f"{TRAINER_INDEX} is missing. Copy the whole folder or, if the stock Trainer wrote "
+                "it, run `netwright adopt` on its run."
+            )
+        raise DamageError(f"{self.path} is damaged: {cause}", self.path)
 
     def _digests(self) -> dict[str, str]:
         try:

@@ -20,6 +20,7 @@ from netwright._io.kinds import (
     LEASES,
     LOCK,
     TRAINER_INDEX,
+    is_checkpoint_name,
     kind_of_head,
     step_name,
     step_of,
@@ -75,7 +76,7 @@ class Directory:
             run = cls.at(storage.join(path, str(folder)))
             if run is not None and run.kind == "lightning":
                 return run
-        return None if name.endswith(ARCHIVE_SUFFIX) else cls(path)
+        return None if is_checkpoint_name(name) else cls(path)
 
     def path(self, name: str) -> str:
         return storage.join(self.place, name)

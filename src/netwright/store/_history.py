@@ -63,7 +63,7 @@ class History:
             steps = [step for step in marked if step not in values]
             panel.plot(steps, [0.03] * len(steps), "^", color="C1", transform=edge)
             if self.restarts:
-                panel.vlines(self.restarts, 0, 1, "gray", "dotted", "restart", transform=edge)
+                panel.vlines(self.restarts, 0, 1, "gray", "dotted", label="restart", transform=edge)
             panel.set_ylabel(plain(name), parse_math=False)
         panels[0].legend()
         panels[-1].set_xlabel("step")
