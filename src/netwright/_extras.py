@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from netwright.errors import MissingExtraError
 
 _EXTRA_OF_MODULE = {
+    "PIL": "transformers",
     "accelerate": "transformers",
     "fsspec": "remote",
     "lightning": "lightning",

@@ -213,14 +213,7 @@ def test_another_path_at_size_one_is_in_the_file_with_the_same_weights(path):
     assert nw.export(path, path.with_stem("8"), samples=[x], bits=8).size < report.size / 2
 
 
-def test_another_rank_at_size_one_is_a_warning(path):
-    with pytest.warns(UserWarning, match=r"another path.*has shape \[1, 4\], not \[4\]"):
-        nw.export(
-            Function(lambda x: -x[0] if x.shape[0] == 1 else -x), path, samples=[torch.ones(3, 4)]
-        )
-
-
-def test_a_table_that_would_grow_is_a_warning_and_bfloat16_code_is_followed(path):
+def test_a_table_that_would_grow_grows_in_the_file_and_bfloat16_code_is_followed(path):
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
@@ -231,15 +224,17 @@ def test_a_table_that_would_grow_is_a_warning_and_bfloat16_code_is_followed(path
                 self.table = torch.arange(x.shape[1]).float()
             return x.bfloat16() * self.table[torch.arange(x.shape[1])].bfloat16()
 
-    with pytest.warns(UserWarning, match=r"fails on x \[2, 10\]"):
-        nw.export(Positions(), path, samples=[torch.randn(2, 4), torch.randn(2, 9)])
-    assert torch.equal(run(path, x := torch.randn(3, 9))["output"], Positions()(x).float())
+    model = Positions()
+    nw.export(model, path, samples=[torch.randn(2, 4), torch.randn(2, 9)])
+    assert len(model.table) == 0
+    for x in torch.randn(3, 9), torch.randn(1, 50):
+        assert torch.equal(run(path, x)["output"], Positions()(x).float())
 
 
 def test_every_sample_is_compared(path):
-    model = Function(lambda x: x * 2 if x.shape[0] == 19 else x)
+    model = Function(lambda x: x if torch.compiler.is_exporting() else x.clamp(max=5))
     with pytest.raises(ExportError, match=r"wrong on x \[19, 4\]"):
-        nw.export(model, path, samples=[torch.ones(size, 4) for size in (3, 3, 4, 4, 19)])
+        nw.export(model, path, samples=[torch.ones(3, 4), torch.full((19, 4), 9.0)])
 
 
 class Gate(nn.Module):
@@ -347,8 +342,6 @@ def test_a_fixed_batch_size_is_refused_until_it_is_asked_for(path):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x * 2 if x.shape[0] > 100 else x * 3, r"wrong on x \[101, 4\]"),
-        (lambda x: x * 2 if x.shape[0] % 2 else x * 3, r"wrong on x \[2, 4\]"),
         (
             lambda x: x * 2 if x.sum() > 0 else x,
             r"(?s)cannot trace Function.*x\.sum\(\) > 0.*values",
@@ -357,7 +350,7 @@ def test_a_fixed_batch_size_is_refused_until_it_is_asked_for(path):
         (lambda x: {"label": "cat"}, "returns label as a str"),
         (lambda x: x @ x, r"fails on samples\[0\]: RuntimeError"),
     ],
-    ids=["large-batch", "even-batch", "values", "int", "text", "bad-sample"],
+    ids=["values", "int", "text", "bad-sample"],
 )
 def test_what_a_graph_cannot_follow_is_refused(path, function, message):
     with pytest.raises(ExportError, match=message):

@@ -215,10 +215,8 @@ def test_an_encoder_decoder_s_budget_covers_both_files(tmp_path):
 def test_a_wrong_graph_leaves_an_earlier_export_alone(exported, tmp_path):
     shutil.copytree(exported("gpt2")[0], tmp_path, dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
-    (killed := tmp_path / ".export.0123456789ab.nw-tmp").mkdir()
-    (killed / "export.lock").touch()
-    with pytest.raises(ExportError, match=r"Branching differs .* by 0\.99% .* 42 tokens"):
-        export(models.branching(lambda new, total: total > 40), tmp_path)
+    with pytest.raises(ExportError, match=r"Branching differs .* by 0\.99% at step 1"):
+        export(models.branching(lambda new, total: not torch.compiler.is_exporting()), tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 

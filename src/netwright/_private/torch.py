@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
 from torch.utils.data import dataloader
 
 NAMES: list[str] = []
@@ -378,3 +379,57 @@ def bare_weights(modules: Iterable[Any], kind: Any) -> list[torch.Tensor] | None
 
 
 # Export
+
+NAMES += [
+    "torch:_check",
+    "torch:_pack_padded_sequence",
+    "torch:_pad_packed_sequence",
+    "torch.nn.modules.transformer:_detect_is_causal_mask",
+    "torch.onnx._constants:ONNX_MAX_OPSET",
+    "torch.utils._pytree:tree_flatten_with_path",
+    "torch._dynamo:OptimizedModule._orig_mod",
+    "torch.fx.experimental.sym_node:SymNode.expr",
+    "torch.fx.experimental.sym_node:SymNode.shape_env",
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv.get_axioms",
+    "torch.fx.experimental.symbolic_shapes:ShapeEnv.var_to_range",
+]
+
+pytree = _pytree
+assume: Callable[[bool], None] = torch._check
+pack_padded_sequence = torch._pack_padded_sequence
+pad_packed_sequence = torch._pad_packed_sequence
+CAUSAL_MASK_TEST = "_detect_is_causal_mask"  # in torch.nn.modules.transformer
+
+
+def newest_opset() -> int:
+    from torch.onnx._constants import ONNX_MAX_OPSET
+
+    return ONNX_MAX_OPSET
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside any of DDP, DataParallel and `torch.compile`."""
+    from torch._dynamo import OptimizedModule
+
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._orig_mod) if isinstance(module, OptimizedModule) else module
+
+
+def formula(number: Any) -> Any:
+    """Return a traced size, or a comparison of sizes, as an expression of SymPy."""
+    import sympy
+
+    return sympy.Integer(number) if isinstance(number, int) else number.node.expr
+
+
+def assumptions(sizes: Iterable[Any]) -> list[Any]:
+    """Return the guards of the trace that these sizes come from, as conditions of SymPy."""
+    shapes = next((size.node.shape_env for size in sizes if not isinstance(size, int)), None)
+    if shapes is None:
+        return []
+    guards = list(shapes.get_axioms())
+    for symbol, bounds in shapes.var_to_range.items():  # a guard on one size only narrows these
+        guards += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
+        guards += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
+    return guards

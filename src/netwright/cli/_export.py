@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +31,8 @@ class Metric(StrEnum):
 def export(
     context: typer.Context,
     model: Annotated[
-        Path, typer.Argument(help="An ONNX model, a Caffe2 net or a Transformers folder.")
+        Path,
+        typer.Argument(help="An ONNX model, a Caffe2 net, or a Transformers folder or Hub name."),
     ],
     output: Annotated[
         Path,
@@ -49,7 +51,7 @@ def export(
         list[Path] | None,
         typer.Option(
             help="One or more .npz files, each a batch of real inputs by name. For a Transformers "
-            "folder, also text files with one text a line."
+            "model, also images, WAV files, and text files with one text a line."
         ),
     ] = None,
     metric: Annotated[
@@ -87,7 +89,7 @@ def export(
     Example: netwright export model.onnx -o small.onnx --max-error 0.02 --samples batch*.npz
     Example: netwright export model.onnx -o fast.onnx --bits 8 --optimize speed
     """
-    from netwright.cli._samples import read_batch, read_shapes, read_texts, take_labels
+    from netwright.cli._samples import read_batch, read_samples, read_shapes, take_labels
 
     if context.args and not samples:
         raise typer.BadParameter(f"{context.args[0]!r} is one argument too many.")
@@ -101,57 +103,43 @@ def export(
         raise typer.BadParameter("speed needs --max-error or --bits.", param_hint="--optimize")
     files, label_options = _sorted_out(samples or [], labels or [], context.args)
     shapes = read_shapes(shape or ())
-    is_pretrained = any(Path(model, f"{s}config.json").is_file() for s in ("", "adapter_"))
+    is_pretrained = _is_pretrained(model)
     if not is_pretrained and kind_of(model) != "pickle":  # the exporter has advice on those
         require_net(model)
     inputs = [*files, *filter(Path.exists, map(Path, label_options))]
     check_outputs([output, *filter(None, [plot])], [model, *inputs])
     if plot is not None:
         _check_plot(plot, files)
-    with progress() as update:
-        if is_pretrained:
-            _refuse_for_folder(context, "metric", "labels", "outputs", "shape", "exclude", "opset")
-            items = [
-                item
-                for file in files
-                for item in (
-                    [read_batch(file)] if file.suffix.lower() == ".npz" else read_texts(file)
-                )
-            ]
-            from netwright.exporter._internal import export_folder
+    if is_pretrained and shapes:
+        raise typer.BadParameter("it is not for a Transformers model.", param_hint="--shape")
+    items = [
+        (file, item)
+        for file in files
+        for item in (read_samples(file) if is_pretrained else [read_batch(file)])
+    ]
+    batches = [item for _, item in items]
+    classes = take_labels(label_options or ["labels"], batches) if metric or labels else None
+    from netwright.exporter import _internal
 
-            report = export_folder(
+    run = _internal.export if is_pretrained else partial(netwright.export, shapes=shapes)
+    with progress() as update:
+        try:
+            report = run(
                 model,
                 output,
-                samples=items if files else None,
+                samples=batches if files else None,
                 max_error=max_error,
                 bits=bits,
-                optimize=optimize.value,
+                optimize="speed" if optimize is Objective.speed else "size",
+                metric=None if classes is None else "accuracy",
+                labels=classes,
+                outputs=",".join(outputs).split(",") if outputs else None,
+                exclude=exclude or (),
+                opset=opset,
                 progress=update,
             )
-        else:
-            batches = [read_batch(file) for file in files]
-            classes = None
-            if metric or labels:
-                classes = take_labels(label_options or ["labels"], batches)
-            try:
-                report = netwright.export(
-                    model,
-                    output,
-                    samples=batches or None,
-                    max_error=max_error,
-                    bits=bits,
-                    optimize="speed" if optimize is Objective.speed else "size",
-                    metric=None if classes is None else "accuracy",
-                    labels=classes,
-                    outputs=",".join(outputs).split(",") if outputs else None,
-                    exclude=exclude or (),
-                    opset=opset,
-                    shapes=shapes,
-                    progress=update,
-                )
-            except ArgumentError as error:
-                raise _naming_files(error, files) from None
+        except ArgumentError as error:
+            raise _naming_files(error, [file for file, _ in items]) from None
     if plot is not None:
         report.plot(plot)
     if as_json:
@@ -177,14 +165,13 @@ def _check_plot(plot: Path, files: Sequence[Path]) -> None:
         raise ArgumentError("--plot draws a measured error. Give --samples too.")
 
 
-def _refuse_for_folder(context: typer.Context, *options: str) -> None:
-    for name in options:
-        if context.params[name]:
-            raise typer.BadParameter(
-                "it is not for a Transformers folder. Export that first, and then its "
-                "onnx/model.onnx.",
-                param_hint=f"--{name}",
-            )
+def _is_pretrained(model: Path) -> bool:
+    """Tell a folder of Transformers, or a name on the Hub: owner/name, where no such path is."""
+    if model.exists():
+        marks = "config.json", "adapter_config.json", "modules.json"
+        return any((model / mark).is_file() for mark in marks)
+    is_file_name = model.suffix.lower() in (".onnx", ".pb", ".pbtxt", ".pt", ".pth", ".ort")
+    return len(model.parts) == 2 and not model.parent.exists() and not is_file_name
 
 
 def _naming_files(error: ArgumentError, files: Sequence[Path]) -> ArgumentError:

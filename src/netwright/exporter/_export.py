@@ -19,6 +19,7 @@ from netwright.exporter._capture._source import (
     Source,
     TorchOptions,
     from_torch,
+    keeping,
     open_source,
     quantisable,
     size_of,
@@ -84,19 +85,17 @@ def export(
     """
     start = time.perf_counter()
     check_options(samples is not None, max_error, bits, optimize)
-    _check_metric(metric, samples, labels)
+    check_metric(metric, samples, labels)
     path = Path(path)
     if path.suffix.lower() == ".onnx":
         check_writable(path)
     for_torch = TorchOptions(
         dynamic_shapes=dynamic_shapes, input_names=input_names, output_names=output_names
     )
-    kept = None if outputs is None else _names(outputs)
+    kept = None if outputs is None else names_in(outputs)
     origin = open_source(source, samples, shapes or {}, opset, kept, for_torch)
-    measure = Custom(metric) if callable(metric) else Metric()
-    if labels is not None:
-        measure = Accuracy(_checked_labels(labels, len(origin.batches)))
-    goal = Goal(max_error, bits, optimize, measure, _names(exclude))
+    measure = chosen_metric(metric, labels, len(origin.batches))
+    goal = Goal(max_error, bits, optimize, measure, names_in(exclude))
     # A file that computes just what its source does may take that one's place, as `Net.save` may.
     is_other = goal.is_lossy or kept is not None or origin.original or origin.was_bfloat16
     inputs = origin.files if is_other else list(storage.data_files(origin.model))
@@ -114,7 +113,9 @@ def export_graph(
     max_error: float | None = None,
     bits: int | None = None,
     optimize: str = "size",
-    notes: Sequence[str] = (),
+    outputs: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    is_opset_fixed: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Export a float graph that is captured already, with batches that fit it.
@@ -122,8 +123,10 @@ def export_graph(
     `timed` is the call whose time counts, such as one step of decoding; by default a sample.
     """
     check_options(bool(batches), max_error, bits, optimize)
-    source = Source(model, list(map(dict, batches)), size_of(model), notes=list(notes), timed=timed)
-    goal = Goal(max_error, bits, optimize, metric or Metric())
+    source = Source(model, list(map(dict, batches)), size_of(model), timed=timed)
+    source = source if outputs is None else keeping(source, outputs)
+    source.is_opset_fixed = is_opset_fixed
+    goal = Goal(max_error, bits, optimize, metric or Metric(), exclude)
     return _run(source, Path(path), goal, progress, time.perf_counter())
 
 
@@ -149,7 +152,7 @@ def _run(source: Source, path: Path, goal: Goal, progress: Progress | None, star
     return report
 
 
-def _names(names: Iterable[str]) -> list[str]:
+def names_in(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
@@ -174,7 +177,7 @@ def check_options(has_samples: bool, max_error: object, bits: object, optimize: 
         )
 
 
-def _check_metric(metric: object, samples: object, labels: object) -> None:
+def check_metric(metric: object, samples: object, labels: object) -> None:
     is_accuracy = isinstance(metric, str) and metric == "accuracy"
     if metric is not None and not callable(metric) and not is_accuracy:
         raise ArgumentError(
@@ -186,6 +189,12 @@ def _check_metric(metric: object, samples: object, labels: object) -> None:
         raise ArgumentError('metric="accuracy" needs labels. Give one array for each batch.')
     if labels is not None and not is_accuracy:
         raise ArgumentError('labels are only for metric="accuracy". Pass that, or leave them out.')
+
+
+def chosen_metric(metric: object, labels: object, batches: int) -> Metric:
+    if labels is not None:
+        return Accuracy(_checked_labels(labels, batches))
+    return Custom(metric) if callable(metric) else Metric()
 
 
 def _checked_labels(labels: object, batches: int) -> list[np.ndarray]:

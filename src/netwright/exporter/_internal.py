@@ -1,6 +1,6 @@
 """The private names that other packages may use."""
 
-from netwright.exporter._capture._transformers import export, export_folder
+from netwright.exporter._capture._transformers import export
 from netwright.exporter._write._plot import check_target
 
-__all__ = ["check_target", "export", "export_folder"]
+__all__ = ["check_target", "export"]

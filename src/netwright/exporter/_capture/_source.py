@@ -79,7 +79,7 @@ def open_source(
     else:
         found = _from_net(source, given, shapes, opset)
     found.shapes = shapes
-    found = found if outputs is None else _keeping(found, outputs)
+    found = found if outputs is None else keeping(found, outputs)
     return found if opset is None else _in_opset(found, opset)
 
 
@@ -121,7 +121,7 @@ def quantisable(source: Source) -> Source:
     return source if wide is None else replace(source, model=wide, was_bfloat16=True)
 
 
-def _keeping(source: Source, outputs: Sequence[str]) -> Source:
+def keeping(source: Source, outputs: Sequence[str]) -> Source:
     """Return the source with only these outputs, and only the inputs that they need."""
     names = [name_of(value) for value in source.model.graph.outputs]
     if not outputs or len(set(outputs)) < len(outputs):

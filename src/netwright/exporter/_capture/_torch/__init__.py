@@ -1,17 +1,15 @@
 """Capture of a torch module as a float graph. Torch is imported only when one is captured."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
-
-import onnx_ir as ir
 
 from netwright._extras import needs_extra
 from netwright.exporter._capture._torch._captured import Captured
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
-__all__ = ["capture_module", "trace"]
+__all__ = ["capture_module"]
 
 
 def capture_module(
@@ -32,21 +30,3 @@ def capture_module(
         from netwright.exporter._capture._torch._module import capture
 
     return capture(module, samples, dynamic_shapes, input_names, output_names, opset, outputs)
-
-
-def trace(
-    call: "nn.Module",
-    example: Mapping[str, "Tensor"],
-    axes: Mapping[str, Mapping[int, str]],
-    output_names: Sequence[str],
-    opset: int,
-) -> ir.Model:
-    """Return the graph of `call(*example.values())`, for a caller that checks it itself.
-
-    `call.module` is the user's module, and `axes` names each input's dynamic axes.
-    """
-    from netwright.exporter._capture._torch._axes import dynamic_axes
-    from netwright.exporter._capture._torch._trace import trace
-
-    listed = dynamic_axes(list(example), [list(example.values())], axes)
-    return trace(call, example, listed, output_names, opset).model

@@ -1,20 +1,21 @@
 """Which axes of a module's inputs may change size, and batches that put that to the test."""
 
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
+import sympy
 import torch
 from torch import Tensor
 
 from netwright.errors import ArgumentError, ExportError
 
-# A branch on a size beyond this is not tried, since the batch might not fit in memory.
-_LARGEST_PROBE = 1 << 24
 _MOST_TRIALS = 32
+
+Batch = Sequence[Tensor]
+Sizes = Mapping[sympy.Symbol, int]  # of axes
 
 
 class Axis(NamedTuple):
@@ -24,39 +25,37 @@ class Axis(NamedTuple):
     number: int
     label: str
     required: bool
+    name: str  # the input's
 
-
-class Bounds(NamedTuple):
-    """The least and the greatest size that tracing assumed for an axis."""
-
-    lower: float = 0
-    upper: float = math.inf
+    @property
+    def symbol(self) -> sympy.Symbol:
+        return sympy.Symbol(f"{self.name}.shape[{self.number}]", integer=True, nonnegative=True)
 
 
 def dynamic_axes(
-    names: Sequence[str], batches: Sequence[Sequence[Tensor]], dynamic_shapes: object
+    names: Sequence[str], batches: Sequence[Batch], dynamic_shapes: object
 ) -> list[Axis]:
     """Return the axes that the user lists, or else the first and all that vary in the samples."""
     if dynamic_shapes is not None:
         return list(_listed_axes(names, batches[0], dynamic_shapes))
     axes: list[Axis] = []
-    for index, tensors in enumerate(zip(*batches, strict=True)):
+    for index, (name, *tensors) in enumerate(zip(names, *batches, strict=True)):
         if len({tensor.ndim for tensor in tensors}) > 1:
             raise ArgumentError(
-                f"the input {names[index]!r} has different numbers of axes in different samples. "
+                f"the input {name!r} has different numbers of axes in different samples. "
                 "Give every batch the same rank."
             )
         for number, sizes in enumerate(zip(*(tensor.shape for tensor in tensors), strict=True)):
             varies = len(set(sizes)) > 1
             if not axes:
-                axes.append(Axis(index, number, "batch", required=True))
+                axes.append(Axis(index, number, "batch", True, name))
             elif varies or number == 0:
-                axes.append(Axis(index, number, f"{names[index]}_dim{number}", required=varies))
+                axes.append(Axis(index, number, f"{name}_dim{number}", varies, name))
     return axes
 
 
 def with_batch_axes(
-    axes: list[Axis], batches: Sequence[Sequence[Tensor]], runs: Callable[[list[Tensor]], bool]
+    axes: list[Axis], names: Sequence[str], batches: Sequence[Batch], runs: Callable[[Batch], bool]
 ) -> list[Axis]:
     """Add the batch axis of inputs that do not have it first, such as an LSTM's states.
 
@@ -64,15 +63,16 @@ def with_batch_axes(
     """
     if not axes:
         return axes
-    first, options = axes[0], []
+    first = axes[0]
+    options = []
     for index, tensor in enumerate(batches[0]):
-        own = (Axis(index, number, first.label, required=False) for number in range(tensor.ndim))
+        own = (Axis(index, n, first.label, False, names[index]) for n in range(tensor.ndim))
         alike = [a for a in own if all(_size(b, a) == _size(b, first) for b in batches)]
         options += [alike] if alike and index != first.input else []
     if not any(axis.number for alike in options for axis in alike):
         return axes
     for choice in itertools.islice(itertools.product(*options), _MOST_TRIALS):
-        if runs(_resized(batches[0], [first, *choice], _size(batches[0], first) + 1)):
+        if runs(resized(batches[0], dict.fromkeys([first, *choice], _size(batches[0], first) + 1))):
             later = {axis.input: axis for axis in choice if axis.number}
             kept = [
                 axis
@@ -83,7 +83,7 @@ def with_batch_axes(
     return axes
 
 
-def _listed_axes(names: Sequence[str], batch: Sequence[Tensor], shapes: object) -> Iterator[Axis]:
+def _listed_axes(names: Sequence[str], batch: Batch, shapes: object) -> Iterator[Axis]:
     remedy = f"Write it like {{{names[0]!r}: {{0: 'batch'}}}}; the inputs are {list(names)}."
     if isinstance(shapes, tuple | list) and len(shapes) == len(names):
         shapes = dict(zip(names, shapes, strict=True))
@@ -99,43 +99,35 @@ def _listed_axes(names: Sequence[str], batch: Sequence[Tensor], shapes: object) 
             if dim is None or isinstance(dim, int) or dim == torch.export.Dim.STATIC:
                 continue
             label = dim if isinstance(dim, str) else getattr(dim, "__name__", f"{name}_dim{number}")
-            yield Axis(index, number, label, required=dim != torch.export.Dim.AUTO)
+            yield Axis(index, number, label, dim != torch.export.Dim.AUTO, name)
 
 
-def traceable(batches: Sequence[Sequence[Tensor]], axes: Sequence[Axis]) -> list[Tensor]:
+def traceable(batches: Sequence[Batch], axes: Sequence[Axis]) -> list[Tensor]:
     """Return a batch with no required axis of size 1, which torch would take for a constant."""
     required = [axis for axis in axes if axis.required]
     batch = min(batches, key=lambda batch: sum(_size(batch, axis) < 2 for axis in required))
-    if all(_size(batch, axis) > 1 for axis in required):
-        return [tensor.clone() for tensor in batch]  # one tensor given twice is two inputs
-    return _resized(batch, [axis for axis in axes if _size(batch, axis) == 1], 2)
+    is_fit = all(_size(batch, axis) > 1 for axis in required)
+    return resized(batch, {axis: 2 for axis in axes if _size(batch, axis) == 1 and not is_fit})
 
 
-def symbols(model: ir.Model, axes: Sequence[Axis]) -> dict[Axis, str]:
-    """Return torch's symbol for each axis that stayed dynamic."""
-    found = {}
-    for axis in axes:
-        value = model.graph.inputs[axis.input]
-        assert value.shape is not None
-        dim = value.shape[axis.number]
-        if not isinstance(dim, int):
-            found[axis] = str(dim)
-        elif axis.required:
-            raise fixed_size(value.name, axis, dim)
-    return found
-
-
-def fixed_size(name: str | None, axis: Axis, size: int) -> ExportError:
+def fixed_size(axis: Axis, size: int) -> ExportError:
     return ExportError(
-        f"the module only works when axis {axis.number} of {name!r} has size {size}: its code "
-        "holds that number, calls int() or tolist(), or loops over the axis. Change the code, or "
-        "give every sample that size and pass dynamic_shapes={}, or a dict of the other axes."
+        f"the module only works when axis {axis.number} of {axis.name!r} has size {size}: its "
+        "code holds that number, calls int() or tolist(), or loops over the axis. Change the code, "
+        "or give every sample that size and pass dynamic_shapes={}, or a dict of the other axes."
     )
 
 
-def label_symbols(model: ir.Model, symbol_of: Mapping[Axis, str]) -> None:
+def require_dynamic(model: ir.Model, axes: Sequence[Axis]) -> None:
+    for axis in axes:
+        if axis.required and isinstance(size := declared_size(model, axis), int):
+            raise fixed_size(axis, size)
+
+
+def label_symbols(model: ir.Model, axes: Sequence[Axis]) -> None:
     """Call each dynamic size by its first axis's label, also inside formulas such as `2*s7`."""
-    labels = {symbol: axis.label for axis, symbol in reversed(list(symbol_of.items()))}
+    dims = ((declared_size(model, axis), axis.label) for axis in reversed(axes))
+    labels = {str(dim): label for dim, label in dims if not isinstance(dim, int)}
 
     def labelled(dim: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(dim, int) or dim.value is None:
@@ -148,36 +140,33 @@ def label_symbols(model: ir.Model, symbol_of: Mapping[Axis, str]) -> None:
             value.shape = ir.Shape([labelled(dim) for dim in value.shape])
 
 
-def probes(
-    batch: Sequence[Tensor], bounds: Mapping[Axis, Bounds]
-) -> Iterator[tuple[list[Axis], dict[int, list[Tensor]]]]:
-    """Yield axes, with the batch at size 1, at nearby sizes and just outside the bounds.
-
-    Axes of one size, and of one number or label, change together, since most belong together.
-    """
-    alike: dict[tuple[int, int], list[Axis]] = {}
-    for axis in bounds:
-        number = next(other.number for other in bounds if other.label == axis.label)
-        alike.setdefault((number, _size(batch, axis)), []).append(axis)
-    elements = sum(tensor.numel() for tensor in batch)
-    for (_, size), axes in alike.items():
-        sizes = {1, size - 1, size + 1, 2 * size}
-        for lower, upper in (bounds[axis] for axis in axes):
-            sizes.add(int(max(lower, 1)) - 1)
-            if upper < _LARGEST_PROBE * size // max(elements, 1):
-                sizes.add(int(upper) + 1)
-        others = sorted(other for other in sizes - {size} if other > 0)
-        yield axes, {other: _resized(batch, axes, other) for other in others}
+def declared_size(model: ir.Model, axis: Axis) -> int | ir.SymbolicDim:
+    shape = model.graph.inputs[axis.input].shape
+    assert shape is not None
+    return shape[axis.number]
 
 
-def _size(batch: Sequence[Tensor], axis: Axis) -> int:
+def groups(axes: Sequence[Axis], batches: Sequence[Batch]) -> list[list[Axis]]:
+    """Return the axes that change together: those of one number or label, and of equal sizes."""
+    alike: dict[tuple[int, ...], list[Axis]] = {}
+    for axis in axes:
+        number = next(other.number for other in axes if other.label == axis.label)
+        alike.setdefault((number, *(_size(batch, axis) for batch in batches)), []).append(axis)
+    return list(alike.values())
+
+
+def sizes_of(batch: Batch, axes: Sequence[Axis]) -> Sizes:
+    return {axis.symbol: _size(batch, axis) for axis in axes}
+
+
+def _size(batch: Batch, axis: Axis) -> int:
     return batch[axis.input].shape[axis.number]
 
 
-def _resized(batch: Sequence[Tensor], axes: Sequence[Axis], size: int) -> list[Tensor]:
+def resized(batch: Batch, sizes: Mapping[Axis, int]) -> list[Tensor]:
     """Cut axes short or repeat their last entry, which keeps masks and offsets valid."""
-    tensors = [tensor.clone() for tensor in batch]
-    for axis in axes:
+    tensors = [tensor.clone() for tensor in batch]  # one tensor given twice is two inputs
+    for axis, size in sizes.items():
         tensor = tensors[axis.input]
         kept = torch.arange(size, device=tensor.device).clamp(max=_size(batch, axis) - 1)
         tensors[axis.input] = tensor.index_select(axis.number, kept)

@@ -3,19 +3,17 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
+from netwright._private.torch import pytree
 from netwright.errors import ArgumentError, ExportError
-from netwright.exporter._capture._torch._bags import LooplessBags
-from netwright.exporter._capture._torch._evaluation import full_precision, substituting, widen
-from netwright.exporter._capture._torch._recurrent import padded_packing
+from netwright.exporter._capture._torch._evaluation import full_precision, widen
 
 _PACKED = (
     "a PackedSequence, whose layout a graph cannot hold. Take and return the padded batch and its "
@@ -72,10 +70,6 @@ class FlatCall(nn.Module):
             outputs = self._outputs([tensor.clone() for tensor in tensors])
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
-    def traceable(self, opset: int) -> nn.Module:
-        """Return this call with what torch traces badly, or not at all, computed another way."""
-        return _Traceable(self, opset)
-
     def _outputs(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         """Call the module, and name the tensors that it returns."""
         remaining = iter(tensors)
@@ -89,9 +83,7 @@ class FlatCall(nn.Module):
         # An input that is returned as it is would lose its name to the output.
         return tuple(t.clone() if any(t is given for given in tensors) else t for t in outputs)
 
-    def _flatten(
-        self, batch: object, where: str
-    ) -> tuple[list[object], pytree.TreeSpec, list[str]]:
+    def _flatten(self, batch: object, where: str) -> tuple[list[object], Any, list[str]]:
         arguments = pytree.tree_map_only(np.ndarray, torch.tensor, self._bind(batch, where))
         placed, structure = pytree.tree_flatten_with_path(arguments)
         names = [self._name(path) for path, leaf in placed if isinstance(leaf, Tensor)]
@@ -120,8 +112,8 @@ class FlatCall(nn.Module):
             call.arguments.setdefault("use_cache", False)
         return {name: _plain(call.arguments[name]) for name in parameters if name in call.arguments}
 
-    def _name(self, path: pytree.KeyPath) -> str:
-        parts = [str(dataclasses.astuple(key)[0]) for key in path]  # type: ignore[call-overload]
+    def _name(self, path: Sequence[Any]) -> str:
+        parts = [str(dataclasses.astuple(key)[0]) for key in path]
         packed = self._signature.parameters[parts[0]].kind is inspect.Parameter.VAR_KEYWORD
         return "_".join(parts[1:] if packed else parts)
 
@@ -140,48 +132,6 @@ class FlatCall(nn.Module):
             is_unnamed = not name and isinstance(key, int) and not isinstance(value, Mapping)
             prefix = "output" if is_unnamed else name
             yield from self._named_tensors(field, f"{prefix}_{key}" if prefix else str(key))
-
-
-class _Traceable(nn.Module):
-    def __init__(self, call: FlatCall, opset: int) -> None:
-        super().__init__()
-        self.module = call.module
-        self._forward, self._opset = call.forward, opset
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with (
-            LooplessBags(),
-            padded_packing(self.module, self._opset),
-            _free_len(self.module),
-            substituting() as substitute,
-        ):
-            # It reads a mask's values, and only to choose a faster kernel.
-            substitute(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal)
-            return self._forward(*tensors)
-
-
-@contextmanager
-def _free_len(module: nn.Module) -> Iterator[None]:
-    """Make `len(x)` mean `x.shape[0]` in the module's source files: an int would fix the axis."""
-    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
-    own = (vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch."))
-    scopes = [getattr(inspect.unwrap(forward), "__globals__", {}) for forward in own if forward]
-    for scope in scopes:
-        scope.setdefault("len", _len)
-    try:
-        yield
-    finally:
-        for scope in scopes:
-            if scope.get("len") is _len:
-                del scope["len"]
-
-
-def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
-    return is_causal is True
-
-
-def _len(items: Sized) -> int:
-    return items.shape[0] if isinstance(items, Tensor) and items.ndim else len(items)
 
 
 def _fields(value: object, name: str) -> Mapping[object, object]:

@@ -5,29 +5,35 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from torch import Tensor
 
 from netwright._onnx.distance import is_float, squared_distance
 from netwright._onnx.runtime import Session
 from netwright._onnx.walk import is_random
 from netwright.errors import ExportError, GraphError
+from netwright.exporter._capture._torch._axes import Batch
 from netwright.exporter._capture._torch._call import FlatCall
+from netwright.exporter._capture._torch._state import preserving
 
 
 class Mismatch(NamedTuple):
-    """How the graph fails on a batch. With `only_rank` its values are right."""
+    """How the graph fails on a batch: it `raises`, or it is wrong."""
 
     text: str
-    only_rank: bool = False
     raises: bool = False
 
 
-def expected(call: FlatCall, batch: Sequence[Tensor]) -> list[np.ndarray] | None:
-    """Return the module's outputs, or None if it does not take the batch."""
+def expected(call: FlatCall, batch: Batch) -> list[np.ndarray] | None:
+    """Return the module's outputs, or None if it does not take the batch. It is left as it was."""
     try:
-        return list(call.arrays(batch).values())
+        with preserving(call):
+            return list(call.arrays(batch).values())
     except Exception:
         return None
+
+
+def shapes_text(call: FlatCall, batch: Batch) -> str:
+    named = zip(call.input_names, batch, strict=True)
+    return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in named)
 
 
 class Comparison:
@@ -42,30 +48,23 @@ class Comparison:
                 "dtype that the operator lacks, such as float64, use float32 there."
             ) from None
 
-    def mismatch(self, batch: Sequence[Tensor], expected: Sequence[np.ndarray]) -> Mismatch | None:
-        feeds = self._call.feeds(batch)
-        where = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+    def mismatch(self, batch: Batch, wanted: Sequence[np.ndarray]) -> Mismatch | None:
+        where = shapes_text(self._call, batch)
         try:
-            actual = self._session.run(feeds)
+            actual = self._session.run(self._call.feeds(batch))
         except GraphError as error:
             return Mismatch(f"fails on {where}: {error}", raises=True)
-        if len(actual) != len(expected):
-            return Mismatch(
-                f"is wrong on {where}: it has {len(actual)} outputs, not {len(expected)}"
-            )
-        found = None
+        if len(actual) != len(wanted):
+            return Mismatch(f"is wrong on {where}: it has {len(actual)} outputs, not {len(wanted)}")
         for index, (name, array) in enumerate(actual.items()):
-            if (problem := difference(expected[index], array)) is None:
+            if (problem := difference(wanted[index], array)) is None:
                 continue
-            if self._is_random and array.shape == expected[index].shape:
+            if self._is_random and array.shape == wanted[index].shape:
                 again = list(self._call.arrays(batch).values())[index]
-                if difference(expected[index], again) is not None:
+                if difference(wanted[index], again) is not None:
                     continue
-            only_rank = difference(expected[index].squeeze(), array.squeeze()) is None
-            found = Mismatch(f"is wrong on {where}: output {name!r} {problem}", only_rank)
-            if not only_rank:
-                break
-        return found
+            return Mismatch(f"is wrong on {where}: output {name!r} {problem}")
+        return None
 
 
 def difference(expected: np.ndarray, actual: np.ndarray) -> str | None:

@@ -1,29 +1,28 @@
 """Capture a PyTorch module as a net that gives the module's outputs, or refuse.
 
-Tracing follows one path through Python code, so the net is compared with the module on every
-sample and at other sizes, 1 among them. The module, and torch's RNG state, are left as they were.
+Each path that the module takes at some sizes is traced, and the net is compared with the module on
+every sample and at other sizes. The module, and torch's RNG state, are left as they were.
 """
 
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import onnx_ir as ir
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from netwright._onnx.walk import ancestors
+from netwright._private import torch as private
 from netwright.errors import ArgumentError, ExportError, NetwrightError
-from netwright.exporter._capture._torch import _axes, _script, _trace
+from netwright.exporter._capture._torch import _axes, _script, _state, _trace
+from netwright.exporter._capture._torch._axes import Batch
 from netwright.exporter._capture._torch._call import FlatCall, choose_names
 from netwright.exporter._capture._torch._captured import Captured
-from netwright.exporter._capture._torch._compare import Comparison, Mismatch, difference, expected
+from netwright.exporter._capture._torch._compare import Comparison, difference, expected
 from netwright.exporter._capture._torch._evaluation import evaluating, fast_attention
-from netwright.exporter._capture._torch._size_one import branched
+from netwright.exporter._capture._torch._paths import Paths
 from netwright.graph import Net
-
-_OLDEST_OPSET = 18  # torch writes no older one, and converts down only by luck
-
-Batch = Sequence[Tensor]
 
 
 def capture(
@@ -40,52 +39,66 @@ def capture(
             "a PyTorch module is exported by running it. Pass samples=[batch], where a batch is "
             "a tuple or dict of the arguments of its forward."
         )
-    if opset is not None and not _OLDEST_OPSET <= opset <= torch.onnx._constants.ONNX_MAX_OPSET:
-        raise ArgumentError(
-            f"opset is {opset}, but PyTorch writes opsets {_OLDEST_OPSET} to "
-            f"{torch.onnx._constants.ONNX_MAX_OPSET}. Choose one of those."
-        )
-    module = unwrapped(module)
+    _trace.check_opset(opset)
+    module = private.unwrapped(module)
     call = FlatCall(module, _script.signature(module), samples[0], input_names)
     batches = [call.tensors(batch, f"samples[{index}]") for index, batch in enumerate(samples)]
     axes = _axes.dynamic_axes(call.input_names, batches, dynamic_shapes)
     notes = []
     if any(weight.dtype == torch.bfloat16 for weight in module.parameters()):
         notes.append("the file computes the bfloat16 weights in float32, as module.float() does")
-    with evaluating(call):
-        names = choose_names(output_names, _output_names(call, batches[0]), "output_names")
+    with evaluating(call), _state.preserving(call):
+        names = choose_names(output_names, _warmed_up(call, batches), "output_names")
         if both := set(names) & set(call.input_names):
             raise ArgumentError(f"{sorted(both)} name an input and an output. Pass output_names.")
+        takes = partial(_takes, call)
         if dynamic_shapes is None:
-            axes = _axes.with_batch_axes(axes, batches, lambda b: expected(call, b) is not None)
-        longest = max(batches, key=lambda batch: [tensor.shape[1:] for tensor in batch])
-        if longest is not batches[0]:
-            expected(call, longest)  # so that a cached table, as of positions, covers every sample
-        tracer = _Tracer(call, names, opset or _OLDEST_OPSET)
-        model = tracer.checked(batches, axes)
+            axes = _axes.with_batch_axes(axes, call.input_names, batches, takes)
+        trace = partial(
+            _script.trace, call, axes=axes, output_names=names, opset=opset or _trace.OLDEST_OPSET
+        )
+        paths = Paths(trace, call.input_names, axes, batches, takes)
+        cautions = list(_label_notes(paths.first, outputs or names))
+        model = paths.joined(outputs or names)
+        cautions += [*paths.gaps, *_compared(model, call, batches, paths.probes())]
         notes += [*call.notes, *_fast_path_notes(call, batches)]
-    cautions = [*tracer.cautions, *_label_notes(model, outputs or names)]
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
     return Captured(Net(model), [call.feeds(batch) for batch in batches], notes + cautions)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(module.module)
-    if isinstance(module, torch._dynamo.OptimizedModule):
-        return unwrapped(module._orig_mod)
-    return module
+def _takes(call: FlatCall, batch: Batch) -> bool:
+    return expected(call, batch) is not None
 
 
-def _output_names(call: FlatCall, batch: Batch) -> list[str]:
+def _warmed_up(call: FlatCall, batches: Sequence[Batch]) -> list[str]:
+    """Fill the module's caches, such as a table of positions, and return its outputs' names.
+
+    If that changes what a later call returns, the module has state, and is refused.
+    """
+    later = [tensor / 2 if tensor.is_floating_point() else tensor for tensor in batches[0]]
+    with torch.random.fork_rng([]):
+        cold = expected(call, later)
+    with torch.random.fork_rng([]):
+        longest = max(
+            range(len(batches)), key=lambda n: [tensor.shape[1:] for tensor in batches[n]]
+        )
+        for number in sorted({0, longest}):
+            names = _output_names(call, batches[number], f"samples[{number}]")
+    warm = expected(call, later)
+    if cold is not None and warm is not None and any(map(difference, cold, warm)):
+        raise _state.stateful("its outputs depend on earlier calls")
+    return names
+
+
+def _output_names(call: FlatCall, batch: Batch, where: str) -> list[str]:
     try:
         names = list(call.arrays(batch))
     except NetwrightError:
         raise
     except Exception as error:
         raise ExportError(
-            f"the module fails on samples[0]: {type(error).__name__}: {error}\n"
+            f"the module fails on {where}: {type(error).__name__}: {error}\n"
             "Give batches that its forward takes."
         ) from error
     if not names:
@@ -93,81 +106,23 @@ def _output_names(call: FlatCall, batch: Batch) -> list[str]:
     return names
 
 
-class _Tracer:
-    def __init__(self, call: FlatCall, output_names: Sequence[str], opset: int) -> None:
-        self._call, self._output_names, self._opset = call, output_names, opset
-        self.cautions: list[str] = []
-
-    def checked(self, batches: Sequence[Batch], axes: Sequence[_axes.Axis]) -> ir.Model:
-        """Return a graph that agrees with the module on the batches and around them."""
-        example = _axes.traceable(batches, axes)
-        model, bounds = self._trace(example, axes)
-        for axis, (lower, upper) in bounds.items():
-            if axis.required and lower == upper:
-                raise _axes.fixed_size(self._call.input_names[axis.input], axis, int(lower))
-        comparison = Comparison(model, self._call)
-        self._require(comparison, example)
-        for group, probes in _axes.probes(example, bounds):
-            single = probes.pop(1, None)
-            limit = min(bounds[axis].upper for axis in group)
-            taken = [self._require(comparison, batch, n > limit) for n, batch in probes.items()]
-            axis = group[0]
-            sizes = {batch[axis.input].shape[axis.number] for batch in (*batches, example)}
-            if axis.required and len(sizes) == 1 and not any(taken):
-                raise _axes.fixed_size(self._call.input_names[axis.input], axis, sizes.pop())
-            if single is None or (wanted := expected(self._call, single)) is None:
-                continue
-            if (mismatch := comparison.mismatch(single, wanted)) is None:
-                continue
-            others = [axis for axis in axes if axis not in group]
-            if mismatch.only_rank or (special := self._at_size_one(single, others)) is None:
-                self._caution(mismatch)
-            else:
-                model = branched(model, special, group)
-                comparison = Comparison(model, self._call)
-        for batch in batches:
-            self._require(comparison, batch)
-        return model
-
-    def _at_size_one(self, batch: Batch, axes: Sequence[_axes.Axis]) -> ir.Model | None:
-        try:
-            return self.checked([batch], [axis._replace(required=False) for axis in axes])
-        except ExportError:
-            return None
-
-    def _trace(self, example: Batch, axes: Sequence[_axes.Axis]) -> _trace.Traced:
-        module, named = self._call.module, dict(zip(self._call.input_names, example, strict=True))
-        if not isinstance(module, torch.jit.ScriptModule):
-            try:
-                traceable = self._call.traceable(self._opset)
-                return _trace.trace(traceable, named, axes, self._output_names, self._opset)
-            except ExportError:
-                if not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-                    raise
-        return _script.trace(self._call, named, axes, self._output_names, self._opset)
-
-    def _require(self, comparison: Comparison, batch: Batch, may_raise: bool = False) -> bool:
-        """Refuse a graph that differs from the module. Say whether the module takes the batch.
-
-        Past the size of a table that the module would grow, it is enough that the graph raises.
-        """
-        if (wanted := expected(self._call, batch)) is None:
-            return False
-        mismatch = comparison.mismatch(batch, wanted)
-        if mismatch is None:
-            return True
-        if mismatch.only_rank or (may_raise and mismatch.raises):
-            self._caution(mismatch)
-            return True
-        raise ExportError(
-            f"the traced module {mismatch.text}. Its forward may branch on a size or change state "
-            "between calls. Remove that, or give samples of one shape and pass dynamic_shapes={}."
-        )
-
-    def _caution(self, mismatch: Mismatch) -> None:
-        caution = f"the module takes another path at some sizes, so the file {mismatch.text}"
-        if caution not in self.cautions:
-            self.cautions.append(caution)
+def _compared(
+    model: ir.Model, call: FlatCall, samples: Sequence[Batch], probes: Sequence[Batch]
+) -> list[str]:
+    """Refuse a graph that differs from the module. Return the first probe on which it raises."""
+    comparison = Comparison(model, call)
+    cautions = []
+    for number, batch in enumerate([*samples, *probes]):
+        wanted = expected(call, batch)
+        if wanted is None or (mismatch := comparison.mismatch(batch, wanted)) is None:
+            continue
+        if number < len(samples) or not mismatch.raises:
+            raise ExportError(
+                f"the traced module {mismatch.text}. An operator may be translated wrongly, or "
+                "forward may run other code while it is traced. Compute that output another way."
+            )
+        cautions.append(f"the file {mismatch.text}")
+    return cautions[:1]
 
 
 def _fast_path_notes(call: FlatCall, batches: Sequence[Batch]) -> Iterator[str]:
@@ -191,7 +146,8 @@ def _label_notes(model: ir.Model, kept: Sequence[str]) -> Iterator[str]:
     losses = [v for v in outputs if "loss" in str(v.name) or (v.shape is not None and not v.shape)]
     if not losses or len(losses) == len(outputs):
         return
-    for_loss, needed = ancestors(losses), ancestors(v for v in outputs if v not in losses)
+    for_loss = ancestors(losses)
+    needed = ancestors(value for value in outputs if value not in losses)
     labels = [
         value.name
         for value in model.graph.inputs

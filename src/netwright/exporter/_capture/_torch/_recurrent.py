@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from netwright._private import torch as private
 from netwright.errors import ExportError
 
 State = Tensor | tuple[Tensor, ...]
@@ -58,8 +59,8 @@ class _PaddedPacking(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         ours: dict[object, Callable[..., object]] = {
-            torch._pack_padded_sequence: self._pack,
-            torch._pad_packed_sequence: self._pad,
+            private.pack_padded_sequence: self._pack,
+            private.pad_packed_sequence: self._pad,
         }
         return ours.get(func, func)(*args, **(kwargs or {}))
 
@@ -115,9 +116,11 @@ def _run(
 ) -> tuple[Tensor, list[Tensor]]:
     """Put [steps, batch, features] through ONNX's own operator, and return the last states too."""
     operator, activations, _ = _CELLS[layer.mode]
-    ways, width = 1 + layer.bidirectional, layer.hidden_size
+    ways = 1 + layer.bidirectional
+    width = layer.hidden_size
     steps, batch = data.shape[:2]
-    count, last = 1 + (operator == "LSTM"), []
+    count = 2 if operator == "LSTM" else 1
+    last = []
     for depth in range(layer.num_layers):
         starts = [state[depth * ways : (depth + 1) * ways] for state in first]
         data, *states = torch.onnx.ops.symbolic_multi_out(

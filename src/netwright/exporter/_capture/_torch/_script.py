@@ -1,8 +1,15 @@
-"""TorchScript modules, which `torch.export` cannot enter, go through torch's older exporter."""
+"""Trace a module that is TorchScript, or has such layers, which `torch.export` cannot enter.
+
+Each is interpreted, so that it is traced like Python code. A script that branches on values or
+loops over an axis goes through torch's older exporter instead, which keeps its control flow.
+"""
 
 import inspect
 import io
+import re
+import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import onnx
 import torch
@@ -10,7 +17,12 @@ from torch import Tensor, nn
 
 from netwright._onnx.proto import serde
 from netwright.errors import ExportError
-from netwright.exporter._capture._torch import _axes
+from netwright.exporter._capture._torch import _trace
+from netwright.exporter._capture._torch._axes import Axis, Sizes, require_dynamic
+from netwright.exporter._capture._torch._evaluation import substituting
+from netwright.exporter._capture._torch._guards import Guards
+from netwright.exporter._capture._torch._interpreter import Interpreted
+from netwright.exporter._capture._torch._operators import MISTRANSLATED_IN_SCRIPTS
 from netwright.exporter._capture._torch._tidy import tidy
 from netwright.exporter._capture._torch._trace import Traced, quiet
 
@@ -30,7 +42,7 @@ def signature(module: nn.Module) -> inspect.Signature:
                 if argument.has_default_value()
                 else inspect.Parameter.empty,
             )
-            for argument in module._c._get_method("forward").schema.arguments[1:]
+            for argument in cast(Any, module.forward).schema.arguments[1:]
         ]
     )
 
@@ -38,20 +50,74 @@ def signature(module: nn.Module) -> inspect.Signature:
 def trace(
     call: nn.Module,
     example: Mapping[str, Tensor],
-    axes: Sequence[_axes.Axis],
+    sizes: Sizes,
+    *,
+    axes: Sequence[Axis],
     output_names: Sequence[str],
     opset: int,
 ) -> Traced:
-    names, tensors = list(example), tuple(example.values())
+    """Do as `_trace.trace`, for any module."""
+    scripts = [
+        (parent, name, layer)
+        for parent in call.modules()
+        for name, layer in parent.named_children()
+        if isinstance(layer, torch.jit.ScriptModule)
+        and not isinstance(parent, torch.jit.ScriptModule)
+    ]
+    try:
+        with substituting() as substitute:
+            for parent, name, layer in scripts:
+                substitute(parent, name, Interpreted(layer))
+            traced = _trace.trace(
+                call, example, sizes, axes=axes, output_names=output_names, opset=opset
+            )
+        if scripts:
+            require_dynamic(traced.model, axes)
+    except ExportError:
+        if not scripts or (script := _scripted(call, example)) is None:
+            raise
+        return _converted(script, example, axes, output_names, opset)
+    return traced
+
+
+def _scripted(call: nn.Module, example: Mapping[str, Tensor]) -> torch.jit.ScriptModule | None:
+    """Return the call as TorchScript, unless its Python code reads a tensor's size or value."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        script: torch.jit.ScriptModule = torch.jit.trace(
+            call, tuple(example.values()), check_trace=False
+        )
+    doubts = [
+        str(warning.message) for warning in caught if warning.category is torch.jit.TracerWarning
+    ]
+    return script if all("registered as constants" in doubt for doubt in doubts) else None
+
+
+def _converted(
+    script: torch.jit.ScriptModule,
+    example: Mapping[str, Tensor],
+    axes: Sequence[Axis],
+    output_names: Sequence[str],
+    opset: int,
+) -> Traced:
+    if (
+        found := set(re.findall(r"aten::(\w+?)_?\(", str(script.inlined_graph)))
+        & MISTRANSLATED_IN_SCRIPTS
+    ):
+        raise ExportError(
+            f"the module has TorchScript that branches or loops, and beside that PyTorch converts "
+            f"{sorted(found)} wrongly for some values. Export the nn.Module as it was before "
+            "torch.jit.script, with torch.cond for a branch."
+        )
+    names = list(example)
     labels: dict[str, dict[int, str]] = {}
     for axis in axes:
-        labels.setdefault(names[axis.input], {})[axis.number] = axis.label
+        labels.setdefault(axis.name, {})[axis.number] = axis.label
     file = io.BytesIO()
     try:
         with quiet():
             torch.onnx.export(
-                torch.jit.trace(call, tensors, check_trace=False),
-                tensors,
+                script,
+                tuple(example.values()),
                 file,  # type: ignore[arg-type]
                 dynamo=False,
                 dynamic_axes=labels,
@@ -71,4 +137,4 @@ def trace(
         raise ExportError(f"the TorchScript module never reads {unread}. Pass None for each.")
     with quiet():
         tidy(model)
-    return Traced(model, dict.fromkeys(axes, _axes.Bounds()))
+    return Traced(model, Guards([], []))

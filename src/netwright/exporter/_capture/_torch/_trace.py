@@ -3,12 +3,14 @@
 Nothing here compares the graph with the module: that is the caller's job.
 """
 
+import inspect
 import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +19,18 @@ import torch
 from onnxscript.rewriter import onnx_fusions
 from torch import Tensor, nn
 
-from netwright.errors import ExportError
-from netwright.exporter._capture._torch import _attention, _axes
+from netwright._private import torch as private
+from netwright.errors import ArgumentError, ExportError
+from netwright.exporter._capture._torch._axes import Axis, Sizes, label_symbols
+from netwright.exporter._capture._torch._bags import LooplessBags
+from netwright.exporter._capture._torch._evaluation import substituting
+from netwright.exporter._capture._torch._guards import Guards, Recorder
+from netwright.exporter._capture._torch._operators import translations
+from netwright.exporter._capture._torch._recurrent import padded_packing
+from netwright.exporter._capture._torch._state import Writes, preserving
 from netwright.exporter._capture._torch._tidy import tidy
 
+OLDEST_OPSET = 18  # torch writes no older one, and converts down only by luck
 # What to do, by the first of these phrases that torch's error has.
 _REMEDIES = {
     "grouped_mm": 'Call model.set_experts_implementation("batched_mm") first.',
@@ -33,33 +43,48 @@ _REMEDIES = {
 
 
 class Traced(NamedTuple):
-    """A graph, and for each axis that stayed dynamic the sizes that tracing assumed for it."""
+    """The graph of one path through a module, and the guards under which it is right."""
 
     model: ir.Model
-    bounds: dict[_axes.Axis, _axes.Bounds]
+    guards: Guards
+
+
+def check_opset(opset: int | None) -> None:
+    if opset is not None and not OLDEST_OPSET <= opset <= private.newest_opset():
+        raise ArgumentError(
+            f"opset is {opset}, but PyTorch writes opsets {OLDEST_OPSET} to "
+            f"{private.newest_opset()}. Choose one of those."
+        )
 
 
 def trace(
     call: nn.Module,
     example: Mapping[str, Tensor],
-    axes: Sequence[_axes.Axis],
+    sizes: Sizes,
+    *,
+    axes: Sequence[Axis],
     output_names: Sequence[str],
     opset: int,
 ) -> Traced:
-    """Trace `call(*example.values())`, where `call.module` is the user's module."""
+    """Trace `call(*example.values())` on the path that it takes at `sizes`.
+
+    `call.module` is the user's module.
+    """
     shapes: list[dict[int, object]] = [{} for _ in example]
     for axis in axes:
         shapes[axis.input][axis.number] = torch.export.Dim.AUTO
+    recorder = Recorder(axes, sizes)
+    traceable = _Traceable(call, recorder, opset, len(output_names))
     try:
-        with quiet(), redirect_stderr(io.StringIO()):  # a failure prints the graph so far
+        with preserving(call), quiet(), redirect_stderr(io.StringIO()):  # it prints failed graphs
             program = torch.onnx.export(
-                call,
+                traceable,
                 tuple(example.values()),
                 dynamic_shapes=(tuple(shapes),),
                 input_names=list(example),
                 output_names=output_names,
                 opset_version=opset,
-                custom_translation_table=_attention.translations(opset),
+                custom_translation_table=translations(opset),
                 optimize=False,
                 verbose=False,
             )
@@ -68,19 +93,78 @@ def trace(
     assert program is not None
     assert program.exported_program is not None
     model = program.model
-    symbol_of = _axes.symbols(model, axes)
-    ranges = {str(s): r for s, r in program.exported_program.range_constraints.items()}
-    bounds = {
-        axis: _axes.Bounds(float(ranges[symbol].lower), float(ranges[symbol].upper))
-        if symbol in ranges
-        else _axes.Bounds()
-        for axis, symbol in symbol_of.items()
-    }
-    _axes.label_symbols(model, symbol_of)
+    traceable.writes.refuse_state(model, program.exported_program)
+    label_symbols(model, axes)
     with quiet():
         tidy(model)
         onnx_fusions.fuse(model)  # into the operators of opset 23 and later
-    return Traced(model, bounds)
+    return Traced(model, recorder.guards(program.exported_program))
+
+
+class _Traceable(nn.Module):
+    """The call, with what torch traces badly, or not at all, computed another way."""
+
+    def __init__(self, call: nn.Module, recorder: Recorder, opset: int, outputs: int) -> None:
+        super().__init__()
+        self.module = call.get_submodule("module")
+        self.writes = Writes()
+        self._forward = call.forward
+        self._recorder = recorder
+        self._opset = opset
+        self._outputs = outputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if torch.compiler.is_dynamo_compiling():
+            raise ExportError("torch's second attempt, with Dynamo, would hide the guards")
+        with (
+            self._recorder.recording(tensors),
+            self.writes.watching(self.module),
+            LooplessBags(),
+            padded_packing(self.module, self._opset),
+            _free_len(self.module),
+            substituting() as substitute,
+        ):
+            # It reads a mask's values, and only to choose a faster kernel.
+            substitute(nn.modules.transformer, private.CAUSAL_MASK_TEST, _is_declared_causal)
+            attention = partial(_attention, nn.functional.scaled_dot_product_attention)
+            substitute(nn.functional, "scaled_dot_product_attention", attention)
+            outputs: tuple[Tensor, ...] = self._forward(*tensors)
+        if len(outputs) != self._outputs:
+            raise ExportError(
+                f"the module returns {len(outputs)} tensors in one call and {self._outputs} in "
+                "another. Return the same outputs in every call."
+            )
+        return outputs
+
+
+@contextmanager
+def _free_len(module: nn.Module) -> Iterator[None]:
+    """Make `len(x)` mean `x.shape[0]` in the module's source files: an int would fix the axis."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    own = (vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch."))
+    scopes = [getattr(inspect.unwrap(forward), "__globals__", {}) for forward in own if forward]
+    for scope in scopes:
+        scope.setdefault("len", _len)
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            if scope.get("len") is _len:
+                del scope["len"]
+
+
+def _len(items: Sized) -> int:
+    return items.shape[0] if isinstance(items, Tensor) and items.ndim else len(items)
+
+
+def _attention(stock: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    """Transformers passes `length > 1` as `is_causal`, where only a bool is taken."""
+    flags = {name: bool(flag) for name, flag in kwargs.items() if isinstance(flag, torch.SymBool)}
+    return stock(*args, **kwargs | flags)
+
+
+def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    return is_causal is True
 
 
 @contextmanager
@@ -94,12 +178,11 @@ def quiet() -> Iterator[None]:
 
 
 def _untraceable(name: str, error: BaseException) -> ExportError:
-    cause = error.__cause__ or error
-    if isinstance(cause, ExportError):
-        return ExportError(str(cause))
-    root = cause
+    root = cause = error.__cause__ or error
     while root.__cause__ is not None:
         root = root.__cause__
+    if isinstance(root, ExportError):
+        return ExportError(str(root))
     first, _, rest = str(root).strip().partition("\n")
     reason = " ".join([first, *rest.splitlines()[: first.endswith(":")]])
     libraries = {Path(torch.__file__).parent, Path(__file__).parents[3]}

@@ -1,13 +1,15 @@
-"""The two ways in: a model, or a folder. Transformers is imported only when one is called."""
+"""`export`, which imports Transformers only when it is called."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from netwright._extras import needs_extra
 from netwright._io.files import StrPath
-from netwright.exporter._export import check_options
+from netwright.exporter._capture._transformers._options import Options
+from netwright.exporter._export import check_metric, check_options, names_in
 from netwright.exporter._search._evaluator import Progress
+from netwright.exporter._search._metrics import MetricFunction
 from netwright.exporter._write._report import Report
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def export(
-    model: "nn.Module",
+    model: "nn.Module | StrPath",
     directory: StrPath,
     *,
     processor: "Processor | None" = None,
@@ -25,18 +27,27 @@ def export(
     max_error: float | None = None,
     bits: int | None = None,
     optimize: Literal["size", "speed"] = "size",
+    metric: MetricFunction | Literal["accuracy"] | None = None,
+    labels: Iterable[Any] | None = None,
+    outputs: Iterable[str] | None = None,
+    exclude: Iterable[str] = (),
+    dynamic_shapes: Any = None,
+    opset: int | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Write a Transformers model as a folder that ONNX Runtime and transformers.js run.
 
+    - `model` is a model, its folder or its name on the Hub. It may be a peft adapter or a
+      sentence-transformers model. It is not changed: adapters are merged into a float32 copy.
     - A decoder becomes `onnx/model.onnx`, with a key-value cache. An encoder-decoder becomes
       `onnx/encoder_model.onnx` and `onnx/decoder_model_merged.onnx`, and any other model
       `onnx/model.onnx`. The configs and the files of `processor` are written beside them.
-    - `model` is not changed: peft adapters are merged into a float32 copy.
-    - `samples` are batches of the model's inputs or, with a `processor`, texts, chats, sounds or
-      images. `max_error`, `bits` and `optimize` are as for `nw.export`. Choose `"speed"` for
-      native ONNX Runtime, and keep `"size"` for a browser.
+    - `samples` are batches of the model's inputs or, with a processor, texts, chats, sounds or
+      images. The other options are as for `nw.export`. Choose `optimize="speed"` for native ONNX
+      Runtime, and keep `"size"` for a browser.
     - For a model that generates, the error is the mean KL divergence of the next token's
-      distribution, in nats, over real tokens.
+      distribution, in nats, over real tokens. `outputs=["logits"]` leaves out a decoder's cache.
+      For sentence-transformers, the error is that of the output `sentence_embedding`.
     - The export decodes several steps beside `model`. If they differ, it raises `ExportError`
       and leaves `directory` as it was.
 
@@ -47,30 +58,20 @@ def export(
     >>> nw.Net.load("tiny/onnx/model.onnx").outputs
     ['logits', 'present.0.key', 'present.0.value']
     """
-    from netwright.exporter._capture._transformers import _pipeline
+    check_options(samples is not None, max_error, bits, optimize)
+    check_metric(metric, samples, labels)
+    with needs_extra("exporting a Transformers model"):
+        from netwright.exporter._capture._transformers import _pipeline
 
-    with _pipeline.progress_bar() as progress:
-        return _pipeline.export(
-            model, directory, processor, samples, max_error, bits, optimize, progress
-        )
-
-
-def export_folder(
-    source: StrPath,
-    directory: StrPath,
-    *,
-    samples: Iterable[object] | None,
-    max_error: float | None,
-    bits: int | None,
-    optimize: str,
-    progress: Progress,
-) -> Report:
-    """Export what `save_pretrained` wrote: a model or an adapter, and any processor."""
-    with needs_extra("exporting a Transformers folder"):
-        from netwright.exporter._capture._transformers import _pipeline, _pretrained
-
-    check_options(samples is not None, max_error, bits, optimize)  # before the slow load
-    model, processor = _pretrained.load(Path(source))
-    return _pipeline.export(
-        model, directory, processor, samples, max_error, bits, optimize, progress
+    options = Options(
+        max_error=max_error,
+        bits=bits,
+        optimize=optimize,
+        metric=metric,
+        labels=labels,
+        outputs=None if outputs is None else names_in(outputs),
+        exclude=names_in(exclude),
+        dynamic_shapes=dynamic_shapes,
+        opset=opset,
     )
+    return _pipeline.export(model, Path(directory), processor, samples, options, progress)

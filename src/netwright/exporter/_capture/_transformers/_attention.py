@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import eager_mask
 
+from netwright._private import transformers as private
+
 _NAME = "netwright"
 
 
@@ -20,8 +22,8 @@ def use(model: PreTrainedModel, *, traced: bool) -> None:
     AttentionInterface.register(_NAME, _grouped_attention)
     AttentionMaskInterface.register(_NAME, eager_mask)
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    if all(part._can_set_attn_implementation() for part in parts):
-        is_standard = traced and all(part._supports_sdpa for part in parts)
+    if all(map(private.can_set_attention, parts)):
+        is_standard = traced and all(map(private.supports_sdpa, parts))
         for part in parts:  # T5's stacks have configs of their own
             part.set_attn_implementation(_NAME if is_standard else "eager")
 

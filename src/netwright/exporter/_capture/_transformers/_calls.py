@@ -25,7 +25,8 @@ def cache_of(output: object) -> Cache | None:
 
 def caches(model: PreTrainedModel, output: object) -> dict[str, Cache]:
     """Return the model's caches by their part of an input's name, if they hold keys and values."""
-    name, cache = type(model).__name__, cache_of(output)
+    name = type(model).__name__
+    cache = cache_of(output)
     if cache is None:
         raise ExportError(
             f"{name} returns no key-value cache: its state is recurrent or absent, so a decoding "
@@ -55,5 +56,11 @@ def vocabulary(model: PreTrainedModel) -> int:
 def longest(model: PreTrainedModel, at_most: int) -> int:
     """Return how many tokens the model has positions for, up to `at_most`."""
     config = model.config.get_text_config(decoder=model.can_generate() or None)
+    if has_dynamic_rope(model):
+        return at_most
     limits = (getattr(config, n, None) for n in ("max_position_embeddings", "max_target_positions"))
     return min([at_most, *(limit for limit in limits if limit and limit > 0)])
+
+
+def has_dynamic_rope(model: PreTrainedModel) -> bool:
+    return "'dynamic'" in str(getattr(model.config.get_text_config(), "rope_parameters", None))

@@ -66,7 +66,8 @@ class Check:
     """Holds the model's logits, so that the model is not needed when the files are ready."""
 
     def __init__(self, model: PreTrainedModel, source: Mapping[str, Tensor]) -> None:
-        self._name, self._source = type(model).__name__, source
+        self._name = type(model).__name__
+        self._source = source
         self._texts = [_text(model, source, batch, cuts) for batch, cuts in _plans(model)]
         try:
             self._expected = [list(_model_steps(model, text)) for text in self._texts]
@@ -78,17 +79,11 @@ class Check:
                 f"{type(error).__name__}: {error}"
             ) from error
 
-    def add_branch(self, model: PreTrainedModel, length: int | None, notes: list[str]) -> None:
-        """Also compare at a length where the model's code takes another path than was traced."""
-        if length is None:
+    def add_step(self, model: PreTrainedModel, past: int, new: int) -> None:
+        """Also compare at lengths where the model's code takes another path."""
+        if past + new > _calls.longest(model, _LONGEST):
             return
-        if length > _LONGEST:
-            notes.append(
-                f"the model's code takes another path from {length:,} tokens on, where the file "
-                "was not checked and may differ"
-            )
-            return
-        text = _text(model, self._source, 1, [0, length, length + 1])
+        text = _text(model, self._source, 1, sorted({0, past, past + new}))
         with suppress(IndexError, RuntimeError, ValueError):  # that path may be to refuse the text
             self._expected.append(list(_model_steps(model, text)))
             self._texts.append(text)
@@ -118,7 +113,8 @@ class Check:
                     feeds = step_feeds(text, 0, length, hidden) | empty_cache(batch)
                     logits = decoder.run(feeds)["logits"]
                     whole = [_real(logits[:, a:b], text, b) for a, b in pairwise(text.cuts)]
-                    steps, expected = [np.concatenate(steps)], [np.concatenate(expected)]
+                    steps = [np.concatenate(steps)]
+                    expected = [np.concatenate(expected)]
                     allowed += 4 * min(distance(expected[0], np.concatenate(whole)), 10)
             except GraphError as error:
                 raise self._refusal(f"fails {where}: {error}") from None
@@ -130,8 +126,8 @@ class Check:
 
     def _refusal(self, problem: str) -> ExportError:
         return ExportError(
-            f"the graph of {self._name} {problem}. Nothing was written. Its code may branch on a "
-            "length or keep state outside its cache; nw.export writes a graph without a cache."
+            f"the graph of {self._name} {problem}. Nothing was written. Its code may keep state "
+            "outside its cache; nw.export writes a graph without a cache."
         )
 
 
@@ -141,6 +137,7 @@ def _plans(model: PreTrainedModel) -> Iterator[tuple[int, list[int]]]:
     yield 1, [0, 1, 2, 3]
     config = model.config.get_text_config(decoder=True)
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    windows += [config.max_position_embeddings] if _calls.has_dynamic_rope(model) else []
     for window in windows:
         if isinstance(window, int) and 8 < window < _calls.longest(model, _LONGEST):
             yield 1, [*range(0, window - 1, _PIECE), *range(window - 1, window + 4)]

@@ -5,13 +5,17 @@ A copy is float32, on the CPU and in eval mode. It shares each weight that is al
 
 import copy
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from netwright._private import transformers as private
+from netwright._private.torch import unwrapped
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._transformers import _attention
 
@@ -31,16 +35,14 @@ def reference(model: nn.Module) -> PreTrainedModel:
         )
     twin = _float_copy(base)
     for layer in twin.modules():
-        # Accelerate wraps forward for autocast and for devices, and keeps the original beside it.
-        if vars(layer).keys() & {"_original_forward", "_old_forward"}:
-            vars(layer).pop("forward", None)
+        private.unwrap_forward(layer)
     twin.disable_input_require_grads()
     _attention.use(twin, traced=False)
     twin.eval()
     return twin
 
 
-def traceable(model: PreTrainedModel, notes: list[str]) -> PreTrainedModel:
+def traceable(model: PreTrainedModel) -> PreTrainedModel:
     """Return a copy of the reference whose graph is short, with adapters merged."""
     twin = _float_copy(model)
     if "peft" in sys.modules:
@@ -52,21 +54,14 @@ def traceable(model: PreTrainedModel, notes: list[str]) -> PreTrainedModel:
         if type(layer) is Conv1D:
             layer.__class__ = _Projection
         if "dynamic" in str(vars(layer).get("rope_type")):
-            _fix_frequencies(layer)
-            notes.append(
-                f"dynamic RoPE scaling is left out, so beyond {layer.original_max_seq_len} tokens "
-                "the file differs from the model"
-            )
+            _scale_without_branch(layer)
     return twin
 
 
 def _base(model: nn.Module) -> PreTrainedModel:
+    model = unwrapped(model)
     if isinstance(model, PreTrainedModel):
         return model
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _base(model.module)
-    if isinstance(model, torch._dynamo.OptimizedModule):
-        return _base(model._orig_mod)
     if "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel):
         if (adapter := model.active_peft_config).is_prompt_learning:
             raise ExportError(
@@ -117,12 +112,25 @@ def _merge_adapters(parent: nn.Module) -> None:
         setattr(parent, name, plain)
 
 
-def _fix_frequencies(rotary: nn.Module) -> None:
-    """Dynamic scaling branches on the positions, but only acts past the trained length."""
-    kind = vars(rotary)["rope_type"]
-    vars(rotary)["rope_type"] = (
-        dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"
-    )
+def _scale_without_branch(rotary: Any) -> None:
+    """Compute dynamic RoPE's frequencies in each call, where its own code branches and caches."""
+    kinds = rotary.rope_type if isinstance(rotary.rope_type, dict) else {None: rotary.rope_type}
+    plain = {key: "default" if "dynamic" in kind else kind for key, kind in kinds.items()}
+    rotary.rope_type = plain.get(None, plain)
+    forward = rotary.forward
+
+    def scaled(x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> object:
+        if "dynamic" in kinds[layer_type]:
+            prefix = f"{layer_type}_" if layer_type else ""
+            length = position_ids.max() + 1
+            compute = ROPE_INIT_FUNCTIONS[kinds[layer_type]]
+            grown, _ = compute(rotary.config, x.device, seq_len=length, layer_type=layer_type)
+            trained = getattr(rotary, f"{prefix}original_inv_freq")
+            is_long = length > rotary.original_max_seq_len
+            vars(rotary)[f"{prefix}inv_freq"] = torch.where(is_long, grown, trained)
+        return forward(x, position_ids, *filter(None, [layer_type]))
+
+    rotary.forward = scaled
 
 
 class _Projection(Conv1D):

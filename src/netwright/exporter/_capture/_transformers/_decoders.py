@@ -1,14 +1,17 @@
 """Export a language model that has only a decoder, as one graph with a key-value cache."""
 
+import warnings
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
+from transformers import PreTrainedModel
 
 from netwright.errors import ArgumentError
 from netwright.exporter._capture._transformers import _calls, _copy, _folder
 from netwright.exporter._capture._transformers._check import Check, Text, step_feeds
 from netwright.exporter._capture._transformers._job import Job
+from netwright.exporter._capture._transformers._samples import Batch
 from netwright.exporter._capture._transformers._step import Feeds, decoder_graph, empty_cache
 from netwright.exporter._search._metrics import NextTokenKL
 from netwright.exporter._write._report import Report
@@ -25,9 +28,7 @@ def export_decoder(job: Job) -> Report:
     if job.model.config.get_text_config() is not job.model.config:
         job.notes.append("only the language model was exported: the file takes no image or sound")
     check = Check(job.model, {})
-    job.progress("tracing the decoder", 0, 1)
-    graph, branches_at = decoder_graph(_copy.traceable(job.model, job.notes), {})
-    check.add_branch(job.model, branches_at, job.notes)
+    graph = traced_decoder(job, _copy.traceable(job.model), {}, check)
     job.model.to("meta")  # the search needs the room, and only the config is read from here on
     empty = partial(empty_cache, graph)
     if not job.is_exact:  # refuse a wrong graph before the long search
@@ -43,10 +44,24 @@ def export_decoder(job: Job) -> Report:
     texts = (Text(ids, ids.new_ones(ids.shape), [], {}) for ids in rows)
     batches = [step_feeds(text, 0, text.ids.shape[1], None) | empty(1) for text in texts]
     timed = _later_step(graph, _calls.longest(job.model, _TIMED_CONTEXT) - 1)
-    report = job.write(graph, _folder.MODEL, batches, NextTokenKL(), job.max_error, timed)
+    report = job.write(
+        graph, _folder.MODEL, batches, job.metric(NextTokenKL(), len(batches)), timed
+    )
     job.progress("checking cached steps", 0, 1)
     check.run(job.session(_folder.MODEL), None, empty, is_exact=job.is_exact)
     return report
+
+
+def traced_decoder(job: Job, model: PreTrainedModel, source: Batch, check: Check) -> ir.Model:
+    """Trace a step of `model`, and have each of its paths checked."""
+    job.progress("tracing the decoder", 0, 1)
+    graph, steps, gaps = decoder_graph(model, source, job.opset)
+    for past, new in steps:
+        check.add_step(job.model, past, new)
+    for gap in gaps:
+        warnings.warn(gap, stacklevel=2)
+    job.notes += gaps
+    return graph
 
 
 def _later_step(graph: ir.Model, past: int) -> Feeds:

@@ -8,12 +8,11 @@ from torch import nn
 from netwright._onnx.distance import distance
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._torch import capture_module
-from netwright.exporter._capture._transformers import _copy, _folder, _samples
+from netwright.exporter._capture._transformers import _copy, _folder, _samples, _sentences
 from netwright.exporter._capture._transformers._check import TOLERANCE, feeds_of
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._samples import Batch
-from netwright.exporter._capture._transformers._step import OPSET
-from netwright.exporter._search._metrics import Metric
+from netwright.exporter._search._metrics import Metric, NextTokenKL
 from netwright.exporter._write._report import Report
 
 _TARGETS = ("label", "_positions")  # parts of the names of inputs that only a loss reads
@@ -24,7 +23,9 @@ def export_encoder(job: Job) -> Report:
         {name: tensor for name, tensor in batch.items() if not any(t in name for t in _TARGETS)}
         for batch in job.batches
     ]
-    examples = batches or [_samples.made_up(job.model, job.processor)]
+    examples = _samples.examples(job.model, job.processor, batches)
+    if job.options.dynamic_shapes is not None:
+        examples = batches or examples[:1]
     try:
         expected = job.model(**examples[0], return_dict=True)
     except Exception as error:
@@ -32,24 +33,28 @@ def export_encoder(job: Job) -> Report:
             f"{type(job.model).__name__} fails on {list(examples[0])}: {error}\n"
             "Pass samples=[batch], with every input that it needs."
         ) from error
-    graph = encoder_graph(job, _copy.traceable(job.model, job.notes), examples)
+    graph = encoder_graph(job, _copy.traceable(job.model), examples)
     # The capture compared it with the traced copy, which has another attention and no adapters.
     for name, actual in job.session(graph).run(feeds_of(examples[0])).items():
-        if (
-            name in expected
-            and not (apart := distance(expected[name].numpy(), actual)) <= TOLERANCE
-        ):
+        apart = distance(expected[name].numpy(), actual) if name in expected else 0
+        if not apart <= TOLERANCE:
             raise ExportError(
                 f"the graph of {type(job.model).__name__} differs from the model by {apart:.2%} in "
                 f"{name!r}. Nothing was written. nw.export traces the model's code unchanged."
             )
-    return job.write(graph, _folder.MODEL, list(map(feeds_of, batches)), Metric(), job.max_error)
+    metric = NextTokenKL() if job.model.can_generate() else Metric()
+    if job.sentence and job.options.outputs is None:
+        metric.outputs = [_sentences.OUTPUT]
+    feeds = list(map(feeds_of, batches))
+    return job.write(graph, _folder.MODEL, feeds, job.metric(metric, len(feeds)))
 
 
 def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.Model:
     """Capture with a dynamic batch size and length, under the names that the ecosystem uses."""
     job.progress("tracing the encoder", 0, 1)
-    first, main, axes = batches[0], job.model.main_input_name, {}
+    first = batches[0]
+    main = job.model.main_input_name
+    axes = {}
     for name, tensor in first.items():
         if any(name not in batch for batch in batches):
             raise ArgumentError(
@@ -65,6 +70,9 @@ def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.
         labels = ["batch_size", "sequence_length"][: 2 if tensor.ndim == 2 else min(tensor.ndim, 1)]
         axes[name] |= {n: label if is_main else f"{name}_{label}" for n, label in enumerate(labels)}
     samples = [{**batch, "return_dict": True} for batch in batches]
-    net, _, notes = capture_module(encoder, samples, dynamic_shapes=axes, opset=OPSET)
+    shapes = axes if job.options.dynamic_shapes is None else job.options.dynamic_shapes
+    net, _, notes = capture_module(
+        encoder, samples, dynamic_shapes=shapes, opset=job.opset, outputs=job.options.outputs
+    )
     job.notes += notes
     return net.ir

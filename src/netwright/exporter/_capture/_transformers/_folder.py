@@ -1,119 +1,89 @@
-"""Write a model's folder as transformers.js reads it. It takes its name only when it is whole.
+"""Write a model's folder, which takes its name only when it is whole.
 
-A new folder appears with one rename. In one that exists, an earlier export's files are replaced
-and all others stay.
+In a folder that exists, an earlier export's files are replaced and all others stay. Where a saved
+model lies, only files that it lacks are added.
 """
 
-import copy
 import json
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 from transformers import PreTrainedModel
 
-from netwright._io.files import is_temporary, making_folder, sync_file, sync_folder, temporary_name
-from netwright._io.locks import BusyError, locked
-from netwright._io.storage import local
-from netwright.exporter._capture._transformers._samples import Processor, tokenizer_of
+from netwright._io.files import read_head
+from netwright._io.outputs import check_outputs, writing_folder
+from netwright._onnx.walk import tensor_slots
+from netwright.errors import ArgumentError
 
-MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
-_JS_CONFIG = "transformers.js_config"
-_LOCK = "export.lock"
+MODEL = "model.onnx"
+ENCODER = "encoder_model.onnx"
+DECODER = "decoder_model_merged.onnx"
+PRODUCER = "netwright"  # marks the graphs that a later export may delete
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 
 @contextmanager
-def staging(directory: Path) -> Iterator[Path]:
-    """Yield an empty folder with `onnx/` in it, whose files move to `directory` on success."""
-    home = directory if directory.exists() else directory.parent
-    with making_folder(home), local(str(directory), "written"), _scratch(home) as scratch:
-        (stage := scratch / "folder").joinpath("onnx").mkdir(parents=True)
+def staging(
+    directory: Path, model: PreTrainedModel, sources: Sequence[Path], notes: list[str]
+) -> Iterator[Path]:
+    """Yield an empty folder with `onnx/` in it. `sources` are the folders that were loaded."""
+    check_outputs([directory], sources)
+    graphs = [directory / "onnx" / name for name in (MODEL, ENCODER, DECODER)]
+    ours = [graph for graph in graphs if _is_ours(graph)]
+    inputs = [file for folder in sources for file in folder.iterdir() if file.is_file()]
+    if holds_model := bool(_weights_in(directory)):
+        _require_same_architecture(directory, model)
+        check_outputs(graphs, [graph for graph in graphs if graph.exists() and graph not in ours])
+        notes.append(
+            f"{directory} holds a saved model, whose files were kept as they are. For "
+            "transformers.js, export to a folder of its own"
+        )
+    homes = [*sources, Path(model.name_or_path)] if model.name_or_path else sources
+    with writing_folder(
+        directory,
+        inputs=inputs,
+        like=[file for folder in homes for file in _weights_in(folder)],
+        obsolete=[f"onnx/{graph.name}{suffix}" for graph in ours for suffix in ("", "_data")],
+        is_entry=lambda file: file.suffix == ".onnx",
+    ) as stage:
+        (stage / "onnx").mkdir()
         yield stage
-        files = sorted((path for path in stage.rglob("*") if path.is_file()), key=_is_graph)
-        for file in files:
-            sync_file(file)
-        if directory.exists():
-            _move_into(directory, stage, files)
-        else:
-            stage.rename(directory)
-        for folder in directory / "onnx", directory, home:
-            sync_folder(folder)
+        for file in list(stage.rglob("*")) if holds_model else ():
+            is_there = (directory / file.relative_to(stage)).is_file()
+            if is_there and file.parent.name != "onnx":
+                file.unlink()
 
 
-@contextmanager
-def _scratch(home: Path) -> Iterator[Path]:
-    """Yield a hidden folder. Those of killed exports are removed: nothing holds their lock."""
-    for lock in home.glob(f".*/{_LOCK}"):
-        if is_temporary(lock.parent.name):
-            with suppress(BusyError, OSError), locked(str(lock)):
-                shutil.rmtree(lock.parent)
-    (scratch := home / temporary_name("export")).mkdir()
-    try:
-        with locked(str(scratch / _LOCK)):
-            yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+def _weights_in(folder: Path) -> list[Path]:
+    return [file for pattern in _WEIGHTS for file in folder.glob(pattern)]
 
 
-def _is_graph(file: Path) -> bool:
-    return file.suffix == ".onnx"
+def _is_ours(graph: Path) -> bool:
+    mark = onnx.ModelProto(producer_name=PRODUCER).SerializeToString()
+    return graph.is_file() and read_head(graph)[2:].startswith(mark)  # after the IR version
 
 
-def _move_into(directory: Path, stage: Path, files: list[Path]) -> None:
-    # Old graphs go first and new ones come last, so that a kill leaves no mix that loads.
-    for suffix in "", "_data":
-        for name in MODEL, ENCODER, DECODER:
-            (directory / "onnx" / f"{name}{suffix}").unlink(missing_ok=True)
-    for file in files:
-        target = directory / file.relative_to(stage)
-        target.parent.mkdir(exist_ok=True)
-        os.replace(file, target)
-
-
-def describe(stage: Path, model: PreTrainedModel, processor: Processor | None) -> None:
-    """Write the configs and the processor's files, once the graphs are there."""
-    if processor is not None:
-        _save_processor(stage, processor)
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    # Without a dtype, a browser asks for model_quantized.onnx. Inputs and outputs are float32.
-    settings: dict[str, object] = {"dtype": "fp32"}
-    if outside := [file.name.removesuffix("_data") for file in stage.glob("onnx/*.onnx_data")]:
-        settings["use_external_data_format"] = dict.fromkeys(sorted(outside), 1)
-    setattr(config, _JS_CONFIG, settings)
-    config.to_json_file(stage / "config.json")
-    if model.can_generate():
-        model.generation_config.to_json_file(stage / "generation_config.json")
-
-
-def _save_processor(stage: Path, processor: Processor) -> None:
-    """Also write what transformers.js looks for where older Transformers kept it."""
-    processor.save_pretrained(stage)
-    if template := getattr(tokenizer_of(processor), "chat_template", None):
-        if isinstance(template, dict):
-            template = [{"name": name, "template": text} for name, text in template.items()]
-        _add_to(stage / "tokenizer_config.json", chat_template=template)
-    for name in "feature_extractor", "image_processor":
-        if (part := getattr(processor, name, None)) is not None:
-            part.save_pretrained(stage)
-            _add_to(stage / "preprocessor_config.json", processor_class=type(processor).__name__)
-
-
-def _add_to(file: Path, **entries: object) -> None:
-    merged = json.loads(file.read_text(encoding="utf-8")) | entries
-    file.write_text(json.dumps(merged, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+def _require_same_architecture(directory: Path, model: PreTrainedModel) -> None:
+    name = type(model).__name__
+    config = directory / "config.json"
+    if config.exists() and json.loads(config.read_bytes()).get("architectures") != [name]:
+        raise ArgumentError(
+            f"{directory} holds a saved model that is no {name}, and its config.json would be "
+            "lost. Choose another folder."
+        )
 
 
 def name_data_file(graph: Path) -> None:
     """Give a graph's data file, if it has one, the name that transformers.js fetches."""
     for data in graph.parent.glob(f"{graph.name}.*.data"):
-        proto = onnx.load(graph, load_external_data=False)
-        for tensor in onnx.external_data_helper._get_all_tensors(proto):
-            for entry in tensor.external_data:
-                if entry.key == "location":
-                    entry.value = f"{graph.name}_data"
-        graph.write_bytes(proto.SerializeToString(deterministic=True))
-        data.rename(graph.with_name(f"{graph.name}_data"))
+        model = ir.load(graph)
+        name = f"{graph.name}_data"
+        for old, replace in tensor_slots(model):
+            if isinstance(old, ir.ExternalTensor):
+                place = old.offset, old.length
+                replace(ir.ExternalTensor(name, *place, old.dtype, shape=old.shape, name=old.name))
+        graph.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
+        data.rename(graph.with_name(name))

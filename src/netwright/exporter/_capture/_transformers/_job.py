@@ -1,8 +1,9 @@
 """What the exports of the three kinds of model share: the request, and the way to a file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 from transformers import PreTrainedModel
@@ -10,12 +11,16 @@ from transformers import PreTrainedModel
 from netwright._onnx.runtime import Session
 from netwright.errors import ExportError, GraphError
 from netwright.exporter._capture._transformers import _folder
+from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._capture._transformers._samples import Batch, Processor
+from netwright.exporter._capture._transformers._sentences import Steps
 from netwright.exporter._capture._transformers._step import Feeds
-from netwright.exporter._export import export_graph
+from netwright.exporter._export import chosen_metric, export_graph
 from netwright.exporter._search._evaluator import Progress
-from netwright.exporter._search._metrics import Metric
+from netwright.exporter._search._metrics import Metric, NextTokenKL
 from netwright.exporter._write._report import Report
+
+_OPSET = 21  # the first with 4-bit tensors
 
 
 @dataclass
@@ -23,16 +28,32 @@ class Job:
     model: PreTrainedModel  # the reference copy
     processor: Processor | None
     batches: list[Batch]
-    max_error: float | None
-    bits: int | None
-    optimize: str
+    options: Options
     folder: Path  # where the graphs go
     progress: Progress
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
     @property
     def is_exact(self) -> bool:
-        return self.max_error is None and self.bits is None
+        return self.options.max_error is None and self.options.bits is None
+
+    @property
+    def opset(self) -> int:
+        return self.options.opset or _OPSET
+
+    @property
+    def sentence(self) -> Steps | None:
+        found = getattr(self.model, "sentence", None)
+        return found if isinstance(found, Steps) else None
+
+    def metric(self, default: Metric, batches: int) -> Metric:
+        """Return the user's metric if there is one, on the outputs that the default measures."""
+        if self.options.metric is None:
+            return default
+        metric = chosen_metric(self.options.metric, self.options.labels, batches)
+        if isinstance(default, NextTokenKL):
+            metric.outputs = default.outputs
+        return metric
 
     def write(
         self,
@@ -40,22 +61,29 @@ class Job:
         name: str,
         batches: Sequence[Feeds],
         metric: Metric,
-        max_error: float | None,
         timed: Feeds | None = None,
     ) -> Report:
+        options = self.options
+        graph.producer_name = _folder.PRODUCER
         report = export_graph(
             graph,
             self.folder / name,
             batches=batches,
             timed=timed,
             metric=metric,
-            max_error=max_error,
-            bits=self.bits,
-            optimize=self.optimize,
+            max_error=options.max_error,
+            bits=options.bits,
+            optimize=options.optimize,
+            outputs=options.outputs,
+            exclude=options.exclude,
+            is_opset_fixed=options.opset is not None,
             progress=self.progress,
         )
         _folder.name_data_file(self.folder / name)
         return report
+
+    def with_options(self, **changes: Any) -> "Job":
+        return replace(self, options=replace(self.options, **changes))
 
     def session(self, graph: ir.Model | str) -> Session:
         """Load a graph, or a file that was written."""

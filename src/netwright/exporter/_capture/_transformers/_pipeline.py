@@ -1,69 +1,103 @@
 """Choose the kind of model, and give the folder its name once it has been checked."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from transformers.utils import logging
 
 from netwright._io.files import StrPath
 from netwright.errors import ArgumentError
-from netwright.exporter._capture._transformers import _copy, _folder, _samples
+from netwright.exporter._capture._torch._trace import check_opset
+from netwright.exporter._capture._transformers import (
+    _copy,
+    _folder,
+    _javascript,
+    _pretrained,
+    _samples,
+)
 from netwright.exporter._capture._transformers._decoders import export_decoder
 from netwright.exporter._capture._transformers._encoders import export_encoder
 from netwright.exporter._capture._transformers._job import Job
+from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._capture._transformers._samples import Processor
 from netwright.exporter._capture._transformers._seq2seq import export_seq2seq
-from netwright.exporter._export import check_options
 from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._write._report import Report
 
 
 def export(
-    model: torch.nn.Module,
-    directory: StrPath,
+    model: torch.nn.Module | StrPath,
+    directory: Path,
     processor: Processor | None,
     samples: Iterable[object] | None,
-    max_error: float | None,
-    bits: int | None,
-    optimize: str,
-    progress: Progress,
+    options: Options,
+    progress: Progress | None,
 ) -> Report:
-    check_options(samples is not None, max_error, bits, optimize)
     if processor is not None and not hasattr(processor, "save_pretrained"):
         raise ArgumentError(
             f"processor is a {type(processor).__name__}. Give a tokenizer or processor of "
             "Transformers, such as AutoTokenizer.from_pretrained returns."
         )
-    with (
-        torch.no_grad(),
-        torch.random.fork_rng([]),
-        torch.autocast("cpu", enabled=False),
-        _folder.staging(Path(directory)) as stage,
-    ):
+    check_opset(options.opset)
+    notes: list[str] = []
+    sources: list[Path] = []
+    with ExitStack() as stack:
+        for context in (
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            torch.autocast("cpu", enabled=False),
+        ):
+            stack.enter_context(context)
+        progress = progress or stack.enter_context(_progress_bar())
+        if any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="netwright-"))
+            cast(Any, model).save(folder, create_model_card=False)
+            model = folder
+        if isinstance(model, str | os.PathLike):
+            model, saved, sources = _pretrained.load(os.fspath(model))
+            processor = saved if processor is None else processor
         reference = _copy.reference(model)
-        notes: list[str] = []
+        stage = stack.enter_context(_folder.staging(directory, reference, sources, notes))
         batches = [] if samples is None else _samples.batches(reference, processor, samples, notes)
-        folder = stage / "onnx"
-        job = Job(reference, processor, batches, max_error, bits, optimize, folder, progress, notes)
-        if not reference.can_generate():
-            report = export_encoder(job)
-        elif reference.config.is_encoder_decoder:
-            report = export_seq2seq(job)
-        else:
-            report = export_decoder(job)
-        _folder.describe(stage, reference, processor)
-    return replace(report, path=str(directory), notes=[*notes, *report.notes, *_advice(job)])
+        job = Job(reference, processor, batches, options, stage / "onnx", progress, notes)
+        report = _exporter(job)(job)
+        _javascript.describe(stage, reference, processor)
+        notes += [*report.notes, *_advice(job)]
+        notes += _javascript.obstacles(stage, reference, has_cache=options.outputs is None)
+        for name, file in job.sentence.files.items() if job.sentence else ():
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, stage / name)
+    return replace(report, path=str(directory), notes=notes)
+
+
+def _exporter(job: Job) -> Callable[[Job], Report]:
+    options = job.options
+    has_two_parts = job.model.config.is_encoder_decoder
+    if not job.model.can_generate() or (options.outputs is not None and not has_two_parts):
+        return export_encoder
+    if options.dynamic_shapes is not None or options.outputs is not None:
+        raise ArgumentError(
+            f"{type(job.model).__name__} decodes with a cache, which needs all outputs at every "
+            'length. Leave out outputs and dynamic_shapes, or give a decoder outputs=["logits"].'
+        )
+    return export_seq2seq if has_two_parts else export_decoder
 
 
 def _advice(job: Job) -> Iterator[str]:
+    if job.sentence and job.sentence.prompt:
+        yield f"sentence-transformers puts {job.sentence.prompt!r} before each text; do so too"
     if not job.model.can_generate():
         return
-    if job.bits is not None and not job.batches:
+    if job.options.bits is not None and not job.batches:
         yield "give samples, such as 64 texts, to measure the error and to lower it"
-    if job.optimize == "speed":
+    if job.options.optimize == "speed":
         yield (
             'for a browser, export with optimize="size": in WebAssembly, weights that stay '
             "quantised can decode far slower than float32"
@@ -71,7 +105,7 @@ def _advice(job: Job) -> Iterator[str]:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def _progress_bar() -> Iterator[Progress]:
     """Show the stages in one of Transformers' bars, which its `disable_progress_bar` hides."""
     with logging.tqdm(leave=False, mininterval=1) as bar:
         current = ""
@@ -81,7 +115,8 @@ def progress_bar() -> Iterator[Progress]:
             if not logging.is_progress_bar_enabled():
                 return
             if stage != current or done < bar.n:
-                bar.set_description(current := stage, refresh=False)
+                current = stage
+                bar.set_description(stage, refresh=False)
                 bar.reset(total)
             bar.update(done - bar.n)
 

@@ -1,79 +1,127 @@
-"""Load a folder that `save_pretrained` wrote. No code from the folder is run."""
+"""Load what `save_pretrained` wrote, from a folder or the Hub. No code from there is run.
+
+Every weight that the outputs depend on comes from a file: none is ever left at random.
+"""
 
 import importlib.util
+import inspect
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import huggingface_hub
 import transformers
 from torch import nn
-from transformers.utils.hub import cached_file
 
 from netwright.errors import ExportError
-from netwright.exporter._capture._transformers._samples import Processor
+from netwright.exporter._capture._transformers import _sentences
+from netwright.exporter._capture._transformers._samples import Processor, tokenizer_of
+
+if TYPE_CHECKING:
+    from netwright.exporter._capture._transformers._adapters import Adapter
 
 _PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+# All but the weights of the model itself, of which a repository may have several copies.
+_SMALL_FILES = ["*.json", "adapter_model.*", "[0-9]_*/*"]
 
 
-def load(folder: Path) -> tuple[nn.Module, Processor | None]:
+class Loaded(NamedTuple):
+    model: nn.Module
+    processor: Processor | None
+    folders: list[Path]  # that were read
+
+
+def load(source: str) -> Loaded:
     try:
-        is_adapter = (folder / "adapter_config.json").exists()
-        model = _adapted(folder) if is_adapter else _model(folder)
-        processor = _processor(folder)
-        if is_adapter and processor is None:  # few people save one beside an adapter
-            processor = _processor(str(model.name_or_path))
+        return _load(source)
     except ExportError:
         raise
     except Exception as error:  # its errors share no other base
         reason = str(error).strip().partition("\n")[0]
         raise ExportError(
-            f"Transformers cannot load {folder}: {reason}\nGive a folder that save_pretrained "
-            "wrote, or load the model in Python and call nw.integrations.transformers.export."
+            f"Transformers cannot load {source}: {reason}\nGive a folder that save_pretrained "
+            "wrote or a name on the Hub, or load the model in Python and export that."
         ) from error
-    return model, processor
 
 
-def _processor(source: Path | str) -> Processor | None:
-    """Load the processor of a folder or of a model on the Hub, if it has one."""
-    if not any(
-        cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-        for name in _PROCESSOR_FILES
-    ):
-        return None
-    found: Processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
-    return found
+def _load(source: str) -> Loaded:
+    folders = {source: _folder(source)}  # by the name that each is loaded under
+    steps = _sentences.Steps(folders[source]) if _sentences.listed(folders[source]) else None
+    if steps and steps.encoder_folder != folders[source]:
+        folders[str(steps.encoder_folder)] = steps.encoder_folder
+    own = list(folders.values())[-1]
+    adapter = _adapter(own) if (own / "adapter_config.json").exists() else None
+    if adapter:
+        folders[adapter.base] = _folder(adapter.base, adapter.revision)
+    # Few people save a config or a processor beside an adapter, and then the base model's count.
+    described = [f for f in folders.values() if (f / "config.json").exists()] or [own]
+    config = transformers.AutoConfig.from_pretrained(described[0], trust_remote_code=False)
+    processors = (
+        transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        for name, folder in folders.items()
+        if any((folder / file).exists() for file in _PROCESSOR_FILES)
+    )
+    processor = next(processors, None)
+    tokenizer = tokenizer_of(processor)
+    if adapter and tokenizer and getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = tokenizer.pad_token_id  # a decoder's classifier needs it
+    model = _model(list(folders)[-1], _architecture(config, adapter, steps), config, adapter)
+    if steps:
+        steps.attach(model, tokenizer)
+    return Loaded(adapter.applied(model) if adapter else model, processor, list(folders.values()))
 
 
-def _model(folder: Path) -> nn.Module:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    name = (config.architectures or [""])[0]
-    if not (name and hasattr(getattr(transformers, name, None), "can_generate")):
-        raise ExportError(
-            f"{folder / 'config.json'} names the architecture {name!r}, which Transformers does "
-            "not have. Load the model in Python, and call nw.integrations.transformers.export."
-        )
-    model, found = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
-    if missing := sorted(found["missing_keys"]):
-        raise ExportError(
-            f"{folder} lacks {len(missing)} of the weights of {name}, such as {missing[0]!r}, "
-            "which would be random. Save the whole model again."
-        )
-    assert isinstance(model, nn.Module)
-    return model
+def _folder(source: str, revision: str | None = None) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    return Path(
+        huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=_SMALL_FILES)
+    )
 
 
-def _adapted(folder: Path) -> nn.Module:
-    """Load an adapter over its base model, with the head that its task names."""
+def _adapter(folder: Path) -> "Adapter":
     if importlib.util.find_spec("peft") is None:
         raise ExportError(f"{folder} holds an adapter, which needs peft. Run pip install peft.")
-    import peft
+    from netwright.exporter._capture._transformers._adapters import Adapter
 
-    task = peft.PeftConfig.from_pretrained(str(folder)).task_type
-    loader = {
-        "CAUSAL_LM": peft.AutoPeftModelForCausalLM,
-        "SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM,
-        "SEQ_CLS": peft.AutoPeftModelForSequenceClassification,
-        "TOKEN_CLS": peft.AutoPeftModelForTokenClassification,
-        "QUESTION_ANS": peft.AutoPeftModelForQuestionAnswering,
-        "FEATURE_EXTRACTION": peft.AutoPeftModelForFeatureExtraction,
-    }.get(task or "", peft.AutoPeftModel)
-    model: nn.Module = loader.from_pretrained(str(folder), trust_remote_code=False)
+    return Adapter(folder)
+
+
+def _architecture(config: Any, adapter: "Adapter | None", steps: nn.Module | None) -> Any:
+    if steps:
+        encoders = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        return (encoders if type(config) in encoders else transformers.MODEL_MAPPING)[type(config)]
+    name = (adapter and adapter.architecture(config)) or (config.architectures or [""])[0]
+    if not (name and hasattr(getattr(transformers, name, None), "can_generate")):
+        raise ExportError(
+            f"{config.name_or_path} names the architecture {name!r}, which Transformers does not "
+            "have. Load the model in Python, and call nw.integrations.transformers.export."
+        )
+    return getattr(transformers, name)
+
+
+def _model(source: str, kind: Any, config: Any, adapter: "Adapter | None") -> nn.Module:
+    if adapter:
+        adapter.fit(kind, config)
+    model, found = kind.from_pretrained(
+        source,
+        config=config,
+        dtype="float32",
+        revision=adapter and adapter.revision,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    missing = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
+    if adapter:
+        missing = (missing | adapter.grow_vocabulary(model)) - adapter.weights.keys()
+    pooler = {name for name in missing if name.startswith("pooler.")}
+    if pooler and "add_pooling_layer" in inspect.signature(kind).parameters:  # no head reads it
+        model.pooler = None
+        missing -= pooler
+    if missing:
+        raise ExportError(
+            f"{source} lacks {len(missing)} of the weights of {kind.__name__} in their shape, such "
+            f"as {min(missing)!r}, which would be random. Save the whole model again, or train an "
+            "adapter with that layer in its modules_to_save."
+        )
+    assert isinstance(model, nn.Module)
     return model

@@ -4,6 +4,7 @@ A text becomes a batch of its own, so that no padding is calibrated on or measur
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ Processor = PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | 
 Batch = dict[str, Tensor]
 
 _RANKS = {"input_ids": 2, "input_values": 2, "input_features": 3, "pixel_values": 4}
+_COLUMNS = ("image", "audio", "text", "messages")
+_IMAGE_SIZES = ((200, 300), (350, 250))
+_SOUND_LENGTHS = (16_000, 23_000)
 _LONGEST_TEXT = 512  # tokens; the logits of one batch have to fit in memory several times
 
 
@@ -30,7 +34,8 @@ def batches(
             f"samples is a {type(samples).__name__}, but it is a list of texts or of batches. "
             "Pass samples=[...]."
         )
-    found, cut = [], 0
+    found = []
+    cut = 0
     limit = _calls.longest(
         model, getattr(tokenizer_of(processor), "model_max_length", _LONGEST_TEXT)
     )
@@ -43,7 +48,7 @@ def batches(
                 if not len(item["input_ids"]):
                     continue
                 cut += len(item["input_ids"]) == limit
-            elif not isinstance(item, Mapping):
+            elif not isinstance(item, Mapping) or "sampling_rate" in item:
                 item = _features(item, model, processor, where)
             found.append(_checked(item, model, where))
     if not found:
@@ -53,9 +58,33 @@ def batches(
     return found
 
 
-def made_up(model: PreTrainedModel, processor: Processor | None) -> Batch:
-    """Return a batch to trace an encoder with. Its values say nothing about the error."""
-    name, rng = model.main_input_name, torch.Generator().manual_seed(0)
+def examples(
+    model: PreTrainedModel, processor: Processor | None, given: list[Batch]
+) -> list[Batch]:
+    """Return batches to trace an encoder with. Those that are made up say nothing of the error.
+
+    A processor may give each image or sound another size, so its results are always among them.
+    """
+    name = model.main_input_name
+    is_extractor = processor is not None and not isinstance(processor, PreTrainedTokenizerBase)
+    if name == "input_ids" or not is_extractor:
+        return given or [_made_up(model, processor)]
+    rng = np.random.default_rng(0)
+    if name == "pixel_values":
+        raw = [rng.integers(256, size=(*size, 3), dtype=np.uint8) for size in _IMAGE_SIZES]
+    else:
+        raw = [rng.uniform(-1, 1, length).astype(np.float32) for length in _SOUND_LENGTHS]
+    where = "a made-up sample"
+    made = [_checked(_features(item, model, processor, where), model, where) for item in raw]
+    if not given:
+        return made
+    fitting = [batch for batch in made if batch.keys() >= given[0].keys()]
+    return given + [{key: batch[key] for key in given[0]} for batch in fitting]
+
+
+def _made_up(model: PreTrainedModel, processor: Processor | None) -> Batch:
+    name = model.main_input_name
+    rng = torch.Generator().manual_seed(0)
     config = getattr(model.config, "encoder", None) or model.config
     if name == "input_ids":
         ids = torch.randint(_calls.vocabulary(model), (2, _calls.longest(model, 8)), generator=rng)
@@ -72,13 +101,10 @@ def made_up(model: PreTrainedModel, processor: Processor | None) -> Batch:
         shape = [16_000]
     elif name == "pixel_values" and getattr(config, "image_size", None):
         shape = [config.num_channels, *np.broadcast_to(config.image_size, 2).tolist()]
-    elif name == "pixel_values" and processor is not None:
-        image = np.zeros((224, 224, 3), np.uint8)
-        return _checked(_features(image, model, processor, "an image"), model, "an image")
     else:
         raise ArgumentError(
             f"the config of {type(model).__name__} does not give the shape of its {name!r}. "
-            "Pass samples=[batch], with a batch from its processor."
+            "Pass its processor, or samples=[batch]."
         )
     return {name: torch.randn(2, *shape, generator=rng)}
 
@@ -86,8 +112,8 @@ def made_up(model: PreTrainedModel, processor: Processor | None) -> Batch:
 def _items(sample: object) -> Iterator[object]:
     if isinstance(sample, list | tuple) and all(isinstance(item, str) for item in sample):
         yield from sample
-    elif isinstance(sample, Mapping) and not sample.keys() & _RANKS:  # a row not yet tokenised
-        content = sample.get("text", sample.get("messages"))
+    elif isinstance(sample, Mapping) and not sample.keys() & _RANKS:  # a row not yet processed
+        content = next((sample[key] for key in _COLUMNS if key in sample), None)
         yield from [sample] if content is None else _items(content)
     else:
         yield sample
@@ -127,20 +153,33 @@ def _features(
     """Return a sample that is neither text nor a batch as a batch: ids, a sound or an image."""
     name = model.main_input_name
     if name == "input_ids" or processor is None:
+        if not isinstance(sample, Tensor | np.ndarray | list | tuple):
+            raise ArgumentError(
+                f"{where} is a {type(sample).__name__}, and no processor makes {name!r} of that. "
+                "Give what the model reads, with its processor."
+            )
         return {name: sample}
     part = "image_processor" if name == "pixel_values" else "feature_extractor"
-    extractor = getattr(processor, part, processor)
+    extractor: Any = getattr(processor, part, processor)
     rate = {"sampling_rate": extractor.sampling_rate} if hasattr(extractor, "sampling_rate") else {}
+    if isinstance(sample, Mapping) and rate:
+        sample = _resampled(sample["array"], extractor.sampling_rate / sample["sampling_rate"])
     try:
-        return dict(extractor(sample, return_tensors="pt", **rate))  # type: ignore[operator]
+        return dict(extractor(sample, return_tensors="pt", **rate))
     except (TypeError, ValueError) as error:
         raise ArgumentError(
             f"the processor does not take {where}: {error}\nGive a dict of the model's inputs."
         ) from error
 
 
+def _resampled(sound: np.ndarray, ratio: float) -> np.ndarray:
+    length = max(round(len(sound) * ratio), 1)
+    return sound if ratio == 1 else np.fft.irfft(np.fft.rfft(sound), length) * ratio
+
+
 def _checked(sample: Mapping[str, object], model: PreTrainedModel, where: str) -> Batch:
-    main, taken = model.main_input_name, _calls.parameters(model)
+    main = model.main_input_name
+    taken = _calls.parameters(model)
     if main not in sample:
         raise ArgumentError(
             f"{where} has {list(sample)}, but no {main!r}. Give what the model's processor returns."
@@ -161,7 +200,8 @@ def _checked(sample: Mapping[str, object], model: PreTrainedModel, where: str) -
         batch = {name: tensor.unsqueeze(0) for name, tensor in batch.items()}
     if main != "input_ids":
         return batch
-    ids, vocabulary = batch[main], _calls.vocabulary(model)
+    ids = batch[main]
+    vocabulary = _calls.vocabulary(model)
     if ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
         raise ArgumentError(
             f"input_ids of {where} is {ids.dtype} {list(ids.shape)}. Give integers [batch, length]."

@@ -12,12 +12,14 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from netwright._onnx.runtime import Session
 from netwright._onnx.storage import weight_bytes
-from netwright.errors import ExportError
+from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._transformers import _calls, _copy, _folder, _samples
 from netwright.exporter._capture._transformers._check import (
     Check,
@@ -26,6 +28,7 @@ from netwright.exporter._capture._transformers._check import (
     feeds_of,
     step_feeds,
 )
+from netwright.exporter._capture._transformers._decoders import traced_decoder
 from netwright.exporter._capture._transformers._encoders import encoder_graph
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._samples import Batch
@@ -33,10 +36,10 @@ from netwright.exporter._capture._transformers._step import (
     PAST,
     PRESENT,
     Feeds,
-    decoder_graph,
     empty_cache,
 )
-from netwright.exporter._search._metrics import Metric, NextTokenKL, Outputs, kl
+from netwright.exporter._schemes._weights import matching
+from netwright.exporter._search._metrics import Custom, Metric, NextTokenKL, Outputs, kl
 from netwright.exporter._write._report import Report
 
 _GENERATED = 32  # tokens, for a sample without a target
@@ -48,33 +51,40 @@ _Number = TypeVar("_Number", int, float)
 
 
 def export_seq2seq(job: Job) -> Report:
-    sources = [_source(job, batch) for batch in job.batches]
-    examples = sources or [_samples.made_up(job.model, job.processor)]
+    if job.options.metric == "accuracy":
+        raise ArgumentError(
+            'metric="accuracy" is not for an encoder-decoder. Give a function of its logits.'
+        )
+    given = [_source(job, batch) for batch in job.batches[:4]]
+    examples = [_source(job, b) for b in _samples.examples(job.model, job.processor, given)]
     check = Check(job.model, examples[0])
-    model = _copy.traceable(job.model, job.notes)
-    encoder = encoder_graph(job, model.get_encoder(), examples[:4])
-    job.progress("tracing the decoder", 0, 1)
-    decoder, branches_at = decoder_graph(model, examples[0])
-    check.add_branch(job.model, branches_at, job.notes)
+    model = _copy.traceable(job.model)
+    encoder = _encoder(job, model, examples)
+    decoder = traced_decoder(job, model, examples[0], check)
     del model
+    excluded = _excluded(job, {"encoder": encoder, "decoder": decoder})
     empty = partial(empty_cache, decoder)
     original = _Pair(job.session(encoder), job.session(decoder), empty(1))
     check.run(original.decoder, original.encoder, empty, is_exact=True)
 
     texts = list(_texts(job))
-    budget, sizes = job.max_error, (weight_bytes(encoder), weight_bytes(decoder))
-    share = None if budget is None else budget * sizes[0] / sum(sizes)
+    budget = job.options.max_error
+    share = budget and budget * weight_bytes(encoder) / (
+        weight_bytes(encoder) + weight_bytes(decoder)
+    )
     feeds = [feeds_of(text.source) for text in texts]
-    metric = _ThroughDecoder(original, texts) if texts else Metric()
-    first = job.write(encoder, _folder.ENCODER, feeds, metric, share)
+    metric = _through_decoder(job, original, texts) if texts else Metric()
+    part = job.with_options(max_error=share, exclude=excluded["encoder"])
+    first = part.write(encoder, _folder.ENCODER, feeds, metric)
     encoder_file = job.session(_folder.ENCODER)
     feeds = [original.feeds(text, encode(encoder_file, text.source)) for text in texts]
     timed = original.second_step(feeds[0]) if feeds else None
     for retreat in _RETREATS:
-        share = None if budget is None else (budget - (first.error or 0)) * retreat
-        second = job.write(decoder, _folder.DECODER, feeds, NextTokenKL(), share, timed)
+        share = budget and (budget - (first.error or 0)) * retreat
+        part = job.with_options(max_error=share, exclude=excluded["decoder"])
+        second = part.write(decoder, _folder.DECODER, feeds, job.metric(NextTokenKL(), 0), timed)
         written = _Pair(encoder_file, job.session(_folder.DECODER), empty(1))
-        errors = _errors(original, written, texts)
+        errors = _errors(job, original, written, texts)
         if budget is None or max(errors) <= budget:
             break
     else:
@@ -92,9 +102,29 @@ def export_seq2seq(job: Job) -> Report:
     )
 
 
+def _encoder(job: Job, model: PreTrainedModel, examples: Sequence[Batch]) -> ir.Model:
+    """Capture the encoder, with its weights under their names in the whole model."""
+    encoder = model.get_encoder()
+    graph = encoder_graph(job, encoder, examples)
+    prefix = next(name for name, layer in model.named_modules() if layer is encoder)
+    for name in sorted(graph.graph.initializers.keys() & encoder.state_dict().keys()):
+        graph.graph.initializers[name].name = f"{prefix}.{name}"
+    return graph
+
+
+def _excluded(job: Job, graphs: Mapping[str, ir.Model]) -> dict[str, list[str]]:
+    """Return each graph's weights that `exclude` names, also as the report writes them."""
+    weights = [(part, name) for part, graph in graphs.items() for name in graph.graph.initializers]
+    spellings = {(part, name): {name, f"{part}: {name}"} for part, name in weights}
+    found = matching(job.options.exclude, sorted(set().union(*spellings.values())))
+    return {p: [n for part, n in weights if part == p and found & spellings[p, n]] for p in graphs}
+
+
 class _Pair:
     def __init__(self, encoder: Session, decoder: Session, empty: Feeds) -> None:
-        self.encoder, self.decoder, self._empty = encoder, decoder, empty
+        self.encoder = encoder
+        self.decoder = decoder
+        self._empty = empty
 
     def feeds(self, text: Text, hidden: np.ndarray) -> Feeds:
         return step_feeds(text, 0, text.ids.shape[1], hidden) | self._empty
@@ -103,8 +133,16 @@ class _Pair:
         hidden = encode(self.encoder, text.source) if hidden is None else hidden
         return np.asarray(self.decoder.run(self.feeds(text, hidden))["logits"])
 
+    def outputs(
+        self, texts: Sequence[Text], index: int, hidden: np.ndarray | None = None
+    ) -> Outputs:
+        """Return a text's logits as a user's metric gets them."""
+        text = texts[index]
+        return Outputs({"logits": self.logits(text, hidden)}, index, feeds_of(text.source), None)
+
     def second_step(self, feeds: Feeds) -> Feeds:
-        outputs = self.decoder.run(feeds := feeds | {"input_ids": feeds["input_ids"][:, :1]})
+        feeds = feeds | {"input_ids": feeds["input_ids"][:, :1]}
+        outputs = self.decoder.run(feeds)
         return feeds | {name: outputs[name.replace(PAST, PRESENT)] for name in self._empty}
 
 
@@ -115,7 +153,8 @@ class _ThroughDecoder(NextTokenKL):
 
     def __init__(self, original: _Pair, texts: Sequence[Text]) -> None:
         super().__init__(logits=_HIDDEN)
-        self._original, self._texts = original, texts
+        self._original = original
+        self._texts = texts
 
     def tally(self, expected: Outputs, actual: Mapping[str, np.ndarray]) -> np.ndarray:
         text = self._texts[expected.index]
@@ -123,11 +162,27 @@ class _ThroughDecoder(NextTokenKL):
         return np.array([nats.sum(), nats.size])
 
 
-def _errors(original: _Pair, written: _Pair, texts: Sequence[Text]) -> list[float]:
-    """Return the mean KL divergence over all texts, and over those that tuning never saw."""
+def _through_decoder(job: Job, original: _Pair, texts: Sequence[Text]) -> Metric:
+    function = job.options.metric
+    if not callable(function):
+        return _ThroughDecoder(original, texts)
+
+    def error(expected: list[Outputs], actual: list[Feeds]) -> float:
+        indices = [outputs.index for outputs in expected]
+        sides = (zip(indices, side, strict=True) for side in (expected, actual))
+        return function(*([original.outputs(texts, n, o[_HIDDEN]) for n, o in s] for s in sides))
+
+    return Custom(error)
+
+
+def _errors(job: Job, original: _Pair, written: _Pair, texts: Sequence[Text]) -> list[float]:
+    """Return the error over all texts, and over those that tuning never saw."""
+    parts = range(len(texts)), NextTokenKL().split(len(texts))[1]
+    if callable(function := job.options.metric):
+        sides = [[pair.outputs(texts, n) for n in parts[0]] for pair in (original, written)]
+        return [float(function(*([s[n] for n in p] for s in sides))) if p else 0.0 for p in parts]
     nats = [kl(original.logits(text), written.logits(text)).ravel() for text in texts]
-    held_out = [nats[index] for index in NextTokenKL().split(len(texts))[1]]
-    return [float(np.concatenate(part).mean()) if part else 0.0 for part in (nats, held_out)]
+    return [float(np.concatenate([nats[n] for n in p]).mean()) if p else 0.0 for p in parts]
 
 
 def _source(job: Job, batch: Batch) -> Batch:
@@ -170,7 +225,21 @@ def _target(job: Job, sample: Batch, source: Batch) -> Tensor:
 
 def _both(encoder: Report, decoder: Report) -> Report:
     """Add up what two files cost. The latency is that of encoding and one step of decoding."""
-    parts, base = {"encoder": encoder, "decoder": decoder}, encoder.error or 0
+    parts = {"encoder": encoder, "decoder": decoder}
+    base = encoder.error or 0
+    total = base + (decoder.error or 0)
+    tensors = [
+        replace(
+            tensor,
+            name=f"{part}: {tensor.name}",
+            # Without samples, the two errors are estimates in different units.
+            error_share=tensor.error_share * (report.error or 0) / total
+            if total and tensor.error_share is not None
+            else None,
+        )
+        for part, report in parts.items()
+        for tensor in report.tensors
+    ]
     return replace(
         decoder,
         size=encoder.size + decoder.size,
@@ -181,7 +250,7 @@ def _both(encoder: Report, decoder: Report) -> Report:
         original_latency=_sum(encoder.original_latency, decoder.original_latency),
         memory=_sum(encoder.memory, decoder.memory),
         original_memory=_sum(encoder.original_memory, decoder.original_memory),
-        tensors=[replace(t, name=f"{p}: {t.name}") for p, r in parts.items() for t in r.tensors],
+        tensors=tensors,
         kept_exact={f"{p}: {n}": why for p, r in parts.items() for n, why in r.kept_exact.items()},
         operators=dict(Counter(encoder.operators) + Counter(decoder.operators)),
         trials=[(encoder.size + size, base + nats) for size, nats in decoder.trials],

@@ -4,8 +4,8 @@ One graph serves the prompt and every later token: the cache is an input, and em
 holds every token so far, also for a sliding window, which the attention mask then applies.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,28 +17,34 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from netwright._onnx.walk import name_of
-from netwright.exporter._capture._torch import trace
+from netwright._private.torch import assume
+from netwright.exporter._capture._torch._axes import dynamic_axes
+from netwright.exporter._capture._torch._paths import Paths
+from netwright.exporter._capture._torch._trace import trace
 from netwright.exporter._capture._transformers import _calls
-from netwright.exporter._capture._transformers._guards import Guards
 
-OPSET = 21  # the first with 4-bit tensors
-PAST, PRESENT = "past_key_values", "present"
+PAST = "past_key_values"
+PRESENT = "present"
 # Sizes to trace with. They differ, so that tracing takes no two for the same.
-_BATCH, _NEW, _OLD, _OLD_SOURCE = 2, 3, 5, 4
-_LONGEST = 1 << 17  # tokens, for a model whose config sets no limit
+_BATCH = 2
+_NEW = 3
+_OLD = 5
+_OLD_SOURCE = 4
 
 Feeds = dict[str, np.ndarray]
 
 
 class Decoder(NamedTuple):
     graph: ir.Model
-    branches_at: int | None  # the least length at which the model's code takes another path
+    steps: list[tuple[int, int]]  # earlier and new tokens, for each further path of the model
+    gaps: list[str]  # where the graph fails
 
 
-def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor]) -> Decoder:
+def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor], opset: int) -> Decoder:
     """Trace a step. `source` is a batch for the encoder, and empty if there is none."""
     ids = torch.ones(_BATCH, _NEW, dtype=torch.int64)
-    example, lengths = {"input_ids": ids}, {"input_ids": "sequence_length"}
+    example = {"input_ids": ids}
+    lengths = {"input_ids": "sequence_length"}
     if source:
         source = {name: tensor[[0] * _BATCH] for name, tensor in source.items()}
         output = model(**source, decoder_input_ids=ids, use_cache=True, return_dict=True)
@@ -62,28 +68,24 @@ def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor]) -> Decod
             is_source = side == ".encoder"
             length = "past_encoder_sequence_length" if is_source else "past_sequence_length"
             for kind, tensor in _stored(cache, number).items():
-                name, (_, heads, _, width) = f"{number}{side}.{kind}", tensor.shape
+                name = f"{number}{side}.{kind}"
+                _, heads, _, width = tensor.shape
                 old = _OLD_SOURCE if is_source else _OLD
                 example[f"{PAST}.{name}"] = tensor.new_zeros(_BATCH, heads, old, width)
                 axes[f"{PAST}.{name}"] = {0: "batch_size", 2: length}
                 outputs.append(f"{PRESENT}.{name}")
     depths = {side: len(cache.layers) for side, cache in caches.items()}
-    guards = Guards(axes)
-    step = _Step(model, list(example), depths, guards.sizes)
-    graph = trace(step, example, axes, outputs, OPSET)
-
-    def is_untraced(length: int) -> bool:
-        """Try a long prompt, and a short step after a long text."""
-        return not all(
-            guards.hold(
-                sequence_length=new, past_sequence_length=length - new, total_sequence_length=length
-            )
-            for new in (length - _OLD, _NEW)
-        )
-
-    totals = range(_OLD + _NEW, _calls.longest(model, _LONGEST) + 1)
-    first = bisect_left(totals, True, key=is_untraced)
-    return Decoder(graph, totals[first] if first < len(totals) else None)
+    step = _Step(model, list(example), depths, axes)
+    samples = [list(example.values())]
+    listed = dynamic_axes(list(example), samples, axes)
+    tracer = partial(trace, step, axes=listed, output_names=outputs, opset=opset)
+    paths = Paths(tracer, list(example), listed, samples, step.takes)
+    symbols = {axis.label: axis.symbol for axis in listed}
+    steps = [
+        (sizes[symbols["past_sequence_length"]], sizes[symbols["sequence_length"]])
+        for sizes in paths.further_sizes()
+    ]
+    return Decoder(paths.joined(["logits"], checks_ties=False), steps, paths.gaps)
 
 
 def empty_cache(graph: ir.Model, batch_size: int, length: int = 0) -> Feeds:
@@ -108,8 +110,12 @@ class _Layer(DynamicLayer):
 
     def __init__(self, keys: Tensor, values: Tensor, room: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.keys, self.values, self.is_initialized = keys, values, True
-        self.device, self.dtype, self._room = keys.device, keys.dtype, room
+        self.keys = keys
+        self.values = values
+        self.is_initialized = True
+        self.device = keys.device
+        self.dtype = keys.dtype
+        self._room = room
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
@@ -126,20 +132,34 @@ class _Step(nn.Module):
         module: PreTrainedModel,
         names: Sequence[str],
         depths: Mapping[str, int],
-        sizes: Callable[[Mapping[str, Tensor]], dict[str, int]],
+        axes: Mapping[str, Mapping[int, str]],
     ) -> None:
         super().__init__()
         self.module = module
-        self._names, self._depths, self._sizes = names, depths, sizes
+        self._names = names
+        self._depths = depths
+        self._axes = axes
+
+    def takes(self, tensors: Sequence[Tensor]) -> bool:
+        try:
+            self(*tensors)
+        except Exception:
+            return False
+        return True
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(self._names, tensors, strict=True))
-        sizes = self._sizes(given)
+        sizes: dict[str, int] = {}
+        for name, axes in self._axes.items():  # one symbol for each size keeps shape code short
+            for number, label in axes.items():
+                size = given[name].shape[number]
+                assume(size == sizes.setdefault(label, size))
         arguments: dict[str, object]
         if "encoder_hidden_states" in given:
             # Only what is not cached is projected: all at first, and later one row that is dropped,
             # since not every kernel takes an empty matrix.
-            length, old = sizes["encoder_sequence_length"], sizes["past_encoder_sequence_length"]
+            length = sizes["encoder_sequence_length"]
+            old = sizes["past_encoder_sequence_length"]
             start = torch.sym_min(old, length - 1)
             hidden = given["encoder_hidden_states"].narrow(1, start, length - start)
             caches = {
@@ -157,7 +177,7 @@ class _Step(nn.Module):
                 arguments["attention_mask"] = given["encoder_attention_mask"]
         else:
             total = sizes["past_sequence_length"] + sizes["sequence_length"]
-            torch._check(sizes["total_sequence_length"] == total)
+            assume(sizes["total_sequence_length"] == total)
             caches = {"": self._cache(given, "")}
             arguments = {name: given[name] for name in ("input_ids", "attention_mask")}
             if "position_ids" in _calls.parameters(self.module):

@@ -43,3 +43,6 @@ def _attention(
     best = op.ReduceMax(op.Cast(attn_mask, to=ir.DataType.FLOAT), op.Constant(value_ints=[-1]))
     zero = op.Constant(value=ir.tensor(0.0, dtype=query.dtype))
     return op.Where(op.Equal(best, hidden), zero, result)
+
+
+MISTRANSLATED_IN_SCRIPTS: set[str] = set()

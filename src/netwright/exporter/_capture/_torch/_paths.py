@@ -1,0 +1,215 @@
+"""Find the paths that a module takes at different sizes, by following the guards of its traces.
+
+Where a guard fails and the module takes the input, it is traced again. What stays uncovered makes
+the file fail, so this search decides how much a file accepts, and never whether it is right.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+import sympy
+from sympy.logic.boolalg import Boolean
+from torch import Tensor
+
+from netwright._onnx.walk import ancestors
+from netwright.errors import ExportError
+from netwright.exporter._capture._torch import _axes, _branches
+from netwright.exporter._capture._torch._axes import Axis, Batch, Sizes
+from netwright.exporter._capture._torch._guards import Guards, evaluated, holds
+from netwright.exporter._capture._torch._trace import Traced
+
+_MOST_PATHS = 8
+_TRIES = 4  # sizes that break the same guards, before the module is taken to reject them all
+# The module is not run on inputs above these, which might not fit in memory.
+_LONGEST_AXIS = 1200
+_MOST_ELEMENTS = 1 << 24
+
+
+class _Path(NamedTuple):
+    model: ir.Model
+    guards: Guards
+    example: Batch
+    sizes: Sizes  # at which the module takes this path
+
+
+class Paths:
+    """The paths for all `samples`, and for as many other sizes as can be traced.
+
+    `takes` says whether the module accepts a batch. `gaps` tells where the file will not.
+    """
+
+    def __init__(
+        self,
+        trace: Callable[[Mapping[str, Tensor], Sizes], Traced],
+        names: Sequence[str],
+        axes: Sequence[Axis],
+        samples: Sequence[Batch],
+        takes: Callable[[Batch], bool],
+    ) -> None:
+        self._trace = trace
+        self._names = names
+        self._axes = axes
+        self._takes = takes
+        self.gaps: list[str] = []
+        example = _axes.traceable(samples, axes)
+        self._paths = [self._traced(example)]
+        self.first = self._paths[0].model
+        _axes.require_dynamic(self.first, axes)
+        free = [a for a in axes if not isinstance(_axes.declared_size(self.first, a), int)]
+        self._groups = _axes.groups(free, samples)
+        self._require_other_sizes(samples)
+        for batch in samples:
+            if not self._covers(_axes.sizes_of(batch, axes)):
+                self._add(self._paths[0], _axes.sizes_of(batch, axes), batch)
+        self._explore()
+
+    def further_sizes(self) -> list[Sizes]:
+        """Return sizes for each path but the first."""
+        return [path.sizes for path in self._paths[1:]]
+
+    def probes(self) -> list[Batch]:
+        """Return batches to compare on: for each path, at size 1, and near the example."""
+        first = self._paths[0]
+        points = [path.sizes for path in self._paths]
+        ones = first.sizes
+        for group in self._groups:
+            size = first.sizes[group[0].symbol]
+            points += [
+                self._moved(first.sizes, group, n) for n in {1, size - 1, size + 1, 2 * size}
+            ]
+            ones = self._moved(ones, group, 1)
+        distinct = {
+            tuple(sizes.values()): sizes for sizes in (*points, ones) if all(sizes.values())
+        }
+        batches = (self._batch(sizes) for sizes in distinct.values() if self._covers(sizes))
+        return [batch for batch in batches if batch is not None]
+
+    def joined(self, outputs: Collection[str], *, checks_ties: bool = True) -> ir.Model:
+        """Return one model of all paths, whose `outputs` fail on sizes that none covers.
+
+        Axes of one label are equal by declaration, and so are all ties without `checks_ties`.
+        """
+        firsts = {axis.label: axis.symbol for axis in reversed(self._axes)}
+        known: dict[sympy.Symbol, object] = {}
+        for axis in self._axes:
+            size = _axes.declared_size(self.first, axis)
+            known[axis.symbol] = (
+                sympy.Integer(size) if isinstance(size, int) else firsts[axis.label]
+            )
+
+        def condition(path: _Path) -> Boolean:
+            # An input that `outputs` do not need, such as labels, may be dropped from the file.
+            needed = ancestors(value for value in path.model.graph.outputs if value.name in outputs)
+            read = {a.symbol for a in self._axes if path.model.graph.inputs[a.input] in needed}
+            kept = [guard for guard in path.guards.operators if guard.free_symbols <= read]
+            ties = {} if checks_ties else dict(path.guards.ties.values())
+            return sympy.And(*path.guards.own, *kept).xreplace(ties).xreplace(known)
+
+        branches = [(path.model, condition(path)) for path in self._paths]
+        return _branches.joined(branches, self._axes, outputs)
+
+    def _traced(self, example: Batch, sizes: Sizes | None = None) -> _Path:
+        sizes = sizes or _axes.sizes_of(example, self._axes)
+        named = dict(zip(self._names, example, strict=True))
+        return _Path(*self._trace(named, sizes), example, sizes)
+
+    def _covers(self, sizes: Sizes) -> bool:
+        return any(not path.guards.broken(sizes) for path in self._paths)
+
+    def _require_other_sizes(self, samples: Sequence[Batch]) -> None:
+        """Refuse an axis that has to be dynamic, if the operators or the module allow one size."""
+        first = self._paths[0]
+        operators = Guards([], first.guards.operators)
+        for group in self._groups:
+            axis = group[0]
+            size = first.sizes[axis.symbol]
+            others = [s for s in self._neighbours(first, group) if s[axis.symbol] not in (0, size)]
+            if not axis.required or not others:
+                continue
+            is_free = any(not operators.broken(sizes) for sizes in others)
+            varies = any(_axes.sizes_of(batch, group)[axis.symbol] != size for batch in samples)
+            near = (
+                self._batch(self._moved(first.sizes, group, n))
+                for n in {max(size - 1, 2), size + 1, 2 * size} - {size}
+            )
+            if not is_free or not (varies or any(b is None or self._takes(b) for b in near)):
+                raise _axes.fixed_size(axis, size)
+
+    def _explore(self) -> None:
+        tries: Counter[tuple[Boolean, ...]] = Counter()
+        for base in self._paths:  # it grows meanwhile
+            for sizes in (s for group in self._groups for s in self._neighbours(base, group)):
+                if self._covers(sizes):
+                    continue
+                broken = tuple(guard for path in self._paths for guard in path.guards.broken(sizes))
+                is_own = not all(holds(guard, sizes) for guard in base.guards.own)
+                if tries[broken] >= _TRIES or not (is_own or all(sizes.values())):
+                    continue
+                tries[broken] += 1
+                batch = self._batch(sizes)
+                if not (is_own if batch is None else self._takes(batch)):
+                    continue
+                tries[broken] = _TRIES
+                try:
+                    if len(self._paths) >= _MOST_PATHS:
+                        raise ExportError(f"it has more than {_MOST_PATHS} paths.")
+                    self._add(base, sizes, batch)
+                except ExportError as error:
+                    self._note_gap(base, sizes, error)
+
+    def _add(self, base: _Path, sizes: Sizes, batch: Batch | None) -> None:
+        """Trace the path at `sizes`: on the example if its operators allow, or else on `batch`."""
+        failure = ExportError(f"its graph holds only for other sizes than {dict(sizes)}.")
+        is_own = not all(holds(guard, sizes) for guard in base.guards.own)
+        for example in filter(None, [base.example if is_own else None, batch]):
+            try:
+                path = self._traced(_axes.resized(example, {}), sizes)
+                _branches.require_same_types(self.first, path.model)
+            except ExportError as error:
+                failure = error
+                continue
+            if not path.guards.broken(sizes):
+                self._paths.append(path)
+                return
+        raise failure
+
+    def _note_gap(self, base: _Path, sizes: Sizes, error: ExportError) -> None:
+        where = ", ".join(f"{s} = {n}" for s, n in sizes.items() if n != base.sizes[s])
+        if len(self.gaps) < 2:
+            self.gaps.append(
+                f"the file fails at sizes such as {where}, where the module takes another path "
+                f"that could not be exported: {error}"
+            )
+
+    def _neighbours(self, path: _Path, group: Sequence[Axis]) -> Iterator[Sizes]:
+        """Yield the path's sizes with those of a group changed, the nearest first."""
+        size = path.sizes[group[0].symbol]
+        guards = (*path.guards.own, *path.guards.operators)
+        symbols = {axis.symbol for axis in group}
+        numbers = {n for g in guards if g.free_symbols & symbols for n in g.atoms(sympy.Integer)}
+        marks = {size, *path.sizes.values(), *(abs(int(number)) for number in numbers)}
+        tried = {
+            *range(34),
+            *(2**n for n in range(18)),
+            *(m + d for m in marks for d in (-1, 0, 1)),
+        }
+        for other in sorted(tried - {-1}, key=lambda other: (abs(other - size), other)):
+            yield self._moved(path.sizes, group, other)
+
+    def _moved(self, sizes: Sizes, group: Sequence[Axis], size: int) -> Sizes:
+        moved = {**sizes, **{axis.symbol: size for axis in group}}
+        for symbol, formula in self._paths[0].guards.ties.values():
+            moved[symbol] = max(int(evaluated(formula, moved)), 0)
+        return moved
+
+    def _batch(self, sizes: Sizes) -> Batch | None:
+        """Return a batch of these sizes, unless it would be too large to run."""
+        first = self._paths[0]
+        growth = {axis: sizes[axis.symbol] / (first.sizes[axis.symbol] or 1) for axis in self._axes}
+        elements = sum(tensor.numel() for tensor in first.example) * max(growth.values(), default=1)
+        longest = max((sizes[axis.symbol] for axis in growth if growth[axis] > 2), default=0)
+        if longest > _LONGEST_AXIS or (longest and elements > _MOST_ELEMENTS):
+            return None
+        return _axes.resized(first.example, {axis: sizes[axis.symbol] for axis in self._axes})
