@@ -1,6 +1,5 @@
-"""Check an edit by running the model before and after it, on made-up inputs."""
+"""Look for a fault in an edit by running the model before and after it, on made-up inputs."""
 
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -59,26 +58,29 @@ def first_run(model: ir.Model) -> Trial:
     raise failure
 
 
-def check_same(before: ir.Model, after: ir.Model, edit: str) -> None:
-    """Refuse an edit that changes a model's outputs. Warn if the model cannot be run."""
-    if not before.graph.outputs:
-        return
+def check_loads(before: ir.Model, after: ir.Model) -> None:
+    """Refuse an edit after which ONNX Runtime, as it is set by default, no longer loads a model."""
     try:
-        batch, expected = first_run(before)[2:]
+        Session(after)
     except GraphError as error:
-        warnings.warn(
-            f"{edit} was not checked by running the net: {str(error).rstrip('.')}. Compare its "
-            "outputs on inputs of your own.",
-            stacklevel=3,
-        )
+        try:
+            Session(before)
+        except GraphError:
+            return
+        raise GraphError(f"the net loads now, but would not afterwards. {error}") from None
+
+
+def check_same(before: ir.Model, after: ir.Model) -> None:
+    """Refuse an edit that made-up inputs show to be wrong. They cannot show that it is right."""
+    check_loads(before, after)
+    try:
+        trial = first_run(before)
+    except GraphError:
         return
     try:
-        actual = seeded_session(after).run(batch)
+        actual = seeded_session(after).run(trial.batch)
     except GraphError as error:
         raise GraphError(f"the net runs now, but would not afterwards. {error}") from None
-    for name, output in expected.items():
+    for name, output in trial.results.items():
         if (apart := distance(output, actual[name])) > tolerance(before):
-            raise GraphError(
-                f"output {name!r} would change by {apart:.3g} (relative), since an operator "
-                "computes something else there. Choose another opset."
-            )
+            raise GraphError(f"output {name!r} would change by {apart:.3g} (relative).")

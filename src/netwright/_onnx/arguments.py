@@ -63,6 +63,8 @@ def split(
 
 
 def _attribute(schema: OpSchema, name: str, item: object) -> ir.Attr:
+    if isinstance(item, ir.Attr):
+        return item
     kind = _Type(schema.attributes[name].type.value)  # type: ignore[attr-defined]
     if name in _DTYPE_ATTRIBUTES and kind is _Type.INT:
         return ir.AttrInt64(name, data_type(item).value)

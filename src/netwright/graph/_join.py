@@ -70,7 +70,7 @@ def _in_one_opset(first: ir.Model, second: ir.Model) -> tuple[ir.Model, ir.Model
         if 0 < opset_of(model) < newest:
             try:
                 before, model = model, opset.converted(model, newest)
-                agreement.check_same(before, model, f"raising the {role} net to opset {newest}")
+                agreement.check_same(before, model)
             except GraphError as error:
                 raise GraphError(f"the {role} net needs opset {newest} too, but {error}") from None
         models.append(model)

@@ -198,14 +198,14 @@ class Net:
     def to_opset(self, opset: int) -> None:
         """Move the net to another version of ONNX's standard operators, in place.
 
-        It is run before and after on made-up inputs, and refused if an output changes. If ONNX
-        Runtime cannot run it as it is, there is a warning instead.
+        Each operator keeps its meaning, in every branch and function, or its node is refused by
+        name. So is a net that ONNX Runtime would no longer load.
         """
         self._require_onnx("to_opset", "nw.caffe2.to_onnx(net, opset=...)")
         with Change(*self._indexed(), f"move to opset {opset!r}", ""):
             edited = _opset.converted(self._model, opset)
             if opset != self.opset:
-                agreement.check_same(self._model, edited, f"moving to opset {opset}")
+                agreement.check_same(self._model, edited)
         self._become(edited)
 
     def remove(self, node: Node) -> None:
