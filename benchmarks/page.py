@@ -12,6 +12,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 SECTIONS = {
     "archive": "Archives",
+    "store": "Operating a run",
     "data": "Samplers and loader",
     "checkpoint": "Checkpointer",
     "accumulate": "Any number of ranks",

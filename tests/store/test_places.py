@@ -76,12 +76,11 @@ def test_a_run_that_falls_silent_is_taken_over_and_then_writes_nothing(monkeypat
         monkeypatch.setattr(leases, "_machine", lambda: "another")
         monkeypatch.setattr(leases, "_held", set())
         monkeypatch.setattr(leases, "PATIENCE", 0)
-        with running(url, keep=1) as save:
-            save(2, {"by": "second"})
+        with leases.Lease(f"{url}/.leases") as other:
             with pytest.raises(CheckpointError, match="taken over"):
                 silent(2, {"by": "first"})
-            save(3, nw.load(url))
-    assert nw.load(url) == {"by": "second"}
+            assert other.is_held()
+    assert [checkpoint.step for checkpoint in nw.checkpoints(url)] == [1]
 
 
 @pytest.mark.parametrize(

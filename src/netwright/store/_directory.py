@@ -25,6 +25,7 @@ from netwright._io.kinds import (
     step_name,
     step_of,
 )
+from netwright._io.leases import Lease
 from netwright._io.locks import BusyError, has_local_locks, locked
 from netwright._io.readers import open_file
 from netwright._io.storage import DamageError, Listed
@@ -46,6 +47,7 @@ _NAME_OF_KIND: dict[Kind, re.Pattern[str]] = {
 _VERSION = re.compile(r"version_([0-9]{1,30})")
 _REPLACED = "replaced-"
 _REQUESTS = 16  # to a store at a time
+_leases: dict[str, Lease] = {}  # of this process, by directory
 
 
 class Directory:
@@ -55,7 +57,6 @@ class Directory:
         self.is_remote = storage.is_url(place)
         self.place = place.rstrip("/") if self.is_remote else os.path.abspath(place)
         self.kind = kind
-        self.is_held: Callable[[], bool] = lambda: True
         self._pattern = _NAME_OF_KIND[kind]
 
     @classmethod
@@ -130,6 +131,10 @@ class Directory:
                 for name in self._unfinished(self._listed()):
                     self.remove(name)
             yield
+
+    def is_held(self) -> bool:
+        """Say whether no other run has taken over since this process claimed it."""
+        return self.place not in _leases or _leases[self.place].is_held()
 
     def names(self) -> list[str]:
         """Return the checkpoints that a run may resume from, the newest first."""
@@ -272,9 +277,8 @@ class Directory:
                 check_writable(self.path(LOCK))
                 if not has_local_locks(self.place) and stack.enter_context(locked(self.path(LOCK))):
                     return
-        from netwright._io.leases import Lease
-
-        self.is_held = stack.enter_context(Lease(self.path(LEASES))).is_held
+        _leases[self.place] = stack.enter_context(Lease(self.path(LEASES)))
+        stack.callback(_leases.pop, self.place, None)
 
 
 def is_pickle(path: str) -> bool:

@@ -24,7 +24,7 @@ from netwright.errors import ArchiveError
 
 VERSIONS = ("1", "2")
 _STEP = 1 << 20
-_FIRST_READ = 4096  # holds the whole header of most incremental files
+_FIRST_READ = 16_384  # holds the whole header of a small or an incremental file
 _OWN_CHECKSUM = re.compile(rb'"netwright\.header":"([0-9a-f]{16})"')
 
 
@@ -99,11 +99,18 @@ class Container:
 
     def check_all(self) -> None:
         """Compare every entry with its checksum, in constant memory."""
+        entries = sorted(self.entries, key=lambda entry: entry.start)
         with self.file.held():
-            for entry in self.entries:
+            stream = pieces(self.file, self.file.size - sum(e.size for e in entries), self.file.size)
+            piece = memoryview(b"")
+            for entry in entries:
                 digest = xxhash.xxh3_64()
-                for piece in pieces(self.file, entry.start, entry.stop):
-                    digest.update(piece)
+                left = entry.size
+                while left:
+                    piece = piece or next(stream)
+                    part, piece = piece[:left], piece[left:]
+                    digest.update(part)
+                    left -= len(part)
                 self.compare(entry, digest)
 
     def _read_run(self, run: "_Run", verify: bool) -> None:
