@@ -39,7 +39,9 @@ def fill(folder: Path, count: int) -> None:
 def chores(run: str, scratch: Path) -> dict:
     def command(*words):
         arguments = [sys.executable, "-m", "netwright", *words]
-        return partial(subprocess.run, arguments, check=True, stdout=subprocess.DEVNULL, cwd=scratch)
+        return partial(
+            subprocess.run, arguments, check=True, stdout=subprocess.DEVNULL, cwd=scratch
+        )
 
     weights = "--key", "model", "-o", "out.safetensors"
     return {

@@ -5,12 +5,12 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from itertools import takewhile
-from typing import Literal, TypeVar
+from itertools import compress, takewhile
+from typing import Any, Literal, TypeVar
 
 from netwright._io import storage
 from netwright._io.files import check_writable, is_temporary, temporary_name
@@ -162,6 +162,16 @@ class Directory:
             found += self._described(dict(sorted(others.items())))
         return found
 
+    def map(self, work: Callable[[Any], T], items: Iterable[object]) -> list[T]:
+        """Do something for each item: in a store, where requests take long, several at a time."""
+        if not self.is_remote:
+            return [work(item) for item in items]
+        pool = ThreadPoolExecutor(_REQUESTS)
+        try:
+            return [*pool.map(work, items)]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
     def search(
         self,
         read: Callable[[str], T],
@@ -236,7 +246,7 @@ class Directory:
     def _committed(self) -> dict[str, Listed]:
         found = self._listed()
         if self.kind == "trainer":
-            return {name: item for name, item in found.items() if self._is_committed(name)}
+            return dict(compress(found.items(), self.map(self._is_committed, found)))
         for name in self._unfinished(found) if self.is_remote else ():
             del found[name]
         return found
@@ -264,11 +274,10 @@ class Directory:
         return int(match[1]) if match and match[1] else None
 
     def _described(self, found: dict[str, Listed]) -> list[Checkpoint]:
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            read = (pool.map if self.is_remote else map)(self.checkpoint, found, found.values())
-            # A live run may have rewritten or pruned one since it was listed.
-            again = (self.checkpoint(item.name) if item.error else item for item in read)
-            return [item for item in again if not item.error or storage.look_up(item.path)]
+        read = self.map(lambda name: self.checkpoint(name, found[name]), found)
+        # A live run may have rewritten or pruned one since it was listed.
+        again = (self.checkpoint(item.name) if item.error else item for item in read)
+        return [item for item in again if not item.error or storage.look_up(item.path)]
 
     def _lock(self, stack: ExitStack) -> None:
         if not self.is_remote:

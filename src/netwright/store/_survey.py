@@ -8,6 +8,7 @@ from netwright._io.outputs import check_outputs
 from netwright._io.storage import DamageError, look_up
 from netwright.errors import ArchiveError, FileError
 from netwright.store._archive import Archive
+from netwright.store._checkpoint import Checkpoint
 from netwright.store._directory import Directory
 from netwright.store._history import History
 from netwright.store._search import retried, with_dependents
@@ -42,16 +43,22 @@ class Survey:
         """Check every byte, give each damaged checkpoint its `error`, and return the causes."""
         checked: set[tuple[str, str]] = set()
         causes: dict[str | None, str] = {}  # by the file at fault
-        for checkpoint in self.checkpoints[::-1]:  # the newest vouches for those that it needs
+
+        def check(checkpoint: Checkpoint) -> None:
             try:
                 retried(partial(_verify, checkpoint.path, checked))
             except (ArchiveError, FileError) as error:
                 if not look_up(checkpoint.path):
-                    continue
+                    return
                 checkpoint.error = str(error)
                 culprit = error.path if isinstance(error, DamageError) else checkpoint.path
                 if culprit not in causes and len(causes) < _MOST_CAUSES:
                     causes[culprit] = str(with_dependents(error, checkpoint.path))
+
+        for checkpoint in self.checkpoints[::-1]:  # the newest vouches for those that it needs
+            if checkpoint.base:
+                check(checkpoint)
+        self._run.map(check, [c for c in self.checkpoints[::-1] if not c.base])
         return [*causes.values()]
 
     def plot(self, path: Path) -> None:

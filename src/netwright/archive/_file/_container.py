@@ -101,7 +101,9 @@ class Container:
         """Compare every entry with its checksum, in constant memory."""
         entries = sorted(self.entries, key=lambda entry: entry.start)
         with self.file.held():
-            stream = pieces(self.file, self.file.size - sum(e.size for e in entries), self.file.size)
+            stream = pieces(
+                self.file, self.file.size - sum(e.size for e in entries), self.file.size
+            )
             piece = memoryview(b"")
             for entry in entries:
                 digest = xxhash.xxh3_64()
