@@ -19,11 +19,7 @@ import torch._dynamo  # the first optimizer would import it in every process
 
 import netwright as nw
 from benchmarks.harness import publish
-from netwright._state import (
-    _environment,
-    _run_state,
-    _shards,  # noqa: F401  (as a save does)
-)
+from netwright._state import _environment, _run_state
 
 
 def train(folder: Path, stop: int, *, save: bool = False) -> int:

@@ -30,7 +30,7 @@ DIRECTLY_BELOW = {
     "cli": {"integrations", "embedding", "check"},
     "_private": set(),
 }
-OPEN_TO_ALL = {"errors", "_collector", "_extras", "_warmup", "_wording"}
+OPEN_TO_ALL = {"errors", "_collector", "_extras", "_records", "_warmup", "_wording"}
 TOP = "the top level"  # it loads each package on first use, which keeps --help quick
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path

@@ -144,6 +144,115 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
 
 # The state of a run
 
+NAMES += [
+    "torch.nn:Module._modules",
+    "torch.nn:Module._metadata",
+    "torch:Tensor._indices",
+    "torch:Tensor._values",
+    "torch.optim:Optimizer._optimizer_load_state_dict_post_hooks",
+    "torch._dynamo.eval_frame:OptimizedModule._orig_mod",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:"
+    "ActivationWrapper._checkpoint_wrapped_module",
+    "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",
+    "torch.distributed.fsdp._common_utils:FSDP_FLATTENED",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.all_reduce_grads",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup._partial_reduce_output",
+    "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam._unsharded_dtensor_spec",
+    "torch.nn.parallel:DistributedDataParallel._has_rebuilt_buckets",
+    "torch.nn.parallel:DistributedDataParallel._build_params_for_reducer",
+    "torch.distributed:Reducer._rebuild_buckets",
+    "torch.distributed:Reducer._push_all_rebuilt_params",
+    "torch.nn.parallel:DistributedDataParallel._get_ddp_logging_data",
+]
+
+# Under these names `torch.compile` and `checkpoint_wrapper` hold the module that they wrap.
+WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
+VERSIONS = "_metadata"  # the attribute of a state dict that has its modules' versions
+FSDP_GROUP_STATE = "reduce_grads", "all_reduce_grads", "_partial_reduce_output"
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def passing_buffers(module: nn.Module) -> set[str]:
+    """Name a module's own buffers that its state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a COO tensor's indices and values, also if it is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether an optimizer has run its base class's `__init__`, which wrappers skip."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_post_hooks")
+
+
+def is_flattened(parameter: torch.Tensor) -> bool:
+    """Recognise a parameter of the older FullyShardedDataParallel."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def local_box(shape: torch.Size, mesh: Any, placements: Any) -> tuple[Any, Any]:
+    """Return the sizes and offsets of this rank's part of a DTensor."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(shape, mesh, placements)
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Return FSDP2's own records of a module's parameter groups."""
+    return [group._group for group in FsdpGroup.all_of(module)]
+
+
+def unreduced_gradients(group: Any) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+    """Yield each sharded parameter with the whole gradient that this rank has not sent yet."""
+    for member in group.fsdp_params:
+        gradient = member.unsharded_accumulated_grad
+        if gradient is None and hasattr(member, "_unsharded_param"):
+            gradient = member._unsharded_param.grad
+        if gradient is not None:
+            yield member.sharded_param, gradient
+
+
+def gathered_mesh(member: Any) -> Any:
+    """Return the mesh of tensor parallelism, over which a gathered parameter is still split."""
+    return member._unsharded_dtensor_spec.mesh
+
+
+def settle_buckets(ddp: Any) -> bool:
+    """Let DDP regroup its gradients now if it is about to, and say whether it ever has."""
+    ddp._has_rebuilt_buckets = ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets()
+    return bool(ddp._has_rebuilt_buckets)
+
+
+def queue_all_buckets(ddp: Any) -> None:
+    """Make DDP's next regrouping follow the order in which the parameters were declared."""
+    ddp.reducer._push_all_rebuilt_params()
+
+
+def bucket_order(ddp: Any) -> list[int]:
+    """Return the numbers of `reduced_parameters` in the order of the regrouped buckets."""
+    if not ddp._get_ddp_logging_data().get("has_rebuilt_buckets"):
+        ddp.logger.set_runtime_stats_and_log()  # as its next forward pass would
+    buckets = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+    return [*map(int, buckets.replace(",", " ").split())]
+
+
+def reduced_parameters(ddp: Any) -> list[tuple[torch.Tensor, bool]]:
+    """Return the parameters whose gradients DDP averages, and whether those are sparse."""
+    return [*zip(*ddp._build_params_for_reducer(), strict=True)]
+
 
 # Checking a script
 

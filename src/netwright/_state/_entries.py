@@ -1,17 +1,21 @@
-"""The entries of a run's state, and the modules, optimizers and tensors that they hold."""
+"""The entries of a run's state: the user's objects, by name."""
 
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from netwright._state import _modules, _optimizers, _tree
+from netwright._state import _tree
+from netwright._state._objects import _modules, _optimizers
 from netwright._state._tree import Keys, Stateful
 from netwright.errors import ArgumentError
 
 RESERVED = "netwright"
+
+States = dict[str, object]
 
 
 def checked(state: Mapping[str, object]) -> dict[str, object]:
@@ -44,10 +48,6 @@ def is_reserved(name: str) -> bool:
     return name.partition(".")[0] == RESERVED
 
 
-def dotted(name: str, keys: Keys) -> str:
-    return ".".join(map(str, (name, *keys)))
-
-
 def state_dict(value: Stateful) -> object:
     if isinstance(value, nn.Module):
         return _modules.read(value)
@@ -58,8 +58,10 @@ class Entry:
     """One named object of a run's state. It remembers what the object held when the run began."""
 
     def __init__(self, name: str, root: object) -> None:
-        self.name, self.root = name, root
+        self.name = name
+        self.root = root
         self.start = self.parts()
+        self.items = {keys: _items(part) for keys, part in self.start.items() if _items(part)}
 
     def parts(self) -> dict[Keys, object]:
         return dict(_tree.walk(self.root))
@@ -78,9 +80,19 @@ class Entry:
             },
         )
 
+    def removed(self) -> dict[Keys, list[object]]:
+        """Return the keys that the run has taken out of the script's containers."""
+        gone = {keys: old.keys() - _items(self.start[keys]) for keys, old in self.items.items()}
+        return {keys: sorted(each, key=repr) for keys, each in gone.items() if each}
+
     def write(
-        self, saved: object, moved: _tree.Moves, load: Callable[[Keys, Stateful, object], None]
+        self,
+        saved: object,
+        moved: _tree.Moves,
+        removed: Mapping[Keys, list[object]] | None,
+        load: Callable[[Keys, Stateful, object], None],
     ) -> None:
+        """Restore the object. What the script has added to it since the save stays."""
         if _tree.is_stateful(self.root):
             load((), self.root, saved)
             return
@@ -88,78 +100,30 @@ class Entry:
         is_tuple = isinstance(self.root, tuple) and isinstance(restored, tuple)
         if restored is not self.root and not is_tuple:
             raise TypeError(f"{_describe(saved)} was saved, and it is {_describe(self.root)}.")
+        for keys, built in self.items.items():
+            own = self.start[keys]
+            if removed is None and not _tree.is_namespace(own):
+                continue  # an old checkpoint does not say what its run removed
+            present = {*_items(own), *(removed or {}).get(keys, ())}
+            _add(own, {key: item for key, item in built.items() if key not in present})
+
+
+def _items(part: Any) -> dict[object, object]:
+    """Return what a script may add to a container: any key, or an object at a list's end."""
+    if isinstance(part, list):
+        numbered = enumerate(part)
+        return {n: v for n, v in numbered if _tree.is_stateful(v) or isinstance(v, nn.Parameter)}
+    return {} if _tree.is_stateful(part) else dict(_tree.members(part) or {})
+
+
+def _add(container: Any, items: Mapping[object, object]) -> None:
+    for key, item in items.items():
+        if (members := _tree.members(container)) is None:
+            container.append(item)
+        else:
+            members[key] = item
 
 
 def _describe(value: object) -> str:
     shape = getattr(value, "shape", None)
     return f"a {type(value).__name__}" + ("" if shape is None else f" of shape {list(shape)}")
-
-
-class Holdings:
-    """What the entries hold at one moment, by names that are the same in every process.
-
-    Attributes:
-        parts: What a walk of each entry finds.
-        modules: Every module and submodule.
-        optimizers: Every optimizer.
-        tensors: Everything that can have a gradient. A shared tensor comes under each of its
-            names: a module's first, and an optimizer's number for it last. Parameters that only
-            an attribute of the user's own object leads to come once.
-    """
-
-    def __init__(self, entries: Collection[Entry]) -> None:
-        self.parts = {entry.name: entry.parts() for entry in entries}
-        self.modules: dict[str, nn.Module] = {}
-        self.optimizers: dict[str, Optimizer] = {}
-        loose: dict[str, torch.Tensor] = {}
-        for name, value in self._named():
-            if isinstance(value, nn.Module):
-                self.modules.update(_modules.submodules(name, value))
-            elif isinstance(value, torch.Tensor) and value.is_leaf:
-                loose[name] = value
-            elif (optimizer := _optimizers.inner(value)) is not None:
-                self.optimizers[name] = optimizer
-        self.tensors: dict[str, torch.Tensor] = {
-            f"{name}.{key}": parameter
-            for name, module in self.modules.items()
-            for key, parameter in module._parameters.items()
-            if parameter is not None and parameter.is_leaf
-        }
-        self.tensors |= loose
-        for name, optimizer in self.optimizers.items():
-            for number, parameter in enumerate(_optimizers.parameters_of(optimizer)):
-                self.tensors[f"{name}.{number}"] = parameter
-        known = set(map(id, self.tensors.values()))
-        for name, parameter in self._inside_objects():
-            if id(parameter) not in known and parameter.is_leaf:
-                known.add(id(parameter))
-                self.tensors[name] = parameter
-
-    def _inside_objects(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the parameters of a learner, say, whose state dict leaves out their gradients."""
-        for name, parts in self.parts.items():
-            for keys, part in parts.items():
-                if not _tree.is_stateful(part) or isinstance(part, nn.Module | Optimizer):
-                    continue
-                for key, value in getattr(part, "__dict__", {}).items():
-                    place = dotted(name, (*keys, key))
-                    if isinstance(value, nn.Module):
-                        named = _modules.unwrapped(value).named_parameters(place)
-                        yield from ((_modules.plain(own), tensor) for own, tensor in named)
-                    elif isinstance(value, nn.Parameter):
-                        yield place, value
-
-    def _named(self) -> Iterator[tuple[str, object]]:
-        for name, parts in self.parts.items():
-            for keys, value in parts.items():
-                if isinstance(value, nn.Module | torch.Tensor | Optimizer):
-                    yield dotted(name, keys), value
-
-    def names(self) -> dict[int, str]:
-        """Return each tensor's first name, by its id."""
-        return {id(tensor): name for name, tensor in reversed(self.tensors.items())}
-
-    def distinct(self) -> dict[str, torch.Tensor]:
-        """Return each tensor once, under its first name."""
-        names = self.names()
-        return {name: t for name, t in self.tensors.items() if names[id(t)] == name}

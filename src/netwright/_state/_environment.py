@@ -32,7 +32,7 @@ def describe() -> Environment:
 
 
 def warn_of_changes(source: str, saved: Environment) -> None:
-    now = describe()
+    now = {key: value for key, value in describe().items() if key != "threads"}  # those are set
     changes = [f"{k} {saved[k]} (now {now[k]})" for k in saved if now.get(k, saved[k]) != saved[k]]
     if changes:
         warnings.warn(

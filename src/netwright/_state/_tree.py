@@ -8,7 +8,6 @@ had put another object in its place, the restored run does the same.
 import argparse
 import copy
 import dataclasses
-import functools
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +17,8 @@ from typing import Any, Protocol, TypeGuard
 import numpy as np
 import torch
 
-from netwright.archive._internal import stored_by_fields
+from netwright._records import BY_FIELDS
+from netwright._state import _dtensors
 
 Keys = tuple[object, ...]
 Moves = Mapping[Keys, Keys | None]
@@ -30,7 +30,7 @@ GENERATORS = (
     np.random.BitGenerator,
     random.Random,
 )
-_SCALARS = {NoneType, bool, int, float, str, bytes}
+SCALARS = {NoneType, bool, int, float, str, bytes}
 
 
 class Stateful(Protocol):
@@ -46,8 +46,8 @@ def is_stateful(value: object) -> TypeGuard[Stateful]:
     )
 
 
-def _is_namespace(value: object) -> bool:
-    has_fields = stored_by_fields(type(value)) or dataclasses.is_dataclass(type(value))
+def is_namespace(value: object) -> bool:
+    has_fields = type(value) in BY_FIELDS or dataclasses.is_dataclass(type(value))
     is_record = has_fields and hasattr(value, "__dict__") and not hasattr(value, "__slots__")
     return is_record or isinstance(value, SimpleNamespace | argparse.Namespace)
 
@@ -58,13 +58,31 @@ def children(value: object) -> Iterable[tuple[object, object]]:
         return value.items()
     if isinstance(value, list | tuple | deque):
         return enumerate(value)
-    return vars(value).items() if _is_namespace(value) else ()
+    return vars(value).items() if is_namespace(value) else ()
+
+
+def members(value: object) -> dict[Any, Any] | None:
+    """Return the dict behind a dict or a namespace, which can be changed in place."""
+    if isinstance(value, dict):
+        return value
+    return vars(value) if is_namespace(value) else None
+
+
+def at(root: object, keys: Keys) -> Any:
+    """Return what some keys lead to, or None."""
+    for key in keys:
+        root = (members(root) or dict(children(root))).get(key)
+    return root
+
+
+def dotted(*keys: object) -> str:
+    return ".".join(map(str, keys))
 
 
 def is_restorable(value: object) -> bool:
     """Say whether `value` can take a saved value in place."""
     kinds = (dict, list, tuple, deque, set, torch.Tensor, np.ndarray, *GENERATORS)
-    return isinstance(value, kinds) or _is_namespace(value) or is_stateful(value)
+    return isinstance(value, kinds) or is_namespace(value) or is_stateful(value)
 
 
 def walk(
@@ -77,7 +95,7 @@ def walk(
         keys, value = queue.popleft()
         yield keys, value
         for key, child in () if is_leaf(keys, value) else children(value):
-            if type(child) not in _SCALARS and id(child) not in seen:
+            if type(child) not in SCALARS and id(child) not in seen:
                 seen.add(id(child))
                 queue.append(((*keys, key), child))
 
@@ -87,7 +105,7 @@ def substitute(root: object, new: Mapping[int, object]) -> object:
     done = dict(new)
 
     def visit(value: object) -> object:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if id(value) not in done:
             done[id(value)] = value  # a cycle ends here
@@ -166,7 +184,7 @@ def fill(
 
     for _, node in nodes:
         target = kept.get(id(node), node)
-        is_container = isinstance(node, dict | list | deque) or _is_namespace(node)
+        is_container = isinstance(node, dict | list | deque) or is_namespace(node)
         if is_container and not is_stateful(target):
             _with_items(target, {key: resolve(child) for key, child in children(node)})
     return resolve(saved)
@@ -190,13 +208,14 @@ def _fill_one(own: object, saved: object) -> bool:
     if isinstance(own, set) and isinstance(saved, set):
         own.clear()
         own.update(saved)
-    return isinstance(own, list | deque | set) or _is_namespace(own)
+    return isinstance(own, list | deque | set) or is_namespace(own)
 
 
 def fill_tensor(own: torch.Tensor, saved: torch.Tensor) -> bool:
     """Give a tensor the saved one's values, shape and dtype, and say whether that was possible."""
     if not own.is_leaf or own.is_meta or own.is_quantized or own.layout != saved.layout:
         return False
+    saved = _dtensors.split_as(own, saved)
     fits = (own.shape, own.dtype) == (saved.shape, saved.dtype)
     if fits and own.layout is torch.strided and (0 not in own.stride() or own.numel() < 2):
         with torch.inference_mode(own.is_inference()), torch.no_grad():
@@ -208,14 +227,9 @@ def fill_tensor(own: torch.Tensor, saved: torch.Tensor) -> bool:
 
 def is_generator(value: object) -> bool:
     """Recognise a random number generator that has a state to store."""
-    kind: type = type(value)
-    return _is_generator_type(kind)
-
-
-@functools.lru_cache(maxsize=1024)  # each attribute of each module is asked at every save
-def _is_generator_type(kind: type) -> bool:
-    is_subclass = issubclass(kind, random.Random) and kind is not random.Random
-    return issubclass(kind, GENERATORS) and not is_subclass
+    if isinstance(value, random.Random):
+        return type(value) is random.Random
+    return isinstance(value, GENERATORS)
 
 
 def storable(generator: object) -> object:
@@ -225,8 +239,8 @@ def storable(generator: object) -> object:
 
 def fill_generator(own: object, saved: object) -> bool:
     """Give a random number generator the state of a `storable` one of its kind."""
-    if isinstance(own, random.Random) and isinstance(saved, tuple):
-        own.setstate(saved)
+    if isinstance(own, random.Random) and isinstance(saved, tuple | random.Random):
+        own.setstate(saved if isinstance(saved, tuple) else saved.getstate())
     elif isinstance(own, torch.Generator) and isinstance(saved, torch.Generator):
         own.set_state(saved.get_state())
     elif isinstance(own, np.random.RandomState) and isinstance(saved, np.random.RandomState):

@@ -9,7 +9,6 @@ from netwright.archive._file._layout import Block, Layout
 from netwright.archive._inspect import Inspector
 from netwright.archive._pickles import read_pickle
 from netwright.archive._types._pieces import Piece, Sharded
-from netwright.archive._types._registry import stored_by_fields
 
 __all__ = [
     "Block",
@@ -24,5 +23,4 @@ __all__ = [
     "differences",
     "extract",
     "read_pickle",
-    "stored_by_fields",
 ]

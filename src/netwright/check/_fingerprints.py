@@ -18,9 +18,9 @@ import xxhash
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from netwright._state import _modules, _optimizers, _tree
-from netwright._state._entries import dotted
-from netwright._state._run_state import ATTRIBUTES, GRADIENTS, LAYOUT, RunState
+from netwright._state import _tree
+from netwright._state._internal import ATTRIBUTES, GRADIENTS, LAYOUT, RunState, tree
+from netwright._state._objects import _modules, _optimizers
 from netwright.archive._internal import Snapshot
 from netwright.check._records import GENERATOR, Fingerprints, Variable
 from netwright.checkpoint._omissions import is_script, script_variables
@@ -69,7 +69,7 @@ def _leaves(name: str, root: object) -> Iterator[tuple[str, object]]:
         elif len(items) > _LONGEST_LIST and all(isinstance(v, _SCALARS) for _, v in items):
             yield name, repr(items)
         elif items:
-            stack += [(dotted(name, (k,)), v, (*above, id(value))) for k, v in reversed(items)]
+            stack += [(tree.dotted(name, k), v, (*above, id(value))) for k, v in reversed(items)]
         else:
             yield name, value
 
@@ -121,7 +121,7 @@ def of_variables(state: RunState, others: Mapping[str, object]) -> dict[str, Var
             if (variable := search.describe(name, value)) is not None:
                 found.setdefault(name, variable)
             elif depth < _DEEPEST:
-                queue += [(dotted(name, (k,)), v, depth + 1) for k, v in search.inside(value)]
+                queue += [(tree.dotted(name, k), v, depth + 1) for k, v in search.inside(value)]
     return found
 
 

@@ -19,8 +19,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
-from netwright._state._entries import dotted
-from netwright._state._run_state import RunState
+from netwright._state._internal import RunState, tree
 from netwright.check import _files, _fingerprints
 from netwright.check._records import (
     ABSENT,
@@ -101,7 +100,7 @@ class Probe:
         self._epoch_name: str | None = None
         self._between: Fingerprints = {}
         self._loaders = {
-            dotted(name, keys): part
+            tree.dotted(name, *keys): part
             for name, parts in state.holdings().parts.items()
             for keys, part in parts.items()
             if isinstance(part, DataLoader) and hasattr(part, "_before_batch")

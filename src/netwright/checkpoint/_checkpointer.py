@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal, Self, SupportsFloat
 
 from netwright._io.files import StrPath
-from netwright._state._entries import checked
+from netwright._state._internal import checked
 from netwright.checkpoint import _arguments
 from netwright.checkpoint._fork import Fork
 from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle

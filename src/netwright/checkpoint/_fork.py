@@ -11,8 +11,7 @@ from netwright._io.files import StrPath
 from netwright._io.kinds import step_of
 from netwright._io.storage import split
 from netwright._io.urls import redacted
-from netwright._state import _modules
-from netwright._state._run_state import Saved
+from netwright._state._internal import Saved, state_dict
 from netwright._wording import suggestion
 from netwright.archive._internal import Options
 from netwright.checkpoint import _arguments
@@ -105,7 +104,7 @@ class Fork:
 
 def _fitted(weights: Mapping[str, object], module: nn.Module) -> Mapping[str, object]:
     """Find a module's weights within a larger one's, and give tied ones all their names."""
-    own: Mapping[str, Any] = _modules.read(module)
+    own: Mapping[str, Any] = state_dict(module)
     first = next(iter(own), "")
     prefixes = [key.removesuffix(first) for key in map(str, weights) if key.endswith(f".{first}")]
     if first not in weights and len(prefixes) == 1:

@@ -1,6 +1,6 @@
 """The private names that other packages may use."""
 
-from netwright._state._run_state import GRADIENTS, RunState, Saved
+from netwright._state._internal import GRADIENTS, RunState, Saved
 from netwright._state._tree import is_stateful, substitute, walk
 from netwright.check._probe import Probe
 from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle

@@ -16,10 +16,11 @@ from typing import Any, Literal, Self, TypeVar
 
 from netwright._io.files import StrPath
 from netwright._io.storage import DamageError, is_folder, split
-from netwright._state._run_state import RunState, Saved
+from netwright._state._internal import RunState, Saved
 from netwright.checkpoint import _arguments, _contents
 from netwright.checkpoint._observer import observer_of
-from netwright.checkpoint._omissions import Omissions
+from netwright.checkpoint._omissions import Omissions, ddp_wrappers
+from netwright.checkpoint._review import DivergedError
 from netwright.checkpoint._signals import Termination
 from netwright.errors import CheckpointError
 from netwright.parallel._internal import Group, keep_threads
@@ -81,8 +82,7 @@ class Lifecycle:
                 self.group.first(lambda: stack.enter_context(self.directory.claimed()))
             ranks = stack.enter_context(closing(Group()))
             writer = Writer(self.directory, self.retention, ranks, incremental=self._incremental)
-            self._masks: set[str] = set()
-            self._was_finite = self._has_warned = False
+            self._was_finite = self._has_warned = self._is_late = False
             self._writer = stack.enter_context(closing(writer))
             self.termination = Termination(take_over=self._take_over)
             if self._take_over:
@@ -166,12 +166,12 @@ class Lifecycle:
 
     def track(self, entries: Mapping[str, object]) -> RunState:
         """Note the entries as the script has built them, before anything is restored."""
-        self.state = RunState(entries)
+        self.state = self._stack.enter_context(closing(RunState(entries, ddp_wrappers())))
         return self.state
 
     def read(self, path: str, skip: Collection[str] = ()) -> Saved:
         """Return this rank's part of a checkpoint, verified. The run is untouched."""
-        return _contents.read(path, self.state, self.group, skip)[0]
+        return _contents.read(path, self.state, self.group, skip, self.amend)
 
     def restore(
         self, saved: Saved, steps: int, *, reset: Collection[str] = (), forked: bool = False
@@ -180,7 +180,9 @@ class Lifecycle:
         threads = saved.about.get("environment", {}).get("threads")
         if self.exact and threads and not reset:
             keep_threads(int(threads))
-        self.group.own(partial(self.state.restore, saved, self.group, reset=reset, forked=forked))
+        options = {"forked": forked, "exact": self.exact}
+        restore = partial(self.state.restore, saved, self.group, reset=reset, amend=self.amend)
+        self.group.own(partial(restore, **options))
         self.group.first(lambda: list(map(self.directory.set_aside, self._passed_over)))
         self._passed_over = []
         self._writer.resumed_at = steps
@@ -246,13 +248,13 @@ class Lifecycle:
         if signalled:
             self._save_durably(save)
             raise SystemExit(Termination.STATUS)
-        if due:
+        if failed:
+            self.wait()
+        if due or self._is_late:
             save()
             self._due_at = time.monotonic() + self._every_seconds
             if self._omissions is not None:
                 self._omissions.look_again()
-        elif failed:
-            self.wait()
         self._writer.warn()
         return stop
 
@@ -284,6 +286,7 @@ class Lifecycle:
             meanwhile: Whether training goes on while a copy of the state is written.
         """
         self.wait()
+        self._is_late = False
         steps = self.steps if steps is None else steps
         file = name or self.directory.name_of(steps)
         about = {"steps": steps, **(about or {})}
@@ -294,6 +297,7 @@ class Lifecycle:
             return {**(extra or {}), **((fill and fill()) or {})}
 
         everywhere = self._writes is not None
+        is_kept = bool(metrics) or not steps % (self.retention.every or math.inf)
         contents = _contents.take(
             self.state,
             self.group,
@@ -302,12 +306,13 @@ class Lifecycle:
             skip=skip,
             in_step=in_step,
             everywhere=everywhere,
+            presume=meanwhile and not is_kept,
+            was_finite=self._was_finite,
         )
         contents.step = steps
         contents.metrics = metrics or {}
         contents.finished = about.get("finished", False)
         contents.origin = about.get("origin")
-        _contents.watch_finite(contents, self.state.holdings(), self._masks, self._was_finite)
         self._writer.retention = self.retention
         self._writer.begin(file, contents, meanwhile=meanwhile)
         self._was_finite = True
@@ -325,12 +330,16 @@ class Lifecycle:
 
     def rehearse(self) -> None:
         """Refuse a state that cannot be saved now, and not at the first save."""
-        contents = _contents.take(self.state, self.group, {})
-        self._masks = _contents.masks(contents, self.state.holdings())
+        _contents.take(self.state, self.group, {})
 
     def wait(self) -> None:
         """Return once the last write is durable. Raise its error, or that it was not finite."""
-        self._writer.wait()
+        try:
+            self._writer.wait()
+        except DivergedError as error:
+            self.say(f"{error} The checkpoint is taken again.")
+            self._was_finite = False
+            self._is_late = True
         message, self._writer.non_finite = self._writer.non_finite, None
         if message is not None:
             self._was_finite = False
@@ -338,9 +347,7 @@ class Lifecycle:
 
     def check_finite(self) -> None:
         """Call this before a write that would replace a checkpoint whose weights are finite."""
-        held = self.state.holdings()
-        weights = ((n, getattr(t, "_local_tensor", t)) for n, t in held.distinct().items())
-        names = self.group.each(lambda: next((n for n, t in weights if t.isnan().any()), None))
+        names = self.group.each(self.state.first_non_finite)
         if name := next(filter(None, names), None):
             self._diverged(f"At step {self.steps} the weights are not finite, first in {name!r}.")
 

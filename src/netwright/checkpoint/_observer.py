@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
-from netwright._state._run_state import RunState
+from netwright._state._internal import RunState
 from netwright.parallel._internal import Group
 
 OBSERVER = "NETWRIGHT_OBSERVER"  # names, as "module:attribute", what makes one for a directory

@@ -21,6 +21,7 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -31,8 +32,7 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from netwright._private.torch import LoaderIterator, batches_given, source_of
-from netwright._state import _optimizers, _tree
-from netwright._state._run_state import RunState
+from netwright._state._internal import RunState, optimizers, tree
 from netwright.archive._internal import Snapshot
 
 TORCH_LOADER = (
@@ -93,7 +93,7 @@ class Omissions:
         """Note what exists, and find a schedule that is about to begin."""
         own = self._state.holdings().optimizers.values()
         for optimizer in [*own, *self._scan(Optimizer)]:
-            if _optimizers.inner(optimizer) is optimizer and hasattr(optimizer, "state"):
+            if optimizers.inner(optimizer) is optimizer and hasattr(optimizer, "state"):
                 self._uses[optimizer] = _Use(optimizer.state, -1, is_saved=optimizer in own)
         self._at_entry = WeakSet(self._positions)
         self._unused = WeakSet(optimizer for optimizer in self._uses if not optimizer.state)
@@ -205,7 +205,7 @@ class Omissions:
             saved = _Saved()
             use.size = size
             use.is_saved = saved.restores(optimizer, past=(LRScheduler, DataLoader))
-            use.unsaved = saved.lacking(_optimizers.parameters_of(optimizer))
+            use.unsaved = saved.lacking(optimizers.parameters_of(optimizer))
         if not use.is_saved and _has_state(optimizer):
             return _left_out("optimizer", optimizer)
         trained = [p for p in use.unsaved if p.grad is not None or optimizer.state.get(p)]
@@ -242,7 +242,7 @@ class _Saved:
         if type(dataset).__module__.startswith("netwright.data._loader") or self.restores(mover):
             return None
         sources = dataset, order, getattr(order, "sampler", None)
-        if any(map(self.restores, filter(_tree.is_stateful, sources))):
+        if any(map(self.restores, filter(tree.is_stateful, sources))):
             return TORCH_LOADER if workers else None  # they read ahead of the saved position
         return None if self.restores(order) else TORCH_LOADER
 
@@ -257,7 +257,7 @@ class _Saved:
 
     def _reached(self, past: tuple[type, ...]) -> Iterator[Any]:
         yield from self.parts
-        owners = [*filter(_tree.is_stateful, self.parts), *self._modules]
+        owners = [*filter(tree.is_stateful, self.parts), *self._modules]
         queue = [value for o in owners if not isinstance(o, past) for value in _restored_by(o)]
         seen = set(map(id, [*owners, *queue]))
         ends = type, ModuleType, FrameType, FunctionType, torch.Tensor, *past
@@ -312,6 +312,11 @@ def _instances(*kinds: type) -> list[Any]:
     return [value for place in places for value in place if type(value) in wanted]
 
 
+def ddp_wrappers() -> list[nn.parallel.DistributedDataParallel]:
+    """Find them all, since a script may put the bare module in its state."""
+    return _instances(nn.parallel.DistributedDataParallel) if dist.is_initialized() else []
+
+
 def _has_state(optimizer: Optimizer) -> bool:
     """Say whether a new one would differ. Plain SGD at the script's own rate would not."""
     is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
@@ -328,7 +333,7 @@ def _position(mover: Any) -> int:
 
 
 def _optimizer_of(scheduler: LRScheduler) -> Optimizer | None:
-    return _optimizers.inner(getattr(scheduler, "optimizer", None))
+    return optimizers.inner(getattr(scheduler, "optimizer", None))
 
 
 def _digest(tensors: Iterable[torch.Tensor]) -> int:

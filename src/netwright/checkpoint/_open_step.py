@@ -10,8 +10,7 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from netwright._state._entries import Holdings
-from netwright._state._optimizers import parameters_of
+from netwright._state._internal import Holdings, optimizers
 
 
 class OpenStep:
@@ -20,7 +19,9 @@ class OpenStep:
     def __init__(self, held: Holdings) -> None:
         self._hooks = []
         for optimizer in held.optimizers.values():
-            trained = [p for p in parameters_of(optimizer) if p.requires_grad and not is_lazy(p)]
+            trained = [
+                p for p in optimizers.parameters_of(optimizer) if p.requires_grad and not is_lazy(p)
+            ]
             ends = trained[:1] + trained[-1:]
             self._hooks += [p.register_post_accumulate_grad_hook(self._count) for p in ends]
         parts = (part for parts in held.parts.values() for part in parts.values())

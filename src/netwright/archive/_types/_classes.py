@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar, overload
 
+from netwright._records import BY_FIELDS
 from netwright.archive._table import RESERVED_PREFIXES
 from netwright.archive._types._builtins import add_imported_types
 from netwright.archive._types._registry import (
@@ -201,13 +202,13 @@ def _plain_codec(cls: type, upgrade: Upgrade | None) -> Codec:
             else:
                 vars(value)[name] = field
 
+    BY_FIELDS.add(cls)
     return Branch(
         name="",
         split=split,
         shell=lambda: object.__new__(cls),
         fill=fill,
         upgrade=_lifted(upgrade),
-        by_fields=True,
         hashes_items=bool(declared) and vars(cls).get("__hash__") is not None,
     )
 

@@ -55,7 +55,6 @@ class Branch(Codec):
     shell: Callable[[], object] | None = None
     fill: Callable[[Any, list[Any]], object] | None = None
     hashes_items: bool = False  # hashing an instance hashes each of them
-    by_fields: bool = False  # a user's class, whose attributes are its items
 
     def make(self, items: list[object]) -> object:
         if self.build is not None:
@@ -120,12 +119,6 @@ def pairs(items: list[T]) -> Iterable[tuple[T, T]]:
     """Undo `flatten`."""
     stream = iter(items)
     return zip(stream, stream, strict=True)
-
-
-def stored_by_fields(cls: type) -> bool:
-    """Say whether a plain class or dataclass was registered with `register_class`."""
-    codec = BY_CLASS.get(cls)
-    return isinstance(codec, Branch) and codec.by_fields
 
 
 def qualified(cls: type) -> str:

@@ -23,7 +23,7 @@ from netwright._private.lightning import (
     revive_averaging,
     wrap,
 )
-from netwright._state._run_state import Saved
+from netwright._state._internal import Saved
 from netwright.checkpoint._internal import Lifecycle
 from netwright.data._internal import Progress
 from netwright.errors import CheckpointError

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from netwright._private.lightning import Insides, lottery_tickets
-from netwright._state._run_state import GRADIENTS, RunState, Saved
+from netwright._state._internal import GRADIENTS, RunState, Saved
 from netwright.errors import CheckpointError
 from netwright.integrations._stock_lightning import KEY, VERSION
 from netwright.integrations.lightning import _pruning

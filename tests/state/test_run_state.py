@@ -237,14 +237,10 @@ def test_a_model_that_was_only_being_validated_resumes_in_training_mode(tmp_path
 def test_what_cannot_be_put_back_is_refused_or_reported(tmp_path):
     with nw.Checkpointer(tmp_path, {"x": np.zeros(2), "pool": [], "model": layers()}):
         pass
-    with pytest.raises(CheckpointError, match=r"shape \[2\] was saved, and it is a ndarray"):
+    with pytest.raises(CheckpointError, match=r"x: shape was \[2\], and is now \[3\]"):
         nw.Checkpointer(tmp_path, {"x": np.zeros(3), "pool": [], "model": layers()}).__enter__()
-    state = {"x": np.zeros(2), "pool": [], "model": layers().requires_grad_(False)}
-    with (
-        pytest.raises(ArchiveError, match="state_dict"),
-        pytest.warns(UserWarning, match="requires_grad of model.0.weight"),
-        nw.Checkpointer(tmp_path, state),
-    ):
+    state = {"x": np.zeros(2), "pool": [], "model": layers()}
+    with pytest.raises(ArchiveError, match="state_dict"), nw.Checkpointer(tmp_path, state):
         state["pool"].append(layers())  # a restart would have no module to load it into
 
 

@@ -1,0 +1,150 @@
+"""The modules, optimizers and tensors that the entries hold."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from netwright._private.torch import parameter_slots
+from netwright._state import _tree
+from netwright._state._entries import Entry
+from netwright._state._objects import _modules, _optimizers
+from netwright._state._tree import Keys, dotted
+
+_FRAMEWORKS = {"torch", "netwright", "accelerate", "transformers", "peft", "torchmetrics"}
+_FRAMEWORKS |= {"lightning", "pytorch_lightning", "lightning_fabric", "builtins"}
+
+
+def package_of(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
+def is_framework(cls: type) -> bool:
+    """Say whether a class is of a library whose state dicts are known to be complete."""
+    return package_of(cls) in _FRAMEWORKS
+
+
+class Holdings:
+    """What the entries hold at one moment, by names that are the same in every process.
+
+    Attributes:
+        parts: What a walk of each entry finds.
+        modules: Every module and submodule, without the wrappers of DDP and `torch.compile`.
+        ddp: The DDP wrappers, by the name of a module in them.
+        optimizers: Every optimizer, without the wrapper that is around it.
+        wrappers: The optimizers of other classes than the frameworks', as they are.
+        nested: The optimizers that only an attribute of another object leads to.
+        tensors: Everything that can have a gradient. A shared tensor comes under each of its
+            names: a module's first, and an optimizer's number for it last.
+        entry_of: The entry that each of these names lies in.
+    """
+
+    def __init__(
+        self, entries: Collection[Entry], ddp: Collection[DistributedDataParallel] = ()
+    ) -> None:
+        self.parts = {entry.name: entry.parts() for entry in entries}
+        self.modules: dict[str, nn.Module] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.wrappers: dict[str, Optimizer] = {}
+        self.nested: dict[str, Optimizer] = {}
+        self.entry_of: dict[str, str] = {}
+        self._ddp = dict.fromkeys(ddp)
+        self._loose: dict[str, torch.Tensor] = {}
+        named = [(path[0], dotted(*path), part) for path, part in self.each_part()]
+        for entry, name, part in named:
+            self._add(str(entry), name, part)
+        self._seen = {id(part) for _, _, part in named}
+        self._seen |= set(map(id, (*self.modules.values(), *self.optimizers.values())))
+        for entry, name, part in named:
+            if _tree.is_stateful(part) and not isinstance(part, nn.Module):
+                self._look_inside(str(entry), name, part)
+        self.tensors: dict[str, torch.Tensor] = {
+            f"{name}.{key}": parameter
+            for name, module in self.modules.items()
+            for key, parameter in parameter_slots(module).items()
+            if parameter is not None and parameter.is_leaf
+        }
+        self.tensors |= self._loose
+        self._own_names = [*self.tensors]
+        for name, optimizer in self.optimizers.items():
+            for number, parameter in enumerate(_optimizers.parameters_of(optimizer)):
+                self.tensors[f"{name}.{number}"] = parameter
+
+    def each_part(self) -> Iterator[tuple[Keys, Any]]:
+        """Yield each part with its entry's name and the keys that lead to it."""
+        for name, parts in self.parts.items():
+            yield from (((name, *keys), part) for keys, part in parts.items())
+
+    @property
+    def ddp(self) -> dict[str, DistributedDataParallel]:
+        names = {id(module): name for name, module in self.modules.items()} if self._ddp else {}
+        found = {}
+        for wrapper in self._ddp:
+            inside = (names[id(module)] for module in wrapper.modules() if id(module) in names)
+            if (name := next(inside, None)) is not None:
+                found[name] = wrapper
+        return found
+
+    def names(self) -> dict[int, str]:
+        """Return each tensor's first name, by its id."""
+        return {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+
+    def stable_names(self) -> dict[int, str]:
+        """Return names that do not depend on the order in which shared tensors were declared."""
+        ranked = sorted(self._own_names, reverse=True)
+        return self.names() | {id(self.tensors[name]): name for name in ranked}
+
+    def distinct(self) -> dict[str, torch.Tensor]:
+        """Return each tensor once, under its first name."""
+        names = self.names()
+        return {name: t for name, t in self.tensors.items() if names[id(t)] == name}
+
+    def _add(self, entry: str, name: str, value: object) -> None:
+        if isinstance(value, nn.Module):
+            for place, module in _modules.submodules(name, value):
+                if isinstance(module, DistributedDataParallel):
+                    self._ddp[module] = None
+                elif _modules.wrapped_key(module) is None:
+                    self.modules[place] = module
+                    self.entry_of[place] = entry
+        elif isinstance(value, torch.Tensor) and value.is_leaf:
+            self._loose[name] = value
+        elif isinstance(value, Optimizer):
+            self.optimizers[name] = _optimizers.inner(value) or value
+            if not is_framework(type(value)):
+                self.wrappers[name] = value
+        else:
+            return
+        self.entry_of[name] = entry
+
+    def _look_inside(self, entry: str, name: str, owner: Any) -> None:
+        """Add what a learner, say, or a wrapping optimizer has among its attributes."""
+        if is_framework(type(owner)) or hasattr(owner, "last_epoch"):
+            return
+        for key, value in getattr(owner, "__dict__", {}).items():
+            for keys, found in _objects_in(value):
+                place = dotted(name, key, *keys)
+                # A wrapper that has no state of its own passes on that of the optimizer in it.
+                is_inner = self.optimizers.get(name) is found
+                is_apart = is_inner and found.state is not getattr(owner, "state", found.state)
+                if id(found) in self._seen and not is_apart:
+                    continue
+                self._seen.add(id(found))
+                self._add(entry, place, found)
+                if isinstance(found, Optimizer):
+                    self.nested[place] = found
+                    self._look_inside(entry, place, found)
+
+
+def _objects_in(value: object) -> Iterator[tuple[Keys, Any]]:
+    """Yield a module, optimizer or parameter, or those that a container is of."""
+    if isinstance(value, nn.Module | Optimizer | nn.Parameter):
+        yield (), value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in _tree.children(value):
+            if not isinstance(item, nn.Module | Optimizer):
+                return
+            yield (key,), item

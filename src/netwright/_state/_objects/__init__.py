@@ -1,0 +1,1 @@
+"""How the state of PyTorch's own objects is read and loaded."""

@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import pytest
+
+from tests.processes import finish
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "data_parallel",
+        "sharded",
+        "late_difference",
+        "fewer_and_more",
+        "tables",
+        pytest.param("two_dimensions", marks=pytest.mark.soak),
+    ],
+)
+def test_each_rank_gets_back_what_it_held(tmp_path, scenario):
+    finish(Path(__file__).with_name("ranks.py"), scenario, tmp_path)
