@@ -268,8 +268,8 @@ def remove_if_empty(folder: str) -> None:
             os.rmdir(folder)
             return
         with remote(folder, "removed") as (filesystem, key):
-            if filesystem.isdir(key) and not filesystem.ls(key):  # in a store with real folders
-                filesystem.rmdir(key)
+            if filesystem.isdir(key) and not filesystem.ls(key):  # on Azure, a blob stands for it
+                (filesystem.rm_file if _is_object_store(folder) else filesystem.rmdir)(key)
 
 
 def rename(old: str, new: str) -> None:
@@ -285,7 +285,7 @@ def rename(old: str, new: str) -> None:
             with remote(old, "renamed") as (filesystem, key), remote(new, "written") as (_, target):
                 _move(filesystem, key, target)
         else:
-            shutil.copyfile(old, new)
+            _copy(old, new)
             os.unlink(old)
 
 
@@ -308,7 +308,7 @@ def _renamed(old: str, new: str) -> bool:
 def _move(filesystem: Any, old: str, new: str) -> None:
     import fsspec
 
-    if type(filesystem).mv is fsspec.AbstractFileSystem.mv:
+    if filesystem.async_impl or type(filesystem).mv is fsspec.AbstractFileSystem.mv:
         filesystem.cp_file(old, new)
         filesystem.rm_file(old)
     else:  # the store has a rename of its own
@@ -325,7 +325,7 @@ def store(path: str, write: Callable[[Path], T], like: Iterable[str] = ()) -> T:
         try:
             with replacing(path, like) as temporary:
                 return write(temporary)
-        except FileError as error:
+        except OSError as error:
             if error.errno is None or not _only_uploads(split(path)[0]):
                 raise
     with tempfile.TemporaryDirectory() as folder, local(path, "written"):
@@ -333,18 +333,28 @@ def store(path: str, write: Callable[[Path], T], like: Iterable[str] = ()) -> T:
         if is_url(path):
             _upload(upload, path)
         else:
-            shutil.copyfile(upload, path)
+            _copy(upload, path)
     return result
+
+
+def _copy(old: StrPath, new: str) -> None:
+    """Write a file from start to end. Mountpoint reports a failed upload to `fsync` alone."""
+    with open(old, "rb") as source, open(new, "wb") as target:
+        shutil.copyfileobj(source, target)
+        target.flush()
+        os.fsync(target.fileno())
 
 
 def _only_uploads(folder: str) -> bool:
     """Recognise a mount such as Mountpoint, whose files are written once, in order."""
     probe, other = (join(folder, temporary_name("probe")) for _ in range(2))
     try:
-        open(probe, "xb").close()
+        with open(probe, "xb") as file:
+            file.seek(1)
+            file.write(b"0")
         return not _renamed(probe, other)
-    except OSError:
-        return False
+    except OSError as error:
+        return error.errno == errno.EINVAL
     finally:
         for path in probe, other:
             with suppress(OSError):

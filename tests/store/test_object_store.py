@@ -13,11 +13,13 @@ from contextlib import suppress
 import fsspec
 import numpy as np
 import pytest
+import s3fs
 import torch
 
 import netwright as nw
-from netwright.errors import FileError, MissingFileError
+from netwright.errors import CheckpointError, FileError, MissingFileError
 from tests.processes import finish, started, wait_for
+from tests.store.runs import command, running
 
 RUN = """
 import sys, torch, netwright as nw
@@ -98,6 +100,7 @@ def test_what_is_missing_is_named(bucket):
         pass
 
 
+@pytest.mark.soak
 def test_an_interrupted_upload_is_no_checkpoint(store, bucket):
     size = 28_000_000  # uploaded in parts
     with started("-c", RUN, url := f"{bucket}/run", size) as process:
@@ -170,3 +173,31 @@ def test_shards_go_to_the_store_and_come_back_on_one_rank(store, bucket, tmp_pat
     with nw.Checkpointer(url, {"model": model}) as checkpoints:
         assert checkpoints.steps == 2
     assert torch.equal(model.weight, expected.weight)
+
+
+def test_a_run_asks_for_nothing_outside_its_prefix(store, bucket, monkeypatch):
+    """The client is denied what a policy for "run/*" would deny. Only that folder is looked up."""
+    call, denied = s3fs.S3FileSystem._call_s3, []
+
+    async def guarded(self, method, *args, **options):
+        key = options.get("Key", options.get("Prefix", ""))
+        if not key.startswith("run/"):
+            denied.append((method, key))
+            raise PermissionError("Access Denied")
+        return await call(self, method, *args, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", guarded)
+    start = len(store.log.read_text())
+    for steps in [1, 2], [3]:
+        with running(url := f"{bucket}/run", keep=2, incremental=True) as save:
+            with pytest.raises(CheckpointError, match="in use"), running(url):
+                pass
+            for step in steps:
+                save(step, {"model": {"w": np.full(9000, step / 2)}}, metrics={"loss": step})
+    assert [own.metrics["loss"] for own in nw.checkpoints(url)] == [2, 3]
+    command("average", url, "--last", 2, "-o", f"{url}/mean.safetensors")
+    assert nw.load(f"{url}/mean.safetensors", key="w")[0] == 1.25
+    assert set(denied) == {("head_object", "run")}
+    listed = re.findall(r"list-type=2.*?prefix=([^& ]*)", store.log.read_text()[start:])
+    assert listed
+    assert all(prefix.startswith("run/") for prefix in listed)
