@@ -150,6 +150,7 @@ def test_a_chain_is_written_rebased_and_pruned_in_the_store(store, bucket):
     assert nw.load(other) == 0
 
 
+@pytest.mark.soak
 def test_shards_go_to_the_store_and_come_back_on_one_rank(store, bucket, tmp_path):
     script = tmp_path / "run.py"
     script.write_text(

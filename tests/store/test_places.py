@@ -6,7 +6,7 @@ import logging
 import os
 import traceback
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +17,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import netwright as nw
-from netwright._io import leases, storage
+from netwright._io import leases, readers, storage
 from netwright._io.urls import redacted
 from netwright.archive._internal import Piece, Sharded, Snapshot
 from netwright.errors import ArgumentError, CheckpointError, NetwrightError
@@ -157,6 +157,27 @@ def test_a_url_that_went_through_pathlib_never_becomes_a_folder(tmp_path, monkey
         storage.locate(Path("s3://box/a"))
 
 
+def save_shards(directory, steps):
+    with closing(Writer(directory, Retention(keep=2))) as writer:
+        for step in steps:
+            token = uuid.uuid4().hex
+            table = Sharded("float64", [2], [Piece(Piece.file_of(0, token), "t", [0], [2])])
+            parts = {"archive": Snapshot({"t": table}), "shard": Snapshot({"t": np.ones(2) * step})}
+            writer.begin(directory.name_of(step), Contents(parts, step, token))
+        writer.wait()
+
+
+def test_a_folder_in_a_store_counts_once_its_index_is_there():
+    directory = Directory(url := f"memory://{uuid.uuid4().hex}/run")
+    save_shards(directory, [1, 2, 3, 3])
+    storage.touch(directory.path(f"{directory.name_of(4)}/{Piece.file_of(0, 'a')}"))
+    assert nw.load(url, framework="numpy")["t"].tolist() == [3, 3]
+    with directory.claimed():
+        pass
+    assert sorted(storage.names(url)) == [directory.name_of(2), directory.name_of(3)]
+    assert len(storage.names(directory.path(directory.name_of(3)))) == 2
+
+
 @pytest.mark.parametrize("kind", ["gcsfuse", "Mountpoint"])
 def test_a_mount_that_cannot_rename(tmp_path, monkeypatch, kind):
     """gcsfuse renames no folders. Mountpoint renames nothing, and writes only in order."""
@@ -172,14 +193,7 @@ def test_a_mount_that_cannot_rename(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(os, "rename", rename)
     directory = Directory(str(tmp_path))
     with directory.claimed():
-        writer = Writer(directory, Retention(keep=2))
-        for step in 1, 2, 3, 3:
-            token = uuid.uuid4().hex
-            table = Sharded("float64", [2], [Piece(Piece.file_of(0, token), "t", [0], [2])])
-            parts = {"archive": Snapshot({"t": table}), "shard": Snapshot({"t": np.ones(2) * step})}
-            writer.begin(directory.name_of(step), Contents(parts, step, token))
-        writer.wait()
-        writer.close()
+        save_shards(directory, [1, 2, 3, 3])
         assert nw.load(tmp_path, framework="numpy")["t"].tolist() == [3, 3]
         directory.set_aside(directory.name_of(3))
     assert nw.load(tmp_path, framework="numpy")["t"].tolist() == [2, 2]
@@ -254,3 +268,13 @@ def test_a_link_is_neither_built_on_nor_written_through(tmp_path):
         with running(run, incremental=True, keep=1) as save:
             assert nw.load(save(step, {"w": np.eye(1, 9000)[0]}))["w"].sum() == 1
     assert old.read_bytes() == before
+
+
+def test_windows_maps_no_file_since_it_could_not_then_be_replaced(tmp_path, monkeypatch):
+    nw.save(np.ones(9000), path := tmp_path / "file")
+    windows = SimpleNamespace(**vars(os) | {"name": "nt"})
+    del windows.preadv
+    monkeypatch.setattr(readers, "os", windows)
+    array = nw.load(path, mmap=True)
+    assert array.all()
+    assert str(path) not in Path("/proc/self/maps").read_text()

@@ -169,3 +169,12 @@ def test_inspect_shows_metrics_and_plots_those_of_pruned_steps_too(tmp_path, mon
     assert (tmp_path / "a.PNG").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ArgumentError, match="no kind of image"):
         command("inspect", run, "--plot", tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("name", ["index.safetensors", "resume.safetensors"])
+def test_a_named_checkpoint_does_not_make_the_run_look_like_one_checkpoint(tmp_path, name):
+    with running(tmp_path) as save:
+        save(1, {"step": 1}, name=name)
+        save(2, {"step": 2})
+    assert (nw.load(tmp_path / name), nw.load(tmp_path)) == ({"step": 1}, {"step": 2})
+    assert command("inspect", tmp_path, "--json")["kind"] == "run"

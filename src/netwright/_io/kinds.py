@@ -51,11 +51,10 @@ def kind_of(path: StrPath) -> Kind:
     names = os.listdir(path) if os.access(path, os.R_OK) else []
     if any(name.lower().startswith("predict_net.p") for name in names):
         return "caffe2"
-    if INDEX in names or TRAINER_INDEX in names:
-        return "archive"
     if any(map(_IN_A_RUN.fullmatch, names)):
         return "run"
-    return "archive" if is_checkpoint_name(path.name) else "folder"
+    is_checkpoint = INDEX in names or TRAINER_INDEX in names or is_checkpoint_name(path.name)
+    return "archive" if is_checkpoint else "folder"
 
 
 def is_checkpoint_name(name: str) -> bool:

@@ -206,10 +206,11 @@ def look_up(path: str) -> Listed | None:
             with suppress(FileNotFoundError, PermissionError):
                 return _listed(filesystem.info(key))
             return Listed(True, 0, None) if filesystem.isdir(key) else None
-    for follows in True, False:  # a link may lead nowhere
-        with suppress(OSError):
-            status = os.stat(path, follow_symlinks=follows)
-            return Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
+    with local(path, "read"), suppress(FileNotFoundError, NotADirectoryError):
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode) and os.path.exists(path):
+            status = os.stat(path)
+        return Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
     return None
 
 

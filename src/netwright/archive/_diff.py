@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from netwright.archive._file._memory import memory_at
+from netwright.archive._file._memory import memory_at, slabs
 from netwright.archive._inspect import Inspector
 from netwright.archive._table import SHARDED, Item, spell
 
@@ -101,7 +101,7 @@ def _compare(first: np.ndarray, second: np.ndarray) -> tuple[int, float | None]:
     """Count the elements whose bits differ, and find the largest distance between numbers."""
     count, largest = 0, None
     bits = f"u{first.itemsize}" if first.itemsize in (1, 2, 4, 8) else f"V{first.itemsize}"
-    for x, y in zip(_slabs(first), _slabs(second), strict=True):
+    for x, y in zip(slabs(first, _COMPARED), slabs(second, _COMPARED), strict=True):
         differ = x.view(bits) != y.view(bits)
         count += int(differ.sum())
         if differ.any() and np.can_cast(x.dtype, np.complex128):
@@ -109,13 +109,3 @@ def _compare(first: np.ndarray, second: np.ndarray) -> tuple[int, float | None]:
                 gaps = np.abs(x[differ].astype(np.complex128) - y[differ].astype(np.complex128))
             largest = max(largest or 0.0, float(np.where(np.isnan(gaps), np.inf, gaps).max()))
     return count, largest
-
-
-def _slabs(array: np.ndarray) -> Iterator[np.ndarray]:
-    if array.size <= _COMPARED:
-        yield np.atleast_1d(array)
-    elif rows := _COMPARED * len(array) // array.size:
-        yield from (array[start : start + rows] for start in range(0, len(array), rows))
-    else:
-        for row in array:
-            yield from _slabs(row)

@@ -37,11 +37,15 @@ class Archive(ExitStack):
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        folder, name = split(path)
-        self.path = folder or "." if name == TRAINER_INDEX else path
-        self.is_sharded = is_folder(self.path)
+        self.path = path
+        self.is_sharded = is_folder(path)
         with ExitStack() as stack:
             self.chain = stack.enter_context(self._open())
+            if not self.is_sharded and FILES in self.chain.links[0].metadata:
+                self.path = (
+                    split(path)[0] or "."
+                )  # it is a Trainer's index, and stands for the folder
+                self.is_sharded = True
             self.shards = stack.enter_context(Shards(self.path, self._digests()))
             as_array = partial(self.shards.merge, options=Options(as_numpy=True))
             self.reader = Inspector(self.chain, as_array if self.is_sharded else None)

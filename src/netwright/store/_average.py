@@ -68,7 +68,7 @@ class _Tensors:
         self._items = self._reader.mapping(item) or {}
         self._forms = {}
         for row in self._reader.rows(item):
-            if "shape" in row and row["depth"] != 1:
+            if "shape" in row and row["depth"] != 1 and "_extra_state" not in row["path"]:
                 raise ArgumentError(
                     f"{key!r} in {self._path} is no flat dict of tensors: it has {row['path']}. "
                     "Give the key of a model."

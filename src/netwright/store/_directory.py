@@ -66,11 +66,11 @@ class Directory:
         if step_of(name) is not None or not storage.is_folder(path):
             return None
         names = storage.names(path)
-        if {INDEX, TRAINER_INDEX}.intersection(names):
-            return None
         for kind, pattern in _NAME_OF_KIND.items():
             if any(map(pattern.fullmatch, names)):
                 return cls(path, kind)
+        if INDEX in names or TRAINER_INDEX in names:
+            return None
         versions = {int(match[1]): match[0] for match in map(_VERSION.fullmatch, names) if match}
         inner = ["lightning_logs", "checkpoints", *map(versions.get, sorted(versions)[::-1])]
         for folder in filter(names.__contains__, inner):  # where Lightning saves by default
@@ -100,7 +100,7 @@ class Directory:
     def named(self, word: str) -> str:
         """Return the file name of a checkpoint that the user has named."""
         file = f"{word}".removesuffix(ARCHIVE_SUFFIX) + ARCHIVE_SUFFIX
-        is_taken = self.is_own(file) or BASE.fullmatch(file) or file in (INDEX, TRAINER_INDEX)
+        is_taken = self.is_own(file) or BASE.fullmatch(file)
         if not isinstance(word, str) or is_taken or re.search(r"^\.|[/\\\0]", file):
             raise ArgumentError(
                 f"A checkpoint cannot be named {word!r}. Choose a plain word such as 'best', with "
@@ -257,6 +257,8 @@ class Directory:
 
     def _is_committed(self, name: str) -> bool:
         index = TRAINER_INDEX if self.kind == "trainer" else INDEX
+        if self.is_remote:
+            return index in storage.names(self.path(name))
         return storage.look_up(self.path(f"{name}/{index}")) is not None
 
     def _is_foreign(self, name: str) -> bool:

@@ -28,8 +28,6 @@ from netwright.store._chains._link import BASE, SHARD
 if TYPE_CHECKING:
     from torch import Tensor
 
-_ON_THE_CPU = Options("cpu")
-
 
 def seal(folder: str) -> dict[str, str]:
     """Make the files that a framework wrote in a folder durable, and return their digests."""
@@ -97,29 +95,15 @@ class Shards(ExitStack):
             self._files[file] = chain, reader, reader.mapping(reader.root) or {}
         return self._files[file]
 
-    def find(self, piece: Piece, dtype: str | None = None) -> tuple[Chain, Inspector, Any]:
+    def find(self, piece: Piece, dtype: str) -> tuple[Chain, Inspector, Any]:
         """Return a piece's file and its item there, checked to be a tensor of its sizes."""
         chain, reader, items = self.open(piece.file)
         item = items.get(piece.key)
         facts = reader.facts(item) if reader.children(item) is None else {}
         is_tensor = "entry" in facts and facts["shape"] == piece.sizes
-        if not is_tensor or dtype not in (None, facts["dtype"]):
+        if not is_tensor or facts["dtype"] != dtype:
             raise reader.malformed(f"{piece.key!r} is not the piece that the index lists")
         return chain, reader, item
-
-    def read(self, piece: Piece, *, mmap: bool = False) -> Any:
-        """Return a piece as a tensor."""
-        self.check(piece.file)
-        _, reader, item = self.find(piece)
-        return reader.build(item, _ON_THE_CPU._replace(mmap=mmap))
-
-    def read_into(self, piece: Piece, target: "Tensor") -> bool:
-        """Read a piece straight into a tensor of its shape, if that has its dtype too."""
-        _, reader, item = self.find(piece)
-        dtype = reader.facts(item)["dtype"]
-        if fits := (f"torch.{dtype}", piece.sizes) == (str(target.dtype), [*target.shape]):
-            self.fill(target, Sharded(dtype, piece.sizes, [piece]), piece.ranges)
-        return fits
 
     def fill(
         self,
@@ -144,7 +128,9 @@ class Shards(ExitStack):
             import torch
 
             is_dense = target.is_cpu and target.is_contiguous()
-            staged = target if is_dense else torch.empty(target.shape, dtype=target.dtype)
+            staged = (
+                target if is_dense else torch.empty(target.shape, dtype=target.dtype, device="cpu")
+            )
             raw = np.from_dlpack(staged.detach().reshape(-1).view(torch.uint8))
             self.fill(raw, sharded, ranges, verify=verify)
             if not is_dense:
@@ -166,29 +152,33 @@ class Shards(ExitStack):
             else:
                 _copy_rows(array, ranges, piece, chain, entry)
 
-    def merge(self, sharded: Sharded, options: Options = _ON_THE_CPU) -> Any:
+    def merge(self, sharded: Sharded, options: Options) -> Any:
         """Return a whole tensor or array. With `mmap`, a temporary file holds it."""
         for piece in sharded.pieces:  # before memory is taken for what the index claims
             self.find(piece, sharded.dtype)
         size = math.prod(sharded.shape) * sharded.numpy_dtype.itemsize
-        if options.mmap and size:
-            with local(tempfile.gettempdir(), "written"), tempfile.TemporaryFile() as file:
-                self.fill(
-                    np.memmap(file, np.uint8, "w+", shape=size), sharded, verify=options.verify
-                )
-                raw = np.asarray(np.memmap(file, np.uint8, "c"))
-        else:
-            raw = np.empty(size, np.uint8)
-            self.fill(raw, sharded, verify=options.verify)
+        is_mapped = options.mmap and size > 0
         if options.as_numpy:
-            return raw.view(sharded.numpy_dtype).reshape(sharded.shape)
-        with needs_extra("Loading torch tensors without framework='numpy'"):
-            import torch
-        dtype = getattr(torch, sharded.dtype)
-        whole = torch.from_numpy(raw).view(dtype) if size else torch.empty(0, dtype=dtype)
-        # A copy is aligned as torch's own tensors are, and so rounds as they do.
-        device = options.device if isinstance(options.device, str) else "cpu"
-        return whole.reshape(sharded.shape).to(device, copy=not options.mmap)
+            raw = self._mapped(sharded, size, options) if is_mapped else np.empty(size, np.uint8)
+            whole: Any = raw.view(sharded.numpy_dtype).reshape(sharded.shape)
+        else:
+            with needs_extra("Loading torch tensors without framework='numpy'"):
+                import torch
+            dtype = getattr(torch, sharded.dtype)
+            if is_mapped:
+                whole = torch.from_numpy(self._mapped(sharded, size, options)).view(dtype)
+            else:
+                whole = torch.empty(sharded.shape, dtype=dtype, device="cpu")
+            device = options.device if isinstance(options.device, str) else "cpu"
+            whole = whole.reshape(sharded.shape).to(device)
+        if not is_mapped:
+            self.fill(whole, sharded, verify=options.verify)
+        return whole
+
+    def _mapped(self, sharded: Sharded, size: int, options: Options) -> np.ndarray:
+        with local(tempfile.gettempdir(), "written"), tempfile.TemporaryFile() as file:
+            self.fill(np.memmap(file, np.uint8, "w+", shape=size), sharded, verify=options.verify)
+            return np.asarray(np.memmap(file, np.uint8, "c"))  # none of it is resident now
 
 
 def _copy_rows(

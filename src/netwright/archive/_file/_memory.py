@@ -129,18 +129,19 @@ class View:
         if self.is_plain or not self.size:
             yield memory
         else:
-            yield from _row_major(self.elements(shape, memory))
+            for slab in slabs(self.elements(shape, memory), _COPY_BYTES // self.itemsize or 1):
+                yield np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data
 
 
-def _row_major(array: np.ndarray) -> Iterator[memoryview]:
-    if array.nbytes <= _COPY_BYTES or not array.ndim:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    elif rows := _COPY_BYTES * len(array) // array.nbytes:
-        for start in range(0, len(array), rows):
-            yield from _row_major(array[start : start + rows])
+def slabs(array: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Yield an array's elements in row-major order, in views of at most `size` of them."""
+    if array.size <= size:
+        yield np.atleast_1d(array)
+    elif rows := size * len(array) // array.size:
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
     else:
-        for row in range(len(array)):
-            yield from _row_major(array[row, ...])
+        for row in array:
+            yield from slabs(row, size)
 
 
 class Planner:
