@@ -5,7 +5,7 @@ A *pass* is one `iter(loader)`. One that stops early may be a `break`, or a *pee
 in torch. `set_epoch` and `epochs` go back to the *anchor*, the position before any such pass.
 """
 
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 States = dict[str, object]  # what a dataset keeps for itself, by path
 
@@ -43,6 +43,7 @@ class Progress(NamedTuple):
     bookmarks: tuple[Bookmark | None, ...] = ()  # one, or for a stream one per worker
     turn: int = 0  # the worker whose copy of a stream gives the next batch
     copies: Copies = Copies()
+    sources: dict[str, Any] | None = None  # of `Packed`, which go on from epoch to epoch
 
     def after(self, position: int) -> "Progress":
         """Return the progress one batch later."""
@@ -50,7 +51,7 @@ class Progress(NamedTuple):
 
     def start_of(self, epoch: int) -> "Progress":
         """Return the start of an epoch, with what carries over from here."""
-        return Progress(epoch, batches=self.batches, copies=self.copies)
+        return Progress(epoch, batches=self.batches, copies=self.copies, sources=self.sources)
 
     def upcoming(self) -> "Progress":
         """Return the place to continue from, which after a whole pass is the next epoch."""

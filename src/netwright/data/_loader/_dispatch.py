@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch.utils.data import (
     BatchSampler,
-    ChainDataset,
     DataLoader,
     IterableDataset,
     IterDataPipe,
@@ -23,6 +22,7 @@ from netwright.data._samplers._sampler import (
     refuse_unsharded,
 )
 from netwright.data._samplers._token_batches import TokenBatchSampler
+from netwright.data._streams._packed import Packed
 from netwright.data._streams._shards import Shards
 from netwright.errors import ArgumentError
 
@@ -42,7 +42,7 @@ def shards_itself(loader_or_sampler: object) -> bool:
     return bool(getattr(loader_or_sampler, "_shards_itself", False))
 
 
-def check_supported(dataset: object, sampler: object, in_order: bool) -> None:
+def check_supported(dataset: object, sampler: object, has_order: bool, in_order: bool) -> None:
     wrapped = getattr(getattr(sampler, "dataset", None), "_sampler", None)
     if isinstance(wrapped, Sampler):  # in Lightning's DistributedSamplerWrapper
         if wrapped._world_size > 1 and not wrapped._lacks_rank:
@@ -62,21 +62,17 @@ def check_supported(dataset: object, sampler: object, in_order: bool) -> None:
             "DataLoader does not shard or seed DataPipes. Wrap the pipe in a Dataset, or in an "
             "IterableDataset that shards it by get_worker_info()."
         )
-    if isinstance(dataset, Shards) and as_shards(dataset) is None:
-        raise ArgumentError(
-            f"{type(dataset).__name__} overrides Shards.__iter__, which DataLoader never calls. "
-            "Move that code into read, or into collate_fn."
-        )
-
-
-def as_shards(dataset: object) -> Shards[Any] | None:
-    """Return `Shards`, or the sum of several, as one."""
-    if isinstance(dataset, Shards):
-        return dataset if type(dataset).__iter__ is Shards.__iter__ else None
-    if type(dataset) is not ChainDataset or not isinstance(dataset.datasets, list | tuple):
-        return None
-    members = [member for member in map(as_shards, dataset.datasets) if member is not None]
-    return members[0]._joined(members[1:]) if 0 < len(members) == len(dataset.datasets) else None
+    for kind in Shards, Packed:
+        if isinstance(dataset, kind) and type(dataset).__iter__ is not kind.__iter__:
+            raise ArgumentError(
+                f"{type(dataset).__name__} overrides {kind.__name__}.__iter__, which DataLoader "
+                "never calls. Move that code into read, or into collate_fn."
+            )
+        if isinstance(dataset, kind) and has_order:
+            raise ArgumentError(
+                f"DataLoader takes no sampler for {kind.__name__}, which has no index. Leave it "
+                "out, and use loader.batches(n) to stop after n batches."
+            )
 
 
 def default_sampler(dataset: object, shuffle: bool | None, pad: bool) -> Sampler[int]:

@@ -31,6 +31,7 @@ class Reply:
     bookmark: Bookmark | None = None
     number: int = 0
     dataset_state: States | None = None  # of the worker's copy, after this batch
+    tokens: Any = None  # for `Packed`
     inexact: str | None = None  # why no resume could continue exactly
 
     def pin_memory(self) -> "Reply":

@@ -14,7 +14,6 @@ from netwright.data._dataset_state import DatasetState
 from netwright.data._loader import _states
 from netwright.data._loader._dataset_record import DatasetRecord, Topology
 from netwright.data._loader._dispatch import (
-    as_shards,
     check_micro_batches,
     check_sharded,
     check_supported,
@@ -22,7 +21,9 @@ from netwright.data._loader._dispatch import (
     index_source,
     state_of,
 )
+from netwright.data._loader._fetchers import Fetcher
 from netwright.data._loader._iterable_source import Stream
+from netwright.data._loader._packed_source import PackedSource
 from netwright.data._loader._pass import Pass, Started, jobs
 from netwright.data._loader._runner import Runner, Watch
 from netwright.data._loader._sampler_sources import Batching, OwnSampler
@@ -32,6 +33,8 @@ from netwright.data._loader._third_party import own_generators
 from netwright.data._loader._workers import Workers
 from netwright.data._order import derive_keys
 from netwright.data._samplers._sampler import RandomSampler, Sampler, StreamSampler, process_group
+from netwright.data._streams._packed import Packed
+from netwright.data._streams._shards import Shards, as_shards
 from netwright.errors import ArgumentError
 from netwright.parallel._internal import Step, settle_threads
 
@@ -46,9 +49,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     dataset's own `state_dict` and random number generators are part of the state.
 
     Args:
-        dataset: A map-style or iterable dataset, or `Shards`.
+        dataset: A map-style or iterable dataset, `Shards` or `Packed`.
         batch_size: Samples per batch on this rank, or None for single samples.
-        shuffle: Whether each epoch has a new random order. By default only `Shards` have.
+        shuffle: Whether each epoch has a new random order. By default only `Shards` and `Packed`
+            have.
         sampler: Gives the order instead. The loader shards only those of `nw.data`. An iterable
             dataset takes only a `StreamSampler`.
         batch_sampler: Gives whole batches of indices. The loader shards only `TokenBatchSampler`.
@@ -112,25 +116,23 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pad: bool = True,
         micro_batches: int | None = None,
     ) -> None:
-        check_supported(dataset, sampler, in_order)
+        has_order = sampler is not None or batch_sampler is not None
+        check_supported(dataset, sampler, has_order, in_order)
         streams = isinstance(dataset, IterableDataset)
         counter = sampler if streams and isinstance(sampler, StreamSampler) else None
-        has_order = sampler is not None or batch_sampler is not None
-        shards = as_shards(dataset)
-        if shards is dataset and has_order:
-            raise ArgumentError(
-                "DataLoader takes no sampler for Shards, which have no index. Leave it out, and "
-                "use loader.batches(n) to stop after n batches."
-            )
+        shards = None if has_order else as_shards(dataset)
+        is_our_stream = shards is not None or isinstance(dataset, Packed)
         # Lightning rebuilds a loader for `predict` from attributes named as its arguments.
         self.micro_batches = micro_batches
         if micro_batches is not None:
             self.micro_batches = whole_number("micro_batches", micro_batches, 1)
             settle_threads()
-        self._shards_itself = shards is not None if streams else not has_order
+        self._shards_itself = is_our_stream if streams else not has_order
         self._default_sampler: Sampler[int] | None = None
-        if shards is not None and not has_order:
-            self.shuffle = shards is dataset if shuffle is None else bool(shuffle)
+        if is_our_stream:
+            self.shuffle = (
+                isinstance(dataset, Shards | Packed) if shuffle is None else bool(shuffle)
+            )
             self.pad = pad
             shuffle = None
         elif not streams and not has_order:
@@ -157,9 +159,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             )
         except ValueError as error:
             raise ArgumentError(f"DataLoader: {error}") from None
-        if shards is not None and not has_order:
-            batching = Batching(self.batch_size or 1, self.drop_last)
+        batching = Batching(self.batch_size or 1, self.drop_last)
+        if shards is not None:
             self._use(ShardSource(shards, batching, self.shuffle, pad))
+        elif isinstance(dataset, Packed):
+            collator = Fetcher[None](dataset, self.collate_fn, batched=batch_size is not None)
+            pins = pin_memory and torch.accelerator.is_available()
+            self._use(PackedSource(dataset, batching, self.shuffle, collator, pins))
         else:
             self._use(Stream(self, counter) if streams else index_source(self))
         self._own_sampler = (
@@ -212,6 +218,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Choose the epoch to iterate over next. After a resume in it, the position is kept."""
         self._select().set_epoch(whole_number("epoch", epoch))
 
+    def consumed(self) -> dict[str, dict[str, int]]:
+        """Return the `tokens` and whole `passes` that all ranks have had from each source.
+
+        The loader must read `Packed` rows. A lone source has the name "source".
+        """
+        if not isinstance(self.dataset, Packed):
+            raise ArgumentError(
+                f"consumed() counts Packed rows, not {type(self.dataset).__name__}."
+            )
+        states = self.dataset._states(self._cursor.now.sources or {}, 0)
+        return {
+            name: {"tokens": it["tokens"], "passes": it["passes"]} for name, it in states.items()
+        }
+
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch you received. Prefetched ones do not count."""
         if self._is_unread and self._before_last is not None:
@@ -248,6 +268,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._seed = state["seed"]
         self._seed_is_drawn = False
         self._before_last = None
+        while self._idle_workers and not self._source.has_one_size:
+            self._idle_workers.pop().close()  # they have the shards in the order of before
         self._select().move_to(progress._replace(copies=copies))
 
     def _resume(
@@ -262,6 +284,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if ranks is not None and self._source.third_party is None:
             state = self._source.merged(_states.least_advanced(ranks, exact))
         self.load_state_dict(state, exact=exact, amend=amended)
+
+    @staticmethod
+    def _comparable(state: Mapping[str, Any]) -> dict[str, object]:
+        """Return a state without its marks, which only speed a resume up and depend on ranks."""
+        bookmarks = [it and {**it, "marks": None} for it in state["bookmarks"]]
+        return {**state, "bookmarks": bookmarks}
 
     @property
     def _drawn(self) -> int:
@@ -354,7 +382,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Do nothing. `netwright check` replaces this, to look at the run between two steps."""
 
     def _start_pass(self) -> Started:
-        setting = self._setting()
+        setting = self._setting()._replace(in_loop=self._cursor.held is not None)
         third_party = self._source.third_party
         if self._given[1] != 1:
             check_sharded(self._source, setting.world_size)

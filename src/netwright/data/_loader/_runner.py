@@ -61,8 +61,8 @@ class Watch:
                     f"of ranks and workers. Keep no such state. {USE_GLOBAL}"
                 )
             reply.inexact = (
-                f"{path} is a random number generator that a resume cannot continue, since shards "
-                f"are read again from their start. {USE_GLOBAL}"
+                f"{path} is a random number generator or other state that a resume cannot "
+                f"continue, since it reads some samples again. {USE_GLOBAL}"
             )
         return reply
 

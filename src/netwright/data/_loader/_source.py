@@ -25,6 +25,7 @@ class Setting(NamedTuple):
     world_size: int
     num_workers: int
     micro_batches: int | None
+    in_loop: bool = False  # whether the pass is one of `epochs` or `batches`, and so no peek
 
     @property
     def dealt(self) -> "Setting":

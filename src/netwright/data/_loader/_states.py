@@ -25,7 +25,8 @@ def state_of(at: Progress, source: Source, dataset: object, setting: Setting) ->
         **{name: getattr(at, name) for name in _COUNTS},
         "bookmarks": list(at.bookmarks),
     }
-    return state | {"micro_batches": setting.micro_batches} if setting.micro_batches else state
+    optional = {"micro_batches": setting.micro_batches, "sources": at.sources}
+    return state | {name: value for name, value in optional.items() if value}
 
 
 def progress_of(state: Mapping[str, Any]) -> Progress:
@@ -34,7 +35,8 @@ def progress_of(state: Mapping[str, Any]) -> Progress:
     if not (isinstance(state["order"], Mapping) and isinstance(state["bookmarks"], list)):
         raise StateError("The DataLoader's state is damaged. Load an earlier one.")
     check_entry(state.get("dataset"))
-    return Progress(**{name: state[name] for name in _COUNTS}, bookmarks=tuple(state["bookmarks"]))
+    counts = {name: state[name] for name in _COUNTS}
+    return Progress(**counts, bookmarks=tuple(state["bookmarks"]), sources=state.get("sources"))
 
 
 def check_fits(

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from netwright._extras import needs_extra
 from netwright._io.storage import is_url, local, locate, remote
+from netwright.data._order import MAX_SIZE
 from netwright.data._streams._formats import FORMATS, File, Format, RecordError
 from netwright.errors import ArgumentError, FileError, MissingFileError, NetwrightError
 
@@ -95,12 +96,17 @@ class DataFile:
             return int(filesystem.size(key))
 
     @contextmanager
-    def opened(self) -> Iterator[File]:
-        """Yield the decompressed bytes. Whatever fails meanwhile is put down to the file."""
+    def opened(self, ahead: int = MAX_SIZE) -> Iterator[File]:
+        """Yield the decompressed bytes, of which about `ahead` will be read in one go.
+
+        Whatever fails meanwhile is put down to the file.
+        """
         with ExitStack() as stack:
             if is_url(self.path):
                 filesystem, key = stack.enter_context(remote(self.path, "read"))
-                raw = stack.enter_context(filesystem.open(key, "rb", block_size=2**20))
+                raw = stack.enter_context(
+                    filesystem.open(key, "rb", block_size=min(ahead + 2**14, 2**20))
+                )
                 file = io.BufferedReader(_Raw(raw))
             else:
                 with local(self.path, "read"):

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any, NamedTuple, Self
 
+import msgspec
+
 from netwright._extras import needs_extra
 from netwright.data._order import MAX_SIZE
 
@@ -46,7 +48,7 @@ class RecordError(Exception):
         self.lines = lines
 
 
-def _lines(parse: Callable[[str], object], file: File, span: Span) -> Iterator[Block]:
+def _lines(parse: Callable[[bytes], object], file: File, span: Span) -> Iterator[Block]:
     offset = span.start
     if offset:
         file.seek(offset - 1)
@@ -67,11 +69,11 @@ def _lines(parse: Callable[[str], object], file: File, span: Span) -> Iterator[B
 
 
 def _parsed(
-    parse: Callable[[str], object], records: list[bytes], lines: list[bytes], offset: int
+    parse: Callable[[bytes], object], records: list[bytes], lines: list[bytes], offset: int
 ) -> list[object]:
     samples: list[object] = []
     try:
-        samples.extend(map(parse, map(bytes.decode, records)))
+        samples.extend(map(parse, records))
     except (ValueError, RecursionError) as error:
         line = lines.index(records[len(samples)])
         reason = getattr(error, "msg", error)
@@ -82,9 +84,16 @@ def _parsed(
     return samples
 
 
-def _json_object(line: str) -> object:
+def _json(line: bytes) -> object:
+    try:
+        return msgspec.json.decode(line)
+    except msgspec.DecodeError:  # Python also writes NaN and lone surrogates
+        return json.loads(line.decode())
+
+
+def _json_object(line: bytes) -> object:
     """Parse a line of a `.json` file, where an array would be the whole dataset."""
-    sample = json.loads(line)
+    sample = _json(line)
     if not isinstance(sample, dict):
         raise ValueError("it is not an object")
     return sample
@@ -208,13 +217,13 @@ class Format(NamedTuple):
     is_lines: bool = False  # a span may start at any byte
 
 
-_JSON_LINES = Format(partial(_lines, json.JSONDecoder().decode), is_lines=True)
+_JSON_LINES = Format(partial(_lines, _json), is_lines=True)
 PARQUET = Format(_parquet)
 FORMATS = {
     ".jsonl": _JSON_LINES,
     ".ndjson": _JSON_LINES,
     ".json": Format(partial(_lines, _json_object), is_lines=True),
-    ".txt": Format(partial(_lines, str), is_lines=True),
+    ".txt": Format(partial(_lines, bytes.decode), is_lines=True),
     ".csv": Format(_csv),
     ".tsv": Format(_csv),
     ".parquet": PARQUET,

@@ -66,7 +66,7 @@ class Arrangement(NamedTuple):
 
 def arrange(saved: Mapping[str, Any], shards: Shards[Any]) -> Arrangement:
     count = len(shards._shards)
-    known = int(str(saved.get("shards")).partition(" ")[0])
+    known = int(saved.get("shards", "1").partition(" ")[0])
     if names := saved.get("names"):
         places = defaultdict(list)
         for number, name in enumerate(short_names(shards)):
@@ -83,7 +83,7 @@ def check_fits(
 ) -> None:
     """Refuse a state unless `own` is the identity of its shards, and any others are wanted."""
     try:
-        check_same(saved, {key: own[key] for key in own if key in saved}, owner)
+        check_same(saved, {key: own[key] for key in own if key in {"shards", *saved}}, owner)
     except StateError as error:
         hint = "" if "names" in saved else " New shards must come last in the list."
         raise StateError(f"{error}{hint * bool(added)}") from None

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from netwright.data._order import MAX_SIZE
 from netwright.data._streams._files import DataFile
 from netwright.data._streams._formats import Block, Span
 
@@ -53,7 +54,7 @@ class FileReader:
 
 
 def _blocks(file: DataFile, span: Span) -> Iterator[Block]:
-    with file.opened() as opened:
+    with file.opened(span.stop - span.start if file.format.is_lines else MAX_SIZE) as opened:
         yield from file.format.blocks(opened, span)
 
 
@@ -78,6 +79,9 @@ class FunctionReader:
             error.add_note(f"Raised by read, after {self.seen:,} samples of {self._name}.")
             raise
         return self._last if index < self.seen else END
+
+    def rest(self) -> list[object]:
+        return [sample for _, sample in self._samples]
 
 
 def _called(read: Callable[[Any], Iterable[object]], shard: object) -> Iterator[Iterable[object]]:

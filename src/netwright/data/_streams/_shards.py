@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 from netwright._io.storage import locate
 from netwright._io.urls import redacted
@@ -181,3 +181,13 @@ def plain(shard: object) -> object:
     if isinstance(shard, os.PathLike):
         return os.fspath(shard)
     return shard.item() if isinstance(shard, np.generic) else shard
+
+
+def as_shards(dataset: object) -> Shards[Any] | None:
+    """Return `Shards`, or the sum of several, as one."""
+    if isinstance(dataset, Shards):
+        return dataset if type(dataset).__iter__ is Shards.__iter__ else None
+    if type(dataset) is not ChainDataset or not isinstance(dataset.datasets, list | tuple):
+        return None
+    members = [member for member in map(as_shards, dataset.datasets) if member is not None]
+    return members[0]._joined(members[1:]) if 0 < len(members) == len(dataset.datasets) else None
