@@ -1,6 +1,7 @@
 """What datasets keep for themselves resumes, and what cannot resume is never passed over."""
 
 import dataclasses
+import functools
 import io
 import itertools
 import random
@@ -109,6 +110,18 @@ class Shared(Mapped):
         return shifted(index) * self.rng.random()
 
 
+class Composed:
+    def __init__(self, steps):
+        self.steps = steps
+
+    @classmethod
+    def of(cls, step, _):
+        return cls([step])
+
+    def __call__(self, value):
+        return functools.reduce(lambda value, step: step(value), self.steps, value)
+
+
 def mixed():
     return data.ConcatDataset([data.Subset(Curriculum(), range(4)), Mapped(Jitter())])
 
@@ -126,6 +139,9 @@ LOADERS = {
         nw.data.Shards([range(9)], iter, sizes=[9]), 4, collate_fn=Lazy(), seed=0
     ),
     "stream": lambda: nw.DataLoader(Reshuffled(), 4),
+    "stream and collate_fn": lambda: nw.DataLoader(Reshuffled(), 4, collate_fn=Lazy()),
+    "long list": lambda: nw.DataLoader(Mapped(Composed([abs] * 99 + [Jitter()])), 4),
+    "deep": lambda: nw.DataLoader(Mapped(functools.reduce(Composed.of, range(9), Jitter())), 4),
     "workers": lambda: nw.DataLoader(mixed(), 5, shuffle=True, seed=0, **WORKERS),
     "persistent": lambda: nw.DataLoader(mixed(), 5, collate_fn=Lazy(), **PERSISTENT),
     "worker_init_fn": lambda: nw.DataLoader(Mapped(None), 4, worker_init_fn=seed_worker, **WORKERS),
@@ -206,6 +222,7 @@ SAMPLES = {
     "bfloat16": lambda n: torch.full((2, 2), n, dtype=torch.bfloat16).T,
     "sparse": lambda n: torch.eye(12)[n].to_sparse(),
     "array": lambda n: (np.arange(9999) == 5000 + n, None),
+    "large array": lambda n: np.arange(2**17) == 1 + n,
     "image": lambda n: PIL.Image.new("RGB", (300, 300), (0, n, 0)),
     "data frame": lambda n: pandas.DataFrame({"id": [n], "text": ["a"]}),
     "record": lambda n: Record(str(n)),

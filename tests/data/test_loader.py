@@ -258,3 +258,85 @@ def test_a_sampler_that_nothing_shards_is_refused_in_a_process_group(make):
 def test_a_sampler_is_left_as_it_is_where_the_user_said_so(make):
     with in_process_group(1, 2):
         assert len(list(make())) == 4
+
+
+def numbers():
+    return datasets.Dataset.from_dict({"x": range(17)}).to_iterable_dataset()
+
+
+class PassesOn(data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+        self.state_dict = rows.state_dict
+        self.load_state_dict = rows.load_state_dict
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class ToldItsPlace(Stream):
+    def state_dict(self, delivered):
+        return {"delivered": delivered}
+
+    load_state_dict = state_dict
+
+
+def jitter(rows):
+    return {"x": [x + np.random.rand() if x > 5 else float(x) for x in rows["x"]]}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: PassesOn(numbers().shuffle(seed=0, buffer_size=6)),
+        lambda: numbers().map(jitter, batched=True, batch_size=5),
+        lambda: PassesOn(numbers().map(jitter, batched=True, batch_size=5)),
+        ToldItsPlace,
+    ],
+    ids=["shuffle buffer", "batched map", "both wrapped", "arguments"],
+)
+def test_a_stream_whose_own_state_cannot_continue_it_is_replayed(make):
+    assert_resumes(lambda: nw.DataLoader(make(), 4, seed=0))
+
+
+def test_a_batched_map_without_random_numbers_is_not_replayed():
+    def make():
+        stream = numbers().map(lambda rows: mapped.extend(rows["x"]), batched=True, batch_size=5)
+        return nw.DataLoader(stream, 4)
+
+    mapped, resumed = [], make()
+    resumed.load_state_dict(run(make())[1][2])
+    mapped.clear()
+    assert len(list(resumed)) == 2
+    assert mapped == list(range(10, 17))
+
+
+@pytest.mark.parametrize("dataset", [range(40), nw.data.Shards([range(40)], iter)])
+def test_ranks_that_drew_unequally_resume_on_no_other_number(dataset):
+    ranks = [nw.DataLoader(dataset, None, rank=rank, world_size=2) for rank in range(2)]
+    seen = [*itertools.islice(ranks[0], 5), *itertools.islice(ranks[1], 2)]
+    states, loader = [rank.state_dict() for rank in ranks], nw.DataLoader(dataset, None)
+    with pytest.raises(StateError, match="after 2 to 5 batches"):
+        loader._resume(states[0], ranks=states, amended=False, exact=True)
+    loader._resume(states[0], ranks=states, amended=False, exact=False)
+    assert {*seen, *loader} == set(range(40))
+
+
+def test_amend_takes_another_dataset_size_only_between_epochs():
+    states = run(nw.DataLoader(range(6), 3, shuffle=True))[1]
+    loader = nw.DataLoader(range(9), 3, shuffle=True)
+    with pytest.raises(StateError, match="6.*9"):
+        loader.load_state_dict(states[0], amend=True)
+    loader.load_state_dict(states[2], amend=True)
+    assert sorted(torch.cat(list(loader.batches(5))).tolist()) == list(range(9))
+
+
+def test_the_last_batch_can_be_left_unread():
+    loader = nw.DataLoader(Noisy(6), 3)
+    for _ in loader.epochs(2):
+        before = loader.state_dict()
+        for _ in loader:
+            with loader._unread():
+                assert loader.state_dict() == before
+            before = loader.state_dict()
+    assert loader._drawn == 4

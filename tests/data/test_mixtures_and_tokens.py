@@ -44,10 +44,15 @@ def test_a_source_repeats_nothing_before_it_is_used_up(num_samples):
         assert len(set(laps)) >= (len(laps) if size > 6 else size - 1)
 
 
-def test_a_source_too_rare_for_an_epoch_is_warned_of():
-    with pytest.warns(UserWarning, match="Source 1 is due 0.2 of an epoch's 200"):
-        sampler = MixtureSampler([5, 5], [999, 1], 200, seed=0)
-    assert max(max(sampler) for _ in range(20)) < 5
+@pytest.mark.parametrize(
+    ("weights", "per_epoch"), [([999, 1], 200), ([1] * 20, 50), ([5, 3, 9], 1)]
+)
+def test_shares_that_are_not_whole_even_out_over_epochs(weights, per_epoch):
+    sampler = MixtureSampler([50] * len(weights), weights, per_epoch, seed=0)
+    counts = np.zeros(len(weights))
+    for epoch in range(1, 41):
+        counts += np.bincount(np.array(list(sampler)) // 50, minlength=len(weights))
+        assert np.abs(counts - np.divide(weights, sum(weights)) * per_epoch * epoch).max() < 1.5
 
 
 def test_no_rank_is_left_with_one_source():

@@ -289,6 +289,34 @@ def test_a_damaged_state_is_refused(stages):
         loader.load_state_dict(state)
 
 
+def test_a_sum_of_shards_is_dealt_to_the_ranks():
+    dataset = numbered([5, 4]) + Shards([9], lambda first: range(first, 20))
+    assert list(nw.DataLoader(dataset, None)) == list(range(20))
+    ranks = [nw.DataLoader(dataset, None, True, rank=rank, world_size=2) for rank in range(2)]
+    assert sorted(itertools.chain(*ranks)) == list(range(20))
+
+
+class Opaque:
+    def __init__(self, first):
+        self._first = first
+
+
+def test_shards_that_look_alike_are_told_apart():
+    def loader(firsts):
+        return nw.DataLoader(Shards([*map(Opaque, firsts)], lambda it: [it._first], sizes=[1, 1]))
+
+    loader([0, 1]).load_state_dict(loader([0, 1]).state_dict())
+    with pytest.raises(StateError, match="saved with objects"):
+        loader([1, 0]).load_state_dict(loader([0, 1]).state_dict())
+
+
+@pytest.mark.parametrize("micro_batches", [None, 2])
+def test_a_grown_shard_is_named_though_its_end_is_dropped(micro_batches):
+    dataset = Shards(["abcdefghi"], iter, sizes=[7])
+    with pytest.raises(ArgumentError, match="more than 7"):
+        list(nw.DataLoader(dataset, 3, False, drop_last=True, micro_batches=micro_batches))
+
+
 class Doubled(Shards):
     def __iter__(self):
         return (2 * sample for sample in super().__iter__())

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import netwright as nw
+from tests.processes import finish
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -52,3 +53,16 @@ def test_a_loader_in_a_reference_cycle_stops_its_workers_in_order(monkeypatch):
     del loader
     gc.collect()
     assert worker.exitcode == 0  # it was told to stop, and did not have to be killed
+
+
+def test_the_programs_later_children_of_a_fork_server_obey_sigterm(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import multiprocessing, signal, netwright as nw\n"
+        "if __name__ == '__main__':\n"
+        "    context = multiprocessing.get_context('forkserver')\n"
+        "    list(nw.DataLoader(range(2), num_workers=1, multiprocessing_context=context))\n"
+        "    with context.Pool(1) as pool:\n"
+        "        print(pool.apply(signal.pthread_sigmask, (signal.SIG_BLOCK, [])), flush=True)\n"
+        "        pool.close(), pool.join()\n"
+    )
+    assert finish(tmp_path / "main.py") == "set()\n"

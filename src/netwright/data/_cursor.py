@@ -18,11 +18,13 @@ class Bookmark(TypedDict, total=False):
     epoch: int
     items: int
     done: bool
-    state: object  # its own, if it has one. Otherwise, for a replay:
+    state: object  # its own, if it has one
+    random: bool  # set if that cannot continue it. For a replay:
     draws: list[list[int]]  # runs of equal draws: [items asked for, times]
     rngs: States  # as they were before the first draw
-    digest: int  # of the items drawn
-    checksum: int  # what release 0.1 stored in place of a digest, for samplers alone
+    hash: int  # of the items drawn
+    digest: int  # what release 0.2 stored in its place, which samples large arrays
+    checksum: int  # what release 0.1 stored, for samplers alone
 
 
 class Copies(NamedTuple):

@@ -1,32 +1,38 @@
 """What a dataset and a collate function keep for themselves: `state_dict`s and RNGs.
 
-They are found by following attributes, small containers and closures, and so is an RNG in a class
-or a global variable that the code for a sample names. All are stored as plain values under their
-paths, such as `dataset.transform.rng`. Nothing is ever reseeded, so a run that is not interrupted
-gives what it would give in torch's DataLoader.
+They are found by following attributes, containers and closures to any depth, and so is an RNG in a
+class or a global variable that the code for a sample names. All are stored as plain values under
+their paths, such as `dataset.transform.rng`. Nothing is ever reseeded, so a run that is not
+interrupted gives what it would give in torch's DataLoader.
 """
 
 import copy
 import functools
+import gc
+import inspect
+import itertools
+import logging
 import random
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
-from inspect import iscode, isfunction
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from netwright._private.numpy import global_random_state
 from netwright.data._cursor import States
 from netwright.data._digest import attributes
 
-_DEEPEST = 7  # steps from the nearest dataset
-_LARGEST = 64  # a larger container holds samples, unless it begins with a dataset or an RNG
+_SHORT = 64  # a longer container is first looked through in bulk, since most hold only samples
 _RNGS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_NOT_ENTERED = (str, bytes, int, float, type, types.NoneType, types.ModuleType)
-_NOT_ENTERED += (np.ndarray, np.generic, torch.Tensor, DataLoader, random.SystemRandom)  # type: ignore[assignment]
+_NOT_ENTERED = (
+    *(str, bytes, int, float, type, types.NoneType, types.ModuleType, logging.Logger),
+    *(np.ndarray, np.generic, torch.Tensor, DataLoader, random.SystemRandom),
+)
+_CONTAINERS = list, tuple, dict, deque
 _SAMPLING = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 
@@ -37,7 +43,14 @@ class Stateful(Protocol):
 
 
 def is_stateful(value: object) -> TypeGuard[Stateful]:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    """Say whether an object has a state, and gives it without being told where it stands."""
+    if not all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict")):
+        return False
+    try:
+        inspect.signature(value.state_dict).bind()  # type: ignore[attr-defined]
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # a built-in method need not have a signature
+    return True
 
 
 class DatasetState:
@@ -52,10 +65,11 @@ class DatasetState:
         self.roots = dict(roots)
         self._rngs_only = rngs_only
         self._found: dict[str, Stateful] = {}
+        self._bulky: dict[int, tuple[object, int, bool]] = {}  # its length, and whether to enter it
         self.missing: States = {}  # restored for objects that do not exist yet
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_found": {}}
+        return self.__dict__ | {"_found": {}, "_bulky": {}}
 
     def capture(self, *, search: bool = True) -> States:
         """Return a copy of the state. Without `search`, look only where it was last time."""
@@ -78,42 +92,77 @@ class DatasetState:
         self._search()
         self.missing = {path: s for path, s in self.missing.items() if path not in self._found}
 
-    def _search(self) -> None:
-        self._found = {}
+    def reachable(self) -> Iterator[tuple[str, Any]]:
+        """Yield every object that could hold state, under its shortest path."""
         # The global RNGs are seeded for each batch, and belong to the caller.
-        seen = {id(torch.default_generator), id(np.random.mtrand._rand), id(random.seed.__self__)}  # type: ignore[attr-defined]
-        queue = deque((path, root, _DEEPEST) for path, root in self.roots.items())
+        python = random.seed.__self__  # type: ignore[attr-defined]
+        seen = {id(rng): rng for rng in (torch.default_generator, global_random_state(), python)}
+        queue = deque(self.roots.items())
         while queue:
-            path, value, depth = queue.popleft()
+            path, value = queue.popleft()
             if id(value) in seen:
                 continue
-            seen.add(id(value))
+            seen[id(value)] = value
+            yield path, value
             kind = type(value)  # `isinstance` would wake lazy proxies
-            if issubclass(kind, _RNGS):
-                self._found[path] = _Rng(value)
-                continue
-            counts = path in self.roots or (is_stateful(kind) and hasattr(kind, "__getitem__"))
-            is_data = counts and not self._rngs_only and not issubclass(kind, torch.nn.Module)
-            if is_data and is_stateful(value):
-                self._found[path] = value
-            if depth := _DEEPEST if issubclass(kind, Dataset) else depth:
+            if not issubclass(kind, _RNGS) and self._enters(value):
                 queue.extend(
-                    (path + step, child, depth - 1)
+                    (path + step, child)
                     for step, child in _children(value, is_new_kind=id(kind) not in seen)
                     if not issubclass(type(child), _NOT_ENTERED)
                 )
-                seen.add(id(kind))
+                seen[id(kind)] = kind
+
+    def _search(self) -> None:
+        self._found = {}
+        for path, value in self.reachable():
+            kind = type(value)
+            is_data = path in self.roots or (_has(kind, "state_dict") and _has(kind, "__getitem__"))
+            if issubclass(kind, _RNGS):
+                self._found[path] = _Rng(value)
+            elif is_data and not (self._rngs_only or issubclass(kind, torch.nn.Module)):
+                self._found |= {path: value} if is_stateful(value) else {}
+
+    def _enters(self, value: Any) -> bool:
+        if not issubclass(type(value), _CONTAINERS) or len(value) <= _SHORT:
+            return True
+        if id(value) not in self._bulky or self._bulky[id(value)][1] != len(value):
+            self._bulky[id(value)] = value, len(value), _holds_code_or_state(value)
+        return self._bulky[id(value)][2]
+
+
+def _has(kind: type, name: str) -> bool:
+    return _member(kind, name) is not None
+
+
+def _holds_code_or_state(container: object) -> bool:
+    """Look through all that a container refers to, at C's speed for numbers and strings."""
+    stack = [container]
+    seen = {id(container)}
+    while stack:
+        found = gc.get_referents(*stack[-_SHORT:])
+        del stack[-_SHORT:]
+        kinds = {kind for kind in set(map(type, found)) if not issubclass(kind, _NOT_ENTERED)}
+        for kind in kinds - {*_CONTAINERS}:
+            if (
+                issubclass(kind, (*_RNGS, Dataset))
+                or _has(kind, "state_dict")
+                or _has(kind, "__call__")
+            ):
+                return True
+        entered = [*itertools.compress(found, map(kinds.__contains__, map(type, found)))]
+        new = dict(zip(map(id, entered), entered, strict=True))
+        stack += map(new.get, new.keys() - seen)
+        seen.update(new)
+    return False
 
 
 def _children(value: Any, *, is_new_kind: bool) -> Iterator[tuple[str, object]]:
     kind = type(value)
-    if issubclass(kind, list | tuple | dict):
-        is_dict = issubclass(kind, dict)
-        first = next(iter(dict.values(value) if is_dict else value), None)
-        if len(value) <= _LARGEST or issubclass(type(first), (Dataset, *_RNGS)):
-            for key, item in dict.items(value) if is_dict else enumerate(value):
-                if isinstance(key, str | int):
-                    yield f"[{key!r}]", item
+    if issubclass(kind, _CONTAINERS):
+        for key, item in dict.items(value) if issubclass(kind, dict) else enumerate(value):
+            if isinstance(key, str | int):
+                yield f"[{key!r}]", item
     elif kind is types.MethodType:
         yield "", value.__self__
         yield from _named_rngs(type(value.__self__), value.__func__)
@@ -136,7 +185,7 @@ def _named_rngs(owner: type, *starts: object) -> Iterator[tuple[str, object]]:
 
     Calls are followed into the class's other methods, and the functions of the same module.
     """
-    functions = [*filter(isfunction, starts)]
+    functions = [*filter(inspect.isfunction, starts)]
     for caller in functions:
         if f"{caller.__module__}.".startswith("torch."):  # much code, and no RNG of its own
             continue
@@ -163,7 +212,7 @@ def _member(owner: type, name: str) -> object:
 
 def _names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
-    for inner in filter(iscode, code.co_consts):
+    for inner in filter(inspect.iscode, code.co_consts):
         yield from _names(inner)
 
 

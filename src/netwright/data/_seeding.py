@@ -3,11 +3,13 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 import torch
 
+from netwright._private.numpy import spare_normal
+from netwright.data._digest import digest
 from netwright.data._order import Key, derive_keys
 
 T = TypeVar("T")
@@ -18,7 +20,7 @@ class _Snapshot(NamedTuple):
     python: tuple[object, ...]
     torch: list[torch.Tensor]
     numpy: np.random.BitGenerator
-    spare_normal: dict[str, object]
+    spare_normal: dict[str, object]  # which a swap of bit generators discards
 
 
 class Seeder:
@@ -32,7 +34,6 @@ class Seeder:
         # torch.manual_seed also queues work for every accelerator, at a hundred times the cost.
         self._torch = [torch.default_generator, *extra]
         self._numpy = np.random.MT19937(0)
-        self._small = np.random.SFC64(0)
         self._paused: _Snapshot | None = None
 
     def call(self, key: Key, function: Callable[[*Arguments], T], *args: *Arguments) -> T:
@@ -73,7 +74,7 @@ class Seeder:
             random.getstate(),
             [generator.get_state() for generator in self._torch],
             np.random.get_bit_generator(),  # type: ignore[attr-defined]
-            self._spare_normal(),
+            spare_normal(),
         )
 
     def _install(self, snapshot: _Snapshot) -> None:
@@ -84,16 +85,7 @@ class Seeder:
         if snapshot.spare_normal["has_gauss"] or snapshot.spare_normal["gauss"]:
             np.random.set_state({**snapshot.numpy.state, **snapshot.spare_normal})
 
-    def _spare_normal(self) -> dict[str, object]:
-        """Return the normal deviate that NumPy keeps for its next call, which a swap discards.
-
-        Only `get_state` shows it, and copying a Mersenne Twister's 624 words there costs more
-        than all the rest of a call. So it is shown a generator of four words instead.
-        """
-        legacy: Any = np.random.mtrand._rand
-        real, legacy._bit_generator = legacy._bit_generator, self._small
-        try:
-            state = legacy.get_state(legacy=False)
-        finally:
-            legacy._bit_generator = real
-        return {"has_gauss": state["has_gauss"], "gauss": state["gauss"]}
+    def fingerprint(self) -> object:
+        """Return something that changes whenever a global RNG is drawn from."""
+        python, torchs, numpy, spare = self._snapshot()
+        return python, digest([torchs, numpy.state, spare])

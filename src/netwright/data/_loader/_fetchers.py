@@ -31,6 +31,7 @@ class Reply:
     bookmark: Bookmark | None = None
     number: int = 0
     dataset_state: States | None = None  # of the worker's copy, after this batch
+    opening: int | None = None  # a hash of a stream's first items
     tokens: Any = None  # for `Packed`
     inexact: str | None = None  # why no resume could continue exactly
 
@@ -155,6 +156,10 @@ class StreamFetcher(Fetcher[StreamTask]):
         return self._reading.redo(partial(self._finish, task.size))
 
     def _finish(self, count: int, items: list[object]) -> Reply:
-        if not items or (self._drop_last and len(items) < count):
-            return Reply(bookmark=self._reading.bookmark())
-        return Reply(self.collate(items), len(items), self._reading.bookmark())
+        reading = self._reading
+        reply = Reply(bookmark=reading.bookmark(), inexact=reading.inexact())
+        reply.opening = reading.opening()
+        if items and not (self._drop_last and len(items) < count):
+            reply.batch = self.collate(items)
+            reply.items = len(items)
+        return reply

@@ -8,7 +8,12 @@ from torch.utils.data import DataLoader
 
 from netwright.data._cursor import Bookmark, Progress
 from netwright.data._loader._fetchers import Reply, StreamFetcher, StreamTask
-from netwright.data._loader._sampler_sources import Batching, check_continues, describe
+from netwright.data._loader._sampler_sources import (
+    Batching,
+    check_continues,
+    check_distinct,
+    describe,
+)
 from netwright.data._loader._source import Delivery, Route, Setting, Source
 from netwright.data._loader._third_party import ThirdParty, has_exact_state
 from netwright.data._order import MAX_SIZE, Key
@@ -57,7 +62,7 @@ class Stream(Source):
 
     def route(self, start: Progress, setting: Setting) -> Route:
         self.third_party.set_epoch(start.epoch)
-        return _StreamRoute(self, start, ("stream", setting.seed, setting.rank))
+        return _StreamRoute(self, start, setting)
 
     def fetcher(
         self, dataset: object, collate: Callable[[Any], object], *, batched: bool
@@ -68,17 +73,20 @@ class Stream(Source):
 class _StreamRoute(Route):
     """Torch gives task `n` to worker `n % workers`, so the numbers address the workers."""
 
-    def __init__(self, stream: Stream, start: Progress, key: Key) -> None:
-        self._stream, self._now = stream, start
+    def __init__(self, stream: Stream, start: Progress, setting: Setting) -> None:
+        self._stream = stream
+        self._setting = setting
+        self._now = start
         self._bookmarks: list[Bookmark | None] = (
             list(start.bookmarks) if any(start.bookmarks) else [None] * stream.workers
         )
         self._running = set(range(stream.workers))
         self._unanswered: dict[int, int] = {}  # items asked for, by task
-        self.tasks = self._tasks(start, key)
+        self.tasks = self._tasks(start, ("stream", setting.seed, setting.rank))
 
     def _tasks(self, start: Progress, key: Key) -> Iterator[StreamTask]:
-        stream, turn = self._stream, start.turn
+        stream = self._stream
+        turn = start.turn
         limit = MAX_SIZE if stream.counter is None else len(stream.counter)
         smallest = stream.batch_size if stream.drop_last else 1
         for number in itertools.count():
@@ -111,6 +119,8 @@ class _StreamRoute(Route):
             return False
         worker = reply.number % self._stream.workers
         self._bookmarks[worker] = reply.bookmark
+        if not worker:
+            check_distinct(self._stream.third_party, reply.opening, self._setting)
         if reply.bookmark["done"]:
             self._running.discard(worker)
         if reply.items:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from netwright._private.accelerate import Prepared
 from netwright.data._checks import valid_seed, whole_number
 from netwright.data._cursor import Copies, Cursor, Progress, States
 from netwright.data._dataset_state import DatasetState
@@ -32,7 +33,13 @@ from netwright.data._loader._source import Setting, Source
 from netwright.data._loader._third_party import own_generators
 from netwright.data._loader._workers import Workers
 from netwright.data._order import derive_keys
-from netwright.data._samplers._sampler import RandomSampler, Sampler, StreamSampler, process_group
+from netwright.data._samplers._sampler import (
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    StreamSampler,
+    process_group,
+)
 from netwright.data._streams._packed import Packed
 from netwright.data._streams._shards import Shards, as_shards
 from netwright.errors import ArgumentError
@@ -41,7 +48,7 @@ from netwright.parallel._internal import Step, settle_threads
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[T_co]):
+class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
     """Torch's DataLoader, with a state that continues it bit for bit from any batch.
 
     For each batch, torch's, NumPy's and Python's random number generators are seeded from
@@ -86,9 +93,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     >>> list(second)
     [tensor([5, 4]), tensor([2, 1])]
     """
-
-    # Accelerate rebuilds any other loader, which would shard this one twice and lose its state.
-    _is_accelerate_prepared = True
 
     def __init__(
         self,
@@ -382,7 +386,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Do nothing. `netwright check` replaces this, to look at the run between two steps."""
 
     def _start_pass(self) -> Started:
-        setting = self._setting()._replace(in_loop=self._cursor.held is not None)
+        setting = self._setting()._replace(
+            in_loop=self._cursor.held is not None, is_by_default=self._given[1] is None
+        )
         third_party = self._source.third_party
         if self._given[1] != 1:
             check_sharded(self._source, setting.world_size)
@@ -394,6 +400,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             start = start._replace(batch_index=-1)
         start = start._replace(copies=self._copies_at(start))
         self._dataset_record.begin_pass(start)
+        if isinstance(self._source, OwnSampler):
+            self._source.pads_at_end = self._is_gathered()
         route = self._source.route(start, setting)
         tasks = jobs(route, start.copies, self.num_workers)
         if not (self.num_workers or self.pin_memory):
@@ -402,6 +410,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         workers = self._idle_workers.pop() if self._idle_workers else Workers(self, self._runner())
         seed = derive_keys("workers", self._seed, start.epoch, setting.rank)[0]
         return Started(start, setting, route, workers.run(tasks, seed), workers)
+
+    def _is_gathered(self) -> bool:
+        """Say whether Accelerate may join the ranks' batches, and must then cut the padding off."""
+        sampler = self._default_sampler
+        is_in_order = isinstance(sampler, SequentialSampler) and not self.micro_batches
+        return self._was_prepared and is_in_order and sampler._pad and sampler._world_size > 1
+
+    def _padded(self, before: int, after: int) -> int | None:
+        """Return how many samples are real in the ranks' batches, if Accelerate must be told."""
+        is_padded = self._is_gathered() and (after - before) % self._topology()[1]
+        return after - before if is_padded else None
 
     def _take_back(self, workers: Workers) -> None:
         if self.persistent_workers and not self._idle_workers:

@@ -21,7 +21,7 @@ from netwright.data._dataset_state import DatasetState
 from netwright.data._loader._fetchers import Fetcher, Reply
 from netwright.data._loader._runner import Watch, refuse_stop
 from netwright.data._loader._sampler_sources import Batching
-from netwright.data._loader._source import OWNER, Delivery, Route, Setting, Source
+from netwright.data._loader._source import OWNER, Delivery, Route, Setting, Source, has_other_ranks
 from netwright.data._streams import _listing
 from netwright.data._streams._corpus import WIDTH, Corpus, Window
 from netwright.data._streams._documents import Request, Round, Tokenised, Tokeniser, joined
@@ -74,8 +74,7 @@ class _Exchange:
         self._queues: list[deque[Task]] = [deque() for _ in range(max(1, setting.num_workers))]
         self._ordered: dict[Request, tuple[list[Window], int, dict[int, Tokenised]]] = {}
         self._failure: Exception | None = None
-        # A fake process group has no other ranks to ask.
-        self._can_share = 1 < setting.world_size == world_size() and dist.get_backend() != "fake"
+        self._can_share = has_other_ranks(setting)
         # One rank may peek by itself, so outside a training loop the first batch needs no other.
         self.is_alone = self._can_share and not setting.in_loop
 
@@ -152,7 +151,9 @@ class _PackedRoute(Route):
     def advance(self, replies: Iterator[Reply]) -> Delivery | None:
         self._exchange.replies = replies
         size, drop_last = self._source.batching
-        _, rank, ranks, _, micro_batches, _ = self._setting
+        rank = self._setting.rank
+        ranks = self._setting.world_size
+        micro_batches = self._setting.micro_batches
         wanted = size * (micro_batches or ranks)
         rows = self._packer.rows(wanted)
         self._exchange.is_alone = False

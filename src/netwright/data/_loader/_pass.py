@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
+from netwright._private.accelerate import LastBatch
 from netwright.data._cursor import Copies, Cursor, Progress, States
 from netwright.data._loader._dataset_record import DatasetRecord
 from netwright.data._loader._fetchers import Reply
@@ -44,6 +45,8 @@ class Loader(Protocol):
 
     def _start_pass(self) -> Started: ...
 
+    def _padded(self, before: int, after: int) -> int | None: ...
+
     def _take_back(self, workers: Workers) -> None: ...
 
 
@@ -67,6 +70,7 @@ class Pass:
         self._empty = True
         self._over = False
         self._turn = 0
+        self._last_batch: LastBatch | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -126,6 +130,8 @@ class Pass:
 
     def _hand_out(self, delivery: Delivery, setting: Setting) -> object:
         loader = self._loader
+        if samples := loader._padded(self._now.position, delivery.progress.position):
+            self._last_batch = LastBatch(samples)
         self._now = now = self._with_copies(delivery.progress, self._turn)
         loader._cursor.record(now)
         if self._empty:
@@ -145,6 +151,8 @@ class Pass:
     def _release(self) -> None:
         started, self._started = self._started, None
         self._over = True
+        if self._last_batch is not None:
+            self._last_batch.close()
         if started is not None and started.workers is not None:
             _IN_USE.discard(started.workers)
             self._loader._take_back(started.workers)

@@ -1,8 +1,12 @@
 """Samplers as a loader's source: ours, whose position all ranks share, and third-party ones."""
 
 import copy
+import time
 from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch.distributed as dist
 
 from netwright.data._checks import check_same
 from netwright.data._cursor import Progress
@@ -16,11 +20,12 @@ from netwright.data._loader._source import (
     Route,
     Setting,
     Source,
+    has_other_ranks,
     in_steps,
     length,
 )
 from netwright.data._loader._third_party import Reading, ThirdParty
-from netwright.data._samplers._sampler import Sampler
+from netwright.data._samplers._sampler import Sampler, refuse_unsharded
 
 
 class Batching(NamedTuple):
@@ -59,6 +64,7 @@ class OwnSampler(_Indexed):
     def __init__(self, sampler: Sampler[Any], batching: Batching) -> None:
         self.sampler = sampler
         self._batching = batching
+        self.pads_at_end = False  # of the ranks' last batches, joined. Otherwise of each batch.
 
     def describe(self, setting: Setting) -> dict[str, object]:
         return self.sampler._description()
@@ -94,6 +100,9 @@ class OwnSampler(_Indexed):
         while count := min(left, max(1, sampler._block_size // size) * size):
             left -= count
             for indices in sampler._batches(start.epoch, position, count, size):
+                if self.pads_at_end and sampler._after(position, size) == sampler._size:
+                    first = position + sampler._rank * len(indices)
+                    indices = np.arange(first, first + len(indices)) % sampler._size
                 task = IndexTask(indices, (*key, position), True)
                 position = sampler._after(position, size)
                 yield task, position
@@ -125,6 +134,7 @@ class ThirdPartySampler(_Indexed):
         yield from [IDLE] * now.copies.turn
         while True:
             items = reading.draw(count, list)
+            check_distinct(self.third_party, reading.opening(), setting)
             if not items or (drop_last and len(items) < count):
                 return now._replace(bookmarks=(reading.bookmark(),) * self.third_party.stateful)
             indices = items if self._batching else items[0]
@@ -147,4 +157,24 @@ def describe(third_party: ThirdParty, setting: Setting) -> dict[str, object]:
 def check_continues(saved: Mapping[str, object], own: Mapping[str, object], at: Progress) -> None:
     """Refuse another topology, unless the state lies between epochs and carries nothing over."""
     under_way = at.position or any(at.bookmarks)
+    own = {**own, "own_state": saved.get("own_state") or own["own_state"]}
     check_same(saved, own if under_way else {"kind": own["kind"]}, OWNER)
+
+
+def check_distinct(third_party: ThirdParty, opening: int | None, setting: Setting) -> None:
+    """Refuse an iterable that begins with the same items on all ranks.
+
+    The ranks compare through the process group's store, since one may use a loader by itself.
+    """
+    if opening is None or not setting.is_by_default or not has_other_ranks(setting):
+        return
+    store = cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
+    number = store.add(f"netwright/openings/{setting.rank}", 1)
+    keys = [f"netwright/opening/{number}/{rank}" for rank in range(setting.world_size)]
+    store.set(keys[setting.rank], str(opening))
+    deadline = time.monotonic() + 1  # the last rank to come compares in any case
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    if store.check(keys) and len(set(store.multi_get(keys))) == 1:
+        what = f"{type(third_party.source).__name__} begins with the same items on every rank"
+        refuse_unsharded(what, setting.world_size, "Shard it by rank, or use nw.data.Shards.")

@@ -183,6 +183,7 @@ class ShardSource(Source):
         return self._catalogues[parts]
 
     def route(self, start: Progress, setting: Setting) -> Route:
+        self.shards._bytes()  # for the state, which is to fit the files as they were read
         if not len(self.shards):
             list(self.shards)  # checks the sizes, since no worker will open a shard
         stages = self._stages(start, setting)

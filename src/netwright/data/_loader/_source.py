@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+
 from netwright.data._cursor import Progress
 from netwright.data._loader._fetchers import Fetcher, Reply
 from netwright.data._loader._third_party import ThirdParty
-from netwright.parallel._internal import share
+from netwright.parallel._internal import share, world_size
 
 OWNER = "DataLoader"
 
@@ -26,6 +28,7 @@ class Setting(NamedTuple):
     num_workers: int
     micro_batches: int | None
     in_loop: bool = False  # whether the pass is one of `epochs` or `batches`, and so no peek
+    is_by_default: bool = False  # whether the user has left `world_size` to the process group
 
     @property
     def dealt(self) -> "Setting":
@@ -147,6 +150,11 @@ def in_steps(batches: Iterator[tuple[object, int]], now: Progress, setting: Sett
             yield task, None
         yield last, Delivery([], now, len(step))
     return now
+
+
+def has_other_ranks(setting: Setting) -> bool:
+    """Say whether the loader's ranks are the process group's, and can be talked to."""
+    return 1 < setting.world_size == world_size() and dist.get_backend() != "fake"
 
 
 def length(collection: Any) -> int | None:

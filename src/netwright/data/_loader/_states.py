@@ -55,6 +55,12 @@ def check_fits(
             f"DataLoader has {setting.micro_batches}, which makes other steps. Build it as it was, "
             "or name the loader in amend=."
         )
+    is_replayed = source.third_party is not None and not source.third_party.stateful
+    if exact and is_replayed and state["position"] and state["order"].get("own_state"):
+        raise StateError(
+            "The state holds the stream's own state_dict(), which leaves out the samples in its "
+            "shuffle buffer. To go on without them, pass exact=False."
+        )
     if exact and state["position"] and "inexact" in state:
         raise StateError(
             f"{state['inexact']} To continue this state all the same, pass exact=False."

@@ -2,7 +2,7 @@
 
 A reading's bookmark holds the iterable's own state if it has one. Otherwise it lists the draws
 made so far, and resuming repeats them under the same seeds, and refuses to go on unless they give
-what they gave before.
+what they gave before. A stream whose state is known to leave something out is replayed too.
 """
 
 import copy
@@ -26,20 +26,18 @@ from netwright.errors import StateError
 
 T = TypeVar("T")
 _NOTHING = object()
+_TELLING = 32  # items
+
+
+def _steps(source: object, kind: str) -> list[Any]:
+    """Find steps of Hugging Face's streams, also inside a class that passes their state on."""
+    found = DatasetState({"source": source}).reachable()
+    return [step for _, step in found if type(step).__name__ == kind]
 
 
 def has_exact_state(source: object) -> bool:
-    """Say whether an iterable's own `state_dict` can continue it."""
-    return is_stateful(source) and not _has_shuffle_buffer(getattr(source, "_ex_iterable", None))
-
-
-def _has_shuffle_buffer(step: object) -> bool:
-    """Find the step of a Hugging Face stream whose state leaves out the samples it holds."""
-    if step is None:
-        return False
-    inputs = [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
-    is_buffer = type(step).__name__ == "BufferShuffledExamplesIterable"
-    return is_buffer or any(map(_has_shuffle_buffer, inputs))
+    """Say whether an iterable's own `state_dict` can continue it: none holds a shuffle buffer."""
+    return is_stateful(source) and not _steps(source, "BufferShuffledExamplesIterable")
 
 
 def own_generators(sampler: object) -> list[torch.Generator]:
@@ -69,6 +67,10 @@ class ThirdParty:
         self.source = source
         self.is_stream = isinstance(source, IterableDataset)
         self.stateful = has_exact_state(source)
+        # Loading its state maps the last batch again, under other random numbers.
+        maps = _steps(source, "MappedExamplesIterable") if self.stateful else []
+        self.maps_ahead = any(step.batched for step in maps)
+        self.selects_epochs = selects_epochs
         holders = (source, getattr(source, "sampler", None)) if selects_epochs else ()
         self._epoch_holders: list[Any] = [
             holder for holder in holders if hasattr(holder, "set_epoch")
@@ -113,7 +115,12 @@ class Reading:
         epoch: int,
         bookmark: Bookmark | None,
     ) -> None:
-        self._third_party, self._key, self._epoch = third_party, key, epoch
+        self._third_party = third_party
+        self._key = key
+        self._epoch = epoch
+        self._is_random = False  # whether a stream that maps ahead has drawn random numbers
+        self._firsts: list[int] = []
+        self._is_first = bookmark is None and not epoch
         self._seeder = Seeder(own_generators(third_party.source))
         self._items = self._digest = 0
         self._rngs: States = {}
@@ -133,7 +140,7 @@ class Reading:
             self._begin()
         elif bookmark["done"] and bookmark["epoch"] != epoch:
             self._follow(bookmark)
-        elif bookmark["done"] or third_party.stateful:
+        elif bookmark["done"] or ("state" in bookmark and "random" not in bookmark):
             self._jump_to(bookmark)
         else:
             self._replay(bookmark)
@@ -153,26 +160,50 @@ class Reading:
         place: Bookmark = {"epoch": self._epoch, "items": self._items, "done": self.done}
         if self._third_party.stateful:
             place["state"] = self._state
-        else:
-            place["draws"], place["digest"] = [list(run) for run in self._draws], self._digest
+        if self._is_random and not self.inexact():
+            place["random"] = True
+        if self._third_party.maps_ahead or not self._third_party.stateful:
+            place["draws"] = [list(run) for run in self._draws]
+            place["hash"] = self._digest
         if self._rngs:
             place["rngs"] = self._rngs
         return place
+
+    def inexact(self) -> str | None:
+        """Return why no bookmark can continue this reading exactly, if that is known."""
+        if not self._is_random or self._third_party.selects_epochs:
+            return None
+        return (
+            "The stream draws random numbers in a batched map, so only a replay can continue it, "
+            "and with a StreamSampler there is none. Augment in collate_fn, or in a plain map."
+        )
+
+    def opening(self) -> int | None:
+        """Return a hash of the run's first items, once: when there are enough to tell ranks by."""
+        if not self._is_first or not (self.done or len(self._firsts) >= _TELLING):
+            return None
+        self._is_first = False
+        return digest(self._firsts) if len(set(self._firsts)) > 1 else None
 
     def _draw(self, count: int, finish: Callable[[list[object]], T]) -> T:
         if self.done:
             return finish([])
         third_party = self._third_party
+        watches = third_party.maps_ahead and not self._is_random
+        rngs = watches and self._seeder.fingerprint()
         items = list(itertools.islice(self._iterator, count))
+        self._is_random |= watches and rngs != self._seeder.fingerprint()
+        if self._is_first:
+            self._firsts += map(digest, items[:_TELLING])
         if third_party.stateful:
             before, self._state = self._state, third_party.state()
             if third_party.first_draw is None and not self._items:
                 after = pickle.dumps(self._state)  # only ever compared, never loaded or stored
                 third_party.first_draw = _FirstDraw(self._epoch, count, before, after)
-        else:
+        if third_party.maps_ahead or not third_party.stateful:
             times = self._draws.pop()[1] if self._draws and self._draws[-1][0] == count else 0
             self._draws.append((count, times + 1))
-            self._digest = digest(items, self._digest, sampled=True)
+            self._digest = digest(items, self._digest)
         self._items += len(items)
         self.done = len(items) < count
         third_party.finished = (self._epoch, self._items) if self.done else None
@@ -195,7 +226,9 @@ class Reading:
             self.draw(first.count, len)
             if pickle.dumps(self._state) != first.state_after:
                 third_party.load(first.state_before)
-            self._items, self.done = 0, False
+            self._items = self._digest = 0
+            self._draws = []
+            self.done = False
         if third_party.stateful:
             self._state = third_party.state()
         self._open()
@@ -215,20 +248,26 @@ class Reading:
         self._open()
 
     def _jump_to(self, bookmark: Bookmark) -> None:
-        self._items, self.done = bookmark["items"], bookmark["done"]
+        self._items = bookmark["items"]
+        self.done = bookmark["done"]
         self._state = bookmark.get("state")
         if not self.done:
+            self._draws = [(count, times) for count, times in bookmark.get("draws", ())]
+            self._digest = bookmark.get("hash", 0)
             self._third_party.load(self._state)
             self._open()
 
     def _replay(self, bookmark: Bookmark) -> None:
         self._open()
-        checksum = 0
+        hashes = {"checksum": 0, "digest": 0}
         for count, times in bookmark["draws"]:
             for _ in range(times):
                 items = self.draw(count, list)
                 if "checksum" in bookmark:
-                    checksum = _checksum(items, checksum)
+                    hashes["checksum"] = _checksum(items, hashes["checksum"])
+                if "digest" in bookmark:
+                    hashes["digest"] = digest(items, hashes["digest"], sampled=True)
+        hashes["hash"] = self._digest
         name = type(self._third_party.source).__name__
         if self._items != bookmark["items"]:
             raise StateError(
@@ -236,8 +275,7 @@ class Reading:
                 f"after {self._items:,}. Restore the data as it was, or start the loader without "
                 "this state."
             )
-        saved = bookmark.get("checksum", checksum), bookmark.get("digest", self._digest)
-        if saved != (checksum, self._digest):
+        if any(bookmark.get(kind, value) != value for kind, value in hashes.items()):
             raise StateError(
                 f"{name} did not repeat the {self._items:,} items it gave before the state was "
                 "saved, so continuing would lose or repeat samples. Build it as it was, and seed "

@@ -3,13 +3,13 @@
 Which source a position draws from, and how many draws that source has had, are computed from the
 position alone. The sources are the leaves of a Huffman tree, and each fork passes its draws to
 its two branches in proportion, off by less than one. The forks' errors shrink on the way down to
-a leaf, so they add up to less than two. All of it is integer arithmetic, and never changes.
+a leaf, so they add up to less than two. Where an epoch's shares are not whole numbers, a fork also
+carries its error into the next epoch. All of it is integer arithmetic, and never changes.
 """
 
 import hashlib
 import heapq
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -23,14 +23,16 @@ from netwright.data._samplers._weighted import valid_weights
 from netwright.errors import ArgumentError
 
 _MOST_SAMPLES = 2**53  # so that shares of 64 bits are exact enough
-_ONE, _HALF = 2**64, 2**63
+_ONE = 2**64
+_HALF = 2**63
+_FEW = 2000  # draws an epoch, from which on rounding them costs a source less than 0.1%
 
 
 class MixtureSampler(Sampler[int]):
     """Yields indices into a `ConcatDataset`, drawing from its sources in fixed proportions.
 
-    At any point of an epoch, each source has had its share to within two samples. A source is
-    used up, in a new random order, before any of it repeats, and the next epoch continues where
+    At any point of an epoch, each source has had its share to within about two samples. A source
+    is used up, in a new random order, before any of it repeats, and the next epoch continues where
     this one stopped. Memory and the time to resume do not grow with the sizes.
 
     Args:
@@ -77,7 +79,9 @@ class MixtureSampler(Sampler[int]):
                 f"Source {empty[0]} is empty, but its weight is {shares[empty[0]]:g}. "
                 "Give it the weight 0, or leave it out."
             )
-        _warn_if_rare(shares, num_samples)
+        scaled = shares / shares.max()  # so that their sum cannot overflow
+        self._shares = scaled / scaled.sum()
+        self._may_carry = True  # a state of release 0.2 goes on with the same draws in each epoch
         total = whole_number("The sum of sizes", sum(self._sizes.tolist()))
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._schedule = _Schedule(shares.tolist())
@@ -93,15 +97,33 @@ class MixtureSampler(Sampler[int]):
     def _identity(self) -> dict[str, object]:
         return {"kind": self._kind, **self._sources, "num_samples": self._size}
 
+    def _description(self) -> dict[str, object]:
+        return super()._description() | ({"rounding": "carried"} if self._carries() else {})
+
+    def _adopt(self, saved: Mapping[str, object], position: int, owner: str) -> None:
+        super()._adopt(saved, position, owner)
+        self._may_carry = "rounding" in saved
+
+    def _carries(self) -> bool:
+        due = self._shares * self._size
+        return self._may_carry and bool(((due < _FEW) & (abs(due - due.round()) > 1e-9)).any())
+
     def _order(self, epoch: int, positions: Indices) -> Indices:
-        sources, lows, widths, places = (np.empty_like(positions) for _ in range(4))
+        sources, lows, widths, places = np.empty((4, len(positions)), np.int64)
         names = np.empty(len(positions), np.uint64)
         keys = derive_keys("mixture", self._seed, epoch)
-        for source, per_epoch, where, draws in self._schedule.draws(keys, self._size, positions):
+        carries = self._carries()
+        root = _Branch(
+            epoch * self._size * carries, self._size, np.arange(len(positions)), positions
+        )
+        for source, (before, per_epoch, where, draws) in self._schedule.draws(keys, root):
             size = int(self._sizes[source])
-            before = epoch * per_epoch
-            low, high, place = _stretches(size, per_epoch, before % size, draws)
-            sources[where], lows[where], widths[where] = source, low % size, high - low
+            before = before if carries else epoch * per_epoch
+            most = int(self._shares[source] * self._size) + 3 if carries else per_epoch
+            low, high, place = _stretches(size, per_epoch, most, before % size, draws)
+            sources[where] = source
+            lows[where] = low % size
+            widths[where] = high - low
             places[where] = place - low
             names[where] = low.astype(np.uint64) + np.uint64(before // size * size % _ONE)
         seeds = random_bits(derive_keys("mixture sources", self._seed), sources)
@@ -110,30 +132,19 @@ class MixtureSampler(Sampler[int]):
         return self._starts[sources] + permute_each(seeds, self._sizes[sources], on_ring)
 
 
-def _warn_if_rare(weights: np.ndarray, num_samples: int) -> None:
-    scaled = weights / weights.max()  # so that their sum cannot overflow
-    due = scaled / scaled.sum() * num_samples
-    if num_samples and (rare := np.flatnonzero((weights > 0) & (due < 0.999))).size:
-        warnings.warn(
-            f"Source {rare[0]} is due {due[rare[0]]:.2g} of an epoch's {num_samples:,} samples. "
-            "Every epoch draws the same whole number from it, so it may never be read. "
-            "Raise num_samples.",
-            stacklevel=3,
-        )
-
-
 def _stretches(
-    size: int, per_epoch: int, first: int, draws: Indices
+    size: int, per_epoch: int, most: int, first: int, draws: Indices
 ) -> tuple[Indices, Indices, Indices]:
     """Return the bounds of the stretch that each draw is shuffled in, and its place.
 
     A source's items stand on a ring in a random order, and its draws go round that ring from one
-    epoch to the next. This epoch begins at place `first`. Each lap is shuffled anew, in stretches
-    cut so that nothing repeats too soon, whether one counts from the run's start or the epoch's.
+    epoch to the next. This epoch begins at place `first`, and none has more than `most` draws.
+    Each lap is shuffled anew, in stretches cut so that nothing repeats too soon, whether one counts
+    from the run's start or the epoch's.
     """
     places = first + draws
     lap = places - places % size
-    if 2 * per_epoch <= size:  # an epoch that spans two laps takes from different halves
+    if 2 * most <= size:  # an epoch that spans two laps takes from different halves
         middle = lap + size // 2
         is_late = places >= middle
         return np.where(is_late, middle, lap), np.where(is_late, lap + size, middle), places
@@ -148,6 +159,15 @@ class _Fork(NamedTuple):
     share: int  # the lighter branch's, in units of 2**-64
 
 
+class _Branch(NamedTuple):
+    """The draws that reach a fork or a source."""
+
+    before: int  # in earlier epochs
+    total: int  # in this one
+    where: Indices  # which of the positions asked for
+    draws: Indices  # and their numbers among this epoch's
+
+
 class _Schedule:
     """Says which source each position of an epoch draws from."""
 
@@ -157,7 +177,8 @@ class _Schedule:
         masses = {node: weight for weight, node in heap}
         heapq.heapify(heap)
         while len(heap) > 1:
-            (light, lighter), (heavy, heavier) = heapq.heappop(heap), heapq.heappop(heap)
+            light, lighter = heapq.heappop(heap)
+            heavy, heavier = heapq.heappop(heap)
             node = len(weights) + len(self._forks)
             self._forks[node] = _Fork(lighter, heavier, max(1, light * _ONE // (light + heavy)))
             masses[node] = light + heavy
@@ -173,32 +194,33 @@ class _Schedule:
         worst = max(2**32, *gains.values())
         self._jitter = min(2**16, 39 * 2**48 // (10 * worst) - 2**16)  # in 2**-16
 
-    def draws(
-        self, keys: tuple[int, ...], total: int, positions: Indices
-    ) -> Iterator[tuple[int, int, Indices, Indices]]:
-        """Yield sources, each with its draws per epoch, its part of `positions` and which draws."""
-        stack = [(self._root, total, np.arange(len(positions)), positions)]
+    def draws(self, keys: tuple[int, ...], root: _Branch) -> Iterator[tuple[int, _Branch]]:
+        """Yield each source that has some of the root's draws."""
+        stack = [(self._root, root)]
         while stack:
-            node, total, where, draws = stack.pop()
+            node, branch = stack.pop()
+            before, total, where, draws = branch
             if not len(where):
                 continue
             if (fork := self._forks.get(node)) is None:
-                yield node, total, where, draws
+                yield node, branch
                 continue
-            counts = np.concatenate([draws, draws + 1, [total]])
+            earlier = (before * fork.share + _HALF - 1) >> 64
+            now = (((before + total) * fork.share + _HALF - 1) >> 64) - earlier
+            counts = np.concatenate([draws, draws + 1])
             passed = self._passed(derive_keys(*keys[:2], node), fork.share, total, counts)
-            before, lighter_total = passed[: len(draws)], int(passed[-1])
-            is_lighter = passed[len(draws) : -1] > before
-            stack.append((fork.lighter, lighter_total, where[is_lighter], before[is_lighter]))
-            rest = where[~is_lighter], (draws - before)[~is_lighter]
-            stack.append((fork.heavier, total - lighter_total, *rest))
+            low, high = np.split(passed.clip(counts + (now - total), now), 2)
+            light = high > low
+            stack.append((fork.lighter, _Branch(earlier, now, where[light], low[light])))
+            rest = where[~light], (draws - low)[~light]
+            stack.append((fork.heavier, _Branch(before - earlier, total - now, *rest)))
 
     def _passed(self, keys: tuple[int, ...], share: int, total: int, counts: Indices) -> Indices:
         """Return how many of a fork's first `counts` draws go to its lighter branch."""
         whole, fraction = _multiply(counts.view(np.uint64), share)
         threshold = (random_bits(keys, whole) >> 16) * np.uint64(self._jitter)
         threshold += np.uint64(_HALF - (self._jitter << 47))
-        threshold[whole == total * share >> 64] = _HALF  # so that all epochs have the same totals
+        threshold[whole == total * share >> 64] = _HALF  # the epoch's total is rounded, not drawn
         # The cap keeps two of the branch's draws from falling on one position.
         passed = whole + (fraction > np.minimum(threshold, np.uint64(_ONE - share)))
         return passed.astype(np.int64)
@@ -208,7 +230,8 @@ def _multiply(values: Bits, factor: int) -> tuple[Bits, Bits]:
     """Return the upper and the lower 64 bits of each product."""
     mask = np.uint64(2**32 - 1)
     upper, lower = map(np.uint64, divmod(factor, 2**32))
-    high, low = values >> 32, values & mask
+    high = values >> 32
+    low = values & mask
     middle = high * lower + (low * lower >> 32)
     carried = low * upper + (middle & mask)
     return high * upper + (middle >> 32) + (carried >> 32), values * np.uint64(factor)
