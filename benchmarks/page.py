@@ -14,6 +14,7 @@ SECTIONS = {
     "archive": "Archives",
     "store": "Operating a run",
     "data": "Samplers and loader",
+    "streams": "Streams and packing",
     "checkpoint": "Checkpointer",
     "accumulate": "Any number of ranks",
     "first_call": "Resuming on Intel processors",

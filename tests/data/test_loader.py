@@ -291,17 +291,20 @@ def jitter(rows):
         lambda: PassesOn(numbers().shuffle(seed=0, buffer_size=6)),
         lambda: numbers().map(jitter, batched=True, batch_size=5),
         lambda: PassesOn(numbers().map(jitter, batched=True, batch_size=5)),
+        lambda: PassesOn(numbers()),
         ToldItsPlace,
     ],
-    ids=["shuffle buffer", "batched map", "both wrapped", "arguments"],
+    ids=["shuffle buffer", "batched map", "both wrapped", "wrapped", "arguments"],
 )
-def test_a_stream_whose_own_state_cannot_continue_it_is_replayed(make):
+def test_a_stream_resumes_though_loading_its_own_state_is_not_enough(make):
     assert_resumes(lambda: nw.DataLoader(make(), 4, seed=0))
 
 
 def test_a_batched_map_without_random_numbers_is_not_replayed():
     def make():
-        stream = numbers().map(lambda rows: mapped.extend(rows["x"]), batched=True, batch_size=5)
+        stream = numbers().map(
+            lambda rows: mapped.extend(rows["x"]) or rows, batched=True, batch_size=5
+        )
         return nw.DataLoader(stream, 4)
 
     mapped, resumed = [], make()

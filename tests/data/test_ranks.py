@@ -84,7 +84,8 @@ def job(tmp_path_factory):
         numbers = range(part, DOCUMENTS, 24)
         write(folder / f"{part}.{suffix}", [document(n, n % 13, 200) for n in numbers])
     (folder / "bad.ndjson").write_text("{}\n" * 5000 + "{\n")
-    finish(__file__, folder, ranks=3, preload="frameworks")
+    root = Path(__file__).parents[2]
+    finish("-m", "tests.data.test_ranks", folder, ranks=3, preload="frameworks", cwd=root)
     return folder, [json.loads((folder / f"rank-{rank}.out").read_text()) for rank in range(3)]
 
 

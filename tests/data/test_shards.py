@@ -76,7 +76,7 @@ def check_a_random_history(seed):
 
 
 @pytest.mark.usefixtures("inline_workers")
-@pytest.mark.parametrize("seeds", [range(14), pytest.param(range(14, 300), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.soak)])
 def test_no_sample_is_lost_or_repeated_however_often_the_topology_changes(seeds):
     for seed in seeds:
         check_a_random_history(seed)

@@ -32,7 +32,8 @@ _TELLING = 32  # items
 def _steps(source: object, kind: str) -> list[Any]:
     """Find steps of Hugging Face's streams, also inside a class that passes their state on."""
     found = DatasetState({"source": source}).reachable()
-    return [step for _, step in found if type(step).__name__ == kind]
+    theirs = (step for _, step in found if type(step).__module__ == "datasets.iterable_dataset")
+    return [step for step in theirs if type(step).__name__ == kind]
 
 
 def has_exact_state(source: object) -> bool:
@@ -78,6 +79,7 @@ class ThirdParty:
         self.first_draw: _FirstDraw | None = None
         self.finished: tuple[int, int] | None = None  # the epoch and length of the last reading
         self._epoch_seen: object = None
+        self._loaded: list[Any] = []
         self.chosen_epoch()
 
     def set_epoch(self, epoch: int) -> None:
@@ -96,6 +98,12 @@ class ThirdParty:
 
     def load(self, state: object) -> None:
         self.source.load_state_dict(copy.deepcopy(state))
+        self._loaded = _steps(self.source, "IterableDataset")
+
+    def forget_loaded(self) -> None:
+        """Keep Hugging Face's streams from starting every later pass at the loaded state too."""
+        while self._loaded:
+            self._loaded.pop().load_state_dict(None)
 
 
 class Reading:
@@ -192,6 +200,7 @@ class Reading:
         watches = third_party.maps_ahead and not self._is_random
         rngs = watches and self._seeder.fingerprint()
         items = list(itertools.islice(self._iterator, count))
+        third_party.forget_loaded()
         self._is_random |= watches and rngs != self._seeder.fingerprint()
         if self._is_first:
             self._firsts += map(digest, items[:_TELLING])
@@ -243,6 +252,7 @@ class Reading:
             self._open()
             if self._seeder.call(self._key, next, self._iterator, _NOTHING) is not _NOTHING:
                 third_party.load(end["state"])
+            third_party.forget_loaded()
             third_party.set_epoch(self._epoch)
         self._state = end["state"]
         self._open()

@@ -113,13 +113,13 @@ class MixtureSampler(Sampler[int]):
         names = np.empty(len(positions), np.uint64)
         keys = derive_keys("mixture", self._seed, epoch)
         carries = self._carries()
-        root = _Branch(
-            epoch * self._size * carries, self._size, np.arange(len(positions)), positions
-        )
-        for source, (before, per_epoch, where, draws) in self._schedule.draws(keys, root):
+        total = self._size
+        root = _Branch(epoch * total * carries, total, total, np.arange(len(positions)), positions)
+        for source, (before, per_epoch, most, where, draws) in self._schedule.draws(keys, root):
             size = int(self._sizes[source])
-            before = before if carries else epoch * per_epoch
-            most = int(self._shares[source] * self._size) + 3 if carries else per_epoch
+            if not carries:
+                before = epoch * per_epoch
+                most = per_epoch
             low, high, place = _stretches(size, per_epoch, most, before % size, draws)
             sources[where] = source
             lows[where] = low % size
@@ -164,6 +164,7 @@ class _Branch(NamedTuple):
 
     before: int  # in earlier epochs
     total: int  # in this one
+    most: int  # in any
     where: Indices  # which of the positions asked for
     draws: Indices  # and their numbers among this epoch's
 
@@ -199,7 +200,7 @@ class _Schedule:
         stack = [(self._root, root)]
         while stack:
             node, branch = stack.pop()
-            before, total, where, draws = branch
+            before, total, most, where, draws = branch
             if not len(where):
                 continue
             if (fork := self._forks.get(node)) is None:
@@ -211,9 +212,16 @@ class _Schedule:
             passed = self._passed(derive_keys(*keys[:2], node), fork.share, total, counts)
             low, high = np.split(passed.clip(counts + (now - total), now), 2)
             light = high > low
-            stack.append((fork.lighter, _Branch(earlier, now, where[light], low[light])))
-            rest = where[~light], (draws - low)[~light]
-            stack.append((fork.heavier, _Branch(before - earlier, total - now, *rest)))
+            fewest, rest = divmod(most * fork.share, _ONE)
+            lighter = earlier, now, fewest + bool(rest), where[light], low[light]
+            heavier = (
+                before - earlier,
+                total - now,
+                most - fewest,
+                where[~light],
+                (draws - low)[~light],
+            )
+            stack += [(fork.lighter, _Branch(*lighter)), (fork.heavier, _Branch(*heavier))]
 
     def _passed(self, keys: tuple[int, ...], share: int, total: int, counts: Indices) -> Indices:
         """Return how many of a fork's first `counts` draws go to its lighter branch."""

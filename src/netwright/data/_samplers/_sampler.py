@@ -124,7 +124,9 @@ class Sampler(Generic[T]):
         Raises:
             StateError: The state belongs to another kind of sampler, size or weights.
         """
-        check_layout(state, self.state_dict(), self._kind)
+        own = self.state_dict()
+        own.pop("rounding", None)  # which a mixture's state from release 0.2 lacks
+        check_layout(state, own, self._kind)
         self._adopt(state, state["position"], self._kind)
         self._select().move_to(Progress(state["epoch"], state["position"]))
 
