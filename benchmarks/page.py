@@ -19,6 +19,7 @@ SECTIONS = {
     "accumulate": "Any number of ranks",
     "first_call": "Resuming on Intel processors",
     "embedding": "Embeddings",
+    "sharding": "Sharded embeddings",
     "graph": "Graph surgery",
     "exporter": "Export",
     "language_model": "Language models",

@@ -1,6 +1,5 @@
 """Under torchrun: sharded tables against unsharded ones. Prints the name of each check passed."""
 
-import contextlib
 import copy
 import itertools
 import sys
@@ -237,15 +236,13 @@ def other_devices_take_the_same_steps():
 
 
 def compiled():
+    def loss(tables, inputs):
+        return tables(*inputs).sin().sum()
+
     results = []
-    for wrap in contextlib.nullcontext, partial(torch.compile, backend="eager"):
+    for function in loss, torch.compile(loss, backend="eager"):
         tables = shard(make())
-
-        def loss(tables=tables):
-            return tables(*inputs).sin().sum()
-
-        inputs = batch(RANK, 9)
-        (loss if wrap is contextlib.nullcontext else wrap(loss))().backward()
+        function(tables, batch(RANK, 9)).backward()
         results.append([whole(weight.grad) for weight in tables.parameters()])
     assert_equal(*results)
 

@@ -57,7 +57,8 @@ def test_every_16_bit_value_is_read_and_rounded_as_in_pytorch(dtype):
 def test_float16_needs_no_instruction_of_its_own(tmp_path):
     code = (
         "import torch, netwright as nw\n"
-        "layer = nw.Embedding.from_pretrained(torch.ones(3, 20).half(), freeze=False, sparse=True)\n"
+        "ones = torch.ones(3, 20).half()\n"
+        "layer = nw.Embedding.from_pretrained(ones, freeze=False, sparse=True)\n"
         "layer(torch.tensor([1, 1])).sum().backward()\n"
         "nw.embedding.SparseAdagrad(layer.parameters(), lr=0.25).step()\n"
         "print(layer.weight[:, -1].tolist())"
