@@ -3,7 +3,6 @@
 TorchRec asks for CUDA's FBGEMM, so install it with `pip install --no-deps torchrec==1.9.*`.
 """
 
-import copy
 import json
 import os
 import subprocess
@@ -24,20 +23,32 @@ BATCHES = [(256, 1), (1024, 1), (4096, 1), (1024, 10)]  # a rank's bags, and the
 TURNS = 4
 
 
-def sharded(shapes: dict) -> nw.EmbeddingBagCollection:
+def sharded(shapes: dict):
     with torch.device("meta"):
         tables = nw.EmbeddingBagCollection(shapes, mode="sum", sparse=True)
-    return nw.embedding.shard(tables)
+    nw.embedding.shard(tables)
+    return tables, nw.embedding.SparseAdagrad(tables.parameters(), rowwise=True)
 
 
-def ours(tables, batches: list[dict], upstream: torch.Tensor, *, in_backward: bool):
-    """Each optimizer gets parameters of its own over the same rows, to save memory."""
-    own = copy.deepcopy(tables, {id(w): torch.nn.Parameter(w.detach()) for w in tables.parameters()})
-    optimizer = nw.embedding.SparseAdagrad(own.parameters(), rowwise=True, in_backward=in_backward)
-
+def ours(tables, optimizer, batches: list[dict], upstream: torch.Tensor):
     def run() -> None:
         for ids in batches:
-            own(ids).backward(upstream)
+            tables(ids).backward(upstream)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return run
+
+
+def accumulated(tables, optimizer, batches: list[dict], upstream: torch.Tensor):
+    """Each rank's batch is one micro-batch of the step."""
+    ranks = dist.get_world_size()
+    loader = nw.DataLoader(range(TURNS * ranks), micro_batches=ranks)
+
+    def run() -> None:
+        for step, ids in zip(loader, batches, strict=True):
+            for _ in nw.accumulate(tables, step):
+                tables(ids).backward(upstream)
             optimizer.step()
             optimizer.zero_grad()
 
@@ -97,18 +108,18 @@ def inputs(bags: int, length: int, shapes: dict = SHAPES) -> tuple[list[dict], t
 def on_rank() -> None:
     dist.init_process_group("gloo")
     small = {"table0": (100, WIDTH)}
-    ours(sharded(small), *inputs(16, 1, small), in_backward=True)()  # loads the kernels
+    ours(*sharded(small), *inputs(16, 1, small))()  # loads the kernels
     given = {size: inputs(*size) for size in BATCHES}
 
     before = peak_memory()
-    tables = sharded(SHAPES)
-    ours(tables, *given[1024, 1], in_backward=True)()
+    trained = sharded(SHAPES)
+    ours(*trained, *given[1024, 1])()
     share = torch.tensor((peak_memory() - before) / (sum(ROWS) * WIDTH * 4))
     dist.all_reduce(share, dist.ReduceOp.MAX)
 
     rivals = {
-        "ours": partial(ours, tables, in_backward=False),
-        "inside": partial(ours, tables, in_backward=True),
+        "ours": partial(ours, *trained),
+        "same": partial(accumulated, *trained),
         "torchrec": partial(theirs, torchrec_tables()),
     }
     times = [
@@ -140,7 +151,7 @@ def main() -> None:
                 "TorchRec, ms": seconds["torchrec"] * 1e3 / TURNS,
                 "netwright, ms": seconds["ours"] * 1e3 / TURNS,
                 "Over TorchRec ×": seconds["torchrec"] / seconds["ours"],
-                "With `in_backward` ×": seconds["torchrec"] / seconds["inside"],
+                "With `nw.accumulate` ×": seconds["torchrec"] / seconds["same"],
                 "Peak memory of a rank": share if (bags, length) == (1024, 1) else "",
             }
             for (bags, length), seconds in zip(BATCHES, times, strict=True)
@@ -156,7 +167,7 @@ def main() -> None:
         of a rank while it builds and trains netwright's tables, as a share of their size.""",
         rows=rows,
         packages=["torch", "numba", "torchrec", "fbgemm-gpu-cpu"],
-        plot=["Over TorchRec ×", "With `in_backward` ×"],
+        plot=["Over TorchRec ×", "With `nw.accumulate` ×"],
     )
 
 

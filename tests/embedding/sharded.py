@@ -94,7 +94,8 @@ def steps_without_accumulate():
         for step in range(3):
             outs = [plain(*batch(10 * step + rank, 9)) for rank in range(RANKS)]
             (torch.cat(outs).sin().sum() / RANKS).backward()
-            tables(*batch(10 * step + RANK, 9)).sin().sum().backward()
+            for _ in range(passes := 1 + step // 2):
+                (tables(*batch(10 * step + RANK, 9)).sin().sum() / passes).backward()
             for model, optimizer in (plain, theirs), (tables, ours):
                 if step == 1:
                     nw.clip_grad_norm_(model.parameters(), 1.0)

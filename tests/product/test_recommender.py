@@ -1,11 +1,13 @@
 import csv
+import filecmp
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-from tests.processes import finish
+import netwright as nw
+from tests.processes import finish, started, wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples/recommender.py"
 example = runpy.run_path(str(EXAMPLE))
@@ -21,11 +23,35 @@ def write(path, pairs, encoding="utf-8", before="", **dialect):
     return path
 
 
+@pytest.mark.soak
 def test_the_shipped_scorer_beats_popularity(tmp_path):
     printed = finish(EXAMPLE, write(tmp_path / "a.csv", PAIRS), "--out", tmp_path, "--epochs", 6)
     popular, before, after = map(float, re.findall(r"(?:popular|export) +([\d.]+)%", printed))
     assert before > 5 * popular
     assert after == pytest.approx(before, abs=1.5)
+
+
+def test_killed_and_resumed_on_other_ranks_it_ships_the_bytes_of_one_process(tmp_path):
+    def command(name):
+        return EXAMPLE, tmp_path / "a.csv", "--out", tmp_path / name, "--epochs", 40
+
+    write(tmp_path / "a.csv", PAIRS[:2000])
+    finish(*command("alone"))
+    with started(*command("ranks"), ranks=3) as process:
+        wait_for(process, "epoch")
+        while not nw.checkpoints(tmp_path / "ranks/checkpoints"):
+            wait_for(process, "epoch")
+    assert not (tmp_path / "ranks/model.onnx").exists()
+    assert "epoch 1 of" not in finish(*command("ranks"), ranks=2)
+    assert filecmp.cmp(tmp_path / "alone/model.onnx", tmp_path / "ranks/model.onnx", shallow=False)
+
+
+def test_numbers_are_ids_as_they_are():
+    names = "7", "-9223372036854775808", "007", "9223372036854775808", "Müller"
+    ids = [*map(example["raw_id"], names)]
+    assert ids[:2] == [7, -(2**63)]
+    assert len(set(ids)) == len(ids)
+    assert all(-(2**63) <= each < 2**63 for each in ids)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 Nothing is lost by that: whoever reads a table's `.grad` meanwhile gets it built. So clipping, a
 `GradScaler` and `nw.accumulate` see an ordinary gradient, and no table changes before `step`.
+Sharded tables always take this way, since their terms hold none of the caller's tensors.
 """
 
 import functools
@@ -29,7 +30,7 @@ Offer = tuple[Terms, dict[int, Tensor]]  # and the tables that they are for, by 
 
 
 class Deferred:
-    """What backward passes have left for an optimizer with `in_backward=True`."""
+    """What backward passes have left for an optimizer."""
 
     def __init__(self) -> None:
         self.offers: list[tuple[Offer, int]] = []
@@ -90,11 +91,13 @@ def defer(node: Node, tables: Sequence[Tensor], terms: Terms, places: list[int])
             others.append(place)
     for owner, offered in offers.items():
         if not owner.seen.isdisjoint(map(id, offered.values())):
-            raise ArgumentError(
-                "A table got a second backward() before step(), and its optimizer has "
-                "in_backward=True. Call step() after each backward(). To accumulate gradients or "
-                "to skip steps, make the optimizer with in_backward=False."
-            )
+            if terms.positions is None:
+                raise ArgumentError(
+                    "A table got a second backward() before step(), and its optimizer has "
+                    "in_backward=True. Call step() after each backward(). To accumulate gradients "
+                    "or to skip steps, make the optimizer with in_backward=False."
+                )
+            owner.build()
         if (current := _passes.get(current_backward())) is None:
             current = _passes[current_backward()] = _Pass()
             after_backward(current.finish)

@@ -48,7 +48,11 @@ _Step = tuple[Group, State, int, list[Tensor]]
 
 
 class _Fused(Optimizer):
-    _deferred: Deferred | None = None
+    _in_backward = False
+
+    @functools.cached_property
+    def _deferred(self) -> Deferred:
+        return Deferred()
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,8 +67,7 @@ class _Fused(Optimizer):
 
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._deferred:
-            self._deferred.drop()
+        self._deferred.drop()
         # As for `step`, PyTorch's own is mostly the profiler's bookkeeping.
         if not set_to_none or is_profiled():
             super().zero_grad(set_to_none)
@@ -79,7 +82,7 @@ class _Fused(Optimizer):
         for table in self.param_groups[-1]["params"]:
             if earlier := owners.pop(id(table), None):
                 earlier.build()
-            if self._deferred:
+            if self._in_backward or local_of(table) is not table:
                 owners[id(table)] = self._deferred
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -88,7 +91,7 @@ class _Fused(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for terms, tables in self._deferred.take() if self._deferred else ():
+        for terms, tables in self._deferred.take():
             self._apply(terms, tables)
         steps = []
         gradients = []
@@ -179,7 +182,7 @@ class SparseAdam(_Fused, torch.optim.SparseAdam):
     """
 
     def __init__(self, *args: Any, in_backward: bool = False, **kwargs: Any) -> None:
-        self._deferred = Deferred() if in_backward else None
+        self._in_backward = in_backward
         super().__init__(*args, **kwargs)
 
     def _prepare(self, group: Group, table: Tensor, is_sparse: bool) -> _Step:
@@ -245,7 +248,7 @@ class SparseAdagrad(_Fused):
         rowwise: bool = False,
         in_backward: bool = False,
     ) -> None:
-        self._deferred = Deferred() if in_backward else None
+        self._in_backward = in_backward
         numbers = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
         numbers["initial_accumulator_value"] = initial_accumulator_value
         for name, value in numbers.items():

@@ -75,8 +75,7 @@ def _of_weights(
         _hand_in(accumulation, exchange, terms, places)
         return {}
     terms = exchange.terms(exchange.send_back(terms, places), None)
-    if module.training:
-        places = defer(node, exchange.weights, terms, places)
+    places = defer(node, exchange.weights, terms, places)
     weights = {place: exchange.weights[place] for place in places}
     after_backward(functools.partial(_wrap_again, [*weights.values()]))
     return dict(zip(places, gradients_of(terms, weights), strict=True))
