@@ -28,6 +28,24 @@ def test_ranks(ranks):
     assert finish(Path(__file__).with_name("sharded.py"), *CHECKS, ranks=ranks).split() == CHECKS
 
 
+def resumed(folder, *counts):
+    """Train a few steps on each number of ranks in turn, and return the last checkpoint."""
+    for ranks in counts:
+        finish(Path(__file__).with_name("resumed.py"), folder, 6 // len(counts), ranks=ranks)
+    run = nw.load(folder)
+    return run["tables"], run["adam"]["state"], run["adagrad"]["state"]
+
+
+@pytest.mark.parametrize(
+    "counts", [(2, 3), *(pytest.param(c, marks=pytest.mark.soak) for c in [(0, 6, 1), (3, 3, 0)])]
+)
+def test_a_run_goes_on_with_other_ranks_and_saves_only_changed_rows(tmp_path, counts):
+    actual = resumed(tmp_path / "ranks", *counts)
+    torch.testing.assert_close(actual, resumed(tmp_path / "alone", 0), rtol=0, atol=0)
+    sizes = [checkpoint.size for checkpoint in nw.checkpoints(tmp_path / "ranks")]
+    assert min(sizes) < max(sizes) / 10
+
+
 def made(seed):
     torch.manual_seed(seed)
     with torch.device("meta"):

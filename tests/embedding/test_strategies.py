@@ -53,18 +53,12 @@ def test_every_16_bit_value_is_read_and_rounded_as_in_pytorch(dtype):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.soak
-def test_float16_needs_no_instruction_of_its_own(tmp_path):
+def test_float16_on_a_processor_without_instructions_for_it():
     code = (
-        "import torch, netwright as nw\n"
-        "ones = torch.ones(3, 20).half()\n"
-        "layer = nw.Embedding.from_pretrained(ones, freeze=False, sparse=True)\n"
-        "layer(torch.tensor([1, 1])).sum().backward()\n"
-        "nw.embedding.SparseAdagrad(layer.parameters(), lr=0.25).step()\n"
-        "print(layer.weight[:, -1].tolist())"
+        "import torch, tests.embedding.test_strategies as tests\n"
+        "tests.test_every_16_bit_value_is_read_and_rounded_as_in_pytorch(torch.float16)"
     )
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    assert run("-c", code, env=environment, preload=None).stdout == "[1.0, 0.75, 1.0]\n"
+    run("-c", code, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, preload=None)
 
 
 def test_bfloat16_counts_past_256():

@@ -131,6 +131,12 @@ def _trimmed(
     return ids[:end], offsets, None if factors is None else factors[:end]
 
 
+def as_sparse(rows: Tensor, sums: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return torch.sparse_coo_tensor(
+        rows, sums, shape, device=sums.device, is_coalesced=True, check_invariants=False
+    )
+
+
 def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 

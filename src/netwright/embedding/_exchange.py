@@ -26,7 +26,7 @@ from netwright.embedding._bags import (
 from netwright.embedding._cpu import _buffers
 from netwright.embedding._cpu._forward import gather_into
 from netwright.embedding._cpu._plan import scatter_rows
-from netwright.embedding._cpu._routing import Counts, Routes
+from netwright.embedding._cpu._routing import Counts, Routes, running_starts
 from netwright.embedding._gradient import summed
 
 
@@ -48,8 +48,8 @@ class Exchange:
         _swap(asked, routes.rows.to(device), self._counts.sum(1), routes.counts.sum(1))
         # The requests come by rank. The kernels take them by table.
         totals = self._counts.sum(0).tolist()
-        self._ids = asked[self._by_table(_starts(self._counts), 1)].split_with_sizes(totals)
-        starts = starts + _starts(self._lengths)[:, None]
+        self._ids = asked[self._by_table(running_starts(self._counts), 1)].split_with_sizes(totals)
+        starts = starts + running_starts(self._lengths)[:, None]
         self._positions = self._by_table(starts, self._tables.widths).split_with_sizes(totals)
 
     def fetch(self, bags: Bags, slots: list[Tensor]) -> Bags:
@@ -108,7 +108,7 @@ class Exchange:
         """For each table, then each rank, count from its start in its table's steps."""
         counts = self._counts.T.ravel()
         strides = np.broadcast_to(steps, starts.shape).T.ravel()
-        bases = starts.T.ravel() - _starts(counts) * strides
+        bases = starts.T.ravel() - running_starts(counts) * strides
         numbers = bases.repeat(counts) + np.arange(counts.sum()) * strides.repeat(counts)
         return torch.from_numpy(numbers).to(self._held[0].device)
 
@@ -137,10 +137,6 @@ def _swap_headers(header: Counts, device: torch.device, error: Exception | None)
 
 def _swap(received: Tensor, sent: Tensor, received_sizes: Counts, sent_sizes: Counts) -> None:
     dist.all_to_all_single(received, sent, received_sizes.tolist(), sent_sizes.tolist())
-
-
-def _starts(counts: Counts) -> Counts:
-    return counts.cumsum().reshape(counts.shape) - counts  # type: ignore[no-any-return]
 
 
 def _as_matrix(flat: Tensor, width: int) -> Tensor:

@@ -25,6 +25,7 @@ from netwright.embedding._bags import (
     FLOATS,
     Table,
     Terms,
+    as_sparse,
     bag_of_each,
     exact_dtype,
     indices_of,
@@ -74,17 +75,9 @@ def readable(values: Tensor) -> Tensor:
 
 def summed(terms: Terms, places: Sequence[int]) -> list[Tensor]:
     """Return the gradients of the tables at these places, each dense or sparse as it asks."""
-    tables = terms.tables
-    if not places:
-        return []
-    if terms.values.is_cpu:
-        results = _plan.sum_rows(terms, places)
-    else:
-        results = [_sum_on_cuda(tables.each[place], *spelled_out(terms, place)) for place in places]
-    return [
-        sums if rows is None else _as_sparse(rows, sums, tables.each[place][:2])
-        for place, (rows, sums) in zip(places, results, strict=True)
-    ]
+    if places and terms.values.is_cpu:
+        return _plan.sum_rows(terms, places)
+    return [_sum_on_cuda(terms.tables.each[place], *spelled_out(terms, place)) for place in places]
 
 
 def gradients_of(terms: Terms, weights: dict[int, Tensor]) -> list[Tensor]:
@@ -127,7 +120,7 @@ def summed_differentiably(
     if not table.sparse:
         return dense
     rows = ids[ids != table.skipped].unique()
-    return _as_sparse(rows[None], dense[rows], dense.shape)
+    return as_sparse(rows[None], dense[rows], dense.shape)
 
 
 def _plain_terms(
@@ -165,9 +158,8 @@ def keep_coalesced(weights: Sequence[Tensor]) -> None:
     if dist.is_available() and dist.is_initialized():
         for weight in weights:
             if weight.is_leaf:
-                after_backward(
-                    weight.register_post_accumulate_grad_hook(lambda w: _mark([w])).remove
-                )
+                hook = weight.register_post_accumulate_grad_hook(lambda w: _mark([w]))
+                after_backward(hook.remove)
     else:
         after_backward(functools.partial(_mark, weights))
 
@@ -189,21 +181,10 @@ def has_rows(gradient: Tensor) -> bool:
 def coalesced(gradient: Tensor) -> Tensor:
     """Return a sparse CPU gradient with each row once, repeats summed as the definition says."""
     values = sparse_values(gradient)
-    size = gradient.shape[0]
-    width = gradient.shape[1:].numel()
-    table = Table(size, width, values.dtype, "A sparse gradient", sparse=True)
-    flat = values.reshape(len(values), width)
-    ((rows, sums),) = _plan.sum_rows(
-        _plain_terms(table, flat, sparse_indices(gradient), None, None), [0]
-    )
-    assert rows is not None
-    return _as_sparse(rows, sums.view(len(sums), *gradient.shape[1:]), gradient.shape)
-
-
-def _as_sparse(rows: Tensor, sums: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return torch.sparse_coo_tensor(
-        rows, sums, shape, device=sums.device, is_coalesced=True, check_invariants=False
-    )
+    flat = values.reshape(len(values), gradient.shape[1:].numel())
+    table = Table(len(gradient), flat.shape[1], flat.dtype, "A sparse gradient", sparse=True)
+    (sums,) = summed(_plain_terms(table, flat, sparse_indices(gradient), None, None), [0])
+    return as_sparse(sums.indices(), sums.values().view(-1, *values.shape[1:]), gradient.shape)
 
 
 def _is_first(keys: Tensor) -> Tensor:
@@ -214,13 +195,13 @@ def _is_first(keys: Tensor) -> Tensor:
 
 def _sum_on_cuda(
     table: Table, values: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
-) -> tuple[Tensor | None, Tensor]:
+) -> Tensor:
     from netwright.embedding._cuda import _kernels
 
     is_one_each = offsets is None and len(ids) == len(values)
     sources = None if is_one_each else bag_of_each(ids, offsets, len(values))
     rows, sums = _kernels.sum_rows(table, values.contiguous(), ids, sources, scales)
-    return rows[None] if table.sparse else None, sums
+    return as_sparse(rows[None], sums, table[:2]) if table.sparse else sums
 
 
 @torch.library.custom_op("netwright::sum_rows", mutates_args=(), tags=SYNCHRONISES)

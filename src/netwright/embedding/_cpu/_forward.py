@@ -72,7 +72,7 @@ def gather_into(
     starts = map(Tensor.data_ptr, weights)
     sources = pack_sources(tables, starts, 1, tokens, ids, None, None, None, positions)
     threads, shares = threads_and_tasks(2 * out.nbytes, thread_count())
-    return _gather_all(threads, shares, sources, len(ids), out.data_ptr(), past_cache)
+    return _gather_all(threads, (shares, sources, len(ids), out.data_ptr(), past_cache))
 
 
 def pool(bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
@@ -138,11 +138,8 @@ def _are_plain(weights: Sequence[Tensor]) -> bool:
 
 
 @kernel
-def _gather_all(
-    threads: int, shares: int, sources: bytes, count: int, at_out: int, past_cache: bool
-) -> bool:
-    args = shares, sources, count, at_out, past_cache
-    are_valid: bool = spread(_gather_share, threads, shares, args)
+def _gather_all(threads: int, args: tuple[int, bytes, int, int, bool]) -> bool:
+    are_valid: bool = spread(_gather_share, threads, args[0], args)
     return are_valid
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from netwright.embedding._bags import Tables, Terms, check_bags
+from netwright.embedding._bags import Tables, Terms, as_sparse, check_bags
 from netwright.embedding._cpu import _backward, _buffers
 from netwright.embedding._cpu._backward import Task
 from netwright.embedding._cpu._grouping import digits, scratch_bytes
@@ -48,8 +48,8 @@ class _Plan(NamedTuple):
     buffer: int
 
 
-def sum_rows(terms: Terms, places: Sequence[int]) -> list[tuple[Tensor | None, Tensor]]:
-    """Return a sparse table's touched rows [1, n] and their sums, or None and a dense table."""
+def sum_rows(terms: Terms, places: Sequence[int]) -> list[Tensor]:
+    """Return the gradients of the tables at these places."""
     tables = terms.tables
     tokens, plan = _planned(terms, places, None)
     memory, base = _buffers.raw(plan.buffer)
@@ -58,15 +58,16 @@ def sum_rows(terms: Terms, places: Sequence[int]) -> list[tuple[Tensor | None, T
     for place, rows, sums in plan.spans:
         starts[place] = base + rows
         if sums < 0:
-            dense[place] = _buffers.empty((tables.sizes[place], tables.widths[place]), tables.dtype)
+            dense[place] = _buffers.empty(tables.each[place][:2], tables.dtype)
             starts[place] = dense[place].data_ptr()
     counts = _run(plan, terms, tokens, starts, None)
     return [
-        (None, dense[place])
+        dense[place]
         if sums < 0
-        else (
+        else as_sparse(
             _buffers.view(memory, rows, (1, count), torch.int64),
             _buffers.view(memory, sums, (count, tables.widths[place]), tables.dtype),
+            tables.each[place][:2],
         )
         for (place, rows, sums), count in zip(plan.spans, counts, strict=True)
     ]
@@ -110,7 +111,7 @@ def _run(
     counts = array("q", bytes(8 * len(plan.spans)))
     sources = pack_sources(tables, starts, batch, tokens, ids, offsets, *optional)
     scratch = _buffers.take(plan.scratch)
-    tags = (TAGS[values.dtype], TAGS[tables.dtype])
+    tags = TAGS[values.dtype], TAGS[tables.dtype]
     job = values.data_ptr(), batch, values.stride()[0], scratch.address, plan.room
     are_valid = _backward.run(plan.rounds, job, plan.tasks, sources, updates, counts, *tags)
     _buffers.give_back(scratch)
@@ -132,8 +133,7 @@ def _plan(
     """Without `rules`, each gradient is kept, dense or sparse as its table asks."""
     work = []
     spans = []
-    end = 0
-    written = 0
+    end = written = 0
     for number, place in enumerate(places):
         table = tables.each[place]
         tokens = capacities[place]

@@ -68,14 +68,20 @@ def route(bags: Bags, divisors: Sequence[int], ranks: int) -> Routes:
     # A spare row leaves each table's rows room to start at a multiple of their width.
     widths = np.array(tables.widths)
     room = (counts + (counts > 0)) * widths
-    ends = room.cumsum().reshape(room.shape) + widths.max()
-    first_slots = -((room - ends) // widths)
-    cursors = counts.cumsum().reshape(counts.shape) - counts
+    first_slots = -(-(running_starts(room) + widths.max()) // widths)
+    cursors = running_starts(counts)
     rows = torch.empty(int(counts.sum()), dtype=torch.int64, device="cpu")
     if len(rows):
         _route_all(threads, (*job, cursors, first_slots - cursors, rows.data_ptr()))
     _buffers.give_back(block)
-    return Routes(rows, counts, first_slots * widths, np.append(widths.max(), ends[:, -1]), slots)
+    bounds = np.append(widths.max(), room.sum(1)).cumsum()
+    return Routes(rows, counts, first_slots * widths, bounds, slots)
+
+
+def running_starts(counts: Counts) -> Counts:
+    """Return where each part starts, if parts of these sizes follow one another."""
+    starts: Counts = counts.cumsum().reshape(counts.shape) - counts
+    return starts
 
 
 @kernel

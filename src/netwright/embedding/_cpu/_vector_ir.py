@@ -6,6 +6,7 @@ from functools import partial
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 LANES = 16
 CACHE_LINE = 64
@@ -37,7 +38,8 @@ def widen(builder: ir.IRBuilder, stored: types.Type, value: ir.Value) -> ir.Valu
     singles = _like(value, ir.FloatType())
     if stored == types.uint16:
         return builder.bitcast(_apply(builder.shl, bits, 16), singles)
-    # LLVM's own conversion needs F16C, and without it calls a function that Numba lacks.
+    if _converts_halves():
+        return builder.fpext(builder.bitcast(value, _like(value, ir.HalfType())), singles)
     size = _apply(builder.and_, bits, 0x7FFF)
     shifted = _apply(builder.shl, size, 13)
     tiny = builder.bitcast(_apply(builder.fmul, builder.sitofp(size, singles), 2**-24), bits.type)
@@ -54,6 +56,9 @@ def narrow(builder: ir.IRBuilder, stored: types.Type, value: ir.Value) -> ir.Val
     """Undo `widen`, rounding to the nearest even."""
     if stored.bitwidth > 16:
         return value
+    shorts = _like(value, ir.IntType(16))
+    if stored == types.int16 and _converts_halves():
+        return builder.bitcast(builder.fptrunc(value, _like(value, ir.HalfType())), shorts)
     bits = builder.bitcast(value, _like(value, I32))
     size = _apply(builder.and_, bits, 0x7FFFFFFF)
     if stored == types.uint16:
@@ -67,7 +72,13 @@ def narrow(builder: ir.IRBuilder, stored: types.Type, value: ir.Value) -> ir.Val
         short = builder.select(is_tiny, builder.bitcast(tiny, bits.type), short)
     short = _apply(partial(builder.select, _is_below(builder, size, _INFINITY + 1)), short, 0x7FC0)
     sign = _apply(builder.lshr, builder.xor(bits, size), 16)
-    return builder.trunc(builder.or_(short, sign), _like(value, ir.IntType(16)))
+    return builder.trunc(builder.or_(short, sign), shorts)
+
+
+def _converts_halves() -> bool:
+    """Where the processor does not, LLVM would call a function that Numba lacks, and abort."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or {"+avx", "+f16c"} <= {*features.split(",")}
 
 
 def _like(vector: ir.Value, element: ir.Type) -> ir.VectorType:
