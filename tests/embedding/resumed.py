@@ -24,12 +24,12 @@ state = {"tables": tables, "adam": adam, "adagrad": adagrad, "loader": loader}
 
 with nw.Checkpointer(sys.argv[1], state, every=1, keep=9, incremental=True) as checkpoints:
     for step in itertools.islice(loader, int(sys.argv[2])):
+        tables.zero_grad()  # so checkpoints find gradients
         for batch in nw.accumulate(tables, step):
             ids = torch.stack([batch % 7, batch * 7919], 1)
             tables({name: ids % rows for name, (rows, _) in SHAPES.items()}).sin().sum().backward()
-        for optimizer in adam, adagrad:
-            optimizer.step()
-            optimizer.zero_grad()
+        adam.step()
+        adagrad.step()
         checkpoints.step()
 if dist.is_initialized():
     dist.destroy_process_group()

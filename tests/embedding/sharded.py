@@ -104,6 +104,22 @@ def steps_without_accumulate():
         torch.testing.assert_close(weights(tables, ours), weights(plain, theirs))
 
 
+def a_scaler_skips_on_every_rank():
+    tables, scaler = shard(make()), torch.amp.GradScaler("cpu")
+    plain = make()
+    optimizers = [SparseAdagrad(model.parameters(), eps=1) for model in (tables, plain)]
+    ids = {name: torch.zeros(1, 1).long() for name in SHAPES}
+    for factor in torch.inf, 1:
+        scaler.scale(tables(ids)[:, 0].sum() * factor).backward()
+        scaler.step(optimizers[0])
+        scaler.update()
+        optimizers[0].zero_grad()
+    assert scaler.get_scale() == 2**15
+    plain(ids)[:, 0].sum().backward()
+    optimizers[1].step()
+    torch.testing.assert_close(weights(tables, optimizers[0]), weights(plain, optimizers[1]))
+
+
 def traffic():
     def calls(tables, ids):
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:

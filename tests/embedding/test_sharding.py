@@ -11,6 +11,7 @@ from tests.processes import finish
 CHECKS = [
     "outputs_and_gradients",
     "steps_without_accumulate",
+    "a_scaler_skips_on_every_rank",
     "traffic",
     "errors_reach_every_rank",
     "refusals",

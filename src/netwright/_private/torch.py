@@ -340,6 +340,11 @@ def _dtensor_classes() -> tuple[Any, Any]:
     class SparseDTensor(DTensor):
         """PyTorch's own methods fail where the local tensor is sparse."""
 
+        is_sparse = True
+
+        def _values(self) -> torch.Tensor:  # a GradScaler then looks for infs on all ranks
+            return sharded_like(self._local_tensor._values(), self)
+
         def to_local(self, **_: Any) -> torch.Tensor:
             return self._local_tensor
 
