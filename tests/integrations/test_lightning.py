@@ -1,5 +1,6 @@
 import logging
 import signal
+import uuid
 
 import lightning.pytorch as pl
 import pytest
@@ -11,7 +12,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from omegaconf import DictConfig, OmegaConf
 
 import netwright as nw
-from netwright.errors import CheckpointError
+from netwright.errors import ArgumentError, CheckpointError
 from netwright.integrations._stock_lightning import adopt
 from netwright.integrations.lightning import ArchiveIO, load_from_checkpoint
 from tests.integrations import lightning_runs
@@ -332,6 +333,67 @@ def test_last_passes_over_weights_alone_and_follows_a_return_to_an_earlier_step(
         file.unlink()
     ArchiveIO().save_checkpoint({"global_step": 99, "state_dict": {}}, tmp_path / "weights.ckpt")
     assert resumed_at(best) == 9
+
+
+@pytest.mark.parametrize("save_last", [False, True])
+@pytest.mark.parametrize("limit", ["time", "steps"])
+def test_a_limit_within_an_epoch_loses_no_batch(limit, save_last, tmp_path):
+    def stop(trainer, *_):
+        trainer.should_stop |= trainer.global_step == 7
+
+    def save(folder):
+        return [callbacks.ModelCheckpoint(folder, save_last=save_last)]
+
+    timer = {"extra": lambda: [callbacks.LambdaCallback(on_train_batch_end=stop)]}
+    fit(tmp_path, save=save, **timer if limit == "time" else {"max_steps": 7})
+    assert is_same(fit(tmp_path, "last", save=save), fit(tmp_path, save=None))
+
+
+def test_a_longer_schedule_needs_amend(tmp_path):
+    options = {"schedule": "cycle", "save": best}
+    fit(tmp_path, max_epochs=1, **options)
+    with pytest.raises(CheckpointError, match=r"(?s)was 5, and is now 15.*\['schedulers'\]"):
+        fit(tmp_path, "last", **options)
+    with pytest.raises(ArgumentError, match="'schedulers'"):
+        fit(tmp_path, "last", resuming={"amend": ["scheduler"]}, **options)
+    fit(tmp_path, "last", resuming={"amend": ["schedulers"]}, **options)
+    (saved,) = nw.load(tmp_path, key="lr_schedulers")
+    assert (saved["last_epoch"], saved["total_steps"]) == (15, 15)
+
+
+class Probing(Model):
+    def on_train_start(self):
+        self.second = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+
+    def on_train_batch_end(self, *_):
+        self.second.param_groups[0]["params"][0].sum().backward()
+        self.second.step()
+
+
+def test_an_optimizer_that_lightning_does_not_know_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="self.second.*configure_optimizers"):
+        fit(tmp_path, kind=Probing, save=best)
+    assert not list(tmp_path.glob("*.ckpt"))
+
+
+def test_a_tuner_may_try_the_model_first(tmp_path):
+    finder = callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
+    fit(tmp_path, save=best, extra=lambda: [finder], max_epochs=1)
+    assert [checkpoint.step for checkpoint in nw.checkpoints(tmp_path)] == [5]
+
+
+def test_a_password_in_the_savers_folder_is_not_stored():
+    folder = f"memory://ada:tangerine@{uuid.uuid4().hex}/run"
+    savers = []
+
+    def save(_):
+        savers.append(callbacks.ModelCheckpoint(folder, save_last=True))
+        return savers[-1:]
+
+    fit(None, save=save, max_epochs=1)
+    assert "tangerine" not in repr(nw.load(folder))
+    fit(None, "last", save=save, max_epochs=1)
+    assert savers[0].best_model_path == savers[1].best_model_path != ""
 
 
 def test_a_stock_run_is_adopted(tmp_path):

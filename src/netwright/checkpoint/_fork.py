@@ -95,11 +95,11 @@ class Fork:
     def warn_if_own(self) -> None:
         """Tell a user who meant to go back to a named checkpoint that the run goes on instead."""
         if self._is_own:
-            warnings.warn(
+            message = (
                 f"start_from is not used, since {self._life.directory.place} has checkpoints of "
-                f"its own. To go back to {self._source}, choose a new directory for the run.",
-                stacklevel=4,
+                f"its own. To go back to {self._source}, choose a new directory for the run."
             )
+            warnings.warn(redacted(message), stacklevel=4)
 
 
 def _fitted(weights: Mapping[str, object], module: nn.Module) -> Mapping[str, object]:

@@ -383,6 +383,8 @@ class Lifecycle:
     def _save_durably(self, save: Save) -> None:
         save()
         self.wait()
+        if self._is_late:
+            self._save_durably(save)
 
     def _diverged(self, message: str) -> None:
         if self.exact:

@@ -15,7 +15,11 @@ from netwright.checkpoint._internal import TEN_MINUTES, Lifecycle
 from netwright.data._internal import shards_itself
 from netwright.integrations import _versions
 from netwright.integrations.lightning._fit import Fit
-from netwright.integrations.lightning._folder import choose
+from netwright.integrations.lightning._folder import (
+    note_request,
+    respell_folders,
+    return_to_last_version,
+)
 from netwright.integrations.lightning._store import KEY, Store
 from netwright.parallel._internal import Group
 
@@ -56,6 +60,7 @@ class ExactResume(pl.Callback):
         warm_up()
         wrap(self._stack, *Insides(trainer).place_of("needs_sharding"), _needs_sharding)
         if stage == "fit":
+            return_to_last_version(trainer)
             self._store = Store(trainer)
             self._fit = Fit(self._stack, trainer, self._store, self._life_in, self)
 
@@ -84,6 +89,7 @@ class ExactResume(pl.Callback):
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        respell_folders(trainer, checkpoint, hide=True)
         if self._fit is not None:
             checkpoint[KEY] = self._fit.gather()
         elif self._store is not None:
@@ -93,6 +99,7 @@ class ExactResume(pl.Callback):
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        respell_folders(trainer, checkpoint, hide=False)
         if self._fit is not None and KEY in checkpoint:
             self._fit.load(checkpoint)
 
@@ -104,9 +111,9 @@ def _needs_sharding(
     return not any(map(shards_itself, (loader, *samplers))) and original(loader)
 
 
-def _choose(trainer: Any, path: object, resolve: Callable[[], object]) -> object:
-    is_exact = any(isinstance(callback, ExactResume) for callback in trainer.callbacks)
-    return choose(trainer, path, resolve, is_exact=is_exact)
+def _note_request(trainer: Any, path: object, resolve: Callable[[], object]) -> object:
+    has_callback = any(isinstance(callback, ExactResume) for callback in trainer.callbacks)
+    return note_request(trainer, path, resolve, has_callback=has_callback)
 
 
-intercept_ckpt_path(_choose)
+intercept_ckpt_path(_note_request)

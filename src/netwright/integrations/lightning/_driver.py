@@ -13,7 +13,13 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from netwright._io.storage import split
 from netwright._private.lightning import Insides, saves_by_step_or_time, wrap
 from netwright.checkpoint._internal import Lifecycle
-from netwright.integrations.lightning._folder import LAST, folder_of, saver_of, writes_archives
+from netwright.errors import ArgumentError
+from netwright.integrations.lightning._folder import (
+    folder_of,
+    resumes_last,
+    saver_of,
+    writes_archives,
+)
 from netwright.integrations.lightning._store import Store
 from netwright.store._internal import Checkpoint
 
@@ -48,12 +54,15 @@ class Driver:
         self._callback = callback
         self._saver = None if trainer.fast_dev_run else saver_of(trainer)
         self._saved_at: int | None = None  # in batches, once training has begun
+        self.has_loaded = False
         self._is_owed = False  # a save that must wait for the epoch's end
+        self._is_cut = False  # the epoch ends early, which a restart is not to take over
         self._requeue: Method = insides.requeue
         self._requeue_signal = 0
         wrap(stack, *insides.place_of("load_checkpoint"), self._resume)
         wrap(stack, trainer.strategy, "setup", self._track)
         wrap(stack, trainer, "save_checkpoint", self._save_checkpoint)
+        wrap(stack, trainer.strategy, "remove_checkpoint", lambda run, p: self._is_cut or run(p))
         wrap(stack, trainer.fit_loop, "on_advance_end", self._end_epoch)
         # These two would save, and broadcast, in the middle of a batch.
         wrap(stack, *insides.place_of("requeue"), self._note_requeue)
@@ -79,16 +88,16 @@ class Driver:
         return self._saved_at is not None and not self._is_tuning
 
     def _resume(self, original: Method, path: object, *rest: object) -> None:
+        trainer = self._trainer
         life = self.life
-        if path == LAST or life.observer is not None:
-            path, checkpoint = self._newest()
-            with ExitStack() as stack:
-                wrap(stack, self._trainer.strategy, "load_checkpoint", lambda *_, **__: checkpoint)
-                original(path, *rest)
-            return
-        if path is None and not self._trainer.global_step and writes_archives(self._trainer):
-            life.refuse_earlier_run('To continue it, pass ckpt_path="last" to fit')
-        original(path, *rest)
+        with ExitStack() as stack:
+            if resumes_last(trainer) or life.observer is not None:
+                path, checkpoint = self._newest()
+                wrap(stack, trainer.strategy, "load_checkpoint", lambda *_, **__: checkpoint)
+            elif path is None and not trainer.global_step and writes_archives(trainer):
+                life.refuse_earlier_run('To continue it, pass ckpt_path="last" to fit')
+            original(path, *rest)
+        self.has_loaded = True
 
     def _newest(self) -> tuple[str | None, object]:
         """Return the newest whole checkpoint that holds more than weights, and its path."""
@@ -116,12 +125,18 @@ class Driver:
 
     def _track(self, original: Method, trainer: pl.Trainer) -> None:
         original(trainer)
-        self._store.state = self.life.track(self._store.entries())
+        entries = self._store.entries()
+        if unknown := sorted(self.life.amend - entries.keys()):
+            raise ArgumentError(
+                f"amend names {unknown}. Give 'model', 'optimizers' or 'schedulers'."
+            )
+        self._store.state = self.life.track(entries)
 
     def begin(self) -> None:
         if self._saved_at is not None or self._is_tuning:
             return
-        self._saved_at = self._batches
+        self._saved_at = self._first = self._batches
+        self._is_cut = self._ends_early()
         for saver in self._trainer.checkpoint_callbacks:
             if isinstance(saver, OnExceptionCheckpoint) or getattr(saver, "save_on_exception", 0):
                 self.life.refuse(_WITHIN_A_STEP)
@@ -139,17 +154,30 @@ class Driver:
         return saves_by_step_or_time(saver) or validates
 
     def step(self) -> None:
-        if self._has_begun:
-            with self._as_sigterm():
-                requeue = self.life.step(
-                    self._save_last,
-                    steps=self._batches,
-                    stop=bool(self._requeue_signal),
-                    epoch=self._trainer.current_epoch,
-                )
-            if requeue:
-                number, self._requeue_signal = self._requeue_signal, 0
-                self._requeue(number, None)
+        if not self._has_begun:
+            return
+        if self._batches == self._first + 1 and (reason := self._store.left_out()):
+            self.life.refuse(reason)
+        is_cut = self._ends_early()
+        with self._as_sigterm():
+            requeue = self.life.step(
+                self._save_last,
+                steps=self._batches,
+                due=is_cut and self._saved_at != self._batches,
+                stop=bool(self._requeue_signal),
+                epoch=self._trainer.current_epoch,
+            )
+        self._is_cut = is_cut
+        if requeue:
+            number, self._requeue_signal = self._requeue_signal, 0
+            self._requeue(number, None)
+
+    def _ends_early(self) -> bool:
+        """Say whether a limit on time or steps ends the run within an epoch that could go on."""
+        loop = self._trainer.fit_loop.epoch_loop
+        counts = loop.batch_progress
+        is_over = counts.is_last_batch or counts.current.ready == self._trainer.num_training_batches
+        return bool(not is_over and loop.done and self._store.loaders.are_resumable)
 
     def _end_epoch(self, original: Method) -> None:
         original()
@@ -192,13 +220,15 @@ class Driver:
         self, original: Method, filepath: str, weights_only: bool | None = None, *a: Any, **k: Any
     ) -> None:
         """Refuse weights that are not finite before a saver replaces its last good file."""
+        if self._is_cut and self._saver and filepath == self._saver.last_model_path:
+            return
         if self._has_begun:
             self.life.check_finite()
         original(filepath, weights_only, *a, **k)
         if self._has_begun and not weights_only:
             if self.life.directory.is_at(split(str(filepath))[0]):
                 self._saved_at = self._batches
-            if reason := self._inexactness():
+            if reason := self._inexactness() or self._store.left_out():
                 self.life.refuse(reason)
 
     @contextmanager

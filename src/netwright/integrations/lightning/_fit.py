@@ -96,6 +96,8 @@ class Fit:
         return gathered | {"metrics": {n: v.item() for n, v in logged if v.numel() == 1}}
 
     def load(self, checkpoint: dict[str, Any]) -> None:
+        if self._driver.has_loaded:  # a tuner is undoing its trials
+            return
         life = self._driver.life
         saved, place = self._resumed = self._store.read(checkpoint, life.group.rank)
         builds: Any = saved.states.get("builds")
@@ -124,7 +126,7 @@ class Fit:
         saved.states["optimizers"] = optimizers
         if "schedulers" in saved.states:  # or Lightning would undo an amendment
             checkpoint["lr_schedulers"] = []
-        self._store.state.load_entries(saved, ["optimizers", "schedulers"])
+        self._store.state.load_entries(saved, ["optimizers", "schedulers"], self._driver.life.amend)
 
     def _run(self, original: Method) -> None:
         original()

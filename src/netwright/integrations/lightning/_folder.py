@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,13 +12,23 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import Strategy
 
 from netwright._io.storage import Listed, join, listing
+from netwright._io.urls import redacted
 from netwright._private.lightning import Insides, has_own_version
 from netwright.checkpoint._internal import observer_of
 from netwright.errors import FileError
 from netwright.integrations.lightning._io import ArchiveIO
 
-LAST = "last"
-_UNOBSERVED: WeakKeyDictionary[pl.Trainer, str] = WeakKeyDictionary()  # redirected runs' folders
+
+@dataclass
+class Request:
+    """What a call of `fit` asked for, which Lightning has forgotten by its first hook."""
+
+    wants_last: bool = False
+    has_new_version: bool = False  # its logger chooses another folder at each start
+    folder: str | None = None  # the script's own, if an observer has redirected the run
+
+
+REQUESTS: WeakKeyDictionary[pl.Trainer, Request] = WeakKeyDictionary()
 
 
 class _ScratchLogger(DummyLogger):
@@ -44,7 +55,7 @@ def saver_of(trainer: pl.Trainer) -> ModelCheckpoint | None:
 def folder_of(trainer: pl.Trainer) -> str:
     """Return the run's folder as the script has chosen it."""
     folder = getattr(saver_of(trainer), "dirpath", None) or trainer.default_root_dir
-    return _UNOBSERVED.get(trainer, str(folder))
+    return REQUESTS.get(trainer, Request()).folder or str(folder)
 
 
 def writes_archives(trainer: pl.Trainer) -> bool:
@@ -54,24 +65,48 @@ def writes_archives(trainer: pl.Trainer) -> bool:
     return is_used and isinstance(getattr(plugin, "checkpoint_io", plugin), ArchiveIO)
 
 
-def choose(trainer: pl.Trainer, path: Any, resolve: Callable[[], Any], *, is_exact: bool) -> Any:
-    """Return the path that `fit` is to load. `LAST` stays, for the life cycle to find."""
-    saver = saver_of(trainer)
-    if observer := observer_of(folder_of(trainer)):
-        _UNOBSERVED[trainer] = folder_of(trainer)
+def note_request(
+    trainer: pl.Trainer, path: Any, resolve: Callable[[], Any], *, has_callback: bool
+) -> Any:
+    """Return the path that `fit` is to load, or None if the life cycle will find it."""
+    folder = folder_of(trainer)
+    has_new_version = trainer.logger is not None and not has_own_version(trainer.logger)
+    REQUESTS[trainer] = Request(path == "last", has_new_version)
+    if observer := observer_of(folder):
+        REQUESTS[trainer] = Request(folder=folder)
         trainer.loggers = [_ScratchLogger(observer.directory)] if trainer.loggers else []
         _redirect(trainer, observer.directory)
         return None
-    if not (is_exact and path == LAST and saver and writes_archives(trainer)):
-        return resolve()
-    logger = trainer.logger
-    if saver.dirpath is None and logger and not has_own_version(logger):
-        root = logger.save_dir or trainer.default_root_dir
-        newest = _newest_version(join(str(root), str(logger.name)))
-        for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint):
-                callback.dirpath = callback.dirpath or newest
-    return LAST
+    return None if has_callback and resumes_last(trainer) else resolve()
+
+
+def resumes_last(trainer: pl.Trainer) -> bool:
+    return REQUESTS[trainer].wants_last and bool(saver_of(trainer)) and writes_archives(trainer)
+
+
+def return_to_last_version(trainer: Any) -> None:
+    """Give savers with no folder the one that the run had before this start."""
+    if resumes_last(trainer) and REQUESTS[trainer].has_new_version:
+        root = trainer.logger.save_dir or trainer.default_root_dir
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, ModelCheckpoint) and saver.dirpath is None:
+                saver.dirpath = _newest_version(join(str(root), str(trainer.logger.name)))
+
+
+def respell_folders(trainer: Any, checkpoint: dict[str, Any], *, hide: bool) -> None:
+    """Take a URL's password out of the paths that savers store, or put it back."""
+
+    def respelled(value: object) -> object:
+        if isinstance(value, dict):
+            return {respelled(key): respelled(item) for key, item in value.items()}
+        return value.replace(old, new) if isinstance(value, str) else value
+
+    states = checkpoint.get("callbacks", {})
+    for saver in trainer.checkpoint_callbacks:
+        folder = str(getattr(saver, "dirpath", ""))
+        old, new = (folder, redacted(folder)) if hide else (redacted(folder), folder)
+        if saver.state_key in states and old != new:
+            states[saver.state_key] = respelled(states[saver.state_key])
 
 
 def _redirect(trainer: pl.Trainer, scratch: str) -> None:

@@ -12,9 +12,11 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from netwright._private.lightning import Insides, lottery_tickets
-from netwright._state._internal import GRADIENTS, RunState, Saved
+from netwright._state._internal import GRADIENTS, RunState, Saved, optimizers
 from netwright.errors import CheckpointError
 from netwright.integrations._stock_lightning import KEY, VERSION
 from netwright.integrations.lightning import _pruning
@@ -72,6 +74,23 @@ class Store:
         if tickets := lottery_tickets(trainer):
             entries["tickets"] = tickets
         return entries
+
+    def left_out(self) -> str | None:
+        """Describe an optimizer or a schedule that the module uses, and Lightning does not know."""
+        trainer = self._trainer
+        module = trainer.lightning_module
+        trained = {p for known in trainer.optimizers for p in optimizers.parameters_of(known)}
+        scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
+        attributes = {} if is_overridden("on_save_checkpoint", module) else vars(module)
+        for name, value in attributes.items():
+            if isinstance(value, Optimizer):
+                is_lost = bool(value.state.keys() - trained)
+            else:
+                has_moved = isinstance(value, LRScheduler) and value.last_epoch > 0
+                is_lost = has_moved and value.optimizer not in scheduled
+            if is_lost:
+                return f"self.{name} starts afresh on a resume. Return it from configure_optimizers"
+        return None
 
     def gather(
         self, group: Group, rng: RngState | None, *, ended: bool, stopped: bool
