@@ -400,5 +400,5 @@ def tables():
         before = found[2:]
 
 
-nw.Checkpointer, torch.optim.SGD([torch.zeros(1)])  # noqa: B018  (imports, ahead of the forks)
+nw.Checkpointer, torch.optim.SGD([torch.zeros(1)])  # imports, ahead of the forks
 globals()[sys.argv[1]]()

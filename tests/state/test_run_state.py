@@ -5,7 +5,7 @@ import multiprocessing
 import random
 import signal
 import time
-from collections import deque, namedtuple
+from collections import defaultdict, deque, namedtuple
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -14,6 +14,8 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.optim import swa_utils
 
 import netwright as nw
 from netwright.errors import ArchiveError, CheckpointError
@@ -186,6 +188,133 @@ def state_that_modules_hide():
         model.scores.update(torch.rand(9), torch.randint(2, (9,)))
         values.update(torch.rand(2))
         yield [model.queue, model.count, model.scores.compute(), values.compute()]
+
+
+class Noise:
+    """A helper of the user's, which has no state dict."""
+
+    def __init__(self):
+        self.sources = [{"numpy": np.random.default_rng(1)}, (random.Random(1),)]
+        self.draws, self.total = np.float32(0), np.zeros(1)
+
+    def __call__(self):
+        self.draws += 1
+        self.total += self.sources[0]["numpy"].random() + self.sources[1][0].random()
+        return self.total.item() / self.draws
+
+
+class Forgetful(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("mean", torch.zeros(3000), persistent=False)
+        self.register_buffer("first", None)
+        self.register_buffer("history", torch.zeros(0))
+        self._calls = 0
+        self.hidden = self.blank = torch.zeros(3)
+        self.recent = deque(maxlen=2)
+        self.by_sign = defaultdict(int)
+        self.helpers = [lambda: 0, Noise()]
+        self.teachers = [nn.BatchNorm1d(3)]
+        self.transposed = self.weight.t()
+
+    def forward(self, inputs):
+        self._calls += 1
+        if self._calls == 2:
+            self.register_buffer("cache", inputs.mean(0), persistent=False)
+            self.late = random.Random(self._calls)
+            self.first = inputs.sum(0)
+        if self._calls > 2:
+            inputs = inputs + self.cache + self.late.random() + self.first
+        self.mean.data[-3:] += inputs.mean(0)
+        self.history = torch.cat([self.history, inputs[0]])
+        self.recent.append(inputs.min().item())
+        self.by_sign[bool(inputs.sum() > 0)] += 1
+        self.teachers[0](inputs)
+        shift = sum(self.recent) + self.helpers[1]() + self.by_sign[True] + self.history.mean()
+        shift = shift + self.mean[-3:] + self.teachers[0].running_mean + self.blank
+        self.hidden = torch.tanh(super().forward(inputs + shift) + self.hidden.detach()).mean(0)
+        return self.hidden + inputs @ self.transposed / self._calls
+
+
+@program
+def attributes_at_any_depth():
+    model = Forgetful()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    yield {"model": model, "optimizer": optimizer}
+    while True:
+        descend(model, optimizer)
+        yield [model.state_dict(), model.hidden.detach()]
+
+
+class Sharp(torch.optim.Optimizer):
+    """As sharpness-aware minimisation is written: its state dict lacks the base's moments."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"rho": 0.05})
+        self.base = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.base.param_groups
+
+    def step(self):
+        self.param_groups[0]["lr"] *= 0.9
+        self.base.step()
+
+
+class Slow(torch.optim.Optimizer):
+    """As Lookahead is written: it passes on the state dict of the optimizer in it."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+        self.state, self.defaults, self._count = defaultdict(dict), optimizer.defaults, 0
+        self.zero_grad = optimizer.zero_grad
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+
+    def step(self):
+        self.optimizer.step()
+        self._count += 1
+        for fast in self.param_groups[0]["params"] if self._count % 2 == 0 else ():
+            slow = self.state[fast].setdefault("slow", torch.zeros_like(fast))
+            fast.data.copy_(slow.lerp_(fast.data, 0.5))
+
+
+@program
+def optimizers_inside_optimizers():
+    model = layers()
+    optimizers = Sharp(model[0].parameters()), Slow(torch.optim.Adam(model[3].parameters()))
+    yield {"model": model, "optimizers": optimizers}
+    while True:
+        for optimizer in optimizers:
+            descend(model, optimizer)
+        yield model.state_dict()
+
+
+@program
+def averages_scalers_and_reparametrised_layers():
+    model = nn.Sequential(
+        parametrizations.weight_norm(nn.Linear(3, 3)),
+        nn.utils.spectral_norm(nn.Linear(3, 3)),
+        parametrizations.orthogonal(nn.Linear(3, 3)),
+        nn.Linear(3, 3),
+        nn.LazyLinear(2),
+    )
+    average = swa_utils.AveragedModel(model[0], multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    scheduler = swa_utils.SWALR(optimizer, 0.1, anneal_epochs=4)
+    step = yield {"all": (model, average, optimizer, scaler, scheduler)}
+    while True:
+        if step:  # so that the first checkpoint finds the lazy layer still empty
+            optimizer.zero_grad()
+            scaler.scale(model(torch.randn(5, 3)).square().mean()).backward()
+            scaler.step(optimizer), scaler.update(), scheduler.step()
+            average.update_parameters(model[0])
+        if step in (2, 4):
+            prune.l1_unstructured(model[3], "weight", 0.2)
+        step = yield [model.state_dict(), average.state_dict(), scaler.state_dict()]
 
 
 def run(folder, build, stops):

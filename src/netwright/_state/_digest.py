@@ -4,7 +4,6 @@ import ctypes
 import io
 import pickle
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ def digest(value: object, inspect: Callable[[object], None] = lambda _: None) ->
     """Return the XXH3-64 of a dense tensor's row-major bytes, or a like digest of anything else.
 
     Of a DTensor, it is that of this rank's part. `inspect` sees each object on the way that is
-    no built-in scalar, list, tuple, dict or set, and may raise.
+    no function, class, built-in scalar, list, tuple, dict or set, and may raise.
     """
     if isinstance(value, torch.Tensor):
         inspect(value)
@@ -35,14 +34,17 @@ def form_of(tensor: Any) -> str:
 def _of_tensor(tensor: torch.Tensor) -> str:
     if tensor.is_meta:
         return digest(None)
+    if hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as torchao's, has no memory
+        return digest([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
     if tensor.is_quantized:
         return _of_tensor(tensor.dequantize())
     if tensor.layout is not torch.strided:
         return digest(sparse_parts(tensor.to_sparse_coo()))
     dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
     hashed = xxhash.xxh3_64()
+    size = dense.nbytes if dense.data_ptr() else 0  # FSDP frees the storage of what it gathered
     # `Tensor.numpy` would keep the storage from being resized ever after.
-    hashed.update((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+    hashed.update((ctypes.c_char * size).from_address(dense.data_ptr()))
     return hashed.hexdigest()
 
 
@@ -57,7 +59,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if value is str:
             return NotImplemented
-        if isinstance(value, type | FunctionType):
+        if callable(value) and hasattr(value, "__qualname__"):  # a class or a function
             return str, (value.__qualname__,)
         self._inspect(value)
         if isinstance(value, torch.Tensor):

@@ -34,7 +34,12 @@ def weights(held: Holdings) -> dict[str, torch.Tensor]:
         if (isinstance(tensor, nn.Parameter) or id(tensor) in trained)
         and not nn.parameter.is_lazy(tensor)
     }
-    return {name: t for name, t in found.items() if t.layout is torch.strided and not t.is_meta}
+    return {name: t for name, t in found.items() if _is_dense(t)}
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and bool(tensor.data_ptr())
 
 
 def masks(held: Holdings) -> dict[str, int]:

@@ -25,9 +25,9 @@ from netwright.errors import CheckpointError
 class Loading:
     """Loads some entries. What it takes from the checkpoint is used up."""
 
-    def __init__(self, entries: Mapping[str, Entry], held: Holdings, restart: Restart) -> None:
+    def __init__(self, entries: Mapping[str, Entry], restart: Restart) -> None:
         self._entries = entries
-        self._held = held
+        self._held = Holdings(entries.values())
         self._restart = restart
         self._saved = restart.saved
         self._changes: dict[str, dict[str, Change]] = {}
@@ -40,6 +40,7 @@ class Loading:
         for place, optimizer in self._held.optimizers.items():
             if self._held.entry_of[place] in names and id(optimizer) not in self._amendments:
                 self._guarded(self._held.entry_of[place], partial(self._amend, place, optimizer))
+        self._adapt_modules(names)
         # A dict may share memory with a module, and then the module's own values are to win.
         for name in sorted(names, key=lambda name: _tree.is_stateful(self._entries[name].root)):
             self._guarded(name, partial(self._write, name))
@@ -50,6 +51,15 @@ class Loading:
             optimizer = self._held.nested.get(place)
             if optimizer is not None and (name := self._held.entry_of[place]) in names:
                 self._guarded(name, partial(self._load, (place,), optimizer, state))
+
+    def _adapt_modules(self, names: Collection[str]) -> None:
+        """If the saved run was built alike, any other shape or dtype is its own work."""
+        alike = {*names} - {change.subject.entry for change in self._restart.changes}
+        for path, part in self._held.each_part() if "settings" in self._saved.layout else ():
+            state = _tree.at(self._saved.states, path) if isinstance(part, nn.Module) else None
+            if path[0] in alike and isinstance(state, Mapping):
+                _modules.adapt(part, state)
+        self._held = Holdings(self._entries.values())
 
     def _guarded(self, name: str, work: Any) -> None:
         try:
@@ -184,9 +194,7 @@ class Loading:
         if id(_optimizers.inner(own) or own) in self._settled:
             return
         if isinstance(own, nn.Module):
-            is_changed = any(change.subject.entry == path[0] for change in restart.changes)
-            adapt = "settings" in self._saved.layout and not is_changed
-            _modules.write(own, state, adapt=adapt, partly=is_amended)
+            _modules.write(own, state, partly=is_amended)
         elif (optimizer := _optimizers.inner(own)) is not None:
             amendment = self._amendments.get(id(optimizer), Amendment())
             _optimizers.write(own, state, self._groups(place), self._held.tensors, amendment)

@@ -229,7 +229,7 @@ class RunState:
             if kind.name in saved.ranks:
                 stored[kind] = kind.merge(stored[kind], saved.ranks[kind.name])
             kind.prepare(held, stored[kind], restart)
-        loading = Loading(self.entries, self.holdings(), restart)
+        loading = Loading(self.entries, restart)
         loading.run([name for name in names if name in saved.states])
         loading.nested(names)
         held = self.holdings(reset)
@@ -254,7 +254,7 @@ class RunState:
         names = [name for name in names if name in saved.states]
         restart = Restart(saved, amend, changes=self._settings.changes(saved, names))
         restart.check_settings()
-        Loading(self.entries, self.holdings(), restart).run(names)
+        Loading(self.entries, restart).run(names)
 
     def _spared(self, held: Holdings, reset: Collection[str]) -> set[int]:
         left = self.holdings(self.entries.keys() - set(reset))

@@ -30,7 +30,7 @@ FROZEN = "requires_grad"
 
 _MOST_SETTINGS = 1000  # a container with more items is data
 # Numbers under such names differ from start to start in a script that nobody has edited.
-_OF_THE_START = re.compile(r"seed|time|start|resume|port|pid|(^|_)id$", re.IGNORECASE)
+_OF_THE_START = re.compile(r"seed|(^|_)(time|start|started|resume|port|pid|id)(_|$)", re.I)
 _OF_THE_RANK = re.compile(r"^_?(local_|global_|node_)?(rank|world_size|num_replicas)$")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from netwright._io.urls import redacted
 from netwright._state._internal import GRADIENTS, RunState, Saved
 from netwright.archive._internal import Options, Piece, Sharded, Snapshot
 from netwright.checkpoint._review import Review
@@ -80,7 +81,7 @@ def read(
         def fetch(sharded: Sharded, window: Any, target: torch.Tensor) -> None:
             archive.shards.fill(target, sharded, window.ranges)
 
-        saved = Saved.read(path, get, group.rank, skip=reset)
+        saved = Saved.read(redacted(path), get, group.rank, skip=reset)
         if archive.is_sharded:
             state.assemble(saved, Sharded, fetch)
     return saved

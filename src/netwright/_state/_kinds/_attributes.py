@@ -26,7 +26,7 @@ from netwright._state._tree import Keys, dotted
 class _Note(TypedDict, total=False):
     form: str  # of the tensor that the script built
     constant: str  # its digest, if the run has not changed it
-    is_replaced: bool
+    moved: _tree.Moves
     is_buffer: bool
     randoms: list[Keys]  # where a state stands for one of Python's generators
 
@@ -36,6 +36,7 @@ class Attributes(Kind):
 
     def __init__(self, held: Holdings) -> None:
         self._start = {slot.place: slot for slot in Slots(held, {}).found}
+        self._parts = {place: dict(_tree.walk(s.value)) for place, s in self._start.items()}
         self._forms = {place: _form(slot.value) for place, slot in self._start.items()}
 
     def read(self, held: Holdings) -> dict[str, object]:
@@ -47,7 +48,7 @@ class Attributes(Kind):
             is_constant = start is not None and start.digest == slot.digest and not slot.is_running
             if is_constant and not slot.has_tensors:
                 continue
-            notes[slot.place] = note = self._note(slot, start)
+            notes[slot.place] = note = self._note(slot)
             value = _stored(slot.value, note)
             if is_constant:
                 note["constant"] = slot.digest
@@ -57,12 +58,12 @@ class Attributes(Kind):
             found.setdefault(slot.owner, {})[slot.key] = value
         return found | {RESERVED: notes} if found else {}
 
-    def _note(self, slot: Slot, start: Slot | None) -> _Note:
+    def _note(self, slot: Slot) -> _Note:
         note: _Note = {}
         if form := self._forms.get(slot.place):
             note["form"] = form
-        if start is None or start.value is not slot.value:
-            note["is_replaced"] = type(slot.value) not in _tree.SCALARS
+        if moved := _tree.moves(self._parts.get(slot.place, {}), dict(_tree.walk(slot.value))):
+            note["moved"] = moved
         if slot.is_buffer:
             note["is_buffer"] = True
         return note
@@ -111,14 +112,15 @@ class Attributes(Kind):
                 continue
             for key, value in values.items():
                 note = notes.get((name, key), {})
-                _write(owner, slots.key_for(key), _revived(value, note), note)
+                parts = self._parts.get((name, key), {})
+                _write(owner, slots.key_for(key), _revived(value, note), note, parts)
                 if (start := self._start.get((name, key))) is not None:
                     start.digest = note.get("constant", start.digest)
                     start.is_running |= start.has_tensors and "constant" not in note
 
 
-def _write(owner: Any, key: Any, value: Any, note: _Note) -> None:
-    target = owner if isinstance(owner, dict | list | tuple) else vars(owner)
+def _write(owner: Any, key: Any, value: Any, note: _Note, parts: Mapping[Keys, object]) -> None:
+    target: Any = owner if isinstance(owner, dict | list | tuple) else vars(owner)
     if isinstance(owner, torch.nn.Module):
         if note.get("is_buffer") and not hasattr(owner, key):
             owner.register_buffer(key, None, persistent=False)
@@ -128,14 +130,10 @@ def _write(owner: Any, key: Any, value: Any, note: _Note) -> None:
         target[key] = _copied(value, owner.device)
         vars(owner)["_computed"] = None
         return
-    if isinstance(target, list | tuple) and key >= len(target):
-        return
-    if note.get("is_replaced"):
-        value = _copied(value, None) if "constant" in note else value
-    else:
-        own = target.get(key) if isinstance(target, dict) else target[key]
-        value = _tree.fill(dict(_tree.walk(own)), value, {}, lambda *_: None)
-    if not isinstance(target, tuple):
+    if "constant" in note and "moved" in note:  # it may stand for several that were equal
+        value = _copied(value, None)
+    value = _tree.fill(parts, value, note.get("moved", {}), lambda *_: None)
+    if isinstance(target, dict) or (isinstance(target, list) and key < len(target)):
         target[key] = value
 
 

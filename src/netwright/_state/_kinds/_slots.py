@@ -107,7 +107,9 @@ class Slots:
                 continue
             slot = Slot(entry, name, key, value, is_buffer=is_buffer)
             slot.is_running = is_metric(owner) or (start is not None and start.is_running)
-            if self._measure(slot):
+            if self._measure(slot, start):
+                if isinstance(value, dict):  # the saved run may have filled it with other things
+                    self.owners[dotted(name, key)] = value
                 if not _is_log(owner, slot):
                     self.found.append(slot)
             elif _is_open(value):
@@ -116,7 +118,7 @@ class Slots:
                     (entry, dotted(name, *key[1:] if type(key) is tuple else [key]), value)
                 )
 
-    def _measure(self, slot: Slot) -> bool:
+    def _measure(self, slot: Slot, start: Slot | None) -> bool:
         """Digest a slot's value, and say whether that is plain data."""
 
         def inspect(node: Any) -> None:
@@ -138,7 +140,8 @@ class Slots:
         try:
             if not isinstance(value, torch.Tensor):
                 slot.digest = repr(value) if slot.is_immutable else digest(value, inspect)
-                return not callable(value)
+                is_idle = start is not None and start.digest == slot.digest and not slot.has_tensors
+                return is_idle or not any(callable(node) for _, node in _tree.walk(value))
             inspect(value)
             slot.digest = "" if slot.is_running else form_of(value) + digest(value)
             slot.is_immutable = not value.is_leaf  # a view of a parameter must stay one

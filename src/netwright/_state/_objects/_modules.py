@@ -68,15 +68,8 @@ def read(module: nn.Module) -> Mapping[str, object]:
     return _renamed(state, _speller(module))
 
 
-def write(module: nn.Module, saved: Mapping[str, Any], *, adapt: bool, partly: bool) -> None:
-    """Load a state dict that was saved with or without wrappers, whole or in shards.
-
-    Args:
-        module: The run's.
-        saved: The state dict.
-        adapt: Whether the saved run was built alike, so that any other shape or dtype is its work.
-        partly: Whether what `saved` lacks stays as it is.
-    """
+def write(module: nn.Module, saved: Mapping[str, Any], *, partly: bool) -> None:
+    """Load a state dict of any wrappers and sharding. With `partly`, it may lack some keys."""
     spell = _speller(module)
     own = module.state_dict()
     saved = _renamed(saved, plain)
@@ -84,8 +77,6 @@ def write(module: nn.Module, saved: Mapping[str, Any], *, adapt: bool, partly: b
         saved = _renamed(saved, lambda key: key.removeprefix("module").removeprefix("."))
     elif saved.keys() != set(map(spell, own)):
         saved = _renamed(saved, spell)
-    if adapt and _adapt(module, _renamed(own, spell), saved):
-        own = module.state_dict()
     spelled = {spell(key): key for key in [*getattr(own, VERSIONS, ()), *own]}
     loaded: Any = _renamed(saved, lambda key: spelled.get(key, key))
     for key, value in own.items():
@@ -96,29 +87,28 @@ def write(module: nn.Module, saved: Mapping[str, Any], *, adapt: bool, partly: b
     module.load_state_dict(loaded)
 
 
-def _adapt(module: nn.Module, own: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+def adapt(module: nn.Module, saved: Mapping[str, Any]) -> None:
     """Repeat what the saved run did to the module's tensors: resize, cast, create or prune."""
     modules = dict(submodules("", module))
-    has_changed = False
+    own = read(module)
     for key, value in saved.items():
         built = own.get(key)
-        if not isinstance(value, torch.Tensor) or is_lazy(built):
+        if not isinstance(value, torch.Tensor):
             continue
         if isinstance(built, torch.Tensor) and form_of(built) == form_of(value):
             continue
         place, _, name = f".{key}".rpartition(".")
         if (owner := modules.get(place)) is None:
             continue
-        has_changed = True
         parameters = parameter_slots(owner)
         if built is None and name.endswith("_orig") and name.removesuffix("_orig") in parameters:
-            prune.identity(owner, name.removesuffix("_orig"))  # type: ignore[no-untyped-call]
+            prune.identity(owner, name.removesuffix("_orig"))
         elif (tensor := parameters.get(name, buffer_slots(owner).get(name))) is not None:
-            tensor.data = torch.empty_like(value, device=tensor.device)
+            if not is_lazy(tensor):
+                tensor.data = torch.empty_like(value, device=tensor.device)
         elif name in buffer_slots(owner):
             device = next(module.parameters(), value).device
             setattr(owner, name, torch.empty_like(value, device=device))
-    return has_changed
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[str, Any]:

@@ -1,0 +1,237 @@
+"""A restart whose script builds the state otherwise is refused, or amends the run."""
+
+import argparse
+import functools
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW, lr_scheduler
+
+import netwright as nw
+from netwright.errors import CheckpointError
+from tests.compare import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+class Net(nn.Module):
+    def __init__(self, order="ab", dropout=0.0, activation=nn.Tanh, base=1.0, queue=2):
+        super().__init__()
+        for name in order:
+            torch.manual_seed(ord(name))
+            self.add_module(name, nn.Linear(4, 4))
+        torch.manual_seed(0)
+        self.between = nn.Sequential(activation(), nn.Dropout(dropout))
+        self.register_buffer("table", torch.arange(4) * base, persistent=False)
+        self.queue = torch.zeros(queue)
+
+    def forward(self, inputs):
+        self.queue += 1
+        return self.b(self.between(self.a(inputs + self.table)) * 3)
+
+
+class Average:
+    def __init__(self, decay):
+        self.decay, self.value = decay, 0.0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def built(net=Net, optimizer=AdamW, groups=nn.Module.parameters, scheduler=None, lr=0.1, **more):
+    state = {"model": (model := net()), "optimizer": optimizer(groups(model), lr=lr), **more}
+    return state | ({"scheduler": scheduler(state["optimizer"])} if scheduler else {})
+
+
+def train(folder, state, stop, before=lambda *_: None, **options):
+    with suppress(KeyError), nw.Checkpointer(folder, state, every=2, **options) as run:
+        while run.steps < stop:
+            before(state, run.steps)
+            model = state["model"]
+            model(torch.randn(3, 4, dtype=model.a.weight.dtype)).square().mean().backward()
+            state["optimizer"].step()
+            model.zero_grad()
+            if isinstance(scheduler := state.get("scheduler"), lr_scheduler.ReduceLROnPlateau):
+                scheduler.step(1.0)
+            elif scheduler:
+                scheduler.step()
+            run.step()
+        raise KeyError
+    return state
+
+
+def weights(state):
+    return dict(sorted(state["model"].state_dict().items()))
+
+
+def rate(state):
+    return state["optimizer"].param_groups[0]["lr"]
+
+
+def cosine(length):
+    return functools.partial(lr_scheduler.CosineAnnealingLR, T_max=length)
+
+
+def linear(length):
+    options = argparse.Namespace(length=length)
+    return functools.partial(lr_scheduler.LambdaLR, lr_lambda=lambda n: 1 - n / options.length)
+
+
+def decay(step, *, length):
+    return 1 - step / length
+
+
+def bound(length):
+    return lambda o: lr_scheduler.LambdaLR(o, functools.partial(decay, length=length))
+
+
+def chained(length):
+    return lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), cosine(length)(o)], [2]
+    )
+
+
+def one_cycle(length):
+    return functools.partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=length)
+
+
+def net(**options):
+    return {"net": functools.partial(Net, **options)}
+
+
+CHANGES = [
+    ({}, {"lr": 0.01}, "optimizer", "lr in the group of model.a.bias was 0.1, and is now 0.01"),
+    ({}, {"optimizer": SGD}, "optimizer", "class was AdamW, and is now SGD"),
+    (
+        {"groups": lambda m: m.a.parameters()},
+        {},
+        "optimizer",
+        "parameter groups was .*model.b.bias",
+    ),
+    ({}, net(dropout=0.5), "model", "model.between.1: p was 0.0, and is now 0.5"),
+    ({}, net(activation=nn.ReLU), "model", "class was Tanh, and is now ReLU"),
+    ({}, net(base=2.0), "model", "model.table with other values"),
+    ({}, net(queue=5), "model", r"model.queue as float32 \[5\], and not as float32 \[2\]"),
+    ({}, {"net": lambda: Net().double()}, "model", "dtype was float32, and is now float64"),
+    ({"scheduler": cosine(9)}, {"scheduler": linear(9)}, "scheduler", "is now LambdaLR"),
+    ({"ema": Average(0.9)}, {"ema": Average(0.5)}, "ema", "decay was 0.9, and is now 0.5"),
+    ({"args": {"steps": 10}}, {"args": {"steps": 20}}, "args", "steps was 10, and is now 20"),
+    ({}, {"extra": {}}, "extra", "but state has"),
+]
+
+
+@pytest.mark.parametrize(("first", "second", "name", "message"), CHANGES)
+def test_a_change_is_refused_until_it_is_amended(tmp_path, first, second, name, message):
+    train(tmp_path, built(**first), 2)
+    state = built(**second)
+    before = {key: tensor.clone() for key, tensor in weights(state).items()}
+    with pytest.raises(CheckpointError, match=rf"(?s){message}.*amend=\['{name}'\]"):
+        train(tmp_path, state, 4)
+    assert_same(weights(state), before)
+    train(tmp_path, state, 4, amend=[name])
+    train(tmp_path, again := built(**second), 4)  # which is now as the checkpoint's
+    assert_same(weights(again), weights(state))
+    fresh = built(**second)
+    assert repr(again["model"]) == repr(fresh["model"])
+    assert torch.equal(again["model"].table, fresh["model"].table)
+    assert again["model"].queue.shape == fresh["model"].queue.shape
+    assert again["model"].a.weight.dtype == fresh["model"].a.weight.dtype
+    assert "scheduler" in second or rate(again) == rate(fresh)
+    assert "ema" not in second or again["ema"].decay == 0.5
+    assert again.get("args", {"steps": 20}) == {"steps": 20}
+
+
+@pytest.mark.parametrize("schedule", [cosine, linear, bound, chained, one_cycle])
+def test_an_amended_schedule_is_the_new_one_at_the_same_step(tmp_path, schedule):
+    train(tmp_path / "run", built(scheduler=schedule(10)), 4)
+    with pytest.raises(CheckpointError, match=r"was 10, and is now 20|was \["):
+        train(tmp_path / "run", built(scheduler=schedule(20)), 4)
+    options = {"amend": ["scheduler", "optimizer"]}
+    for stop in 6, 8:
+        resumed = train(tmp_path / "run", built(scheduler=schedule(20), lr=0.2), stop, **options)
+    unbroken = train(tmp_path / "unbroken", built(scheduler=schedule(20), lr=0.2), 8)
+    assert rate(resumed) == rate(unbroken)
+    assert [state["step"] for state in resumed["optimizer"].state.values()] == [8] * 4
+
+
+def test_an_amended_rate_keeps_the_reductions_so_far(tmp_path):
+    plateau = functools.partial(lr_scheduler.ReduceLROnPlateau, factor=0.5, patience=0)
+    assert rate(train(tmp_path, built(scheduler=plateau, lr=1.0), 4)) == 0.125
+    assert rate(train(tmp_path, built(scheduler=plateau, lr=0.5), 4, amend=["optimizer"])) == 0.0625
+
+
+def by_hand(state, step):
+    state["optimizer"].param_groups[0]["lr"] = 0.1 / (step + 1)
+    state["model"].between[1].p = step / 10
+    state["model"].a.requires_grad_(step < 3)
+    state["log"]["patience"] += step > 1
+
+
+@pytest.mark.parametrize("amend", [(), ("model", "optimizer", "log")])
+def test_what_a_run_sets_by_hand_is_no_change_of_the_script(tmp_path, amend):
+    def fresh():
+        return built(log={"patience": 0})
+
+    unbroken = train(tmp_path / "unbroken", fresh(), 7, by_hand)
+    train(tmp_path / "run", state := fresh(), 3, by_hand)
+    train(tmp_path / "run", state, 5, by_hand, amend=amend)  # the same objects, as in a notebook
+    resumed = train(tmp_path / "run", fresh(), 7, by_hand, amend=amend)
+    assert_same(weights(resumed), weights(unbroken))
+    assert resumed["log"] == unbroken["log"]
+
+
+def test_what_differs_at_each_start_is_restored(tmp_path):
+    first = {"run_id": "a1", "started": 1.7e9, "seed": 123, "best": 0.5}
+    train(tmp_path, built(about=dict(first)), 2)
+    second = {"run_id": "b2", "started": 1.8e9, "seed": 456, "best": 0}
+    assert train(tmp_path, built(about=second), 2)["about"] == first
+
+
+def by_layer(model):
+    layers = (layer for layer in model.children() if isinstance(layer, nn.Linear))
+    return [{"params": each.parameters(), "lr": 0.1 + 0.1 * (each is model.a)} for each in layers]
+
+
+@pytest.mark.parametrize("groups", [nn.Module.parameters, by_layer])
+def test_optimizer_state_follows_the_names_of_parameters(tmp_path, groups):
+    options = {"groups": groups, "scheduler": cosine(9)}
+    unbroken = train(tmp_path / "unbroken", built(**options), 6)
+    train(tmp_path / "run", built(**options), 2)
+    resumed = train(tmp_path / "run", built(**net(order="ba"), **options), 6)
+    assert_same(weights(resumed), weights(unbroken))
+
+
+def test_an_amended_optimizer_keeps_the_moments_of_the_parameters_that_it_had(tmp_path):
+    first = train(tmp_path, built(groups=lambda model: model.b.parameters()), 2)
+    second = train(tmp_path, built(), 2, amend=["optimizer"])
+    moments = (state["optimizer"].state[state["model"].b.weight] for state in (first, second))
+    assert_same(*moments)
+    assert second["model"].a.weight not in second["optimizer"].state
+
+
+def test_a_restore_deletes_only_what_the_run_had(tmp_path):
+    with nw.Checkpointer(tmp_path, {"log": (log := {"todo": 1, "heads": [nn.Linear(1, 1)]})}):
+        del log["todo"]
+    heads = [nn.Linear(1, 1), nn.Linear(1, 1)]
+    with nw.Checkpointer(tmp_path, {"log": (new := {"todo": 1, "heads": [*heads], "added": 5})}):
+        assert new == {"heads": heads, "added": 5}
+    assert_same(heads[0].state_dict(), log["heads"][0].state_dict())
+
+
+def test_a_table_that_is_drawn_anew_at_each_start_is_restored(tmp_path):
+    def model():
+        module = nn.Linear(2, 2)
+        module.projection = torch.randn(300, 4)
+        return module
+
+    with nw.Checkpointer(tmp_path, {"model": (first := model())}):
+        pass
+    second = model()
+    warning = pytest.warns(UserWarning, match="model.projection")
+    with warning, nw.Checkpointer(tmp_path, {"model": second}):
+        assert torch.equal(second.projection, first.projection)
