@@ -163,6 +163,8 @@ def refusals():
     for optimizer in early:
         with pytest.raises(nw.NetwrightError, match="optimizer after shard"):
             optimizer.step()
+    with pytest.raises(nw.NetwrightError, match="from nw.embedding"):
+        torch.optim.SparseAdam(tables.parameters()).step()
     with pytest.raises(nw.NetwrightError, match="without shard"):
         torch.jit.trace(tables, ({name: torch.zeros(2, 1).long() for name in SHAPES},))
     tables = make()
@@ -200,7 +202,7 @@ def head_under_ddp(model):
 
 
 def under_fsdp(model):
-    return fully_shard(model, ignored_params=set(model.tables.parameters()))
+    return fully_shard(model)
 
 
 def accumulated(kind, sparse, wrap):

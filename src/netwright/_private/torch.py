@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils.data import dataloader
+
+from netwright.errors import ArgumentError
 
 NAMES: list[str] = []
 
@@ -313,6 +315,7 @@ def stop_workers(batches: Any) -> None:
 NAMES += [
     "torch.distributed.tensor:DTensor._local_tensor",
     "torch.distributed.tensor:DTensor._spec",
+    "torch.distributed._composable.contract:REGISTRY_KEY",
     "torch.distributed.tensor.placement_types:_StridedShard._split_tensor",
 ]
 
@@ -345,6 +348,12 @@ def _dtensor_classes() -> tuple[Any, Any]:
         def _values(self) -> torch.Tensor:  # a GradScaler then looks for infs on all ranks
             return sharded_like(self._local_tensor._values(), self)
 
+        def coalesce(self) -> NoReturn:
+            raise ArgumentError(
+                "PyTorch's sparse optimizers cannot update a sharded table. Use SparseAdam or "
+                "SparseAdagrad from nw.embedding."
+            )
+
         def to_local(self, **_: Any) -> torch.Tensor:
             return self._local_tensor
 
@@ -352,6 +361,13 @@ def _dtensor_classes() -> tuple[Any, Any]:
             return cast(DTensor, sharded_like(self._local_tensor.to_dense(), self)).full_tensor()
 
     return DTensor, SparseDTensor
+
+
+def hide_from_fsdp(module: nn.Module) -> None:
+    """Make `fully_shard` of a parent leave this module alone, as it does a replicated one."""
+    from torch.distributed._composable.contract import REGISTRY_KEY
+
+    setattr(module, REGISTRY_KEY, {"replicate": None})
 
 
 def strided_rows(tensor: Any) -> range | None:

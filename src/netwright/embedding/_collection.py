@@ -139,7 +139,7 @@ class EmbeddingBagCollection(nn.ModuleDict):
             _check_arguments(label, *args)
         raise ArgumentError(
             "Sharded tables need plain tensors as inputs, and the weights that shard gave them. "
-            "Under FSDP2, pass fully_shard ignored_params=set(tables.parameters())."
+            "Load values into those weights in place, and add no table after shard."
         )
 
     def _check_shardable(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from netwright._private.torch import local_of
+from netwright._private.torch import hide_from_fsdp, local_of
 from netwright.embedding._collection import EmbeddingBagCollection
 from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._layers import EmbeddingBag
@@ -53,6 +53,7 @@ def shard(tables: EmbeddingBagCollection) -> EmbeddingBagCollection:
         old.__class__ = _Replaced
     if dist.is_initialized():
         tables._divisors = {name: divisor_of(bag.weight) for name, bag in bags.items()}
+        hide_from_fsdp(tables)
         _hide_from_ddp()
     return tables
 
