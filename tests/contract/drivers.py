@@ -17,7 +17,7 @@ from torch import nn
 
 import netwright as nw
 
-DRIVERS = ["checkpointer", "lightning"]
+DRIVERS = ["checkpointer", "lightning", "trainer"]
 
 
 @dataclass

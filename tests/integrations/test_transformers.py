@@ -1,7 +1,9 @@
+import json
 import logging
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import datasets
 import pytest
@@ -9,14 +11,13 @@ import torch
 import transformers
 from transformers.trainer_callback import ExportableState
 
+import netwright as nw
 from netwright.errors import CheckpointError
 from netwright.integrations import _versions
 from netwright.integrations.transformers import Trainer
 from tests.integrations import trainer_runs
 from tests.integrations.trainer_runs import Signal, assert_identical, stream, train
 from tests.processes import finish
-
-pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Scheduling(transformers.TrainerCallback, ExportableState):
@@ -71,6 +72,7 @@ RUNS = {
     "by length": {"train_sampling_strategy": "group_by_length"},
     "stream": {"data": stream, "max_steps": 10},
     "shuffled stream": {"data": lambda: stream(shuffle=True), "max_steps": 6},
+    "packed": {"data": trainer_runs.packed, "max_steps": 10},
     "stream by epoch": {"data": stream, "max_steps": 10, "save_strategy": "epoch"},
 }
 
@@ -133,7 +135,8 @@ def test_a_resume_does_not_evaluate_on_start_again(tmp_path):
 
     evaluated = []
     for steps in 1, 2:
-        train(tmp_path, True, max_steps=steps, eval_on_start=True, extra=lambda: [Counting()])
+        options = {"max_steps": steps, "eval_on_start": True, "own": {"amend": ["scheduler"]}}
+        train(tmp_path, True, extra=lambda: [Counting()], **options)
     assert evaluated == [0]
 
 
@@ -174,31 +177,55 @@ def seq2seq(folder):
     return Both(model, args, train_dataset=trainer_runs.Texts())
 
 
+def tokenizer():
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(32)}, "1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="0", pad_token="2"
+    )
+
+
 def sft(folder):
     import peft
-    import tokenizers
     import trl
 
     class Both(Trainer, trl.SFTTrainer):
         pass
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(32)}, "1"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    adapter = {"r": 2, "lora_dropout": 0.3, "task_type": "CAUSAL_LM", "fan_in_fan_out": True}
     return Both(
         trainer_runs.model(0),
         trl.SFTConfig(folder, bf16=False, max_length=8, **SMALL),
         train_dataset=datasets.Dataset.from_dict({"text": [f"{n} 3 {n % 5} " for n in range(20)]}),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, eos_token="0", pad_token="2"
+        processing_class=tokenizer(),
+        peft_config=peft.LoraConfig(**adapter),
+    )
+
+
+def dpo(folder):
+    import trl
+
+    class Both(Trainer, trl.DPOTrainer):
+        pass
+
+    pairs = [{"prompt": f"{n} ", "chosen": "3 4 ", "rejected": f"{n % 5} "} for n in range(20)]
+    return Both(
+        trainer_runs.model(0),
+        ref_model=trainer_runs.model(0),
+        args=trl.DPOConfig(
+            folder, bf16=False, sync_ref_model=True, ref_model_sync_steps=1, **SMALL
         ),
-        peft_config=peft.LoraConfig(r=2, lora_dropout=0.3, task_type="CAUSAL_LM"),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=tokenizer(),
     )
 
 
 SMALL = {"max_steps": 4, "save_steps": 2, "use_cpu": True, "learning_rate": 0.1, "logging_steps": 3}
 
 
-@pytest.mark.parametrize("build", [seq2seq, sft])
+@pytest.mark.parametrize("build", [seq2seq, sft, dpo])
 def test_other_trainers_combine_with_ours(build, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("CI", "1")  # TRL then sends no telemetry
     caplog.set_level(logging.INFO, "netwright")
@@ -223,12 +250,10 @@ def test_other_versions(tmp_path, monkeypatch):
         train(tmp_path)
 
 
-def test_the_stock_trainer_does_not_and_its_checkpoints_are_refused(tmp_path):
+def test_the_stock_trainer_is_not_exact(tmp_path):
     expected = train(tmp_path, kind=transformers.Trainer)
     resumed = train(tmp_path, tmp_path / "checkpoint-2", kind=transformers.Trainer)
     assert not all(map(torch.equal, resumed.values(), expected.values()))
-    with pytest.raises(CheckpointError, match="from the stock Trainer"):
-        train(tmp_path, True)
 
 
 def test_no_batch_is_replayed_and_an_unfinished_folder_is_passed_over(tmp_path):
@@ -253,6 +278,63 @@ def test_a_checkpoint_opens_with_from_pretrained_and_has_no_pickle(tmp_path):
         train(tmp_path, True, per_device_train_batch_size=3)
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.glob("*checkpoint-*"))
+
+
+def test_a_checkpoint_that_nobody_asked_for_lasts_until_the_next(tmp_path):
+    options = {"save_strategy": "epoch", "save_total_limit": 2, "own": {"every": 1}}
+    train(tmp_path, num_train_epochs=3, **options)
+    assert names_in(tmp_path) == ["checkpoint-12", "checkpoint-8"]
+    for step in 2, 5:
+        stop = Signal(signal.SIGTERM, "on_step_begin", step)
+        with pytest.raises(SystemExit):
+            train(tmp_path / "b", True, extra=lambda: [stop], **options)  # noqa: B023
+    assert names_in(tmp_path / "b") == ["checkpoint-4", "checkpoint-6"]
+
+
+def test_going_back_or_forking_replaces_nothing(tmp_path):
+    expected = train(tmp_path / "a", save_steps=4)
+    later = (tmp_path / "a/checkpoint-8/resume.safetensors").read_bytes()
+    assert_identical(train(tmp_path / "a", tmp_path / "a/checkpoint-4", save_steps=4), expected)
+    assert (tmp_path / "a/superseded-1-checkpoint-8/resume.safetensors").read_bytes() == later
+    for fetched in 20, 0:  # the second time, the fork continues from its own checkpoint
+        trainer_runs.fetched.clear()
+        assert_identical(train(tmp_path / "b", tmp_path / "a/checkpoint-4"), expected)
+        assert len(trainer_runs.fetched) == fetched
+    with pytest.raises(CheckpointError, match="an earlier run"):
+        train(tmp_path / "b", tmp_path / "a/checkpoint-8")
+
+
+@pytest.mark.parametrize("kind", [Trainer, transformers.Trainer])
+def test_a_run_that_saved_only_weights_is_left_alone(kind, tmp_path):
+    train(tmp_path, kind=kind, max_steps=1, save_only_model=True)
+    for resume in None, True:
+        with pytest.raises(CheckpointError, match="an earlier run"):
+            train(tmp_path, resume, max_steps=1, save_only_model=True)
+
+
+def test_more_steps_need_amend(tmp_path):
+    train(tmp_path, max_steps=2)
+    with pytest.raises(CheckpointError, match="(?s)num_training_steps.*amend"):
+        train(tmp_path, True, max_steps=4)
+    train(tmp_path, True, max_steps=4, own={"amend": ["scheduler"]})
+    assert names_in(tmp_path)[-1] == "checkpoint-4"
+
+
+def test_what_was_logged_is_listed(tmp_path):
+    train(tmp_path, max_steps=2, logging_steps=2, eval_strategy="steps", eval_steps=2)
+    first, second = nw.checkpoints(tmp_path)
+    *_, trained, evaluated = json.loads(Path(second.path, "trainer_state.json").read_text())[
+        "log_history"
+    ]
+    assert first.metrics == {}
+    assert (second.metrics["loss"], second.metrics["eval_loss"]) == (
+        trained["loss"],
+        evaluated["eval_loss"],
+    )
+
+
 def test_accelerate(tmp_path):
     trainer_runs.check_accelerate(tmp_path)
 
@@ -260,4 +342,4 @@ def test_accelerate(tmp_path):
 def test_two_ranks(tmp_path):
     printed = finish(trainer_runs.__file__, tmp_path, ranks=2)
     assert printed.count("stopped 143 checkpoint-2 checkpoint-3") == 4
-    assert (tmp_path / "again/checkpoint-4/resume.safetensors").exists()
+    assert (tmp_path / "stream-2/checkpoint-4/resume.safetensors").exists()

@@ -63,7 +63,7 @@ def model(seed):
     )
 
 
-def train(folder, resume=None, *, kind=Trainer, data=Texts, extra=list, **options):
+def train(folder, resume=None, *, kind=Trainer, data=Texts, extra=list, own=None, **options):
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "save_steps": 1}
     settings |= {
         "num_train_epochs": 2,
@@ -78,6 +78,7 @@ def train(folder, resume=None, *, kind=Trainer, data=Texts, extra=list, **option
         train_dataset=data(),
         eval_dataset=Texts(),
         callbacks=[Draws(), *extra()],
+        **own or {},
     )
     trainer.train(resume if resume in (None, True) else str(resume))
     return trainer.model.state_dict()
@@ -114,6 +115,10 @@ def check_accelerate(folder):
     assert_identical(weights, accelerated(folder / "whole", 14))
 
 
+def packed():
+    return nw.data.Packed([[n % 30 + 1] * (n % 7 + 2) for n in range(60)], list, length=8)
+
+
 if __name__ == "__main__":  # under torchrun
     root = Path(sys.argv[1])
     check_accelerate(root / "accelerate")
@@ -124,7 +129,8 @@ if __name__ == "__main__":  # under torchrun
         assert sorted(shares[0] + shares[1]) == list(range(20))  # sharded once
         for step in 1, 2:
             assert_identical(
-                train(root / "again", root / name / f"checkpoint-{step}", **options), expected
+                train(root / f"{name}-{step}", root / name / f"checkpoint-{step}", **options),
+                expected,
             )
     # Each rank stands for a node: first with a disk of its own, and then with a shared one.
     rank, expected = torch.distributed.get_rank(), train(root / "whole", save_strategy="no")
@@ -134,7 +140,7 @@ if __name__ == "__main__":  # under torchrun
         try:
             train(folder, extra=lambda: [Signal(signal.SIGTERM, "on_step_begin", 2)], **nodes)
         except SystemExit as stop:
-            print("stopped", stop.code, *sorted(path.name for path in folder.iterdir()))
+            print("stopped", stop.code, *sorted(path.name for path in folder.glob("check*")))
         torch.distributed.barrier()
         if rank:  # as if it had been killed first
             (folder / "checkpoint-3/resume.safetensors").unlink()

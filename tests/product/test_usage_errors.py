@@ -72,7 +72,7 @@ def invoke(name, source, output):
 def test_every_command_is_covered(cli):
     listed = cli("--help").stdout.partition("Commands:")[2]
     names = {line.split()[0] for line in listed.strip().splitlines()}
-    assert names == {*COMMANDS, "average", "check"}  # which take no single file
+    assert names == {*COMMANDS, "adopt", "average", "check"}  # which take no single file
 
 
 @pytest.mark.parametrize("case", BAD_INPUTS)

@@ -14,21 +14,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from netwright._state import _tree
-from netwright._state._internal import ATTRIBUTES, GRADIENTS, LAYOUT, RunState, tree
-from netwright._state._objects import _modules, _optimizers
-from netwright.archive._internal import Snapshot
+from netwright._state._internal import ATTRIBUTES, GRADIENTS, RunState, digest, optimizers, tree
 from netwright.check._records import GENERATOR, Fingerprints, Variable
-from netwright.checkpoint._omissions import is_script, script_variables
-from netwright.parallel import _rng
+from netwright.checkpoint._internal import is_script, memory_of, script_variables
+from netwright.parallel._internal import capture_rng
 
 _SCALARS = NoneType, bool, int, float, str
 _SAMPLED = 4096  # elements of a tensor outside the state
 _LONGEST_LIST = 64  # whose plain values are listed one by one
+_LONGEST_TEXT = 40  # of a value that is shown as it is
 _DEEPEST = 4
 _WIDEST = 32
 _MOST_VARIABLES = 2000
@@ -36,21 +33,19 @@ _MOST_VARIABLES = 2000
 
 def of_state(state: RunState, skip: Collection[str], *, whole: bool = False) -> Fingerprints:
     """Fingerprint this rank's state. With `whole`, all ranks join their shards for it."""
-    states = state.capture(skip=skip)
-    del states[LAYOUT]
     found: Fingerprints = {}
-    for name, value in states.items():
-        for key, leaf in _leaves(name, value):
-            for prefix in GRADIENTS, ATTRIBUTES:  # their keys name the entry already
-                key = key.removeprefix(f"{prefix}.")
-            if key not in (GRADIENTS, ATTRIBUTES):
-                found[key] = _fingerprint(_joined(leaf) if whole else leaf)
+    states: dict[str, Any] = state.capture(skip=skip)
+    # The keys of these two name their entries. What else is no entry says how the run is set up.
+    extras = [*states[GRADIENTS].items(), *states[ATTRIBUTES].items()]
+    for name, value in [*states.items(), *extras]:
+        for place, leaf in () if name.startswith("netwright") else _leaves(name, value):
+            found[place] = _fingerprint(_joined(leaf) if whole else leaf)
     frozen = (name for name, t in state.holdings().distinct().items() if not t.requires_grad)
     return found | {f"{name}.requires_grad": "False" for name in frozen}
 
 
 def of_rng() -> Fingerprints:
-    return {name: _hash(repr(value).encode()) for name, value in _rng.capture().items()}
+    return {name: _fingerprint([value]) for name, value in capture_rng().items()}
 
 
 def _joined(value: Any) -> object:
@@ -63,7 +58,7 @@ def _leaves(name: str, root: object) -> Iterator[tuple[str, object]]:
     stack: list[tuple[str, object, tuple[int, ...]]] = [(name, root, ())]
     while stack:
         name, value, above = stack.pop()
-        items = [*_tree.children(value)]
+        items = [*tree.children(value)]
         if id(value) in above:
             yield name, "a cycle"
         elif len(items) > _LONGEST_LIST and all(isinstance(v, _SCALARS) for _, v in items):
@@ -74,32 +69,16 @@ def _leaves(name: str, root: object) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def _fingerprint(value: object, *, sampled: bool = False) -> str:
-    if isinstance(value, _SCALARS):
-        text = repr(value)
-        return text if len(text) <= 40 else _hash(text.encode())
-    if isinstance(value, np.ndarray) and value.dtype.kind not in "OT":
-        array = value.flat[:: value.size // _SAMPLED + 1] if sampled else value
-        return _hash(array.tobytes(), value.shape, value.dtype)
-    if not isinstance(value, torch.Tensor):
-        mark = GENERATOR if _tree.is_generator(value) else "#"
-        return f"{mark}{Snapshot(_tree.storable(value)).digest():x}"
-    if nn.parameter.is_lazy(value) or value.is_meta:
+def _fingerprint(value: Any, *, sampled: bool = False) -> str:
+    if isinstance(value, _SCALARS) and len(repr(value)) <= _LONGEST_TEXT:
+        return repr(value)
+    if isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value):
         return "empty"
-    tensor = getattr(value, "_local_tensor", value).detach()
-    if tensor.is_sparse:
-        tensor = tensor.coalesce()
-        return _hash((_fingerprint(tensor.indices()) + _fingerprint(tensor.values())).encode())
-    if type(tensor) is not torch.Tensor or tensor.is_quantized or tensor.layout != torch.strided:
-        return f"#{Snapshot(tensor).digest():x}"
-    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
-    flat = flat[:: len(flat) // _SAMPLED + 1] if sampled else flat
-    packed = torch.empty(len(flat), dtype=flat.dtype, device="cpu").copy_(flat)
-    return _hash(packed.view(torch.uint8).numpy().data, tensor.shape, tensor.dtype)
-
-
-def _hash(data: bytes | memoryview, *facts: object) -> str:
-    return f"#{xxhash.xxh3_64_intdigest(data) ^ xxhash.xxh3_64_intdigest(repr(facts).encode()):x}"
+    if sampled and isinstance(value, np.ndarray):
+        value = value.flat[:: value.size // _SAMPLED + 1]
+    elif sampled and type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided:
+        value = value.detach().reshape(-1)[:: value.numel() // _SAMPLED + 1]
+    return (GENERATOR if tree.is_generator(value) else "#") + digest([value])
 
 
 def of_variables(state: RunState, others: Mapping[str, object]) -> dict[str, Variable]:
@@ -145,17 +124,17 @@ class _Search:
         self._shapes = Counter(t.shape for t in held.distinct().values() if _is_trained(t))
 
     def describe(self, name: str, value: object) -> Variable | None:
-        if id(value) in self._covered or id(_optimizers.inner(value)) in self._covered:
+        if id(value) in self._covered or id(optimizers.inner(value)) in self._covered:
             return None
         if isinstance(value, bool | int | float):
             return _variable("counter" if type(value) is int else "value", value, value, name)
-        if isinstance(value, _tree.GENERATORS):
+        if isinstance(value, tree.GENERATORS):
             return _variable("generator", value, value, name)
         if isinstance(value, nn.Module):
             named = itertools.chain(value.named_parameters(), value.named_buffers())
-            own = {_modules.plain(k): t for k, t in named if _address(t) not in self._memory}
+            own = {k: t for k, t in named if _address(t) not in self._memory}
             return _variable("module", value, own, name) if own else None
-        content = value.state_dict() if _tree.is_stateful(value) else value
+        content = value.state_dict() if tree.is_stateful(value) else value
         if isinstance(value, LRScheduler):  # one that is made anew at the right epoch is as good
             public = {k: v for k, v in value.state_dict().items() if not k.startswith("_")}
             return _variable("scheduler", value, public, name)
@@ -183,7 +162,7 @@ class _Search:
             return [("dataset", value.dataset)]
         if id(value) in self._covered and not isinstance(value, dict):
             return []
-        items = itertools.islice(_tree.children(value), _WIDEST)
+        items = itertools.islice(tree.children(value), _WIDEST)
         is_covered = id(value) in self._covered
         return [(k, v) for k, v in items if not (is_covered and isinstance(v, _SCALARS))]
 
@@ -191,7 +170,7 @@ class _Search:
         """Say whether something holds tensors in the shapes of a model's weights."""
         if isinstance(content, dict | list | tuple) and len(content) > _MOST_VARIABLES:
             return False
-        nodes = itertools.islice(_tree.walk(content), _MOST_VARIABLES)
+        nodes = itertools.islice(tree.walk(content), _MOST_VARIABLES)
         tensors = [node for _, node in nodes if isinstance(node, torch.Tensor)]
         if any(_address(tensor) in self._memory for tensor in tensors):
             return False
@@ -213,10 +192,7 @@ def _is_trained(tensor: torch.Tensor) -> bool:
 
 
 def _address(value: object) -> int:
-    if type(value) in (torch.Tensor, nn.Parameter):
-        assert isinstance(value, torch.Tensor)
-        return (value.layout is torch.strided and value.data_ptr()) or id(value)
-    return id(value)
+    return memory_of(value) if isinstance(value, torch.Tensor) else id(value)
 
 
 def _variable(kind: str, value: object, content: object, name: str) -> Variable:

@@ -1,7 +1,7 @@
 """The side of `netwright check` that runs inside the user's script.
 
 It sends the run to a scratch directory, records a fingerprint of the state at every step, and
-halts the script where the command's plan says. Outside that command, `Probe.attach` gives None.
+halts the script where the command's plan says.
 """
 
 import json
@@ -30,7 +30,7 @@ from netwright.check._records import (
     Record,
     differing,
 )
-from netwright.checkpoint._omissions import Omissions, is_script
+from netwright.checkpoint._internal import Omissions, is_script
 from netwright.parallel._internal import Group
 
 # Without --steps: a few steps, more while they are cheap, and more still to pass an epoch's end.
@@ -58,15 +58,6 @@ class Probe:
             logger.setLevel(logging.INFO)
             logger.addHandler(logging.FileHandler(plan["log"], encoding="utf-8"))
         Probe._attached += 1
-
-    @staticmethod
-    def is_active() -> bool:
-        return PLAN in os.environ
-
-    @classmethod
-    def attach(cls, directory: object) -> "Probe | None":
-        """Return a probe for the run in `directory`, if `netwright check` started this process."""
-        return cls(directory) if cls.is_active() else None
 
     def start(
         self,

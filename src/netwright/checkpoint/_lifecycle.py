@@ -69,7 +69,7 @@ class Lifecycle:
         self._take_over = take_over
         self._writes = writes
         self.observer = observer_of(place)
-        self._saves = saves or self.observer is not None
+        self.saves = saves or self.observer is not None
         self.directory = Directory(self.observer.directory if self.observer else place, kind)
         if self.observer is not None or not saves:
             self._every_steps = self._every_seconds = math.inf
@@ -78,7 +78,7 @@ class Lifecycle:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.group = stack.enter_context(closing(Group()))
-            if self._saves:
+            if self.saves:
                 self.group.first(lambda: stack.enter_context(self.directory.claimed()))
             ranks = stack.enter_context(closing(Group()))
             writer = Writer(self.directory, self.retention, ranks, incremental=self._incremental)
@@ -133,7 +133,7 @@ class Lifecycle:
 
         if path is not None:
             return read_everywhere(path)
-        if not (self._saves or self.group.first(partial(is_folder, directory.place))):
+        if not (self.saves or self.group.first(partial(is_folder, directory.place))):
             return None
         found, damaged, causes = directory.search(read_everywhere, self.group.first, names)
         if found is None and damaged:
@@ -158,7 +158,7 @@ class Lifecycle:
     def refuse_earlier_run(self, remedy: str) -> None:
         """Keep a run that starts afresh from mixing its checkpoints with another's."""
         directory = self.directory
-        if self._saves and self.group.first(lambda: directory.names() or directory.foreign()):
+        if self.saves and self.group.first(lambda: directory.names() or directory.foreign()):
             raise CheckpointError(
                 f"{directory.place} holds the checkpoints of an earlier run, which this one would "
                 f"replace. {remedy}, or choose another directory."
@@ -206,11 +206,11 @@ class Lifecycle:
             omissions: Whether to look for what the run uses and its state leaves out.
         """
         self.steps = steps
-        if self._saves and not self._take_over:
+        if self.saves and not self._take_over:
             self._stack.enter_context(self.termination)
         if self.observer is not None:
             self.observer.start(self.state, self.group, steps, others, skip=skip)
-        elif self.exact and self._saves and omissions:
+        elif self.exact and self.saves and omissions:
             self._omissions = self._stack.enter_context(closing(Omissions(self.state)))
             self._refuse(self._omissions.at_entry())
         self._due_at = time.monotonic() + self._every_seconds
@@ -293,7 +293,7 @@ class Lifecycle:
 
         def filled() -> Mapping[str, object]:
             if fill is not None:
-                self._on_writers(partial(self.directory.clear, file))
+                self.on_writers(partial(self.directory.clear, file))
             return {**(extra or {}), **((fill and fill()) or {})}
 
         everywhere = self._writes is not None
@@ -321,7 +321,7 @@ class Lifecycle:
         if not meanwhile:
             self._writer.wait()
             if everywhere:
-                self._on_writers(partial(self._copy_to_node, file, contents))
+                self.on_writers(partial(self._copy_to_node, file, contents))
             if name is not None:  # the user may well want to look into such weights
                 self._writer.non_finite = None
                 self._was_finite = False
@@ -400,7 +400,7 @@ class Lifecycle:
     def _is_writer(self) -> bool:
         return bool(self._writes) or not self.group.rank
 
-    def _on_writers(self, work: Callable[[], object]) -> None:
+    def on_writers(self, work: Callable[[], object]) -> None:
         """Run `work` on rank 0, and then on the other nodes, which may share its disk."""
         self.group.first(work)
         if self._writes is not None:

@@ -32,10 +32,9 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from netwright._private.torch import LoaderIterator, batches_given, source_of
-from netwright._state._internal import RunState, optimizers, tree
-from netwright.archive._internal import Snapshot
+from netwright._state._internal import RunState, digest, optimizers, tree
 
-TORCH_LOADER = (
+_TORCH_LOADER = (
     "Training batches come from a torch DataLoader, so a run that resumes within an epoch repeats "
     "or skips samples. Build it as nw.DataLoader, with the same arguments, and put it in state."
 )
@@ -51,7 +50,7 @@ class _Use:
     size: int = 0  # how many parameters it had when it was judged
     is_saved: bool = False
     unsaved: Sequence[torch.Tensor] = ()
-    digest: int | None = None  # of those, after the last update
+    digest: str | None = None  # of those, after the last update
 
 
 class Omissions:
@@ -91,7 +90,10 @@ class Omissions:
 
     def at_entry(self) -> str | None:
         """Note what exists, and find a schedule that is about to begin."""
-        own = self._state.holdings().optimizers.values()
+        held = self._state.holdings()
+        parts = (part for parts in held.parts.values() for part in parts.values())
+        self._loaders: list[Any] = [part for part in parts if _is_our_loader(part)]
+        own = held.optimizers.values()
         for optimizer in [*own, *self._scan(Optimizer)]:
             if optimizers.inner(optimizer) is optimizer and hasattr(optimizer, "state"):
                 self._uses[optimizer] = _Use(optimizer.state, -1, is_saved=optimizer in own)
@@ -105,6 +107,8 @@ class Omissions:
         self.steps += 1
         if self.steps <= self._look_until:
             self.found = self.found or self._look()
+        for loader in self._loaders:
+            self.found = self.found or loader._inexact
 
     def look_again(self) -> None:
         """Take in what was built since the last look, and watch the next two steps."""
@@ -182,7 +186,7 @@ class Omissions:
         use = None if torch.compiler.is_compiling() else self._uses.get(optimizer)
         if use is not None and use.digest is not None and use.step < self.steps:
             # A scratch copy is overwritten between two updates.
-            if use.digest == _digest(use.unsaved):
+            if use.digest == digest(use.unsaved):
                 self.found = self.found or _of_parameters(optimizer, use.unsaved)
             use.unsaved = ()
             use.digest = None
@@ -212,7 +216,7 @@ class Omissions:
         trained = [parameter for parameter in trained if parameter.requires_grad]
         if trained and use.is_saved:
             return _of_parameters(optimizer, trained)
-        use.digest = _digest(use.unsaved) if trained else None
+        use.digest = digest(use.unsaved) if trained else None
         return None
 
 
@@ -243,8 +247,8 @@ class _Saved:
             return None
         sources = dataset, order, getattr(order, "sampler", None)
         if any(map(self.restores, filter(tree.is_stateful, sources))):
-            return TORCH_LOADER if workers else None  # they read ahead of the saved position
-        return None if self.restores(order) else TORCH_LOADER
+            return _TORCH_LOADER if workers else None  # they read ahead of the saved position
+        return None if self.restores(order) else _TORCH_LOADER
 
     def lacking(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         """Return the parameters whose memory no entry holds."""
@@ -323,21 +327,21 @@ def _has_state(optimizer: Optimizer) -> bool:
     return is_scheduled or any(not isinstance(s, dict) or s for s in optimizer.state.values())
 
 
+def _is_our_loader(value: object) -> bool:
+    return isinstance(value, DataLoader) and hasattr(value, "_cursor")
+
+
 def _position(mover: Any) -> int:
     """Return how far a schedule is, or a pass over data that is under way."""
     if isinstance(mover, LRScheduler):
         return max(0, int(getattr(mover, "last_epoch", 0)))
     if isinstance(mover, LoaderIterator):
         return batches_given(mover)
-    return int(mover._cursor.now.upcoming().position) if hasattr(mover, "_cursor") else 0
+    return int(mover._cursor.now.upcoming().position) if _is_our_loader(mover) else 0
 
 
 def _optimizer_of(scheduler: LRScheduler) -> Optimizer | None:
     return optimizers.inner(getattr(scheduler, "optimizer", None))
-
-
-def _digest(tensors: Iterable[torch.Tensor]) -> int:
-    return Snapshot([tensor.detach() for tensor in tensors]).digest()
 
 
 def memory_of(tensor: torch.Tensor) -> int:

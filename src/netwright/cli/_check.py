@@ -1,6 +1,7 @@
-"""The command that checks whether a training script resumes bit for bit."""
+"""The commands that test whether a script resumes bit for bit, and that take over a stock run."""
 
 import dataclasses
+import os
 import re
 import signal
 import sys
@@ -11,6 +12,7 @@ import typer
 from netwright._extras import needs_extra
 from netwright._wording import count_text, plain
 from netwright.cli._terminal import progress, show, show_json
+from netwright.errors import CheckpointError, MissingFileError
 
 if TYPE_CHECKING:
     from netwright.check._internal import Report
@@ -65,6 +67,32 @@ def check(
     else:
         show("\n".join(map(plain, _describe(report))))
     raise typer.Exit(report.verdict != "exact")
+
+
+@app.command()
+def adopt(
+    run: Annotated[
+        str, typer.Argument(help="The Trainer's output_dir, or Lightning's folder of checkpoints.")
+    ],
+) -> None:
+    """Let a run of the stock Trainer or of Lightning continue under netwright's.
+
+    It adds one archive for the newest checkpoint, changes no file, and runs no code from any.
+    """
+    from netwright.integrations._internal import adopt_lightning, adopt_trainer
+
+    if not os.path.isdir(run):
+        raise MissingFileError(f"{run} is not a folder on this machine. Give the run's folder.")
+    adopted = adopt_trainer(run) or adopt_lightning(run)
+    if adopted is None:
+        raise CheckpointError(
+            f"{run} holds no whole checkpoint-N folder of the Trainer, and no .ckpt file of "
+            "Lightning. Give the folder that the run saved to."
+        )
+    file, not_held = adopted
+    lines = [f"Added {file}. The weights, optimizer, schedule and step go on from there."]
+    lines += ["The stock checkpoint did not hold:", *(f"- {what}" for what in not_held)]
+    show("\n".join(map(plain, [*lines, "From here on, the run resumes bit for bit."])))
 
 
 def _describe(report: "Report") -> list[str]:

@@ -1,55 +1,107 @@
-"""A Trainer's checkpoint folders. One counts only once our archive, written last, is in it.
+"""Which of a Trainer's checkpoint folders a run continues from, and which it keeps."""
 
-With `save_on_each_node`, one rank of each node writes. The nodes may or may not share a disk.
-"""
-
+import itertools
 import os
-import re
-import shutil
+from functools import partial
 from pathlib import Path
 
-from netwright._io.files import sync_file, sync_folder
-from netwright.checkpoint._internal import Group
+from netwright._io.kinds import TRAINER_INDEX
+from netwright.checkpoint._internal import Lifecycle
 from netwright.errors import CheckpointError
+from netwright.integrations._stock_trainer import holds_only_weights, step_of
+from netwright.integrations.transformers._stored import Stored
+from netwright.store._internal import Directory, Retention
 
-ARCHIVE = "resume.safetensors"
-_FOLDER = re.compile(r"(replaced-)?checkpoint-(\d+)")
+_RESUME = "To continue it, pass resume_from_checkpoint=True"
 
 
-def latest(run: Path, group: Group) -> Path | None:
-    """Return the newest checkpoint that is whole on every rank: ours, or the stock Trainer's."""
-    folders = [(m, f) for f in run.glob("*checkpoint-*") if (m := _FOLDER.fullmatch(f.name))]
-    whole = {
-        int(match[2]): folder
-        for match, folder in sorted(folders, key=lambda found: not found[0][1])
-        if any((folder / name).exists() for name in (ARCHIVE, "scheduler.pt"))
-    }
-    seen = group.each(lambda: (set(whole), bool(folders)))
-    if common := set.intersection(*(steps for steps, _ in seen)):
-        return whole[max(common)]
-    without = [rank for rank, (_, has_folders) in enumerate(seen) if not has_folders]
-    if without and any(steps for steps, _ in seen):
+def find(life: Lifecycle, given: str | bool | None) -> Stored | None:
+    """Return the checkpoint that `resume_from_checkpoint` stands for."""
+    directory = life.directory
+    read = partial(Stored.read, rank=life.group.rank)
+    if not given:
+        life.refuse_earlier_run(_RESUME)
+    else:
+        _refuse_missing_copies(life)
+    newest = life.group.first(lambda: max(map(step_of, directory.names()), default=-1))
+    stored = None
+    if given is True or (given and _is_in(directory, given) and step_of(given) >= newest >= 0):
+        stored = life.find(read)
+        later = life.group.first(directory.foreign)
+        if stored is not None and later and step_of(later[0]) > step_of(stored.folder):
+            raise _of_stock(directory.path(later[0]))
+    elif given:
+        stored = _find_given(life, os.path.abspath(given), is_taken=newest >= 0)
+    if (
+        stored is None
+        and life.saves
+        and life.group.first(partial(holds_only_weights, directory.place))
+    ):
+        raise _of_weights(directory.place)
+    if stored is not None and stored.facts.get("weights_only"):
+        raise _of_weights(stored.folder)
+    return stored
+
+
+def _find_given(life: Lifecycle, folder: str, *, is_taken: bool) -> Stored | None:
+    """Read an earlier checkpoint, or another run's, unless this run has forked from it already."""
+    read = partial(Stored.read, rank=life.group.rank)
+    if not _is_in(life.directory, folder):
+        own = life.find(read) if is_taken else None
+        if own is not None and dict(own.saved.about).get("origin", {}).get("path") == folder:  # type: ignore[attr-defined]
+            return own
+        life.refuse_earlier_run(_RESUME)
+    if not life.group.first(Path(folder, TRAINER_INDEX).exists):
+        raise _of_stock(folder)
+    return life.find(read, folder)
+
+
+def _refuse_missing_copies(life: Lifecycle) -> None:
+    seen = life.group.each(lambda: any(Path(life.directory.place).glob("checkpoint-*")))
+    if any(seen) and not all(seen):
         raise CheckpointError(
-            f"{run} has checkpoints, but not where ranks {without} run. Copy it to every node, "
-            "and share it among them or set save_on_each_node=True."
+            f"{life.directory.place} has checkpoints, but not where rank {seen.index(False)} runs. "
+            "Copy it to every node, and share it among them or set save_on_each_node=True."
         )
-    return None
 
 
-def clear(folder: Path) -> None:
-    """Make room for a checkpoint. A whole one of the same step is kept aside meanwhile."""
-    if (folder / ARCHIVE).exists():
-        shutil.rmtree(aside := folder.with_name(f"replaced-{folder.name}"), ignore_errors=True)
-        os.rename(folder, aside)
-    shutil.rmtree(folder, ignore_errors=True)
+def _is_in(directory: Directory, folder: str) -> bool:
+    path = Path(folder).absolute()
+    return directory.is_own(path.name) and directory.is_at(str(path.parent))
 
 
-def remove_replaced(run: Path) -> None:
-    for aside in run.glob("replaced-checkpoint-*"):
-        shutil.rmtree(aside)
+def _of_stock(folder: str) -> CheckpointError:
+    if not Path(folder, "scheduler.pt").exists():
+        return CheckpointError(
+            f"{folder} has no {TRAINER_INDEX}: it is unfinished, or no checkpoint of a run. Pass "
+            "resume_from_checkpoint=True for the newest whole one."
+        )
+    return CheckpointError(
+        f"{folder} is from the stock Trainer. To continue it, run once: netwright adopt {folder}"
+    )
 
 
-def make_durable(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        (sync_file if path.is_file() else sync_folder)(path)
-    sync_folder(folder.parent)
+def _of_weights(place: str) -> CheckpointError:
+    return CheckpointError(
+        f"{place} holds an earlier run with save_only_model, which cannot be continued. Load its "
+        "weights with from_pretrained, and choose another output_dir."
+    )
+
+
+def set_aside_later(directory: Directory, step: int) -> None:
+    """Rename the checkpoints that a run has gone back past, so that it replaces none of them."""
+    for name in [*directory.names(), *directory.foreign()]:
+        if step_of(name) > step:
+            names = (directory.path(f"superseded-{n}-{name}") for n in itertools.count(1))
+            os.rename(directory.path(name), next(n for n in names if not os.path.exists(n)))
+
+
+def retention(asked: list[str], limit: int | None, best: str | None) -> Retention:
+    """Keep the newest checkpoint, and up to `limit` of those that the script `asked` for.
+
+    As in the stock code, the best counts towards the limit. `asked` goes from the newest.
+    """
+    protected = asked[:1] + [name for name in asked[1:] if best and name == Path(best).name]
+    others = [name for name in asked if name not in protected]
+    room = max(0, limit - len(protected)) if limit and limit > 0 else None
+    return Retention(keep=1, spared={*protected, *others[:room]})
