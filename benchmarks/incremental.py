@@ -6,7 +6,8 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ def long_run(name: str, folder: Path) -> dict:
         for _ in range(saves):
             changed += train()
             checkpoints.step()
-            checkpoints._writer.wait()
+            checkpoints._life.wait()
             seen |= dict.fromkeys((path.name, path.stat().st_size) for path in run.iterdir())
             if (stored := size_of(run)) > most:
                 most, files = stored, len(os.listdir(run)) - 1
@@ -109,7 +110,7 @@ def timed(name: str, folder: Path) -> list[dict]:
                 ours = nw.Checkpointer(
                     folder / f"{mode} run", state, every=1, incremental=mode != "full"
                 )
-                saves[mode], waits[mode] = stack.enter_context(ours).step, ours._writer.wait
+                saves[mode], waits[mode] = stack.enter_context(ours).step, ours._life.wait
             release_memory()
             Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
             before = peak_memory()
@@ -134,11 +135,11 @@ def timed(name: str, folder: Path) -> list[dict]:
         }
         sizes["async_save"] = size_of(folder / "dcp/last")
 
-    def restore(source: str) -> Callable[[], object]:
-        run = nw.Checkpointer(folder / source, state)
-        return lambda: run.__enter__()._open.close()  # and leave without saving
+    def restore(source: str) -> None:
+        with suppress(KeyboardInterrupt), nw.Checkpointer(folder / source, state):
+            raise KeyboardInterrupt  # to leave without saving
 
-    restores = {"incremental": restore("longest"), "full": restore("full")}
+    restores = {"incremental": partial(restore, "longest"), "full": partial(restore, "full")}
     restored = interleave(restores, rounds=5, before=release_memory)
     return [
         {

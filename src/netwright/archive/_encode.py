@@ -60,7 +60,8 @@ class _Encoder:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._objects: list[Any] = []  # this also keeps their ids from being used again
-        self._origins: list[tuple[int, int]] = []  # each node's first parent, and position there
+        self._parents: list[int] = []  # each node's first
+        self._positions: list[int] = []  # and its place among that one's items
         self._references: dict[int, list[int]] = {}
         self.views: list[View] = []
         self._raw: list[tuple[int, Body, bytes]] = []
@@ -94,7 +95,8 @@ class _Encoder:
         """
         nodes = self._nodes
         objects = self._objects
-        origins = self._origins
+        parents = self._parents
+        positions = self._positions
         references = self._references
         parent = -1
         while True:
@@ -114,10 +116,11 @@ class _Encoder:
                 elif value is None or cls is bool:
                     continue
                 new = [len(objects)]
-                items[position] = references.setdefault(id(value), new)
-                if items[position] is new:
+                items[position] = reference = references.setdefault(id(value), new)
+                if reference is new:
                     objects.append(value)
-                    origins.append((parent, position))
+                    parents.append(parent)
+                    positions.append(position)
             parent += 1
             if parent == len(objects):
                 return
@@ -172,14 +175,15 @@ class _Encoder:
 
     def _name(self, index: int, suffix: str) -> str:
         """Name an entry by its dotted path, which for a plain state dict is its key."""
-        unnamed, above = [], index
+        unnamed = []
+        above = index
         while above not in self._paths:
             unnamed.append(above)
-            above = self._origins[above][0]
+            above = self._parents[above]
         for node in reversed(unnamed):
-            parent, position = self._origins[node]
+            parent = self._parents[node]
             prefix = f"{self._paths[parent][-_LONGEST_PREFIX:]}." if parent else ""
-            self._paths[node] = prefix + step(self._nodes[parent], position)[1]
+            self._paths[node] = prefix + step(self._nodes[parent], self._positions[node])[1]
         return self._unique((self._paths[index] if index else "state") + suffix)
 
     def _unique(self, wanted: str) -> str:
