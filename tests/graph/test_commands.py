@@ -120,3 +120,14 @@ def test_tensors_are_found_and_renamed(cli, tmp_path):
         {"name": "layer.relu", "type": "float32 [N, 4]", "from": "Relu node 'relu'"},
     ]
     assert "0 tensors" in cli("inspect", new, "--find", "[x]").stdout
+
+
+def test_an_axis_is_set_by_name_and_a_constant_stated(cli, tmp_path):
+    text = "g (float[1,6] x) => (float[1,6] y) <float n = {6}> { y = Div(x, n) }"
+    onnx.save(proto(text), path := tmp_path / "model.onnx")
+    free, fixed = tmp_path / "free.onnx", tmp_path / "fixed.onnx"
+    assert "'n' (6.)" in cli("set-shape", path, "--shape", "x=N,T", "-o", free, status=1).stderr
+    cli("set-shape", path, "--shape", "x=N,T", "--constant", "n=T", "-o", free)
+    shown = cli("set-shape", free, "--axis", "N=2", "--shape", "T=4", "-o", fixed).stdout
+    assert "output  y  float32 [2, 4]" in shown
+    assert_array_equal(outputs(nw.Net.load(fixed), x=X)["y"], X / 4)

@@ -157,7 +157,12 @@ def test_each_row_gives_what_it_gave_alone(title):
     [
         ("[mean] m = ReduceMean(x, zero) y = Sub(x, m)", "node 'mean' would merge the rows"),
         ("[soft] s = Softmax<axis=0>(x) y = Mul(x, s)", "node 'soft' would merge the rows"),
-        ("[first] y = Gather(x, zero)", None),  # which is x[arange(1)]
+        ("[first] y = Gather(x, zero)", "node 'first' would merge the rows"),
+        # Made-up inputs would show nothing wrong with these.
+        ("s = Sign(x) a = Abs(s) [top] m = ReduceMax(a) y = Div(x, m)", "node 'top' would merge"),
+        ("z = Sub(x, x) [run] c = CumSum(z, zero) y = Add(x, c)", "node 'run' would merge"),
+        ('z = Sub(x, x) [all] y = Einsum<equation="ai,bi->bi">(z, x)', "node 'all' would merge"),
+        ("z = Sub(x, x) [q] c, s, p = DynamicQuantizeLinear(z) y = Add(x, s)", "'q' may merge"),
         ("[drop] a = Squeeze(x, zero) y = Unsqueeze(a, zero)", "node 'drop' does not run"),
         ("[all] a = Squeeze(x) y = Unsqueeze(a, zero)", "node 'all' drops every axis of size 1"),
         ("[left] y = MatMul(one, x)", "node 'left' does not run"),
@@ -165,10 +170,6 @@ def test_each_row_gives_what_it_gave_alone(title):
 )
 def test_a_batch_that_the_net_does_not_keep_apart_is_refused(text, message):
     edited = nw.Net(model(f"(float[1,4] x) => (float[1,4] y) {{ {text} }}", zero=[0], one=(1, 1)))
-    if message is None:
-        edited.set_shape("x", ["N", 4])
-        assert_array_equal(outputs(edited, x=(x := draw((3, 4))))["y"], x)
-        return
     with refused(edited, message):
         edited.set_shape("x", ["N", 4])
 
@@ -206,44 +207,104 @@ def test_the_height_and_width_that_were_merged_come_apart_rightly():
     assert shape_of(edited, "y") == ["N", 2, "H", "W"]
 
 
-def test_positions_are_counted_anew_with_a_warning():
+def test_positions_are_counted_anew():
     text = "(float[1,4,2] x) => (float[1,4,2] y) { [where] p = Gather(table, at) y = Add(x, p) }"
     edited = nw.Net(model(text, table=(6, 2), at=[[0, 1, 2, 3]]))
-    with pytest.warns(UserWarning, match="node 'where'"):
-        edited.set_shape("x", [1, "tokens", 2])
+    edited.set_shape("x", [1, "tokens", 2])
     x = draw((1, 6, 2))
     assert_array_equal(outputs(edited, x=x)["y"], x + edited.weight("table"))
 
 
+NUMBERS = {"one": [1], "five": [5], "six": [6], "middle": [3], "windows": [2, 3, 2]}
+NUMBERS |= {"share": np.float32(1 / 5), "twice": [1, 12, 2]}
+
+
 @pytest.mark.parametrize(
-    "body",
+    ("body", "name", "formula", "expected"),
     [
-        "s = ReduceSum(x, one) [here] y = Div(s, six)",
-        "[here] y = Slice(x, one, five, one)",
-        "[here] y = Gather<axis=1>(x, middle)",
-        "t = Transpose<perm=[0,2,1]>(x) [here] y = MaxPool<kernel_shape=[6], strides=[6]>(t)",
-        "[here] y = Reshape(x, windows)",
-        "[here] y = Resize(x, , , windows)",
+        (
+            "s = ReduceSum(x, one) y = Mul(s, share)",
+            "share",
+            "1 / (T - 1)",
+            lambda x: x.sum(1, keepdims=True) / 9,
+        ),
+        ("y = Slice(x, one, five, one)", "five", "T - 1", lambda x: x[:, 1:-1]),
+        ("y = Slice(x, one, five, one)", "five", "fixed", lambda x: x[:, 1:5]),
+        ("y = Gather<axis=1>(x, middle)", "middle", "T // 2", lambda x: x[:, [5]]),
+        ("y, at = TopK<axis=1, largest=0>(x, six)", "six", "T", lambda x: np.sort(x, 1)),
+        ("y = Reshape(x, windows)", "windows", [2, "T/2", 2], lambda x: x.reshape(2, 5, 2)),
+        ("y = Reshape(x, windows)", "windows", "[T//3, 3, 2]", None),
+        ("y = Resize(x, , , twice)", "twice", "1, 2 * T, 2", lambda x: x.repeat(2, 1)),
+        (
+            "t = Transpose<perm=[0,2,1]>(x) [pool] y = MaxPool<kernel_shape=[6], strides=[6]>(t)",
+            "pool",
+            "fixed",
+            lambda x: x[:, :6].max(1)[..., None],
+        ),
     ],
 )
-def test_a_number_that_may_come_from_the_length_is_a_warning(body):
-    numbers = {"one": [1], "five": [5], "middle": [3], "windows": [2, 3, 2], "six": np.float32(6)}
-    edited = nw.Net(model(f"(float[1,6,2] x) => (float[A,B,C] y) {{ {body} }}", **numbers))
-    with pytest.warns(UserWarning, match="was 6, which may have set the constants of node 'here'"):
+def test_a_constant_that_may_hold_the_length_is_refused_until_it_is_stated(
+    body, name, formula, expected
+):
+    edited = nw.Net(model(f"(float[1,6,2] x) => (float[A,B,C] y) {{ {body} }}", **NUMBERS))
+    with refused(edited, f"constants={{'{name}': 'fixed'}}"):
         edited.set_shape("x", [1, "T", 2])
+    edited.set_shape("x", [1, "T", 2], constants={name: formula})
+    x = draw((1, 10 if expected else 9, 2))
+    assert_allclose(
+        outputs(edited, x=x)["y"], expected(x) if expected else x.reshape(3, 3, 2), 1e-6
+    )
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_length_is_refused_if_its_last_position_is_picked_by_number():
+def test_a_statement_must_fit_its_constant():
+    text = "(float[4,2] x) => (float[4,2] y) { [mean] y = Div(x, rows) }"
+    edited = nw.Net(model(text, rows=np.float32(4)))
+    for constants, message in [
+        ({}, r"'rows' \(4.\) in Div node 'mean'"),
+        ({"row": "N"}, "Did you mean 'rows'"),
+        ({"rows": "N + 1"}, r"is \[5.0\] at the old size"),
+        ({"rows": "T"}, r"axes that this call names: \['N'\]"),
+        ({"rows": "print(N)"}, "a formula"),
+    ]:
+        with refused(edited, message):
+            edited.set_shape("x", ["N", 2], constants=constants)
+    edited.set_shape("x", ["N", 2], constants={"me*": "N"})
+    assert_allclose(outputs(edited, x=(x := draw((7, 2))))["y"], x / 7, 1e-6)
+    edited.set_shape("N", 3)
+    assert (shape_of(edited, "x"), shape_of(edited, "y")) == ([3, 2], [3, 2])
+
+
+def test_the_last_position_is_picked_from_the_end_or_refused():
     text = """(float[1,3] x) => (float[1] y) {
         a = Gather<axis=1>(x, first) [step] b = Gather<axis=1>(x, last) y = Add(a, b) }"""
-    with refused(edited := nw.Net(model(text, first=0, last=2)), "'step' reads the last position"):
+    with refused(edited := nw.Net(model(text, first=0, last=2)), r"'last' \(2\) in Gather"):
         edited.set_shape("x", [1, "T"])
     (edited := nw.Net(model(text, first=0, last=-1))).set_shape("x", [1, "T"])
     assert outputs(edited, x=np.float32([[1, 0, 0, 0, 2]]))["y"] == 3
 
 
-@pytest.mark.parametrize("place", ["at = ArgMax<axis=1, keepdims=0>(ids)", "at = Abs(back)"])
+def test_rows_that_mix_only_in_the_branch_not_taken_are_refused():
+    text = """(float[1,4] x, float[1] gain) => (float[1,4] y) { loud = Greater(gain, limit)
+        y = If(loud) <then_branch = a () => (p) { [peak] m = ReduceMax(x) p = Div(x, m) },
+        else_branch = b () => (q) { q = Neg(x) }> }"""
+    with refused(edited := nw.Net(model(text, limit=np.float32(1e6))), "'peak' would merge"):
+        edited.set_shape("x", ["N", 4])
+
+
+def test_a_size_at_which_the_net_would_not_load_is_refused():
+    """ONNX Runtime infers the shapes of both branches, and this size suits only one."""
+    text = """(float[1,T] x, bool short) => (float[1,1] y) { y = If(short) <
+        then_branch = a () => (p) { p = ReduceSum(x) },
+        else_branch = b () => (q) { n = Shape<start=1>(x) single = Equal(n, one)
+            u = Unsqueeze(x, one) flat = If(single) <
+            then_branch = c () => (s) { s = Squeeze(u, one) },
+            else_branch = d () => (t) { t = Identity(u) }> q = Gemm(flat, w) }> }"""
+    edited = nw.Net(model(text, one=[1], w=(1, 1)))
+    with refused(edited, "would not afterwards|does not fit"):
+        edited.set_shape("x", [1, 4])
+
+
+@pytest.mark.parametrize("place", ["at = ArgMax<axis=1, keepdims=0>(ids)", "at = Identity(back)"])
 def test_each_row_picks_its_own_token(place):
     """This is how the older exporter writes `h[arange(batch), at]`, with which CLIP pools."""
     text = f"""(int64[1,4] ids, int64[1] back) => (float[1,2] y) {{
@@ -289,9 +350,10 @@ def test_fixing_declares_the_outputs_and_refuses_what_cannot_run():
 
 def test_a_net_that_cannot_be_run_is_not_freed():
     edited = nw.Net(model("(float[1,4] x) => (float[1,4] y) { y = my.Unknown(x) }"))
-    with refused(edited, "checked by running"):
+    with refused(edited, "needs a run of the net"):
         edited.set_shape("x", ["N", 4])
-    edited.replace_input("x", lambda op, x: op.Neg(x), shape=["N", 4])
+    with refused(edited, "needs a run of the net"):
+        edited.replace_input("x", lambda op, x: op.Neg(x), shape=["N", 4])
 
 
 def test_a_new_input_frees_its_batch_through_the_net():
@@ -308,5 +370,5 @@ def test_a_new_input_frees_its_batch_through_the_net():
         mixing.replace_input("x", lambda op, x: op.Neg(x), name="z", shape=["N", 4])
     assert mixing.consumers("x")[0].name == "total"
     fixed = nw.Net(model("(float[1,4] x) => (float[4] y) { y = Squeeze(x, a) }", a=[0]))
-    with pytest.warns(UserWarning, match=r"only with shape \[1,4\]"):
+    with refused(fixed, "does not run at another size"):
         fixed.replace_input("x", lambda op, x: op.Neg(x), shape=["N", 4])

@@ -180,7 +180,7 @@ def _remove_stale_temporaries(folder: Path) -> None:
                     (folder / name).unlink()
     # Filling a folder with many files would otherwise take quadratic time.
     spent = time.thread_time() - began
-    _next_sweep = now + 50 * spent if spent > 0.001 else 0.0
+    _next_sweep = now + 50 * spent if spent > 0.0002 else 0.0
 
 
 def sync_file(path: StrPath) -> None:

@@ -122,6 +122,12 @@ class Index:
             self.nodes[name_of(node)] = node
             self.values.update((name_of(value), value) for value in node.outputs)
 
+    def insert_early(self, graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+        """Put nodes right after the last one of the graph whose outputs they read."""
+        sources = [source for node in nodes for source in node.predecessors()]
+        local = [source for source in sources if source.graph is graph]
+        self.insert(graph, max(local, key=self.places.__getitem__, default=None), nodes)
+
     def forget(self, node: ir.Node) -> None:
         for body in bodies(node):
             del self.owners[body]

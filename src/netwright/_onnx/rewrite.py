@@ -94,14 +94,11 @@ class Rewriter(ModelBuilder):
             if all(v in fixed or _is_weight_of(model.graph, v) for v in given):
                 fixed.update(node.outputs)
                 homes[node] = model.graph
-            self._insert(homes[node], node, given)
+            self._insert(homes[node], node)
             model.opset_imports.setdefault(node.domain, 1 if node.domain else self.opset)
 
-    def _insert(self, graph: ir.Graph, node: ir.Node, given: list[ir.Value]) -> None:
-        local = [p for value in given if (p := value.producer()) is not None and p.graph is graph]
-        self.index.insert(
-            graph, max(local, key=self.index.places.__getitem__, default=None), [node]
-        )
+    def _insert(self, graph: ir.Graph, node: ir.Node) -> None:
+        self.index.insert_early(graph, [node])
         node.name = ""
 
     def _succeed(self, old: ir.Value, new: ir.Value) -> None:
@@ -123,7 +120,7 @@ class Rewriter(ModelBuilder):
 
     def _copy(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
         node = ir.node("Identity", [value], outputs=[self.value("q")], name="")
-        self._insert(graph, node, [value])
+        self._insert(graph, node)
         return node.outputs[0]
 
 

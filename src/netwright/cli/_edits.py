@@ -184,22 +184,38 @@ def set_shape(
     shape: Annotated[
         list[str],
         typer.Option(
+            "--shape",
+            "--axis",
             metavar="NAME=N,3,224,224",
-            help="An input and its axes: a number fixes one, and a name or ? frees it. Repeatable.",
+            help="An input and its axes, or one axis by its name, as in batch=8. A number fixes an "
+            "axis, and a name or ? frees it. Repeatable.",
         ),
     ],
+    constant: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=FORMULA",
+            help="What a constant that may hold the old size is: 'fixed', or a formula such as "
+            "T-1. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Free or fix inputs' axes through the whole model.
 
     \b
     Example: netwright set-shape model.onnx --shape x=N,3,224,224 -o dynamic.onnx
+    Example: netwright set-shape dynamic.onnx --axis N=8 -o fixed.onnx
     """
     from netwright._onnx.feeds import real_inputs, type_text
 
     shapes = {name: _dims(text) for name, text in _pairs(shape, "--shape", "NAME=AXES").items()}
+    constants = _pairs(constant or [], "--constant", "NAME=FORMULA")
     net = load_net(model, output)
     for name, dims in shapes.items():
-        net.set_shape(name, dims)
+        is_axis = len(dims) == 1 and name not in net.inputs
+        net.set_shape(name, dims[0] if is_axis else dims, constants=constants)
+        # A formula has been written into the net, and may have replaced its constant.
+        constants = {key: text for key, text in constants.items() if text == "fixed"}
     net.save(output)
     show(f"wrote {plain(output)}")
     ends = {"input": real_inputs(net.ir), "output": list(net.ir.graph.outputs)}

@@ -1,7 +1,6 @@
 """The edits of `Net`. Each makes all its checks before it renames or drops anything."""
 
 import inspect
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -133,7 +132,13 @@ def replace_input(
     if name != old_name:
         change.rename(new, old_name)
     change.rename(fresh, name)
-    return None if fixed is None or shape is None else _freed(index.model, fresh, fixed, shape)
+    if fixed is None or shape is None:
+        return None
+    copy = copy_model(index.model)  # in which the axes are freed as `set_shape` would
+    copy.graph.inputs[position].shape = fixed
+    built = dict.fromkeys(change.op.nodes, _shapes.FIXED)  # the user wrote these for any size
+    result, is_rewritten = _shapes.with_shape(copy, name, shape, built)
+    return result if is_rewritten else None
 
 
 def _as_before(fed: onnx.TypeProto, old: onnx.TypeProto, new: onnx.TypeProto) -> ir.Shape | None:
@@ -146,27 +151,19 @@ def _as_before(fed: onnx.TypeProto, old: onnx.TypeProto, new: onnx.TypeProto) ->
     return ir.Shape(sizes.get(dim.dim_param, own) for dim, own in zip(dims, shape, strict=True))
 
 
-def _freed(model: ir.Model, fed: ir.Value, fixed: ir.Shape, dims: _shapes.Dims) -> ir.Model | None:
-    """Free the axes as `set_shape` would. Only a result that would be wrong is refused."""
-    copy = copy_model(model)
-    copy.graph.inputs[model.graph.inputs.index(fed)].shape = fixed
-    try:
-        result, is_rewritten = _shapes.with_shape(copy, name_of(fed), dims)
-    except _shapes.MergeError:
-        raise
-    except _shapes.UncheckedError:
-        return None
-    except GraphError as error:
-        warnings.warn(f"{fed.name!r} will run only with shape {fixed}: {error}", stacklevel=4)
-        return None
-    return result if is_rewritten else None
-
-
-def set_shape(change: Change, tensor: str | ir.Value, shape: _shapes.Dims) -> ir.Model:
-    name = name_of(value := _input(change.index, tensor))
+def set_shape(
+    change: Change, tensor: str | ir.Value, shape: object, constants: _shapes.Statements | None
+) -> ir.Model:
+    model = change.index.model
+    for value in real_inputs(model) if tensor not in change.index.values else ():
+        if isinstance(tensor, str) and tensor in (dims := list(value.shape or ())):
+            (size,) = _dims([shape])
+            wanted = [size if dim == tensor else dim for dim in dims]
+            return _shapes.with_shape(model, name_of(value), _dims(wanted), constants)[0]
+    value = _input(change.index, tensor)
     if not isinstance(value.type, ir.TensorType):
         raise GraphError(f"it is {type_text(value)}, and only a tensor has axes. Choose another.")
-    return _shapes.with_shape(change.index.model, name, _dims(shape))[0]
+    return _shapes.with_shape(model, name_of(value), _dims(shape), constants)[0]
 
 
 def _input(index: Index, tensor: str | ir.Value) -> ir.Value:

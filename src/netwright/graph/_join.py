@@ -171,7 +171,7 @@ def _with_free_batch(
         return second
     except GraphError as error:
         fed = real_inputs(first)
-        may_merge = isinstance(error, _shapes.MergeError) and any(
+        may_merge = isinstance(error, _shapes.WrongResultError) and any(
             not isinstance(dim, int) for value in fed for dim in _dims(first, name_of(value))[:1]
         )
         if batch not in _axis_names(fed) and not may_merge:  # inference could not tell its size

@@ -173,17 +173,27 @@ class Net:
             edited = _edits.replace_input(change, tensor, build, name, dtype, shape)
         self._become(edited)
 
-    def set_shape(self, tensor: Tensor, shape: Sequence[int | str | None]) -> None:
+    def set_shape(
+        self,
+        tensor: Tensor,
+        shape: Sequence[int | str | None] | int | str | None,
+        *,
+        constants: Mapping[str, str | Sequence[int | str]] | None = None,
+    ) -> None:
         """Free or fix an input's axes through the whole net. A name or None frees an axis.
 
-        Sizes baked into Reshape, Expand and other constants are rewritten. For a batch axis, the
-        net is then run at another size, and each row must give what it gave alone. An axis that a
-        weight fixes is refused. Inputs whose axis has the same name, or must have the same size,
-        change too.
+        `set_shape("batch", 8)` sets one axis by its name. Inputs whose axis has the same name, or
+        must have the same size, change too.
+
+        Sizes baked into Reshape, Expand and other constants are rewritten. An axis that a weight
+        fixes is refused, and so is a batch whose rows an operator would mix. A constant that may
+        hold the old size is refused by name, until `constants` says what it is: `"fixed"`, or a
+        formula in the new axes' names, such as `"T - 1"` or `[1, "T // 4", 4]`. Its keys name
+        constants or their nodes, and take `*` as a wildcard.
         """
         self._require_onnx("set_shape", "nw.caffe2.to_onnx(net, sample=...).set_shape")
         with self._change("set the shape of", tensor) as change:
-            edited = _edits.set_shape(change, tensor, shape)
+            edited = _edits.set_shape(change, tensor, shape, constants)
         self._become(edited)
 
     def replace(self, node: Node, build: Build) -> None:

@@ -2,51 +2,62 @@
 
 import contextlib
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from netwright._onnx import agreement, feeds, inference, types
 from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.passes import rename_axes
 from netwright._onnx.walk import constant_of, copy_model, name_of, values_of
-from netwright._wording import count_text
 from netwright.errors import GraphError
+from netwright.graph._shapes import statements
 from netwright.graph._shapes.free import Freed, Place, Request, freed
 
 Dims = Sequence[int | str | None]
 
 _LENGTH = re.compile(r"seq|len|time|frame|step|token|height|width|^[STLHW]$", re.IGNORECASE)
-_TEMPORARY = "netwright_axis_"
+_TEMPORARY = "free axis "
 
 
-def with_shape(model: ir.Model, name: str, dims: Dims) -> tuple[ir.Model, bool]:
+def with_shape(
+    model: ir.Model, name: str, dims: Dims, constants: statements.Statements | None = None
+) -> tuple[ir.Model, bool]:
     """Return a copy in which an input has that shape, and whether any node had to change.
 
     Needs: to free an axis, a model that runs on made-up inputs. Changes: nothing.
     """
-    keep_given_names(result := copy_model(model))
+    result = copy_model(model)
+    keep_given_names(result)
     old = _input(result, name).shape
     if old is not None and len(old) != len(dims):
         raise GraphError(
             f"it has {len(old)} axes, and the new shape has {len(dims)}. To change the rank, "
             "use replace_input."
         )
+    fixed = [
+        n for n, size in enumerate(old or ()) if isinstance(size, int) and 0 <= size != dims[n]
+    ]
+    if fixed:
+        InlinePass()(result)  # the size may be baked into a function
+    named = {str(dims[n]): (_input(result, name), n) for n in fixed if isinstance(dims[n], str)}
+    stated = statements.apply(result, constants or {}, named)
     # First name each axis that changes, freeing it if it was fixed. Then rename or fix the names.
     goals: dict[str, int | str | None] = {}
     sizes: dict[str, int] = {}
     is_rewritten = False
-    for axis, dim in enumerate(dims) if old is not None else ():
+    # The batch goes last, so that a doubt about a length names a constant that the user can see.
+    for axis, dim in reversed(list(enumerate(dims))) if old is not None else ():
         now = (_input(result, name).shape or ir.Shape([]))[axis]
         if isinstance(now, int) and now >= 0 and now != dim:
-            request = _request(result, name, axis, dims, sizes)
-            outcome, goals[request.name] = _freed(result, request), dim
-            result, is_rewritten = outcome.model, is_rewritten or outcome.is_rewritten
-            if not request.is_batch:
+            request = _request(result, name, axis, dims, sizes, stated)
+            result, has_changed = _freed(result, request)
+            is_rewritten |= has_changed
+            goals[request.name] = dim
+            if request.is_length:
                 sizes[request.name] = now
-                _warn_of_guesses(request, outcome.doubtful)
         elif not isinstance(now, int) and now.value:
             # A name that stands for two sizes of this input is given up.
             goals[now.value] = dim if goals.get(now.value, dim) == dim else None
@@ -63,6 +74,7 @@ def with_shape(model: ir.Model, name: str, dims: Dims) -> tuple[ir.Model, bool]:
         isinstance(d, int) and d != o for d, o in zip(dims, old, strict=True)
     )
     _infer_outputs(before, result)
+    agreement.check_loads(model, result)
     if is_narrower:
         _check_runs(before, result)
     return result, is_rewritten
@@ -73,7 +85,12 @@ def _input(model: ir.Model, name: str) -> ir.Value:
 
 
 def _request(
-    model: ir.Model, name: str, axis: int, dims: Dims, sizes: Mapping[str, int]
+    model: ir.Model,
+    name: str,
+    axis: int,
+    dims: Dims,
+    sizes: Mapping[str, int],
+    stated: Sequence[str],
 ) -> Request:
     shape, dim = _input(model, name).shape or ir.Shape([]), dims[axis]
     size = shape[axis]
@@ -86,30 +103,12 @@ def _request(
     is_batch = (axis == 0 or size == 1 or "batch" in str(dim).lower()) and not is_length
     places: list[Place] = [(name, axis)]
     if isinstance(dim, str) and dim:
-        places += [
-            (name, n) for n in range(axis + 1, len(dims)) if (dims[n], shape[n]) == (dim, size)
-        ]
+        places += [(name, n) for n in range(axis) if (dims[n], shape[n]) == (dim, size)]
         places += _axes(model, dim)
     is_batch &= len({place[0] for place in places}) == len(places)
     label = dim if isinstance(dim, str) and dim else f"{_TEMPORARY}{axis}"
     wanted = dim if isinstance(dim, int) else None
-    return Request(tuple(places), label, size, is_batch, wanted, dict(sizes))
-
-
-def _warn_of_guesses(request: Request, doubtful: Sequence[ir.Node]) -> None:
-    (name, axis), size = request.places[0], request.old_size
-    if size == 1:
-        doubt = "had size 1, so what the exporter computed for one position is now used for all"
-    elif doubtful:
-        more = f" and {count_text(len(doubtful) - 1, 'other')}" * (len(doubtful) > 1)
-        doubt = f"was {size}, which may have set the constants of node {doubtful[0].name!r}{more}"
-    else:
-        return
-    warnings.warn(
-        f"axis {axis} of {name!r} {doubt}. Running the net cannot tell whether that is right, so "
-        "compare it with the source model once, at another length.",
-        stacklevel=5,
-    )
+    return Request(tuple(places), label, size, not is_batch, wanted, dict(sizes), stated)
 
 
 def _axes(model: ir.Model, dim: int | str) -> list[Place]:

@@ -1,10 +1,5 @@
-"""Free one axis, and accept the result only if running it agrees with the old net.
+"""Free one axis, together with those of other inputs that the net cannot run without."""
 
-For a batch, each row must give what it gave alone. A length has no such reference: the net must
-give what it did at the old length, and run at another.
-"""
-
-import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,32 +7,26 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from netwright._onnx import agreement, feeds
 from netwright._onnx.distance import distance
 from netwright._onnx.passes import forget_shapes
-from netwright._onnx.runtime import Session
-from netwright._onnx.walk import (
-    ancestors,
-    bodies,
-    constant_of,
-    copy_model,
-    is_random,
-    name_of,
-)
+from netwright._onnx.walk import ancestors, copy_model, is_random, name_of, opset_of, values_of
+from netwright._wording import count_text
 from netwright.errors import GraphError
-from netwright.graph._shapes.sizes import Pair
+from netwright.graph._shapes import rows
+from netwright.graph._shapes.doubts import Doubt, Doubts
+from netwright.graph._shapes.sizes import Origin, Pair
+from netwright.graph._shapes.statements import FIXED, is_named
 from netwright.graph._shapes.trace import NodeError, Tracer
 
 Place = tuple[str, int]  # an input's name, and one of its axes
 
-_PROBE_ROWS, _CHECK_ROWS = 3, 2
-_EXACTLY = 1e-5
+_DOUBTS_SHOWN = 8
 
 
-class MergeError(GraphError):
-    """With the axis freed, the net would run, but a row's result would depend on other rows."""
+class WrongResultError(GraphError):
+    """With the axis freed, the net would run, but might give wrong results."""
 
 
 class UncheckedError(GraphError):
@@ -51,264 +40,196 @@ class Request:
     places: tuple[Place, ...]
     name: str
     old_size: int
-    is_batch: bool
-    wanted: int | None = None  # the size that a length will be fixed to
-    sizes: Mapping[str, int] | None = None  # at which to run other free axes, by name
+    is_length: bool
+    wanted: int | None  # the size that it will be fixed to
+    sizes: Mapping[str, int]  # at which to run other free axes, by name
+    stated: Sequence[str]  # the names of constants and nodes that are beyond doubt
+
+    @property
+    def is_batch(self) -> bool:
+        """A length of 1 shows nothing of how positions meet, so then they may not."""
+        return not self.is_length or self.old_size == 1
+
+    def __str__(self) -> str:
+        return "axis {1} of {0!r}".format(*self.places[0])
 
 
 class Freed(NamedTuple):
     model: ir.Model
     is_rewritten: bool  # some node had to change
-    doubtful: list[ir.Node]  # their constants may or may not have followed from the old length
+
+
+class _Failure(NamedTuple):
+    error: GraphError
+    step: int  # how many of the old nodes come before the failing one
+    followers: list[Place]
 
 
 def freed(model: ir.Model, request: Request) -> Freed:
-    """Return a copy with the axes free. Other inputs follow if the net cannot run without that."""
-    try:
-        return _with_probes(model, request)
-    except UncheckedError:
-        raise
-    except GraphError:
-        if not model.functions:
-            raise
-    InlinePass()(inlined := copy_model(model))  # the size may be baked into a function
-    return _with_probes(inlined, request)
-
-
-def _with_probes(model: ir.Model, request: Request) -> Freed:
+    """Return a copy with the axes free."""
     size = request.old_size
-    if probe := size * _PROBE_ROWS if request.is_batch else request.wanted:
-        return _with_followers(model, request, probe)
-    try:
-        return _with_followers(model, request, 2 * size)
-    except UncheckedError:
-        raise
-    except GraphError:
-        if size > 3:  # a table of positions may allow only shorter inputs
-            with contextlib.suppress(GraphError):
-                return _with_followers(model, request, size // 2)
-        raise
+    # An odd length tells sizes apart that an even one does not, but a net may need multiples, and
+    # a table of positions may allow only shorter inputs.
+    probes = [2 * size + 1, 2 * size, size // 2] if size > 3 else [2 * size + 1, 2 * size]
+    if request.is_batch:
+        probes = [size + 2]
+    elif request.wanted:
+        probes = [request.wanted]
+    for probe in probes:
+        outcome = _with_followers(model, request, probe)
+        if isinstance(outcome, Freed):
+            return outcome
+    raise outcome.error
 
 
-def _with_followers(model: ir.Model, request: Request, probe: int) -> Freed:
+def _with_followers(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
     outcome = _attempt(model, request, probe)
     while isinstance(outcome, _Failure):
         for place in outcome.followers:
             wider = replace(request, places=(*request.places, place))
             other = _attempt(model, wider, probe)
-            if not isinstance(other, _Failure) or other.is_past(outcome):
+            if isinstance(other, Freed) or _is_past(other, outcome):
                 outcome, request = other, wider
                 break
         else:
-            raise outcome.error
+            break
     return outcome
 
 
-@dataclass
-class _Failure:
-    error: GraphError
-    step: int  # how many of the old nodes come before the failing one
-    followers: list[Place]
-
-    def is_past(self, other: "_Failure") -> bool:
-        is_nearer = self.step == other.step and 0 < len(self.followers) < len(other.followers)
-        return self.step > other.step or is_nearer
+def _is_past(failure: _Failure, other: _Failure) -> bool:
+    is_nearer = failure.step == other.step and 0 < len(failure.followers) < len(other.followers)
+    return failure.step > other.step or is_nearer
 
 
 def _attempt(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
-    before = copy_model(model)
-    forget_shapes(before)
-    _declare(before, request.places, request.old_size, request.sizes or {})
+    before = _declared(model, request.places, request.old_size, request.sizes)
     try:
         trial = agreement.first_run(before)
     except GraphError as error:
         raise UncheckedError(
-            f"freeing an axis is checked by running the net, and that fails as it is: "
+            f"freeing an axis needs a run of the net, and that fails as it is: "
             f"{str(error).rstrip('.')}. Export the model again with a dynamic axis."
         ) from None
-    after = copy_model(model)
-    forget_shapes(after)
-    _declare(after, request.places, request.name, {})
-    order = list(after.graph)
+    after = _declared(model, request.places, request.name, {})
+    order = list(after.graph.all_nodes())
+    larger = _resized(after, trial, request.places, probe)
+    doubts = Doubts(request.is_length)
+    stated = {value for value in values_of(after.graph) if is_named(name_of(value), request.stated)}
+    tracer = Tracer(after, doubts, stated, is_batch=request.is_batch)
     try:
-        return _Run(after, model, trial, request).free(probe)
+        outputs = tracer.run(_inputs(after, trial.batch, larger, request))
+        for value, pair in outputs.items() if request.is_batch else ():
+            if not rows.is_result(pair):
+                raise NodeError(value.producer() or order[-1], "", {})
     except NodeError as error:
-        step = next((n for n, node in enumerate(order) if _holds(node, error.node)), len(order))
-        return _Failure(_refusal(error, request), step, _followers(error, after, request))
+        refusal = _refusal(error, request, opset_of(model))
+        return _Failure(refusal, order.index(error.node), _followers(error, after, request))
+    unsettled = [
+        doubt
+        for doubt in doubts
+        if not is_named(doubt.name, request.stated)
+        and not is_named(name_of(doubt.node), request.stated)
+    ]
+    if unsettled:
+        raise _doubting(unsettled, request)
+    _try_to_refute(after, trial, larger, outputs, request)
+    for (value, pair), original in zip(
+        outputs.items(), dict.fromkeys(model.graph.outputs), strict=True
+    ):
+        value.shape = _shape(original.shape, pair, request, probe)
+    return Freed(after, tracer.has_rewritten)
 
 
-def _holds(node: ir.Node, inner: ir.Node) -> bool:
-    return node is inner or any(inner in body.all_nodes() for body in bodies(node))
-
-
-def _declare(
+def _declared(
     model: ir.Model, places: Sequence[Place], size: int | str, others: Mapping[str, int]
-) -> None:
-    for value in feeds.real_inputs(model):
+) -> ir.Model:
+    """Return a copy that declares no sizes but those of its inputs, some of which are new."""
+    copy = copy_model(model)
+    forget_shapes(copy)
+    for value in feeds.real_inputs(copy):
         if value.shape is not None:
             value.shape = ir.Shape(
                 size if (value.name, axis) in places else others.get(str(dim), dim)
                 for axis, dim in enumerate(value.shape)
             )
+    return copy
 
 
-@dataclass
-class _Run:
-    model: ir.Model
-    original: ir.Model
-    trial: agreement.Trial
-    request: Request
+def _resized(
+    model: ir.Model, trial: agreement.Trial, places: Sequence[Place], size: int
+) -> feeds.Batch:
+    """Return the trial's inputs, with new ones of another size for those that are freed."""
+    shapes = {
+        name: [size if (name, axis) in places else own for axis, own in enumerate(array.shape)]
+        for name, array in trial.batch.items()
+    }
+    if (drawn := trial.recipe.batch(model, np.random.default_rng(1), shapes)) is None:
+        raise GraphError(f"inputs with {size:,} there are too large to try. Choose fewer.")
+    return trial.batch | {name: drawn[name] for name, _ in places}
 
-    def __post_init__(self) -> None:
-        self._rng = np.random.default_rng(1)
-        self._axes: dict[str, list[int]] = {}
-        for name, axis in self.request.places:
-            self._axes.setdefault(name, []).append(axis)
 
-    def free(self, size: int) -> Freed:
-        request, old = self.request, self.trial.batch
-        rows = size // request.old_size if request.is_batch else None
-        new = self._joined([*self._others(rows - 1), old]) if rows else self._resized(size)
-        values = {name_of(value): value for value in self.model.graph.inputs}
-        inputs = {
-            values[name]: Pair(old[name], new[name], True, name in self._axes)
-            for name in dict.fromkeys((*self._axes, *old))
-        }
-        tracer = Tracer(self.model, request.old_size, rows)
-        outputs = tracer.run(inputs)
-        if stuck := [node for node, is_stuck in tracer.stuck.items() if is_stuck]:
-            raise GraphError(
-                f"{stuck[0].op_type} node {stuck[0].name!r} reads the last position of the old "
-                "length by its number, as an unrolled loop does, and would miss later ones. Keep "
-                "the size, or export the model again with a dynamic axis."
-            )
-        session = agreement.seeded_session(self.model)
-        self._check_old_size(session)
-        if rows:
-            self._check_rows(session, outputs, tracer.mixing)
-        elif self._keeps_rows_apart(session, old) and not self._keeps_rows_apart(session, new):
-            raise GraphError(
-                "at another length the rows of a batch would mix, since the old length is baked "
-                "into an index. Export the model again with a dynamic axis."
-            )
-        for value, original in zip(
-            self.model.graph.outputs, self.original.graph.outputs, strict=True
-        ):
-            value.shape = self._shape(original.shape, outputs[value], size)
-        doubtful = [node for node, is_doubtful in tracer.doubtful.items() if is_doubtful]
-        return Freed(self.model, tracer.has_rewritten, doubtful)
+def _inputs(
+    model: ir.Model, old: feeds.Batch, new: feeds.Batch, request: Request
+) -> dict[ir.Value, Pair]:
+    """Return the inputs at both sizes, the freed ones first. The rows of a batch are all equal."""
+    values = {name_of(value): value for value in model.graph.inputs}
+    pairs = {}
+    for name, axis in request.places:
+        arrays = old[name], new[name]
+        if request.is_batch:
+            arrays = tuple(old[name].take([0] * array.shape[axis], axis) for array in arrays)
+        pairs[values[name]] = Pair(*arrays, Origin.FREED)
+    for name, array in old.items():
+        pairs.setdefault(values[name], Pair(array, array, Origin.FED))
+    return pairs
 
-    def _others(self, count: int) -> list[feeds.Batch]:
-        """Return batches like the trial's, with other contents in the freed inputs."""
-        shapes = {name: array.shape for name, array in self.trial.batch.items()}
-        drawn = [self.trial.recipe.batch(self.model, self._rng, shapes) for _ in range(count)]
-        return [self.trial.batch | {n: b[n] for n in self._axes} for b in drawn if b is not None]
 
-    def _joined(self, batches: Sequence[feeds.Batch]) -> feeds.Batch:
-        return batches[0] | {
-            name: np.concatenate([batch[name] for batch in batches], axes[0])
-            for name, axes in self._axes.items()
-        }
-
-    def _resized(self, size: int) -> feeds.Batch:
-        shapes = {
-            name: [
-                size if axis in self._axes.get(name, ()) else n for axis, n in enumerate(a.shape)
-            ]
-            for name, a in self.trial.batch.items()
-        }
-        if (drawn := self.trial.recipe.batch(self.model, self._rng, shapes)) is None:
-            raise GraphError(f"inputs with {size:,} there are too large to try. Choose fewer.")
-        return self.trial.batch | {name: drawn[name] for name in self._axes}
-
-    def _check_old_size(self, session: Session) -> None:
-        close = agreement.tolerance(self.model)
-        for name, actual in session.run(self.trial.batch).items():
-            if distance(self.trial.results[name], actual) > close:
-                raise GraphError(
-                    f"output {name!r} would change. Export with a dynamic axis instead."
+def _try_to_refute(
+    model: ir.Model,
+    trial: agreement.Trial,
+    larger: feeds.Batch,
+    outputs: Mapping[ir.Value, Pair],
+    request: Request,
+) -> None:
+    """Run the whole net: it must give what it gave, and so must the last rows of a batch."""
+    session = agreement.seeded_session(model)
+    comparisons = [(trial.results, session.run(trial.batch))]
+    draws = any(is_random(model, node) for node in model.graph)
+    if request.is_batch and not draws and not request.stated:
+        last = range(-request.old_size, 0)
+        alone = larger | {name: larger[name].take(last, axis) for name, axis in request.places}
+        expected, actual = trial.session.run(alone), session.run(larger)
+        parts = [
+            {
+                name_of(value): rows.by_row(results[name_of(value)], pair.axes[0])[last]
+                for value, pair in outputs.items()
+                if pair.origin is Origin.FREED and pair.axes and isinstance(pair.old, np.ndarray)
+            }
+            for results in (expected, actual)
+        ]
+        comparisons.append((parts[0], parts[1]))
+    for before, after in comparisons:
+        for name, output in before.items():
+            if distance(output, after[name]) > agreement.tolerance(model):
+                raise WrongResultError(
+                    f"output {name!r} would change. Export the model again with a dynamic axis."
                 )
 
-    def _keeps_rows_apart(self, session: Session, batch: feeds.Batch) -> bool:
-        """Say whether the last row of a batch that is free already gives what it gives alone."""
-        last = {
-            name_of(value): batch[name_of(value)][-1:]
-            for value in feeds.real_inputs(self.model)
-            if value.shape
-            and not isinstance(value.shape[0], int)
-            and value.shape[0] != self.request.name
-        }
-        with contextlib.suppress(GraphError, TypeError, IndexError):
-            whole, alone = (
-                (session.run(batch | change) for change in ({}, last)) if last else ({}, {})
-            )
-            apart = [distance(whole[name][-1:], array) for name, array in alone.items()]
-            return bool(apart) and max(apart) <= agreement.tolerance(self.model)
-        return False
 
-    def _check_rows(
-        self, session: Session, outputs: Mapping[ir.Value, Pair], mixing: Sequence[ir.Node]
-    ) -> None:
-        """Run both nets whole, at a size and on inputs that the rewrites were not chosen for."""
-        close = agreement.tolerance(self.model)
-        draws = any(is_random(self.model, node) for node in self.model.graph)
-        batches = self._others(_CHECK_ROWS)
-        alone = [self.trial.session.run(batch) for batch in batches]
-        together: agreement.Results = {}
-        with contextlib.suppress(GraphError):
-            together = session.run(self._joined(batches))
-        for value, pair in outputs.items():
-            name, above = name_of(value), {v.producer() for v in ancestors([value])}
-            limit = _EXACTLY if pair.is_mixed else np.inf if draws else close
-            if pair.is_freed and not self._are_rows(
-                together.get(name), [r[name] for r in alone], limit
-            ):
-                culprit = next((node for node in mixing if node in above), None)
-                raise NodeError(culprit or _first_merge(value) or self.model.graph[-1])
-
-    def _are_rows(self, whole: object, rows: Sequence[object], close: float) -> bool:
-        """Say whether a result is the rows' own, along its first axis or one of the old size."""
-        if isinstance(whole, list) and all(isinstance(row, list) for row in rows):
-            lists: list[list[object]] = rows  # type: ignore[assignment]
-            if all(len(row) == len(whole) for row in lists):
-                return all(self._are_rows(w, r, close) for w, *r in zip(whole, *lists, strict=True))
-            return distance([item for row in lists for item in row], whole) <= close
-        if not isinstance(whole, np.ndarray):
-            return False
-        arrays = [np.asarray(row) for row in rows]
-        for axis, size in enumerate(arrays[0].shape):
-            with contextlib.suppress(ValueError):
-                expected = np.concatenate(arrays, axis)
-                is_rows = size == self.request.old_size or not axis
-                if is_rows and expected.shape == whole.shape and distance(expected, whole) <= close:
-                    return True
-        return False
-
-    def _shape(self, declared: ir.Shape | None, pair: Pair, size: int) -> ir.Shape | None:
-        if declared is None or not isinstance(pair.old, np.ndarray):
-            return None
-        dims = (
-            list(declared)
-            if len(declared) == pair.old.ndim
-            else [ir.SymbolicDim(None)] * pair.old.ndim
-        )
-        for axis in pair.axes:
-            is_own = axis[1:] == (self.request.old_size, size)
-            dims[axis.position] = ir.SymbolicDim(self.request.name if is_own else None)
-        return ir.Shape(dims)
-
-
-def _first_merge(value: ir.Value) -> ir.Node | None:
-    """Return the nearest node that rearranges an output, or else its producer."""
-    node = value.producer()
-    while node is not None and node.op_type not in ("Reshape", "Flatten", "Concat"):
-        node = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
-    return node or value.producer()
+def _shape(declared: ir.Shape | None, pair: Pair, request: Request, probe: int) -> ir.Shape | None:
+    if declared is None or not isinstance(pair.old, np.ndarray):
+        return None
+    dims: list[int | ir.SymbolicDim | str | None] = list(declared)
+    if len(dims) != pair.old.ndim:
+        dims = [None] * pair.old.ndim
+    for axis in pair.axes:
+        dims[axis.position] = request.name if axis.growth == (request.old_size, probe) else None
+    return ir.Shape(dims)
 
 
 def _followers(error: NodeError, model: ir.Model, request: Request) -> list[Place]:
     """Return the axes of other inputs that the failing node may need to vary too."""
-    above, axis = ancestors(error.fixed), request.places[0][1]
+    above = ancestors(value for value, pair in error.operands.items() if not pair.axes)
     taken = {name for name, _ in request.places}
     found = [
         (name_of(value), position)
@@ -317,31 +238,57 @@ def _followers(error: NodeError, model: ir.Model, request: Request) -> list[Plac
         for position, dim in enumerate(value.shape or ())
         if dim == request.old_size
     ]
-    return sorted(found, key=lambda place: place[1] != axis)
+    return sorted(found, key=lambda place: place[1] != request.places[0][1])
 
 
-def _refusal(error: NodeError, request: Request) -> GraphError:
-    node, (name, axis) = error.node, request.places[0]
-    where, what = f"{node.op_type} node {node.name!r}", f"axis {axis} of {name!r}"
-    weights = [
-        f"{value.name!r} {list(tensor.shape.numpy())}"
-        for value in error.fixed
-        if (tensor := constant_of(value)) is not None and tensor.size > 1
-    ]
-    if not error.reason and node.op_type == "Squeeze" and not any(node.inputs[1:]):
-        return MergeError(
-            f"{where} drops every axis of size 1, so it drops {what} only for a batch of one. "
-            "Swap it for one that names its axes, with net.replace."
-        )
+def _doubting(doubts: Sequence[Doubt], request: Request) -> GraphError:
+    by_name = list({doubt.name: doubt for doubt in doubts}.values())
+    listed = "; ".join(map(str, by_name[:_DOUBTS_SHOWN]))
+    if more := len(by_name[_DOUBTS_SHOWN:]):
+        listed += f"; and {count_text(more, 'other')}"
+    return WrongResultError(
+        f"{request} is {request.old_size}, which these constants may have been computed from: "
+        f"{listed}. {_how_to_state(by_name[0].name, request)}"
+    )
+
+
+def _how_to_state(name: str, request: Request) -> str:
+    label = request.name if request.name.isidentifier() else "N"
+    return (
+        f"Say what each is, as in constants={{{name!r}: {FIXED!r}}} or with a formula such as "
+        f"'{label} - 1' (--constant NAME=FORMULA on the command line). Or export the model again "
+        "with a dynamic axis."
+    )
+
+
+def _refusal(error: NodeError, request: Request, opset: int) -> GraphError:
+    node = error.node
+    where = f"{node.op_type} node {node.name!r}"
     if not error.reason:
-        return MergeError(
-            f"{where} would merge the rows of a batch along {what}, so that a row no longer gives "
-            "what it gave alone. Keep the size, or export the model again with a dynamic batch. If "
-            "the axis is a length and no batch, name it 'length'."
+        if node.op_type == "Squeeze" and not any(node.inputs[1:]):
+            return WrongResultError(
+                f"{where} drops every axis of size 1, so it drops {request} only for a batch of "
+                "one. Swap it for one that names its axes, with net.replace."
+            )
+        inputs = [error.operands.get(value) for value in node.inputs if value is not None]
+        is_known = not error.operands or rows.is_known(node, inputs, opset)
+        remedy = "If the axis is a length and no batch, name it 'length'"
+        if request.is_length:
+            remedy = "A length of 1 hides masks and positions; one of 2 or more can be freed"
+        return WrongResultError(
+            f"{where} {'would' if is_known else 'may'} merge the rows of a batch along {request}, "
+            "so that a row no longer gives what it gave alone. Keep the size, or export the model "
+            f"again with a dynamic axis. {remedy}."
         )
-    reason = re.split(r"Status Message: |was false\. |the net: ", error.reason)[-1]
-    cause = f"its constant {weights[0]} fixes" if weights else "it fixes"
+    reason = re.split(r"Status Message: |was false\. |the net: ", error.reason)[-1][:300]
+    fixed = {v: p for v, p in error.operands.items() if p.origin is Origin.FILE}
+    cause, remedy = "it", "Keep the size, or export the model again with a dynamic axis."
+    for value, pair in list(fixed.items())[:1]:
+        cause = f"its constant {value.name!r} {list(pair.shape)}"
+        if np.asarray(pair.old).dtype.kind == "i" and len(pair.shape) < 2:
+            cause = f"its constant {value.name!r} = {pair.numbers[:8]}"
+            remedy = _how_to_state(name_of(value), request)
     return GraphError(
-        f"{where} does not run at another size: {cause} {what} at {request.old_size} "
-        f"({reason[:300].rstrip('. ')}). Keep the size, or export again with a dynamic axis."
+        f"{where} does not run at another size: {cause} fixes {request} at {request.old_size} "
+        f"({reason.rstrip('. ')}). {remedy}"
     )

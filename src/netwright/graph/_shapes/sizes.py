@@ -1,8 +1,10 @@
-"""What is known of a tensor while an axis is being freed."""
+"""What is known of a tensor while an axis is being freed, and where a Reshape takes that axis."""
 
+import enum
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +12,46 @@ import onnx_ir as ir
 
 from netwright._onnx.distance import distance
 
+Shape = tuple[int, ...]
+
+BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Where", "And", "Or", "Xor", "Max", "Min"}
+BROADCASTING |= {"Sum", "Mean", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"}
+INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
+REGROUPING = {"Reshape", "Flatten"}
+
+
+class Origin(enum.IntEnum):
+    """The most that a tensor's contents depend on."""
+
+    FILE = enum.auto()  # constants alone
+    SIZES = enum.auto()  # the shapes of inputs
+    FED = enum.auto()  # the contents of an input
+    FREED = enum.auto()  # the contents of a tensor that has the freed axis
+
+
+class Span(NamedTuple):
+    """A factor of an axis that follows the freed size, and the product of the factors before it."""
+
+    outer: int
+    old: int
+    new: int
+
 
 class Axis(NamedTuple):
-    """An axis whose size depends on the one being freed."""
+    """An axis whose size depends on the one being freed. Several may have been merged into it."""
 
     position: int
     old: int
     new: int
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def growth(self) -> tuple[int, int]:
+        return self.old, self.new
+
+    @property
+    def bare(self) -> "Axis":
+        return self._replace(spans=())
 
 
 class Source(NamedTuple):
@@ -28,48 +63,81 @@ class Source(NamedTuple):
 
 @dataclass
 class Pair:
-    """A tensor's contents when the freed axis has its old size, and when it has another.
-
-    For a batch, the new input is several old ones in a row, of which `old` is the last.
-    """
+    """A tensor's contents when the freed axis has its old size, and when it has another."""
 
     old: object
     new: object
-    is_fed: bool = False  # its contents, not just its shape, depend on some input
-    is_freed: bool = False  # and that input is one whose axis is being freed
-    is_mixed: bool = False  # it is not what its rows give alone, here or further up
-    # How many elements precede the freed axis, in an axis that it was merged into: one number for
-    # each order that the contents allow.
-    strides: tuple[int, ...] = ()
-
-    @classmethod
-    def computed(cls, old: object, new: object, sources: Sequence["Pair"]) -> "Pair":
-        is_fed, is_freed = any(p.is_fed for p in sources), any(p.is_freed for p in sources)
-        return cls(old, new, is_fed, is_freed, any(p.is_mixed for p in sources))
+    origin: Origin = Origin.FILE
+    axes: list[Axis] = field(default_factory=list)
+    # For a list of sizes that is partly computed, the constants among its entries.
+    parts: dict[ir.Value, "Pair"] = field(default_factory=dict)
+    counts_rows: bool = False  # it holds indices that include the number of their row
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.old.shape if isinstance(self.old, np.ndarray) else ()
-
-    @property
-    def axes(self) -> list[Axis]:
-        old, new = self.old, self.new
-        if not isinstance(old, np.ndarray) or not isinstance(new, np.ndarray):
-            return []
-        sizes = zip(old.shape, new.shape, strict=True) if old.ndim == new.ndim else ()
-        return [Axis(position, a, b) for position, (a, b) in enumerate(sizes) if a != b]
+    def shape(self) -> Shape:
+        return shape_of(self.old)
 
     @property
     def is_same(self) -> bool:
         return self.old is self.new or distance(self.old, self.new) == 0
 
-    def last_rows(self, rows: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each place that a batch of `rows` could have, with its last row there."""
-        if len(self.axes) != 1 or (axis := self.axes[0]).new != axis.old * rows:
-            return
-        assert isinstance(self.new, np.ndarray)
-        before = math.prod(self.shape[: axis.position])
-        small = [n for n in range(1, math.isqrt(axis.old) + 1) if not axis.old % n]
-        for factor in sorted({*small, *(axis.old // n for n in small)}) if self.new.size else ():
-            outer = before * factor
-            yield outer, self.new.reshape(outer, rows, -1)[:, -1].reshape(self.shape)
+    @property
+    def numbers(self) -> list[int]:
+        """The contents of a list of sizes or indices, at the old size."""
+        return list(np.ravel(np.asarray(self.old)).tolist())
+
+    def growing(self, position: int) -> Axis | None:
+        position %= len(self.shape) or 1
+        return next((axis for axis in self.axes if axis.position == position), None)
+
+
+def shape_of(contents: object) -> Shape:
+    """Return the shape of a tensor, or of the first in a sequence."""
+    return getattr(
+        contents[0] if isinstance(contents, list) and contents else contents, "shape", ()
+    )
+
+
+def grown_axes(old: object, new: object) -> list[Axis]:
+    before, after = shape_of(old), shape_of(new)
+    sizes = zip(before, after, strict=True) if len(before) == len(after) else ()
+    return [Axis(position, a, b) for position, (a, b) in enumerate(sizes) if a != b]
+
+
+def regroupings(data: Pair, shape: Shape, free: int | None = None) -> Iterator[list[Axis]]:
+    """Yield the axes that grow if `data` takes a shape and no span is cut, likeliest first.
+
+    Only a span of size 1 has a choice. `free` is the axis for which the Reshape says -1.
+    """
+    spans = [(axis, span) for axis in data.axes for span in axis.spans]
+    for places in itertools.product(*(_places(data, *item, shape, free) for item in spans)):
+        axes: dict[int, Axis] = {}
+        for (axis, span), place in zip(spans, places, strict=True):
+            outer = math.prod(data.shape[: axis.position]) * span.outer // math.prod(shape[:place])
+            so_far = axes.get(place, Axis(place, shape[place], shape[place]))
+            axes[place] = so_far._replace(
+                new=so_far.new * span.new // span.old,
+                spans=(*so_far.spans, span._replace(outer=outer)),
+            )
+        yield sorted(axes.values())
+
+
+def _places(data: Pair, axis: Axis, span: Span, shape: Shape, free: int | None) -> Sequence[int]:
+    """Return the axes of a shape that could hold the whole of a span, likeliest first."""
+    before = data.shape[: axis.position]
+    start = math.prod(before) * span.outer
+    starts = [math.prod(shape[:place]) for place in range(len(shape) + 1)]
+    holding = [
+        place
+        for place in range(len(shape) if starts[-1] else 0)
+        if not start % starts[place] and not starts[place + 1] % (start * span.old)
+    ]
+    # Of several axes of size 1 in a row, the result's nth stands for the input's nth.
+    exact = [place for place in holding if shape[place] == span.old]
+    ones = min(len(list(itertools.takewhile(lambda size: size == 1, before[::-1]))), len(exact) - 1)
+    # An axis that the result keeps whole, such as the features before a product, stays so.
+    whole = {(math.prod(data.shape[:n]), size) for n, size in enumerate(data.shape)}
+    whole.discard((math.prod(before), axis.old))
+    merging = [place for place in holding if place not in exact]
+    merging.sort(key=lambda place: (place != free, (starts[place], shape[place]) in whole))
+    return [*exact[ones:], *exact[:ones], *merging]

@@ -1,21 +1,20 @@
 """Run a net node by node at an axis's old size and at another, and rewrite what goes wrong.
 
-A node goes wrong if it cannot run at the new size, or, for a batch, if the last row of its result
-is not what that row gave alone. If no rewrite of that node helps, the choices made for the nodes
-before it are tried again.
+A node goes wrong if it cannot run at the new size, or if it mixes the rows of a batch. If no
+rewrite of that node helps, the choices made for the nodes before it are tried again.
 """
 
 import contextlib
+import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx.builder import ModelBuilder
-from netwright._onnx.distance import distance
 from netwright._onnx.index import Index
 from netwright._onnx.passes import drop_unused_constants
 from netwright._onnx.types import Types
@@ -30,193 +29,194 @@ from netwright._onnx.walk import (
     reads,
 )
 from netwright.errors import GraphError
-from netwright.graph._shapes import baked
-from netwright.graph._shapes.rules import AS_IT_IS, Option, Rules
+from netwright.graph._shapes import rows
+from netwright.graph._shapes.doubts import Doubts
+from netwright.graph._shapes.rewrites import Option, Rewrites
 from netwright.graph._shapes.runner import NodeRunner
-from netwright.graph._shapes.sizes import Pair, Source
+from netwright.graph._shapes.sizes import (
+    REGROUPING,
+    Axis,
+    Origin,
+    Pair,
+    Shape,
+    Source,
+    Span,
+    grown_axes,
+    regroupings,
+    shape_of,
+)
 
 _CHOICES_KEPT = 16  # each holds the tensors that were alive when it was made
+_MEASURING = ("Shape", "Size")
+_LISTING = ("Concat", "Where", "Unsqueeze", "Reshape", "Expand", "Cast")  # they pass constants on
 
 
 class NodeError(Exception):
-    """A node does not work at the new size. Without a `reason`, it runs but mixes rows."""
+    """A node does not work at the new size. Without a `reason`, it runs but may mix rows."""
 
-    def __init__(self, node: ir.Node, reason: str = "", fixed: Sequence[ir.Value] = ()) -> None:
-        self.node, self.reason = node, reason
-        self.fixed = fixed  # its operands that did not grow
+    def __init__(self, node: ir.Node, reason: str, operands: Mapping[ir.Value, Pair]) -> None:
+        self.node = node
+        self.reason = reason
+        self.operands = operands
 
 
 class _Choice(NamedTuple):
     """A node that could be written in more ways, and the state just before it."""
 
     step: int
-    ways: int
+    ways: int  # the one that was taken, and those after it
+    failed: int  # those before it
     state: "_State"
 
 
 @dataclass
 class _State:
+    """A walk through one graph. It holds only the tensors that are still to be read."""
+
+    nodes: list[ir.Node]
+    last_reads: dict[ir.Value, int]
     pairs: dict[ir.Value, Pair]
     sources: list[Source]
     choices: deque[_Choice] = field(default_factory=lambda: deque(maxlen=_CHOICES_KEPT))
     step: int = 0
 
     def copy(self) -> "_State":
-        return _State(dict(self.pairs), list(self.sources), self.choices.copy(), self.step)
+        return replace(
+            self, pairs=dict(self.pairs), sources=list(self.sources), choices=self.choices.copy()
+        )
 
 
 class Tracer:
-    """Rewrites a model in place. `rows` is how many old batches the new one has; None for a length.
+    """Rewrites a model in place. With `is_batch`, no node may mix rows.
 
-    Needs: a model that declares no sizes but those of its inputs. Changes: nodes' inputs.
+    Needs: a model without functions, which declares no sizes but those of its inputs. `stated`
+    are the values that the user made to follow the size. Changes: nodes' inputs.
     """
 
-    def __init__(self, model: ir.Model, old_size: int, rows: int | None) -> None:
-        self.model, self.old_size, self.rows = model, old_size, rows
-        self.mixing: list[ir.Node] = []  # whether that reaches an output is for the caller to see
-        # For a length: the nodes that certainly, and those that may, depend on the old one.
-        self.stuck: dict[ir.Node, bool] = {}
-        self.doubtful: dict[ir.Node, bool] = {}
-        self._index = Index(model)
-        (types := Types(self._index)).infer_once()
-        self._op = ModelBuilder(self._index, types, "sized")
+    def __init__(
+        self, model: ir.Model, doubts: Doubts, stated: Container[ir.Value], *, is_batch: bool
+    ) -> None:
+        self._model = model
+        self._doubts = doubts
+        self._stated = stated
+        self._is_batch = is_batch
+        index = Index(model)
+        self._op = ModelBuilder(index, Types(index), "sized")
+        self._op.types.infer_once()
         self._runner = NodeRunner(model)
         self._placed: dict[ir.Node, None] = {}
         self._originals: dict[ir.Node, tuple[tuple[ir.Value | None, ...], dict[str, ir.Attr]]] = {}
         self._skips: dict[ir.Node, int] = {}
-        self._merged: dict[tuple[int, int], tuple[int, int]] = {}
-        self._built: dict[tuple[ir.Value, int, int], ir.Value] = {}
         self._kept: dict[ir.Value, Pair] = {}  # the sources, whose shapes new nodes read
 
     def run(self, inputs: Mapping[ir.Value, Pair]) -> dict[ir.Value, Pair]:
         """Return the outputs, or raise a `NodeError`. The first of `inputs` has the freed axis."""
-        state = _State({}, [])
+        graph = self._model.graph
+        state = self._start(graph, {}, [])
         for value, pair in inputs.items():
+            pair.axes = [self._fresh(axis, state) for axis in grown_axes(pair.old, pair.new)]
             self._record(value, pair, state)
-        state = self._trace(self.model.graph, state)
-        outputs = {value: self._pair(value, state) for value in self.model.graph.outputs}
-        self._tidy()
+        state = self._trace(state)
+        outputs = {value: self._pair(value, state) for value in graph.outputs}
+        for value, pair in outputs.items():
+            self._doubts.examine_output(value, pair)
+        for node in reversed(self._op.nodes.values()):
+            if not any(map(is_used, node.outputs)):
+                detach(node)
+        replaced = [value for inputs, _ in self._originals.values() for value in inputs]
+        drop_unused_constants(self._model, [*self._op.values.values(), *replaced])
         return outputs
 
     @property
     def has_rewritten(self) -> bool:
         return bool(self._originals)
 
-    def _trace(self, graph: ir.Graph, state: _State) -> _State:
+    # The search
+
+    def _start(self, graph: ir.Graph, pairs: dict[ir.Value, Pair], sources: list[Source]) -> _State:
         nodes = [node for node in graph if node not in self._placed]
-        last_reads = {v: n for n, node in enumerate(nodes) for v in self._reads(node)}
-        while state.step < len(nodes):
+        last_reads = {value: n for n, node in enumerate(nodes) for value in self._reads(node)}
+        return _State(nodes, last_reads, pairs, sources)
+
+    def _trace(self, state: _State) -> _State:
+        while state.step < len(state.nodes):
             try:
-                self._advance(nodes, last_reads, state, len(nodes))
-            except NodeError as failure:
-                if (better := self._backtrack(nodes, last_reads, state)) is not None:
-                    state = better
-                    continue
-                if failure.reason or failure.node is not nodes[state.step]:
+                self._advance(state, len(state.nodes))
+            except NodeError:
+                if (better := self._backtrack(state)) is None:
                     raise
-                self.mixing.append(failure.node)
-                self._step(failure.node, state, accept_mixing=True)
-                state.step += 1
+                state = better
         return state
 
-    def _advance(
-        self, nodes: Sequence[ir.Node], last_reads: Mapping[ir.Value, int], state: _State, end: int
-    ) -> None:
+    def _advance(self, state: _State, end: int) -> None:
         while state.step < end:
-            node = nodes[state.step]
+            node = state.nodes[state.step]
             self._step(node, state)
             for value in self._reads(node):
-                if last_reads[value] == state.step and not value.is_graph_output():
+                if state.last_reads[value] == state.step and not value.is_graph_output():
                     state.pairs.pop(value, None)
             state.step += 1
 
-    def _backtrack(
-        self,
-        nodes: Sequence[ir.Node],
-        last_reads: Mapping[ir.Value, int],
-        state: _State,
-    ) -> _State | None:
+    def _backtrack(self, state: _State) -> _State | None:
         """Return a state past the failing node, reached by other choices, if there is one."""
+        nodes = state.nodes
         above = {value.producer() for value in ancestors(self._reads(nodes[state.step]))}
-        choices = [choice for choice in state.choices if nodes[choice.step] in above]
-        trials = [{c.step: skip} for c in reversed(choices) for skip in range(1, c.ways)]
-        trials += [{c.step: 1 for c in choices[n:]} for n in reversed(range(len(choices) - 1))]
-        skips, states = dict(self._skips), {choice.step: choice.state for choice in choices}
+        choices = {choice.step: choice for choice in state.choices if nodes[choice.step] in above}
+        steps = list(choices)
+        trials = [{n: skip} for n in reversed(steps) for skip in range(1, choices[n].ways)]
+        trials += [dict.fromkeys(steps[n:], 1) for n in reversed(range(len(steps) - 1))]
+        skips = dict(self._skips)
         for trial in trials:
-            self._skips = skips | {nodes[n]: skips.get(nodes[n], 0) + k for n, k in trial.items()}
-            attempt = states[min(trial)].copy()
+            self._skips = skips | {
+                nodes[n]: skips.get(nodes[n], 0) + choices[n].failed + k for n, k in trial.items()
+            }
+            attempt = choices[min(trial)].state.copy()
             with contextlib.suppress(NodeError):
-                self._advance(nodes, last_reads, attempt, state.step + 1)
+                self._advance(attempt, state.step + 1)
                 return attempt
-            self._skips = skips  # write those nodes as they were again
-            self._advance(nodes, last_reads, states[min(trial)].copy(), state.step)
+        self._skips = skips
         return None
 
-    def _step(self, node: ir.Node, state: _State, *, accept_mixing: bool = False) -> None:
+    def _step(self, node: ir.Node, state: _State) -> None:
         if node.outputs and constant_of(node.outputs[0]) is not None:
             return
         self._restore(node)
-        operands = {value: self._pair(value, state) for value in reads(node)}
+        operands = self._operands(node, state)
         try:
             old = self._runner.run(node, {value: pair.old for value, pair in operands.items()})
         except GraphError as error:
-            if node.graph is self.model.graph:
-                raise
-            raise _UnreachableError from error
-        for body in bodies(node):
-            self._trace_body(node, body, state)
-        inputs = [operands[value] if value is not None else None for value in node.inputs]
-        shape = old[0].shape if old and isinstance(old[0], np.ndarray) else ()
-        rules = Rules(
-            self._op,
-            node,
-            inputs,
-            shape,
-            self.old_size,
-            self.rows,
-            state.sources,
-            self._merged,
-            self._built,
-        )
-        choices, skip = rules.choices(), self._skips.get(node, 0)
-        accept_mixing |= node in self.mixing
-        outputs = None
-        for tried, option in enumerate(self._options(choices, skip, rules), skip + 1):
-            with contextlib.suppress(GraphError):
-                outputs = self._attempt(node, option, old, state)
-                if self._is_right(node, outputs, operands):
-                    if tried < len(choices):
-                        state.choices.append(
-                            _Choice(state.step, len(choices) - tried + 1, state.copy())
-                        )
-                    break
-            self._restore(node)
-        else:
-            fixed = [value for value, pair in operands.items() if not pair.axes]
+            raise _UnreachableError(node, str(error), operands) from None
+        inputs = [None if value is None else operands[value] for value in node.inputs]
+        ends = self._trace_bodies(node, inputs, state)
+        shape = shape_of(old[0])
+        rewrites = Rewrites(self._op, node, inputs, shape, self._is_batch, state.sources)
+        choices, skip = rewrites.choices(), self._skips.get(node, 0)
+        reasons = []
+        for option in itertools.chain(choices[skip:], rewrites.repairs()):
             try:
-                outputs = self._attempt(node, AS_IT_IS, old, state)
+                outputs = self._attempt(node, option, old, ends, state)
+                break
             except GraphError as error:
-                raise NodeError(node, str(error), fixed) from None
-            if not self._is_right(node, outputs, operands) and not accept_mixing:
-                raise NodeError(node, "", fixed)
-        if not self.rows and outputs and not node.domain:
-            is_new = node in self._originals and node.op_type != "Reshape"
-            self.stuck[node] = not is_new and baked.picks_last(node, inputs)
-            self.doubtful[node] = is_new or baked.is_doubtful(
-                node, inputs, outputs[0], state.sources
-            )
+                reasons.append(str(error))
+                self._restore(node)
+        else:
+            raise NodeError(node, reasons[0] if reasons else "", operands)
+        if (ways := len(choices) - skip - len(reasons)) > 1:
+            state.choices.append(_Choice(state.step, ways, len(reasons), state.copy()))
+        given = self._originals.get(node, [node.inputs])[0]
+        self._doubts.examine(node, given, inputs, outputs[0], option.inputs)
         for value, pair in zip(node.outputs, outputs, strict=True):
             self._record(value, pair, state)
 
-    @staticmethod
-    def _options(choices: Sequence[Option], skip: int, rules: Rules) -> Iterator[Option]:
-        yield from choices[skip:]
-        yield from rules.repairs()
-
     def _attempt(
-        self, node: ir.Node, option: Option, old: Sequence[object], state: _State
+        self,
+        node: ir.Node,
+        option: Option,
+        old: Sequence[object],
+        ends: Sequence[Sequence[Pair]],
+        state: _State,
     ) -> list[Pair]:
-        """Write a node in one way, and run it at the new size."""
+        """Write a node in one way, and run it at the new size. A bare `GraphError` is mixing."""
         if option.inputs or option.attributes:
             made = {position: build() for position, build in option.inputs.items()}
             self._place(node)
@@ -225,64 +225,86 @@ class Tracer:
                 node.replace_input_with(position, value)
             for name, number in option.attributes.items():
                 node.attributes[name] = ir.AttrInt64(name, number)
-        operands = {value: self._pair(value, state) for value in reads(node)}
-        new = old
-        if any(pair.new is not pair.old for pair in operands.values()):
-            new = self._runner.run(node, {value: pair.new for value, pair in operands.items()})
-        if option.shape not in (None, getattr(new[0], "shape", None) if new else None):
+        operands = self._operands(node, state)
+        outputs = self._results(node, operands, old, state)
+        if option.axes not in (None, outputs[0].axes):
             raise GraphError("it gives another shape")
-        contents = [] if node.op_type in ("Shape", "Size") else list(operands.values())
-        return [Pair.computed(a, b, contents) for a, b in zip(old, new, strict=True)]
+        for pair, own in zip(outputs, ends, strict=False):
+            pair.origin = max(Origin.FED, *(end.origin for end in own))
+            pair.axes = [self._inherited(axis, own, state) for axis in pair.axes]
+        if self._is_batch and not self._keeps_rows(node, operands, outputs):
+            raise GraphError
+        return outputs
 
-    def _is_right(
-        self, node: ir.Node, outputs: Sequence[Pair], operands: Mapping[ir.Value, Pair]
+    # What is known of each tensor
+
+    def _results(
+        self, node: ir.Node, operands: Mapping[ir.Value, Pair], old: Sequence[object], state: _State
+    ) -> list[Pair]:
+        new, pairs = old, list(operands.values())
+        if any(pair.new is not pair.old for pair in pairs):
+            new = self._runner.run(node, {value: pair.new for value, pair in operands.items()})
+        origin = max((pair.origin for pair in pairs), default=Origin.FILE)
+        if node.op_type in _MEASURING:
+            origin = min(origin, Origin.SIZES)
+        elif is_random(self._model, node) or (bodies(node) and origin > Origin.FILE):
+            origin = max(origin, Origin.FED)
+        results = []
+        for before, after in zip(old, new, strict=True):
+            axes = grown_axes(before, after)
+            if node.op_type in REGROUPING and pairs[0].axes:
+                axes = self._regrouped(pairs[0], shape_of(before), axes, state)
+            else:
+                axes = [self._inherited(axis, pairs, state) for axis in axes]
+            is_varying = origin is Origin.FED and not all(pair.is_same for pair in pairs)
+            results.append(Pair(before, after, Origin.FREED if is_varying else origin, axes))
+        if origin is Origin.SIZES and node.op_type in _LISTING:
+            count = None if node.op_type in ("Concat", "Where") else 1  # the others are not entries
+            for value, pair in list(operands.items())[:count]:
+                results[0].parts |= {value: pair} if pair.origin is Origin.FILE else pair.parts
+        return results
+
+    def _regrouped(self, data: Pair, shape: Shape, axes: list[Axis], state: _State) -> list[Axis]:
+        """Return a Reshape's axes with their spans. A length may be cut, and then starts anew."""
+        for way in regroupings(data, shape):
+            if axes == [axis.bare for axis in way]:
+                return way
+        return axes if self._is_batch else [self._fresh(axis, state) for axis in axes]
+
+    def _inherited(self, axis: Axis, pairs: Sequence[Pair], state: _State) -> Axis:
+        """Return an axis with the spans of the one that it comes from."""
+        own = [a for pair in sorted(pairs, key=lambda pair: -pair.origin) for a in pair.axes]
+        earlier = [] if self._is_batch else [source.axis for source in state.sources]
+        like = next((other for other in (*own, *earlier) if other.growth == axis.growth), None)
+        return self._fresh(axis, state) if like is None else axis._replace(spans=like.spans)
+
+    def _fresh(self, axis: Axis, state: _State) -> Axis:
+        """Return an axis as one span. That of a batch is the batch itself, and comes first."""
+        old, new = state.sources[0].axis.growth if self._is_batch and state.sources else axis.growth
+        is_whole = old and not axis.old % old and axis.old * new == axis.new * old
+        return axis._replace(spans=(Span(1, old, new),) if is_whole else ())
+
+    def _keeps_rows(
+        self, node: ir.Node, operands: Mapping[ir.Value, Pair], outputs: Sequence[Pair]
     ) -> bool:
-        """Check each row of a batch. The old contents become that row, so no error adds up."""
-        is_right = True
-        for value, pair in zip(node.outputs, outputs, strict=True):
-            if not self.rows or pair.is_mixed or not isinstance(pair.old, np.ndarray):
-                continue
-            if not pair.is_freed or not pair.old.size or not is_used(value):
-                continue
-            close = 2e-2 if pair.old.dtype.itemsize == 2 else 1e-4
-            # Indices may count rows, as in `row * length + position`.
-            is_index = pair.old.dtype in (np.int32, np.int64) and "Gather" not in node.op_type
-            rows = dict(pair.last_rows(self.rows))
-            fitting = [outer for outer, row in rows.items() if distance(pair.old, row) <= close]
-            if fitting or (rows and is_random(self.model, node)):
-                pair.strides = tuple(fitting)
-                pair.old = np.ascontiguousarray(rows[(fitting or list(rows))[0]])
-            elif not (rows and is_index):
-                pair.is_mixed, is_right = True, False
-        return is_right
+        inputs = [None if value is None else operands[value] for value in node.inputs]
+        used = [pair for value, pair in zip(node.outputs, outputs, strict=True) if is_used(value)]
+        if bodies(node):
+            return rows.keeps_rows_around(node, inputs, used)
+        if not used or used[0].origin is not Origin.FREED:
+            return True
+        readers = [reader.op_type for value in node.outputs for reader in value.consumers()]
+        is_measured = readers and set(readers) <= {*_MEASURING}
+        if (
+            is_measured
+            and node.op_type in rows.ELEMENTWISE
+            and not node.outputs[0].is_graph_output()
+        ):
+            return True
+        return rows.keeps_rows(node, inputs, used, self._op.opset, self._stated)
 
-    def _trace_body(self, node: ir.Node, body: ir.Graph, state: _State) -> None:
-        """Trace a branch, taken or not, or the first turn of a loop."""
-        given = [self._pair(value, state) if value is not None else None for value in node.inputs]
-        if node.op_type == "Loop":
-            counter, condition = np.array(0), np.array(True)
-            given[:2] = Pair(counter, counter), Pair(condition, condition)
-        elif node.op_type == "Scan":
-            count = node.attributes.get_int("num_scan_inputs", 0)
-            axes = node.attributes.get_ints("scan_input_axes", [0] * count)
-            for place, axis in enumerate(axes, len(given) - count):
-                if (pair := given[place]) is not None and all(pair.shape):
-                    old, new = (np.asarray(np.take(a, 0, axis)) for a in (pair.old, pair.new))  # type: ignore[call-overload]
-                    given[place] = Pair.computed(old, new, [pair])
-        elif node.op_type != "If":
-            return
-        inner = _State(dict(state.pairs), list(state.sources))
-        inner.pairs |= {v: p for v, p in zip(body.inputs, given, strict=False) if p is not None}
-        with contextlib.suppress(_UnreachableError):
-            inner = self._trace(body, inner)
-            for value in body.outputs:
-                pair = self._pair(value, inner)
-                if (
-                    pair.is_mixed
-                    and pair.shape
-                    and not any(self._pair(source, state).is_mixed for source in reads(node))
-                ):
-                    raise NodeError(self.mixing[-1])
+    def _operands(self, node: ir.Node, state: _State) -> dict[ir.Value, Pair]:
+        return {value: self._pair(value, state) for value in reads(node)}
 
     def _pair(self, value: ir.Value, state: _State) -> Pair:
         if (found := state.pairs.get(value) or self._kept.get(value)) is not None:
@@ -291,27 +313,76 @@ class Tracer:
             array = tensor.numpy()
             array = np.char.decode(array).astype(object) if array.dtype.kind == "S" else array
             return Pair(array, array)
-        if (node := value.producer()) not in self._placed:
-            raise _UnreachableError
+        node = value.producer()  # which a rewrite made
         assert node is not None
-        operands = {source: self._pair(source, state) for source in reads(node)}
-        (new,) = self._runner.run(node, {source: pair.new for source, pair in operands.items()})
-        contents = [] if node.op_type == "Shape" else list(operands.values())
-        return Pair.computed(None, new, contents)
+        operands = self._operands(node, state)
+        old = self._runner.run(node, {source: pair.old for source, pair in operands.items()})
+        (pair,) = self._results(node, operands, old, state)
+        if self._is_batch and not self._keeps_rows(node, operands, [pair]):
+            raise GraphError
+        return pair
 
     def _record(self, value: ir.Value, pair: Pair, state: _State) -> None:
         state.pairs[value] = pair
-        if value.graph is self.model.graph and not (self.rows and state.sources):
+        self._doubts.note(pair)
+        if value.graph is self._model.graph:
             for axis in pair.axes:
-                if axis.old and all(axis[1:] != source.axis[1:] for source in state.sources):
+                if axis.old and all(axis.growth != source.axis.growth for source in state.sources):
                     state.sources.append(Source(value, axis))
                     self._kept[value] = pair
 
+    # Branches and loops
+
+    def _trace_bodies(
+        self, node: ir.Node, inputs: Sequence[Pair | None], state: _State
+    ) -> list[list[Pair]]:
+        """Trace each branch, taken or not, or two turns of a loop. Return each output's ends."""
+        if not bodies(node):
+            return []
+        given = [pair or Pair(None, None) for pair in inputs]
+        carried = slice(0, 0)
+        if node.op_type == "Loop":
+            given[:2] = (Pair(a, a, Origin.FED) for a in (np.array(0), np.array(True)))
+            carried = slice(1, len(given) - 1)
+        elif node.op_type == "Scan":
+            count = node.attributes.get_int("num_scan_inputs", 0)
+            axes = node.attributes.get_ints("scan_input_axes", [0] * count)
+            given[-count:] = map(_first_along, given[-count:], axes)
+            carried = slice(0, len(given) - count)
+        elif node.op_type != "If":
+            raise NodeError(node, "netwright cannot follow an axis into its body", {})
+        turns = []
+        for body in bodies(node):
+            try:
+                turns.append(self._trace_body(body, given, state))
+                if later := turns[-1][carried]:
+                    start = 2 * (node.op_type == "Loop")
+                    given[start : start + len(later)] = later
+                    turns.append(self._trace_body(body, given, state))
+            except _UnreachableError:
+                if node.op_type != "If" or given[0].origin > Origin.SIZES:
+                    raise
+        ends = [list(own) for own in zip(*turns, strict=True)]
+        if self._is_batch and given[0].origin > Origin.SIZES:
+            for own in ends:
+                if any(end.counts_rows or end.axes != own[0].axes for end in own):
+                    raise NodeError(node, "", {})
+        return ends[node.op_type == "Loop" :]
+
+    def _trace_body(self, body: ir.Graph, given: Sequence[Pair], state: _State) -> list[Pair]:
+        pairs = dict(state.pairs)
+        for value, pair in zip(body.inputs, given, strict=False):
+            pairs[value] = replace(
+                pair, origin=Origin.FREED if pair.axes else max(pair.origin, Origin.FED)
+            )
+        inner = self._trace(self._start(body, pairs, list(state.sources)))
+        return [self._pair(value, inner) for value in body.outputs]
+
+    # Writing nodes
+
     def _reads(self, node: ir.Node) -> list[ir.Value]:
         """Return what a node read before it was rewritten."""
-        found = [
-            value for value in self._originals.get(node, (node.inputs,))[0] if value is not None
-        ]
+        found = list(filter(None, self._originals.get(node, [node.inputs])[0]))
         for body in bodies(node):
             inner = [n for n in body if n not in self._placed]
             found += [value for n in inner for value in self._reads(n) if value.graph is not body]
@@ -319,17 +390,16 @@ class Tracer:
 
     def _place(self, reader: ir.Node) -> None:
         """Add the nodes that were built since the last call. Sizes go where all can read them."""
-        index, main = self._index, self.model.graph
+        index, main = self._op.index, self._model.graph
         for value in self._op.values.values():
             if value.const_value is not None and value.graph is None:
-                add_weight(self.model, value)
+                add_weight(self._model, value)
                 index.values[str(value.name)] = value
         for node in self._op.nodes.values():
             if node not in self._placed and all(v.graph is not None for v in reads(node)):
                 is_outer = all(value.graph is main for value in reads(node))
                 graph = main if is_outer or reader.graph is None else reader.graph
-                local = [p for v in reads(node) if (p := v.producer()) and p.graph is graph]
-                index.insert(graph, max(local, key=index.places.__getitem__, default=None), [node])
+                index.insert_early(graph, [node])
                 self._placed[node] = None
 
     def _restore(self, node: ir.Node) -> None:
@@ -339,13 +409,15 @@ class Tracer:
                 node.replace_input_with(position, value)
             node.attributes.data = attributes
 
-    def _tidy(self) -> None:
-        for node in reversed(self._op.nodes.values()):
-            if not any(map(is_used, node.outputs)):
-                detach(node)
-        replaced = [value for inputs, _ in self._originals.values() for value in inputs]
-        drop_unused_constants(self.model, [*self._op.values.values(), *replaced])
+
+class _UnreachableError(NodeError):
+    """A node does not run even at the old size, as in a branch that is for other inputs."""
 
 
-class _UnreachableError(Exception):
-    """A branch does not run on these inputs even at the old size."""
+def _first_along(pair: Pair, position: int) -> Pair:
+    """Return what a Scan's body gets in its first turn."""
+    old, new = (np.take(np.asarray(array), 0, position) for array in (pair.old, pair.new))
+    position %= len(pair.shape)
+    others = [axis for axis in pair.axes if axis.position != position]
+    axes = [axis._replace(position=axis.position - (axis.position > position)) for axis in others]
+    return Pair(np.asarray(old), np.asarray(new), pair.origin, axes)
