@@ -41,10 +41,11 @@ def test_each_format_gives_its_samples_by_list_glob_and_url(tmp_path, suffix):
     [
         lambda data: b"\xef\xbb\xbf" + data,
         lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\r"),
         lambda data: data.rstrip(),
         lambda data: b"\n" + data.replace(b"\n", b"\n \n\n"),
     ],
-    ids=["bom", "crlf", "no last newline", "blank lines"],
+    ids=["bom", "crlf", "cr", "no last newline", "blank lines"],
 )
 def test_files_as_users_save_them(tmp_path, suffix, save):
     path = write(tmp_path / f"a.{suffix}", TEXTS)
@@ -91,6 +92,7 @@ def spoiled(line):
         ("a.csv", spoiled(b"1,2"), "a.csv, line 2,500: .*2 fields, and the header has 1"),
         ("a.csv", spoiled(b'"open'), "a.csv, line 2,500: .*not a CSV row"),
         ("a.csv", lambda _: b"x,x\n1,2", "a.csv, line 1: two columns"),
+        ("a.csv", lambda _: b"Title,,\nx,y,z", "a.csv, line 2: .*without a name"),
         ("a.json", lambda _: b"[{}, {}]", "a.json, line 1: .*each line"),
         ("a.jsonl.gz", lambda data: data[:-99], "a.jsonl.gz cannot be read"),
         ("a.jsonl.zst", lambda data: data[:-99], "a.jsonl.zst cannot be read"),

@@ -68,7 +68,7 @@ def on_each_rank(folder):
         outcome(nw.DataLoader(Numbers(), 9, world_size=1)),
         outcome(nw.DataLoader(Numbers(rank, 3), 11)),
     ]
-    loaders = [accelerator.prepare(nw.DataLoader(torch.arange(n), 3)) for n in (13, 9, 1)]
+    loaders = [accelerator.prepare(nw.DataLoader(torch.arange(n), 3, n > 9)) for n in (13, 9, 1)]
     found["gathered"] = [
         sorted(torch.cat([*map(accelerator.gather_for_metrics, loader)]).tolist())
         for loader in loaders

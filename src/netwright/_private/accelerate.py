@@ -35,6 +35,9 @@ class LastBatch:
         self.remainder = samples
         self._state: Any = GradientState()
         self._state._add_dataloader(self)
+        self._options = self._state.plugin_kwargs  # `accumulate` is to count as it did
+        self._state.plugin_kwargs = self._options | {"sync_with_dataloader": False}
 
     def close(self) -> None:
         self._state._remove_dataloader(self)
+        self._state.plugin_kwargs = self._options

@@ -5,6 +5,7 @@ A *pass* is one `iter(loader)`. One that stops early may be a `break`, or a *pee
 in torch. `set_epoch` and `epochs` go back to the *anchor*, the position before any such pass.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
 States = dict[str, object]  # what a dataset keeps for itself, by path
@@ -89,6 +90,21 @@ class Cursor:
         self.set_epoch(epoch)
         self.held = self.now
         return self.now
+
+    def epochs(self, epoch: int, stop: float) -> Iterator[int]:
+        """Hold each epoch in turn."""
+        while epoch < stop:
+            start = self.hold(epoch)
+            try:
+                yield epoch
+            finally:
+                undisturbed = self.held is start
+                if undisturbed:
+                    self.held = None
+            # The body may have loaded a state, to roll back after a bad step.
+            epoch = epoch + 1 if undisturbed else self.now.upcoming().epoch
+            if undisturbed and not self.now.ended:
+                self.set_epoch(epoch)
 
     def begin_pass(self) -> Progress:
         """Return where a new pass starts."""

@@ -15,7 +15,7 @@ import logging
 import random
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -105,7 +105,7 @@ class DatasetState:
             seen[id(value)] = value
             yield path, value
             kind = type(value)  # `isinstance` would wake lazy proxies
-            if not issubclass(kind, _RNGS) and self._enters(value):
+            if not issubclass(kind, _RNGS) and self._enters(value, seen):
                 queue.extend(
                     (path + step, child)
                     for step, child in _children(value, is_new_kind=id(kind) not in seen)
@@ -123,11 +123,11 @@ class DatasetState:
             elif is_data and not (self._rngs_only or issubclass(kind, torch.nn.Module)):
                 self._found |= {path: value} if is_stateful(value) else {}
 
-    def _enters(self, value: Any) -> bool:
+    def _enters(self, value: Any, seen: Iterable[int]) -> bool:
         if not issubclass(type(value), _CONTAINERS) or len(value) <= _SHORT:
             return True
         if id(value) not in self._bulky or self._bulky[id(value)][1] != len(value):
-            self._bulky[id(value)] = value, len(value), _holds_code_or_state(value)
+            self._bulky[id(value)] = value, len(value), _holds_code_or_state(value, {*seen})
         return self._bulky[id(value)][2]
 
 
@@ -135,25 +135,22 @@ def _has(kind: type, name: str) -> bool:
     return _member(kind, name) is not None
 
 
-def _holds_code_or_state(container: object) -> bool:
+def _holds_code_or_state(container: object, seen: set[int]) -> bool:
     """Look through all that a container refers to, at C's speed for numbers and strings."""
     stack = [container]
-    seen = {id(container)}
     while stack:
         found = gc.get_referents(*stack[-_SHORT:])
         del stack[-_SHORT:]
         kinds = {kind for kind in set(map(type, found)) if not issubclass(kind, _NOT_ENTERED)}
-        for kind in kinds - {*_CONTAINERS}:
-            if (
-                issubclass(kind, (*_RNGS, Dataset))
-                or _has(kind, "state_dict")
-                or _has(kind, "__call__")
-            ):
-                return True
         entered = [*itertools.compress(found, map(kinds.__contains__, map(type, found)))]
-        new = dict(zip(map(id, entered), entered, strict=True))
-        stack += map(new.get, new.keys() - seen)
-        seen.update(new)
+        by_id = dict(zip(map(id, entered), entered, strict=True))
+        new = [*map(by_id.get, by_id.keys() - seen)]
+        for kind in set(map(type, new)) - {*_CONTAINERS}:
+            is_code = _has(kind, "__call__") or _has(kind, "state_dict")
+            if is_code or issubclass(kind, (*_RNGS, Dataset)):
+                return True
+        stack += new
+        seen.update(by_id)
     return False
 
 

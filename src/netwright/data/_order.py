@@ -66,7 +66,8 @@ def permute_each(seeds: Bits, sizes: Indices, positions: Indices) -> Indices:
 
     This is the swap-or-not shuffle. Each round pairs all values up, and swaps half the pairs.
     """
-    values, seeds = positions, seeds.copy()
+    values = positions
+    seeds = seeds.copy()
     for _ in range(_SWAP_ROUNDS):
         seeds += np.uint64(0x9E3779B97F4A7C15)
         partners = (_mix(seeds) >> 1).view(np.int64) % sizes - values

@@ -83,7 +83,8 @@ class DatasetRecord:
             self.state.restore(self._loaded[1], state_dicts=False)
         elif self.state.missing:
             self.state.forget_what_exists()
-        self._pass, self._after_peek = (place, self.state.capture()), None
+        self._pass = place, self.state.capture()
+        self._after_peek = None
 
     def after_first_batch(self) -> None:
         if self._pass is not None and self._pass[1]:

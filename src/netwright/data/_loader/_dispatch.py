@@ -11,6 +11,7 @@ from torch.utils.data import (
     MapDataPipe,
 )
 
+from netwright.data._checks import whole_number
 from netwright.data._dataset_state import DatasetState
 from netwright.data._loader._iterable_source import Stream
 from netwright.data._loader._sampler_sources import Batching, OwnSampler, ThirdPartySampler
@@ -110,6 +111,21 @@ def state_of(loader: DataLoader[Any], source: Source) -> DatasetState:
     if isinstance(loader.dataset, IterableDataset) and not is_replayed:
         del roots["dataset"]  # shards keep no state, and a stream's own is in its bookmark
     return DatasetState(roots, rngs_only=is_replayed)
+
+
+def ranks_of(rank: int | None, world_size: int | None, group: tuple[int, int]) -> tuple[int, int]:
+    """Return the rank and the world size, from the process group where they are not given."""
+    if world_size is None:
+        world_size = group[1]
+    world_size = whole_number("world_size", world_size, 1)
+    if rank is None and world_size not in (1, group[1]):
+        raise ArgumentError(
+            f"DataLoader got world_size={world_size} and no rank, and there is no process "
+            "group of that size to take it from. Pass rank as well."
+        )
+    if rank is None:
+        rank = group[0] if world_size > 1 else 0
+    return whole_number("rank", rank, 0, world_size - 1), world_size
 
 
 def check_micro_batches(source: Source, micro_batches: int, world_size: int) -> None:

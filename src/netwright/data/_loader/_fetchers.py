@@ -56,7 +56,7 @@ class Fetcher(Generic[Task_contra]):
         """Run the last task again."""
         return self.fetch(task)
 
-    def collate(self, samples: list[object]) -> object:
+    def collate(self, samples: list[Any]) -> object:
         return self._collate(samples if self._batched else samples[0])
 
     @cached_property

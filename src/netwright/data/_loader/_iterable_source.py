@@ -58,7 +58,7 @@ class Stream(Source):
     def steps(self, setting: Setting) -> int | None:
         if self.counter is None:
             return None
-        return Batching(self.batch_size, self.drop_last).count(self.counter, 0)
+        return Batching(self.batch_size, self.drop_last).batches(self.counter, 0)
 
     def route(self, start: Progress, setting: Setting) -> Route:
         self.third_party.set_epoch(start.epoch)

@@ -20,6 +20,7 @@ from netwright.data._loader._dispatch import (
     check_supported,
     default_sampler,
     index_source,
+    ranks_of,
     state_of,
 )
 from netwright.data._loader._fetchers import Fetcher
@@ -36,7 +37,7 @@ from netwright.data._order import derive_keys
 from netwright.data._samplers._sampler import (
     RandomSampler,
     Sampler,
-    SequentialSampler,
+    
     StreamSampler,
     process_group,
 )
@@ -127,6 +128,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         shards = None if has_order else as_shards(dataset)
         is_our_stream = shards is not None or isinstance(dataset, Packed)
         # Lightning rebuilds a loader for `predict` from attributes named as its arguments.
+        self.pad = pad
         self.micro_batches = micro_batches
         if micro_batches is not None:
             self.micro_batches = whole_number("micro_batches", micro_batches, 1)
@@ -137,7 +139,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
             self.shuffle = (
                 isinstance(dataset, Shards | Packed) if shuffle is None else bool(shuffle)
             )
-            self.pad = pad
             shuffle = None
         elif not streams and not has_order:
             sampler = self._default_sampler = default_sampler(dataset, shuffle, pad)
@@ -212,7 +213,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
 
         If you called `next(iter(loader))` beforehand, training still starts with that batch.
         """
-        return self._epochs(self._undo_peeks(), whole_number("n", n))
+        return self._cursor.epochs(self._undo_peeks(), whole_number("n", n))
 
     def batches(self, n: int) -> Iterator[Any]:
         """Yield the batches that remain of `n` in all, over as many epochs as that takes."""
@@ -330,6 +331,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
     def _use(self, source: Source) -> None:
         self._source = source
         self._dataset_record = DatasetRecord(state_of(self, source))
+        fixed = self._dataset_record.state.roots if self.micro_batches else {}
+        self._fixed = DatasetState(source.stateless() | fixed)
         self._idle_workers: list[Workers] = []
 
     def _state_at(self, progress: Progress, main: States | None = None) -> dict[str, object]:
@@ -351,26 +354,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         cursor.move_to(cursor.anchor.upcoming())
         return cursor.now.epoch
 
-    def _epochs(self, epoch: int, stop: float) -> Iterator[int]:
-        cursor = self._cursor
-        while epoch < stop:
-            start = cursor.hold(epoch)
-            try:
-                yield epoch
-            finally:
-                undisturbed = cursor.held is start
-                if undisturbed:
-                    cursor.held = None
-            # The body may have loaded a state, to roll back after a bad step.
-            epoch = epoch + 1 if undisturbed else cursor.now.upcoming().epoch
-            if undisturbed and not cursor.now.ended:
-                cursor.set_epoch(epoch)
-
     def _batches(self, epoch: int, total: int) -> Iterator[object]:
         cursor = self._cursor
         if cursor.now.batches >= total:
             return
-        for _ in self._epochs(epoch, float("inf")):
+        for _ in cursor.epochs(epoch, float("inf")):
             for batch in self:
                 yield batch
                 if cursor.now.batches >= total:
@@ -387,7 +375,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
 
     def _start_pass(self) -> Started:
         setting = self._setting()._replace(
-            in_loop=self._cursor.held is not None, is_by_default=self._given[1] is None
+            in_loop=self._cursor.held is not None,
+            is_by_default=self._given[1] is None,
+            is_gathered=self._was_prepared and self._source.pads and not self.micro_batches,
         )
         third_party = self._source.third_party
         if self._given[1] != 1:
@@ -400,8 +390,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
             start = start._replace(batch_index=-1)
         start = start._replace(copies=self._copies_at(start))
         self._dataset_record.begin_pass(start)
-        if isinstance(self._source, OwnSampler):
-            self._source.pads_at_end = self._is_gathered()
         route = self._source.route(start, setting)
         tasks = jobs(route, start.copies, self.num_workers)
         if not (self.num_workers or self.pin_memory):
@@ -410,17 +398,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         workers = self._idle_workers.pop() if self._idle_workers else Workers(self, self._runner())
         seed = derive_keys("workers", self._seed, start.epoch, setting.rank)[0]
         return Started(start, setting, route, workers.run(tasks, seed), workers)
-
-    def _is_gathered(self) -> bool:
-        """Say whether Accelerate may join the ranks' batches, and must then cut the padding off."""
-        sampler = self._default_sampler
-        is_in_order = isinstance(sampler, SequentialSampler) and not self.micro_batches
-        return self._was_prepared and is_in_order and sampler._pad and sampler._world_size > 1
-
-    def _padded(self, before: int, after: int) -> int | None:
-        """Return how many samples are real in the ranks' batches, if Accelerate must be told."""
-        is_padded = self._is_gathered() and (after - before) % self._topology()[1]
-        return after - before if is_padded else None
 
     def _take_back(self, workers: Workers) -> None:
         if self.persistent_workers and not self._idle_workers:
@@ -431,10 +408,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
     def _runner(self) -> Runner:
         batched = self.batch_sampler is not None
         fetcher = self._source.fetcher(self.dataset, self.collate_fn, batched=batched)
-        state = self._dataset_record.state
-        fixed = self._source.stateless() | (state.roots if self.micro_batches else {})
-        watch = Watch(DatasetState(fixed), is_fatal=bool(self.micro_batches)) if fixed else None
-        return Runner(fetcher, state, watch, reports=self._place().num_workers > 0)
+        watch = Watch(self._fixed, is_fatal=bool(self.micro_batches))
+        return Runner(fetcher, self._dataset_record.state, watch, self._place().num_workers > 0)
 
     def _copies_at(self, progress: Progress) -> Copies:
         """Return the workers' copies of the dataset. Only persistent ones outlive an epoch."""
@@ -453,18 +428,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         sampler = self._own_sampler
         if sampler is not None and not self._deals(sampler) and sampler._world_size > 1:
             return sampler._rank, sampler._world_size
-        rank, world_size = self._given
-        if world_size is None:
-            world_size = self._group[1]
-        world_size = whole_number("world_size", world_size, 1)
-        if rank is None and world_size not in (1, self._group[1]):
-            raise ArgumentError(
-                f"DataLoader got world_size={world_size} and no rank, and there is no process "
-                "group of that size to take it from. Pass rank as well."
-            )
-        if rank is None:
-            rank = self._group[0] if world_size > 1 else 0
-        return whole_number("rank", rank, 0, world_size - 1), world_size
+        return ranks_of(*self._given, self._group)
 
     def _deals(self, sampler: Sampler[Any]) -> bool:
         """Say whether it is for this loader to give a sampler its rank."""

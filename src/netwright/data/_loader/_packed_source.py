@@ -140,8 +140,8 @@ class _PackedRoute(Route):
         self._states = source.dataset._states(start.sources or {}, start.epoch)
         if not start.position and source.dataset._weights is None:
             self._states = {name: it | fresh(start.epoch) for name, it in self._states.items()}
-        collate = DatasetState({"collate_fn": source.collator._collate})
-        self._watch = Watch(collate, is_fatal=True) if setting.micro_batches else None
+        fixed = {"collate_fn": source.collator._collate} if setting.micro_batches else {}
+        self._watch = Watch(DatasetState(fixed), is_fatal=True)
 
     @cached_property
     def _packer(self) -> Packer:
@@ -181,14 +181,14 @@ class _PackedRoute(Route):
         batch: Any = tensors(rows, dataset._length, dataset._pad_id)
         if collator._collate is not default_collate or not collator._batched:
             key = "batch", self._setting.seed, 0, self.end.epoch, position
-            collate = partial(collator.seeder.call, key, collator.collate, unbatched(batch))
             try:
-                batch = (
-                    self._watch.run(lambda: Reply(collate())).batch if self._watch else collate()
-                )
+                batch = collator.seeder.call(key, self._watch.run, self._collated, batch).batch
             except StopIteration as stop:
                 refuse_stop(stop)
         return pinned(batch) if self._source.pin else batch
+
+    def _collated(self, batch: Any) -> Reply:
+        return Reply(self._source.collator.collate(unbatched(batch)))
 
 
 class _Saved(NamedTuple):

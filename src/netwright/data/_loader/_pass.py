@@ -45,8 +45,6 @@ class Loader(Protocol):
 
     def _start_pass(self) -> Started: ...
 
-    def _padded(self, before: int, after: int) -> int | None: ...
-
     def _take_back(self, workers: Workers) -> None: ...
 
 
@@ -130,7 +128,8 @@ class Pass:
 
     def _hand_out(self, delivery: Delivery, setting: Setting) -> object:
         loader = self._loader
-        if samples := loader._padded(self._now.position, delivery.progress.position):
+        samples = delivery.progress.position - self._now.position
+        if setting.is_gathered and samples % setting.world_size:
             self._last_batch = LastBatch(samples)
         self._now = now = self._with_copies(delivery.progress, self._turn)
         loader._cursor.record(now)

@@ -5,8 +5,7 @@ last handed out, however far the worker has run ahead.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from netwright.data._cursor import States
 from netwright.data._dataset_state import DatasetState
@@ -14,7 +13,9 @@ from netwright.data._digest import digest
 from netwright.data._loader._fetchers import Fetcher, Reply
 from netwright.errors import ArgumentError
 
-USE_GLOBAL = "Draw from torch's, NumPy's or Python's global generator, which the loader seeds."
+T = TypeVar("T")
+
+_USE_GLOBAL = "Draw from torch's, NumPy's or Python's global generator, which the loader seeds."
 
 
 class Job(NamedTuple):
@@ -46,10 +47,13 @@ class Watch:
         self._state = state
         self._is_fatal = is_fatal
         self._is_first = True
+        state.capture()  # workers then find long lists looked through
 
-    def run(self, task: Callable[[], Reply]) -> Reply:
+    def run(self, fetch: Callable[[T], Reply], task: T) -> Reply:
+        if not self._state.roots:
+            return fetch(task)
         before = self._state.capture(search=self._is_first)
-        reply = task()
+        reply = fetch(task)
         after = self._state.capture(search=self._is_first)
         self._is_first = False
         for path, value in after.items():
@@ -58,11 +62,11 @@ class Watch:
             if self._is_fatal:
                 raise ArgumentError(
                     f"{path} changes as samples are read, so batches would depend on the number "
-                    f"of ranks and workers. Keep no such state. {USE_GLOBAL}"
+                    f"of ranks and workers. Keep no such state. {_USE_GLOBAL}"
                 )
             reply.inexact = (
                 f"{path} is a random number generator or other state that a resume cannot "
-                f"continue, since it reads some samples again. {USE_GLOBAL}"
+                f"continue, since it reads some samples again. {_USE_GLOBAL}"
             )
         return reply
 
@@ -71,7 +75,7 @@ class Runner:
     """The dataset that torch's workers see: indexing it with a job runs the job."""
 
     def __init__(
-        self, fetcher: Fetcher[Any], state: DatasetState, watch: Watch | None, *, reports: bool
+        self, fetcher: Fetcher[Any], state: DatasetState, watch: Watch, reports: bool
     ) -> None:
         self.dataset = fetcher.dataset
         self._fetcher = fetcher
@@ -86,12 +90,7 @@ class Runner:
         try:
             if job.is_first:
                 self._begin(job.state)
-            if job.task is None:
-                reply = Reply()
-            elif self._watch is None:
-                reply = self._fetch(job.task)
-            else:
-                reply = self._watch.run(partial(self._fetch, job.task))
+            reply = Reply() if job.task is None else self._watch.run(self._fetch, job.task)
             reply.number = job.number
             if self._reports:
                 self._last = self._state.capture(search=bool(self._last) or not self._has_fetched)

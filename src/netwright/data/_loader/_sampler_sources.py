@@ -25,6 +25,7 @@ from netwright.data._loader._source import (
     length,
 )
 from netwright.data._loader._third_party import Reading, ThirdParty
+from netwright.data._samplers._token_batches import TokenBatchSampler
 from netwright.data._samplers._sampler import Sampler, refuse_unsharded
 
 
@@ -32,7 +33,7 @@ class Batching(NamedTuple):
     size: int
     drop_last: bool
 
-    def count(self, sampler: Sampler[Any], position: int) -> int:
+    def batches(self, sampler: Sampler[Any], position: int) -> int:
         """Return how many batches a sampler's rank gets from a position on."""
         whole, rest = divmod(sampler._remaining(position), self.size)
         return whole + (rest > 0 and not self.drop_last)
@@ -41,7 +42,8 @@ class Batching(NamedTuple):
         """Count from the end, so that the last batch has the last index at any batch size."""
         if not at.position:
             return at
-        total, left = (setting.steps(self.count(sampler, start)) for start in (0, at.position))
+        total = setting.steps(self.batches(sampler, 0))
+        left = setting.steps(self.batches(sampler, at.position))
         return at._replace(batch_index=total - left - 1)
 
 
@@ -63,8 +65,8 @@ class OwnSampler(_Indexed):
 
     def __init__(self, sampler: Sampler[Any], batching: Batching) -> None:
         self.sampler = sampler
+        self.pads = sampler._pad and not isinstance(sampler, TokenBatchSampler)
         self._batching = batching
-        self.pads_at_end = False  # of the ranks' last batches, joined. Otherwise of each batch.
 
     def describe(self, setting: Setting) -> dict[str, object]:
         return self.sampler._description()
@@ -78,7 +80,7 @@ class OwnSampler(_Indexed):
         return self._batching.resumed(self._dealt(setting), at, setting)._replace(bookmarks=())
 
     def steps(self, setting: Setting) -> int:
-        return setting.steps(self._batching.count(self._dealt(setting), 0))
+        return setting.steps(self._batching.batches(self._dealt(setting), 0))
 
     def _dealt(self, setting: Setting) -> Sampler[Any]:
         if not setting.micro_batches:
@@ -94,15 +96,17 @@ class OwnSampler(_Indexed):
     def _tasks(self, start: Progress, setting: Setting) -> Iterator[tuple[IndexTask, int]]:
         sampler = self._dealt(setting)
         size = self._batching.size
+        total = sampler._size
         position = start.position
         key = "batch", setting.seed, setting.dealt.rank, start.epoch
-        left = min(sampler._remaining(position), self._batching.count(sampler, position) * size)
+        left = min(sampler._remaining(position), self._batching.batches(sampler, position) * size)
         while count := min(left, max(1, sampler._block_size // size) * size):
             left -= count
             for indices in sampler._batches(start.epoch, position, count, size):
-                if self.pads_at_end and sampler._after(position, size) == sampler._size:
+                if setting.is_gathered and position + len(indices) * setting.world_size > total:
+                    # The padding must come last in the ranks' batches together, not in each.
                     first = position + sampler._rank * len(indices)
-                    indices = np.arange(first, first + len(indices)) % sampler._size
+                    indices = sampler._order(start.epoch, (first + np.arange(len(indices))) % total)
                 task = IndexTask(indices, (*key, position), True)
                 position = sampler._after(position, size)
                 yield task, position

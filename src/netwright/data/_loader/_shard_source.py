@@ -169,7 +169,7 @@ class ShardSource(Source):
         return {**states[0], "bookmarks": [bookmarks[0] | {"marks": marks}]}
 
     def steps(self, setting: Setting) -> int:
-        return setting.steps(self._batching.count(self._counter(setting), 0))
+        return setting.steps(self._batching.batches(self._counter(setting), 0))
 
     def fetcher(
         self, dataset: object, collate: Callable[[Any], object], *, batched: bool
@@ -224,7 +224,7 @@ class ShardSource(Source):
         self, start: Progress, setting: Setting, stages: tuple[Stage, ...]
     ) -> Iterator[tuple[object, Delivery | None]]:
         counter = self._counter(setting)
-        count = self._batching.count(counter, start.position)
+        count = self._batching.batches(counter, start.position)
         tasks = self._tasks(start, setting, stages)
         yield from in_steps(itertools.islice(tasks, count), start, setting)
         # A shard's size is checked with its last sample, which `drop_last` may leave out.

@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     micro_batches: int | None
     in_loop: bool = False  # whether the pass is one of `epochs` or `batches`, and so no peek
     is_by_default: bool = False  # whether the user has left `world_size` to the process group
+    is_gathered: bool = False  # whether Accelerate may join the ranks' batches, to cut padding off
 
     @property
     def dealt(self) -> "Setting":
@@ -63,6 +64,7 @@ class Source:
     """A sampler, a stream, shards or packed rows."""
 
     third_party: ThirdParty | None = None  # if the order is not ours. Its position is per rank.
+    pads = False  # whether the ranks' last batches can be given all their padding at the end
     has_one_size = True  # or it may grow under `amend`, and checks that itself
 
     def describe(self, setting: Setting) -> dict[str, object]:

@@ -227,7 +227,8 @@ class Reading:
 
     def _begin(self) -> None:
         """Start an epoch, undoing what a peek at it did to the iterable."""
-        third_party, first = self._third_party, self._third_party.first_draw
+        third_party = self._third_party
+        first = third_party.first_draw
         if first is not None and first.epoch == self._epoch:
             # Some iterables start over by themselves, and their state describes whatever pass
             # came before. Loading that would skip items, so first try without it.

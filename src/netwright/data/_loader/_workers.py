@@ -130,7 +130,8 @@ class _Setup:
     """What a worker does first: tie its life to its parent's, then run the user's setup."""
 
     def __init__(self, user_setup: Callable[[int], None] | None, closing: Connection) -> None:
-        self._user_setup, self._closing = user_setup, closing
+        self._user_setup = user_setup
+        self._closing = closing
 
     def __call__(self, worker_id: int) -> None:
         for number in _SIGNALS:

@@ -34,7 +34,8 @@ class LengthGroupedSampler(Sampler[int]):
     ) -> None:
         self._lengths = whole_numbers("lengths", lengths, "item")
         super().__init__(len(self._lengths), rank, world_size, pad=True)
-        self._step_size, self._seed = whole_number("step_size", step_size, 1), valid_seed(seed)
+        self._step_size = whole_number("step_size", step_size, 1)
+        self._seed = valid_seed(seed)
         self._fingerprint = fingerprint(self._lengths)
         self._cached: tuple[int, Indices] | None = None
 

@@ -84,7 +84,8 @@ class TokenBatchSampler(Sampler[list[int]]):
     def _items(self, epoch: int, position: int, count: int) -> list[list[int]]:
         items: list[list[int]] = []
         for done in range(0, count, self._block_size):
-            start, size = self._after(position, done), min(self._block_size, count - done)
+            start = self._after(position, done)
+            size = min(self._block_size, count - done)
             items += [batch.tolist() for batch in self._batches(epoch, start, size, 1)]
         return items
 
@@ -115,7 +116,8 @@ def longest_first(lengths: Indices) -> Indices:
 
 def _buckets(negated: Indices, max_tokens: int) -> list[tuple[int, int, int]]:
     """Return each bucket's start, count and batch size, given the sorted, negated lengths."""
-    buckets, start = [], 0
+    buckets = []
+    start = 0
     while start < len(negated):
         longest = -int(negated[start])
         batch_size = max_tokens // max(1, longest)

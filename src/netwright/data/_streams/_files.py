@@ -101,6 +101,7 @@ class DataFile:
 
         Whatever fails meanwhile is put down to the file.
         """
+        file: File
         with ExitStack() as stack:
             if is_url(self.path):
                 filesystem, key = stack.enter_context(remote(self.path, "read"))

@@ -102,53 +102,61 @@ def _json_object(line: bytes) -> object:
 class _CsvLines:
     """A file's lines for `csv`, which never looks ahead, so `offset` is where a row begins."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, offset: int) -> None:
         self.file = file
-        self.offset = 0
+        self.offset = offset
 
     def __iter__(self) -> Iterator[str]:
         while data := self.file.readline(LARGEST_RECORD + 1):
             if len(data) > LARGEST_RECORD:
                 raise RecordError(_TOO_LARGE, self.offset)
-            try:
-                line = data.decode("utf-8" if self.offset else "utf-8-sig")
-            except UnicodeError:
-                raise RecordError(_NOT_UTF8, self.offset) from None
-            self.offset += len(data)
-            yield line.replace("\r\n", "\n")
+            for line in data.splitlines(keepends=True):
+                try:
+                    text = line.decode("utf-8" if self.offset else "utf-8-sig")
+                except UnicodeError:
+                    raise RecordError(_NOT_UTF8, self.offset) from None
+                self.offset += len(line)
+                yield text.replace("\r\n", "\n")
 
 
 def _csv(file: File, span: Span) -> Iterator[Block]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
-    lines = _CsvLines(file)
-    header = next(filter(str.strip, lines), "")
+    lines = _CsvLines(file, 0)
+    rest = iter(lines)
+    header = next(filter(str.strip, rest), "")
     delimiter = max(",;\t|", key="".join(header.split('"')[::2]).count)
-    rows = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
-    start = offset = 0
+    rows = csv.reader(itertools.chain([header], rest), delimiter=delimiter, strict=True)
+    start = offset = span.start
     samples: list[object] = []
     try:
         names = [name.strip() for name in next(rows)]
         if len(set(filter(None, names))) < sum(map(bool, names)):
             raise RecordError("two columns have the same name. Rename one", 0)
-        if span.start:
-            start = offset = lines.offset = file.seek(span.start)
+        if start:
+            lines = _CsvLines(file, file.seek(start))
+            rows = csv.reader(lines, delimiter=delimiter, strict=True)
         offset = lines.offset
         for row in rows:
             if "".join(row).strip():
-                if len(row) != len(names):
-                    raise csv.Error(f"it has {len(row)} fields, and the header has {len(names)}")
-                samples.append(
-                    {n: value for n, value in zip(names, row, strict=True) if n or value}
-                )
+                samples.append(_named(names, row))
             offset = lines.offset
             if offset - start >= _BLOCK:
                 yield Block(start, len(samples), samples.copy)
                 samples = []
                 start = offset
     except csv.Error as error:
-        remedy = "Begin the file with its header, and quote fields that hold a delimiter"
+        remedy = "Begin the file with one row of names, and quote fields that hold a delimiter"
         raise RecordError(f"this is not a CSV row ({error}). {remedy}", offset) from None
     yield Block(start, len(samples), samples.copy)
+
+
+def _named(names: list[str], row: list[str]) -> dict[str, str]:
+    if len(row) != len(names):
+        raise csv.Error(f"it has {len(row)} fields, and the header has {len(names)}")
+    fields = [*zip(names, row, strict=True)]
+    if any(value and not name for name, value in fields[1:]):  # pandas leaves its index unnamed
+        raise csv.Error("it has a value in a column without a name")
+    return {name: value for name, value in fields if name or value}
 
 
 class _Member(tarfile.TarInfo):

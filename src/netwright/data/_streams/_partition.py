@@ -83,7 +83,8 @@ class Layout:
             members, starts = self._shards_of(int(self._groups[slot]))
             inside = positions[part] - self._starts[slot]
             found = starts.searchsorted(inside, "right") - 1
-            shards[part], offsets[part] = members[found], inside - starts[found]
+            shards[part] = members[found]
+            offsets[part] = inside - starts[found]
         return shards, offsets
 
 

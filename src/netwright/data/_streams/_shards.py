@@ -150,7 +150,7 @@ class Shards(IterableDataset[T_co]):
 
     def _joined(self, others: Sequence["Shards[Any]"]) -> Self:
         joined = copy.copy(self)
-        members = [self, *others]
+        members: list[Shards[Any]] = [self, *others]
         joined._shards = [shard for member in members for shard in member._shards]
         joined._reads = [read for member in members for read in member._reads]
         joined._counts = np.concatenate([member._counts for member in members])
