@@ -37,7 +37,6 @@ from netwright.data._order import derive_keys
 from netwright.data._samplers._sampler import (
     RandomSampler,
     Sampler,
-    
     StreamSampler,
     process_group,
 )

@@ -25,8 +25,8 @@ from netwright.data._loader._source import (
     length,
 )
 from netwright.data._loader._third_party import Reading, ThirdParty
-from netwright.data._samplers._token_batches import TokenBatchSampler
 from netwright.data._samplers._sampler import Sampler, refuse_unsharded
+from netwright.data._samplers._token_batches import TokenBatchSampler
 
 
 class Batching(NamedTuple):
