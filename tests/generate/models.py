@@ -47,7 +47,7 @@ def branching(condition, **options):
                 output.logits = output.logits * 1.01
             return output
 
-    return Branching(decoder("gpt2", **options).config)
+    return randomised(Branching(decoder("gpt2", **options).config))
 
 
 def t5():

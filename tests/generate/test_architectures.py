@@ -1,5 +1,8 @@
 """Many architectures, with no code for any of them: each decodes as in PyTorch, or is refused."""
 
+import json
+import subprocess
+
 import pytest
 import torch
 import transformers
@@ -28,6 +31,7 @@ DECODERS = [
     ("falcon", {"multi_query": True}),
     ("falcon", {"alibi": True, "multi_query": False}),
     ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    ("gemma", {"num_key_value_heads": 1, "head_dim": 16}),
     ("gemma2", GROUPED | MIXED | {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"}),
     ("gemma3_text", GROUPED | MIXED),
     ("gpt_bigcode", {}),
@@ -37,8 +41,8 @@ DECODERS = [
     ("gptj", {"rotary_dim": 4}),
     ("granite", GROUPED),
     ("granitemoe", GROUPED | {"num_local_experts": 4}),
-    ("llama", GROUPED | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     ("llama", GROUPED | {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}),
+    ("mistral", GROUPED | {"sliding_window": 10}),
     ("mixtral", GROUPED | {"num_local_experts": 4}),
     ("olmo", {"num_key_value_heads": 2, "clip_qkv": 1.0}),
     ("olmo2", GROUPED),
@@ -56,29 +60,47 @@ DECODERS = [
 
 
 @pytest.mark.parametrize(("kind", "options"), DECODERS, ids=[kind for kind, _ in DECODERS])
-def test_a_decoder(tmp_path, kind, options):
+def test_a_decoder(tmp_path, node, kind, options):
     model = models.decoder(kind, **options)
-    nw.integrations.transformers.export(model, tmp_path)
-    inputs = models.tokenizer()(["a longer one", "short"], padding=True, return_tensors="pt")
+    tokenizer = models.tokenizer()
+    report = nw.integrations.transformers.export(model, tmp_path, processor=tokenizer)
+    texts = ["a longer one", "short"]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
     models.assert_same_decoding(tmp_path, model, inputs)
+    assert "If" not in report.operators, "a branch would hide its layers from the quantiser"
+
+    request = json.dumps([("decoder", str(tmp_path), texts)])
+    if any("will not load" in note for note in report.notes):
+        with pytest.raises(subprocess.CalledProcessError):
+            node("generate.js", text=request)
+    else:
+        [rows] = json.loads(node("generate.js", text=request).splitlines()[-1])
+        assert [row[-10:] for row in rows] == models.generate(model, inputs, 10)[0].tolist()
 
 
 @pytest.mark.parametrize(
-    ("condition", "where"),
+    "condition",
     [
-        (lambda new, total: new == 1, "step 2"),
-        (lambda new, total: new > 16, "step 1, with a batch of 1 and 23 tokens"),
-        (lambda new, total: new * total > 600, "step 1, with a batch of 1 and 29 tokens"),
+        lambda new, total: new == 1,
+        lambda new, total: new > 16,
+        lambda new, total: new * total > 300,
+        lambda new, total: total == new,
     ],
 )
-def test_a_branch_on_a_length_is_refused(tmp_path, condition, where):
-    with pytest.raises(ExportError, match=rf"differs from the model by 0\.99% at {where}"):
-        nw.integrations.transformers.export(models.branching(condition), tmp_path)
+def test_a_branch_on_a_length_is_kept(tmp_path, condition):
+    model = models.branching(condition)
+    nw.integrations.transformers.export(model, tmp_path)
+    inputs = models.tokenizer()(["a prompt of some length"], return_tensors="pt")
+    models.assert_same_decoding(tmp_path, model, inputs)
 
 
-def test_a_branch_too_far_out_to_check_is_noted(tmp_path):
-    model = models.branching(lambda new, total: total > 4096, max_position_embeddings=8192)
-    assert "from 4,097 tokens on" in nw.integrations.transformers.export(model, tmp_path).notes[0]
+def test_a_branch_too_far_out_to_run_is_kept(tmp_path):
+    model = models.branching(lambda new, total: total > 2048, max_position_embeddings=4096)
+    nw.integrations.transformers.export(model, tmp_path)
+    ids = torch.randint(200, (1, 2046))
+    models.assert_same_decoding(
+        tmp_path, model, {"input_ids": ids, "attention_mask": ids * 0 + 1}, 6
+    )
 
 
 @pytest.mark.parametrize("kind", ["bart", "marian", "mbart", "m2m_100", "mt5", "pegasus"])

@@ -5,7 +5,6 @@ import functools
 import json
 import re
 import shutil
-import subprocess
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -47,17 +46,20 @@ def classifier():
     return models.randomised(transformers.BertForSequenceClassification(config))
 
 
+# Its frequencies change while the tests decode.
+DYNAMIC_ROPE = {
+    "max_position_embeddings": 18,
+    "rope_parameters": {"rope_type": "dynamic", "factor": 4.0},
+}
 BUILDERS = {
     "llama": adapted_llama,
-    "qwen": lambda: models.decoder("qwen2", **GROUPED, num_hidden_layers=2),
-    "gemma": lambda: models.decoder("gemma", num_key_value_heads=1, head_dim=16),
+    "qwen": lambda: models.decoder("qwen2", **GROUPED, **DYNAMIC_ROPE),
     "gpt2": lambda: models.decoder("gpt2", vocab_size=4000),
-    "mistral": lambda: models.decoder("mistral", **GROUPED, sliding_window=10),
     "t5": models.t5,
     "whisper": models.whisper,
     "classifier": classifier,
 }
-DECODERS = list(BUILDERS)[:5]
+DECODERS = list(BUILDERS)[:3]
 
 
 def listener():
@@ -115,25 +117,18 @@ def test_the_folder_and_the_graph_are_as_documented(exported):
     assert (exported("qwen")[0] / "onnx/model.onnx_data").exists()
 
 
+def test_the_commands_open_the_folder(exported, cli):
+    folder = exported("t5")[0]
+    assert "encoder_model.onnx" in cli("inspect", folder).stdout
+    cli("verify", folder)
+    cli("diff", folder, folder)
+
+
 def test_an_encoder_takes_any_batch(exported):
     folder, model = exported("classifier")
     feeds = {name: tensor.numpy() for name, tensor in PADDED.items()}
     logits = nw.Net.load(folder / "onnx/model.onnx").run(feeds)["logits"]
     torch.testing.assert_close(torch.from_numpy(logits), model(**PADDED).logits)
-
-
-@pytest.fixture(scope="module")
-def node():
-    """Run Node.js where it finds transformers.js, and return what it prints."""
-    if not shutil.which("npm"):
-        pytest.skip("needs Node.js")
-    install = ["npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
-    subprocess.run(install, cwd=HERE, check=True)
-
-    def run(*args, text):
-        return subprocess.check_output(["node", *args], input=text, text=True, cwd=HERE)
-
-    return run
 
 
 def test_transformers_js_generates_the_same_tokens(exported, node):
@@ -205,6 +200,7 @@ def test_an_encoder_decoder_s_budget_covers_both_files(tmp_path):
         nats.append(divergence(model(**sample).logits, logits))
     assert 0 < report.error == pytest.approx(torch.cat(nats).mean().item(), rel=0.02)
     assert report.error <= 0.01
+    assert sum(tensor.error_share or 0 for tensor in report.tensors) == pytest.approx(1)
     assert report.size == sum(file.stat().st_size for file in tmp_path.glob("onnx/*"))
     assert {t.name.partition(":")[0] for t in report.tensors if t.bits < 32} == {
         "encoder",

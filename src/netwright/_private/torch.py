@@ -555,11 +555,14 @@ def formula(number: Any) -> Any:
 
 def assumptions(sizes: Iterable[Any]) -> list[Any]:
     """Return the guards of the trace that these sizes come from, as conditions of SymPy."""
+    import sympy
+
     shapes = next((size.node.shape_env for size in sizes if not isinstance(size, int)), None)
     if shapes is None:
         return []
     guards = list(shapes.get_axioms())
     for symbol, bounds in shapes.var_to_range.items():  # a guard on one size only narrows these
+        guards += [sympy.Eq(symbol, bounds.lower)] if bounds.lower == bounds.upper else []
         guards += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
         guards += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
     return guards

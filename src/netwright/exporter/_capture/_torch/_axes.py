@@ -118,12 +118,6 @@ def fixed_size(axis: Axis, size: int) -> ExportError:
     )
 
 
-def require_dynamic(model: ir.Model, axes: Sequence[Axis]) -> None:
-    for axis in axes:
-        if axis.required and isinstance(size := declared_size(model, axis), int):
-            raise fixed_size(axis, size)
-
-
 def label_symbols(model: ir.Model, axes: Sequence[Axis]) -> None:
     """Call each dynamic size by its first axis's label, also inside formulas such as `2*s7`."""
     dims = ((declared_size(model, axis), axis.label) for axis in reversed(axes))

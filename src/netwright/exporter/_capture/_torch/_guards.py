@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.overrides import has_torch_function
 
 from netwright._private import torch as private
-from netwright.exporter._capture._torch._axes import Axis, Sizes
+from netwright.exporter._capture._torch._axes import Axis, Sizes, fixed_size
 from netwright.exporter._capture._torch._evaluation import substituting
 
 
@@ -30,6 +30,15 @@ class Guards:
 
     def broken(self, sizes: Sizes) -> list[Boolean]:
         return [guard for guard in (*self.own, *self.operators) if not holds(guard, sizes)]
+
+    def pins(self, axis: Axis, sizes: Sizes) -> bool:
+        """Say whether the trace took an axis's size for a constant."""
+        return sympy.Eq(axis.symbol, sizes[axis.symbol]) in self.operators
+
+    def require_dynamic(self, axes: Sequence[Axis], sizes: Sizes) -> None:
+        for axis in axes:
+            if axis.required and sizes[axis.symbol] != 1 and self.pins(axis, sizes):
+                raise fixed_size(axis, sizes[axis.symbol])
 
     @cached_property
     def ties(self) -> dict[Boolean, tuple[sympy.Symbol, sympy.Expr]]:
@@ -72,7 +81,11 @@ class Recorder:
     @contextmanager
     def recording(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         self._dims = {axis.symbol: tensors[axis.input].shape[axis.number] for axis in self._axes}
-        self._symbols = {private.formula(dim): symbol for symbol, dim in self._dims.items()}
+        self._symbols = {
+            private.formula(dim): symbol
+            for symbol, dim in self._dims.items()
+            if not isinstance(dim, int)
+        }
         ask_torch = torch.SymBool.__bool__
 
         def answer(question: torch.SymBool) -> bool:

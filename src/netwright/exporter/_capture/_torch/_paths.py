@@ -56,8 +56,11 @@ class Paths:
         example = _axes.traceable(samples, axes)
         self._paths = [self._traced(example)]
         self.first = self._paths[0].model
-        _axes.require_dynamic(self.first, axes)
-        free = [a for a in axes if not isinstance(_axes.declared_size(self.first, a), int)]
+        _, guards, _, sizes = self._paths[0]
+        guards.require_dynamic(axes, sizes)
+        tied = dict(guards.ties.values())
+        pinned = {axis.symbol for axis in axes if guards.pins(axis, sizes)}
+        free = [axis for axis in axes if not pinned & {axis.symbol, tied.get(axis.symbol)}]
         self._groups = _axes.groups(free, samples)
         self._require_other_sizes(samples)
         for batch in samples:
@@ -161,7 +164,7 @@ class Paths:
 
     def _add(self, base: _Path, sizes: Sizes, batch: Batch | None) -> None:
         """Trace the path at `sizes`: on the example if its operators allow, or else on `batch`."""
-        failure = ExportError(f"its graph holds only for other sizes than {dict(sizes)}.")
+        failure = ExportError(f"no trace of the module holds at the sizes {dict(sizes)}.")
         is_own = not all(holds(guard, sizes) for guard in base.guards.own)
         for example in filter(None, [base.example if is_own else None, batch]):
             try:

@@ -6,9 +6,8 @@ loops over an axis goes through torch's older exporter instead, which keeps its 
 
 import inspect
 import io
-import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import onnx
@@ -18,13 +17,18 @@ from torch import Tensor, nn
 from netwright._onnx.proto import serde
 from netwright.errors import ExportError
 from netwright.exporter._capture._torch import _trace
-from netwright.exporter._capture._torch._axes import Axis, Sizes, require_dynamic
+from netwright.exporter._capture._torch._axes import Axis, Sizes
 from netwright.exporter._capture._torch._evaluation import substituting
 from netwright.exporter._capture._torch._guards import Guards
 from netwright.exporter._capture._torch._interpreter import Interpreted
-from netwright.exporter._capture._torch._operators import MISTRANSLATED_IN_SCRIPTS
 from netwright.exporter._capture._torch._tidy import tidy
 from netwright.exporter._capture._torch._trace import Traced, quiet
+
+# The older exporter gets these wrong for some values, and takes no translations of ours.
+_MISTRANSLATED = (
+    "__rshift__ atan2 binary_cross_entropy_with_logits bitwise_right_shift cosine_similarity "
+    "diagonal floor_divide index_add index_put log1p log_sigmoid remainder scatter_reduce"
+)
 
 
 def signature(module: nn.Module) -> inspect.Signature:
@@ -72,7 +76,7 @@ def trace(
                 call, example, sizes, axes=axes, output_names=output_names, opset=opset
             )
         if scripts:
-            require_dynamic(traced.model, axes)
+            traced.guards.require_dynamic(axes, sizes)
     except ExportError:
         if not scripts or (script := _scripted(call, example)) is None:
             raise
@@ -92,6 +96,14 @@ def _scripted(call: nn.Module, example: Mapping[str, Tensor]) -> torch.jit.Scrip
     return script if all("registered as constants" in doubt for doubt in doubts) else None
 
 
+def _mistranslated(graph: Any) -> Iterator[str]:
+    for name in _MISTRANSLATED.split():
+        for node in (*graph.findAllNodes(f"aten::{name}"), *graph.findAllNodes(f"aten::{name}_")):
+            only_assigns = name == "index_put" and node.inputsAt(3).toIValue() is False
+            if node.output().type().kind() == "TensorType" and not only_assigns:
+                yield name
+
+
 def _converted(
     script: torch.jit.ScriptModule,
     example: Mapping[str, Tensor],
@@ -99,13 +111,10 @@ def _converted(
     output_names: Sequence[str],
     opset: int,
 ) -> Traced:
-    if (
-        found := set(re.findall(r"aten::(\w+?)_?\(", str(script.inlined_graph)))
-        & MISTRANSLATED_IN_SCRIPTS
-    ):
+    if found := sorted(set(_mistranslated(script.inlined_graph))):
         raise ExportError(
             f"the module has TorchScript that branches or loops, and beside that PyTorch converts "
-            f"{sorted(found)} wrongly for some values. Export the nn.Module as it was before "
+            f"{found} wrongly for some values. Export the nn.Module as it was before "
             "torch.jit.script, with torch.cond for a branch."
         )
     names = list(example)

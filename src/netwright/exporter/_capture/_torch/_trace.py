@@ -38,6 +38,7 @@ _REMEDIES = {
     "PackedParams": "PyTorch has quantised it already. Export the float module, with bits=8.",
     "data-dependent": "That depends on a tensor's values, which a graph cannot follow. Write a "
     "branch with torch.where or torch.cond, and pass tensors on without item() or tolist().",
+    "found a fake tensor": "A tensor's .data is written in forward. Take state as an argument.",
     "": "Make torch.export.export accept the module; the error above this one has the details.",
 }
 
@@ -72,7 +73,8 @@ def trace(
     """
     shapes: list[dict[int, object]] = [{} for _ in example]
     for axis in axes:
-        shapes[axis.input][axis.number] = torch.export.Dim.AUTO
+        if not axis.required or example[axis.name].shape[axis.number] != 1:  # it may broadcast
+            shapes[axis.input][axis.number] = torch.export.Dim.AUTO
     recorder = Recorder(axes, sizes)
     traceable = _Traceable(call, recorder, opset, len(output_names))
     try:

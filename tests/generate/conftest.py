@@ -1,0 +1,21 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def node():
+    """Run Node.js where it finds transformers.js, and return what it prints."""
+    if not shutil.which("npm"):
+        pytest.skip("needs Node.js")
+    install = ["npm", "install", "--no-package-lock", "--ignore-scripts", "--no-audit", "--no-fund"]
+    subprocess.run(install, cwd=HERE, check=True)
+
+    def run(*args, text):
+        return subprocess.check_output(["node", *args], input=text, text=True, cwd=HERE)
+
+    return run
