@@ -36,7 +36,9 @@ def staging(
     inputs = [file for folder in sources for file in folder.iterdir() if file.is_file()]
     if holds_model := bool(_weights_in(directory)):
         _require_same_architecture(directory, model)
-        check_outputs(graphs, [graph for graph in graphs if graph.exists() and graph not in ours])
+        inputs += [f for f in directory.glob("onnx/*") if f.with_suffix(".onnx") not in ours]
+        has_two = model.can_generate() and model.config.is_encoder_decoder
+        check_outputs(graphs[1:] if has_two else graphs[:1], inputs)
         notes.append(
             f"{directory} holds a saved model, whose files were kept as they are. For "
             "transformers.js, export to a folder of its own"
