@@ -18,9 +18,8 @@ from netwright.store._internal import Archive
 from tests.archive.crafted import craft, sealed, unsealed
 from tests.archive.test_registry import Config, Mode, Point
 from tests.archive.test_values import VALUES
-from tests.checkpoint.test_incremental import add_rows
+from tests.store.test_incremental import add_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore")
 ODD = [None, True, -1, 0, 1, 2, 7, 2**31, 2**62, -(2**70), 0.5, "", "O", "1e999999999", "V9999999"]
 ODD += ["float32", "cpu:x", "tuple", "torch.Tensor", "list@2", [], [0], [1], [[1]], [-1], {}]
 ODD += [[2**40, 2**40], [0, 0], {"data": 0}, {"hex": "zz"}]

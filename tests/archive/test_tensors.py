@@ -19,7 +19,6 @@ from netwright.errors import ArchiveError
 from tests.compare import assert_same
 from tests.processes import finish
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
 
 

@@ -14,9 +14,9 @@ from netwright.checkpoint._contents import _device_here
 from netwright.cli import _archives
 from netwright.errors import ArchiveError, ArgumentError, CheckpointError, FileError
 from tests.checkpoint.test_checkpointer import count_to, names
-from tests.checkpoint.test_incremental import flip
 from tests.compare import assert_same
 from tests.processes import finish
+from tests.store.test_incremental import flip
 
 
 def train(folder, stop, *, dies=False, halves=False, spoiled=None, **options):

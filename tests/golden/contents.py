@@ -23,7 +23,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import netwright as nw
-from netwright.store._internal import SharedBase
+from netwright.archive._internal import Snapshot
+from netwright.store._chains._shared_base import SharedBase
 
 
 @nw.register_class(name="golden.Config", version=2)
@@ -183,7 +184,7 @@ def write_2(folder):
     train(folder / "run", 3)
     add_rows(folder / "incremental", 4)
     finish("-m", "tests.golden.contents", folder / "sharded", "--rank-2", ranks=2)
-    SharedBase().save({"w": torch.arange(6.0), "step": 1}, folder / "shared.ckpt")
+    SharedBase().save(Snapshot({"w": torch.arange(6.0), "step": 1}), f"{folder}/shared.ckpt")
     for lock in folder.glob("*/.lock"):
         lock.unlink()
 

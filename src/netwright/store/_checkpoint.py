@@ -66,7 +66,9 @@ class Checkpoint:
             if self.is_folder
             else Link.header(self.path, self.size)
         )
-        self.base = link.base and link.base.partition("/")[0]
+        owner, slash, _ = (link.base or "").partition("/")
+        if owner and (slash or not self.is_folder):  # a Trainer's folder holds its own base
+            self.base = owner
         self.is_finite = NON_FINITE not in link.metadata
         with suppress(ValueError, RecursionError):
             note = link.metadata.get(RUN)

@@ -2,13 +2,11 @@
 
 from netwright.store._archive import Archive
 from netwright.store._average import average
-from netwright.store._chains._shared_base import SharedBase
 from netwright.store._checkpoint import Checkpoint
 from netwright.store._contents import Contents
 from netwright.store._directory import Directory, reading
 from netwright.store._retention import Retention
 from netwright.store._search import retried
-from netwright.store._shards import Shards
 from netwright.store._survey import Survey
 from netwright.store._writer import Writer
 
@@ -18,8 +16,6 @@ __all__ = [
     "Contents",
     "Directory",
     "Retention",
-    "Shards",
-    "SharedBase",
     "Survey",
     "Writer",
     "average",

@@ -7,8 +7,8 @@ it, so any of them can be overwritten or deleted at any time.
 import os
 from contextlib import suppress
 
-from netwright._io.files import StrPath, sync_folder
-from netwright._io.storage import DamageError, is_url, join, listing, locate, remove, split
+from netwright._io.files import sync_folder
+from netwright._io.storage import DamageError, is_url, join, listing, remove, split
 from netwright.archive._internal import Snapshot
 from netwright.errors import ArchiveError, FileError
 from netwright.store._chains._chain import Chain, Headers
@@ -27,20 +27,18 @@ class SharedBase:
         self._headers = Headers()
         self._saves = self._written = 0  # since that base, and with it
 
-    def save(self, obj: object, path: StrPath, *, after: StrPath | None = None) -> None:
-        """Save as `nw.save` does. A base in another folder is hard-linked into this one.
+    def save(self, snapshot: Snapshot, place: str, *, after: str | None = None) -> None:
+        """Write a file. A base in another folder is hard-linked into this one.
 
         Args:
-            obj: What to save, or its snapshot.
-            path: The file to write.
+            snapshot: What to save.
+            place: The file to write.
             after: An earlier file that was saved so, whose base is used until there is a new one.
         """
-        snapshot = obj if isinstance(obj, Snapshot) else Snapshot(obj)
-        place = locate(path)
         folder = split(place)[0]
         with suppress(ArchiveError, FileError):
             if self._base is None and after is not None:
-                with Chain(locate(after)) as earlier:
+                with Chain(after) as earlier:
                     self._base = earlier.links[-1].path
         if not self._save_changes(snapshot, place):
             name = f"base-{content_id(block.checksum() for block in snapshot.blocks)}.safetensors"
@@ -55,9 +53,8 @@ class SharedBase:
             self.collect(folder)
 
     @staticmethod
-    def collect(folder: StrPath) -> None:
+    def collect(place: str) -> None:
         """Remove the bases that no file in a folder needs. Call it after deleting a file."""
-        place = locate(folder)
         found = listing(place)
         unused = set(filter(BASE.fullmatch, found))
         for name in found.keys() - unused:

@@ -15,8 +15,10 @@ import torch
 
 import netwright as nw
 from netwright._io import storage
+from netwright.archive._internal import Snapshot
 from netwright.errors import ArchiveError, CheckpointError
-from netwright.store._internal import Archive, SharedBase
+from netwright.store._chains._shared_base import SharedBase
+from netwright.store._internal import Archive
 from tests.archive.crafted import with_metadata
 from tests.compare import assert_same
 
@@ -306,12 +308,13 @@ def test_files_that_share_a_base_can_be_deleted_in_any_order(tmp_path, own_folde
         state["frozen" if step == 4 else "head"] += 1
         (folder := tmp_path / (str(step) if own_folders else "")).mkdir(exist_ok=True)
         saver = SharedBase() if step == 2 else saver  # a restart
-        saver.save(state, path := folder / f"{step}.ckpt", after=max(saved, default=None))
+        path = folder / f"{step}.ckpt"
+        saver.save(Snapshot(state), str(path), after=max(map(str, saved), default=None))
         saved[path] = copy.deepcopy(state)
         assert path.stat().st_size < 4000
     assert len({path.stat().st_ino for path in tmp_path.rglob("base-*")}) == 2
     for path in random.Random(0).sample([*saved], 6):
         assert_same(nw.load(path), saved[path])
         path.unlink()
-        saver.collect(path.parent)
+        saver.collect(str(path.parent))
     assert not list(tmp_path.rglob("*.*"))
