@@ -85,6 +85,7 @@ def test_a_pickle_may_hold_random_number_generators(path):
         assert_same(*draws)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 def test_torchscript_is_named(cli, path):
     torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(path)
     assert "is a TorchScript module" in cli("verify", path, status=1).stderr

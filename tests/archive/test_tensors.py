@@ -23,6 +23,7 @@ DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)},
 
 
 @pytest.mark.parametrize("dtype", [d for d in DTYPES if ".q" not in str(d)], ids=str)
+@pytest.mark.filterwarnings("ignore:ComplexHalf support")
 def test_every_dtype(round_trip, path, dtype):
     raw = torch.randint(2 if dtype is torch.bool else 256, (3, 32), dtype=torch.uint8)
     loaded = round_trip({"x": raw.view(dtype), "dtype": dtype})
@@ -33,6 +34,7 @@ def test_every_dtype(round_trip, path, dtype):
 
 
 @pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
 def test_kinds_of_tensor(round_trip, mmap):
     matrix = torch.randn(4, 6).relu()
     strided = {
@@ -62,6 +64,7 @@ def test_kinds_of_tensor(round_trip, mmap):
     assert all(loaded[name].data_ptr() % 16 == 0 for name in strided)
 
 
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
 def test_quantized_meta_attributes_and_generators(round_trip):
     generator, tagged = torch.Generator().manual_seed(3), nn.Parameter(torch.ones(2))
     tagged.me = tagged
