@@ -104,7 +104,7 @@ class Fork:
 
 def _fitted(weights: Mapping[str, object], module: nn.Module) -> Mapping[str, object]:
     """Find a module's weights within a larger one's, and give tied ones all their names."""
-    own: Mapping[str, Any] = state_dict(module)
+    own: Any = state_dict(module)
     first = next(iter(own), "")
     prefixes = [key.removesuffix(first) for key in map(str, weights) if key.endswith(f".{first}")]
     if first not in weights and len(prefixes) == 1:

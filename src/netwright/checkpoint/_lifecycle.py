@@ -15,16 +15,16 @@ from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from netwright._io.files import StrPath
-from netwright._io.storage import DamageError, is_folder, split
+from netwright._io.storage import is_folder
 from netwright._state._internal import RunState, Saved
-from netwright.checkpoint import _arguments, _contents
+from netwright.checkpoint import _arguments, _contents, _search
 from netwright.checkpoint._observer import observer_of
 from netwright.checkpoint._omissions import Omissions, ddp_wrappers
 from netwright.checkpoint._review import DivergedError
 from netwright.checkpoint._signals import Termination
 from netwright.errors import CheckpointError
 from netwright.parallel._internal import Group, keep_threads
-from netwright.store._internal import Archive, Contents, Directory, Retention, Writer, retried
+from netwright.store._internal import Contents, Directory, Retention, Writer, retried
 
 T = TypeVar("T")
 Save = Callable[[], object]
@@ -105,12 +105,9 @@ class Lifecycle:
         path: str | None = None,
         *,
         within: Directory | None = None,
-        names: Callable[[], list[str]] | None = None,
+        names: _search.Names | None = None,
     ) -> T | None:
         """Return what `read` gives for the newest checkpoint that every rank finds whole.
-
-        Only damage, or weights that are not finite, make a run fall back on an older one. Any
-        other error is raised, and leaves the directory as it was.
 
         Args:
             read: Reads and verifies this rank's part of a checkpoint, and changes nothing.
@@ -121,11 +118,8 @@ class Lifecycle:
         directory = within or self.directory
 
         def verified(candidate: str) -> T:
-            if self._is_writer and path is None and self.exact:
-                _check_finite(directory, candidate)
-            if self._is_writer and directory.kind == "trainer":
-                with Archive(candidate) as archive:
-                    archive.check_files()
+            if self._writes or not self.group.rank:
+                _search.verify(directory, candidate, finite=self.exact and path is None)
             return read(candidate)
 
         def read_everywhere(candidate: str) -> T:
@@ -135,25 +129,9 @@ class Lifecycle:
             return read_everywhere(path)
         if not (self.saves or self.group.first(partial(is_folder, directory.place))):
             return None
-        found, damaged, causes = directory.search(read_everywhere, self.group.first, names)
-        if found is None and damaged:
-            raise CheckpointError(
-                f"Every checkpoint in {directory.place} is damaged. Restore one from a copy, or "
-                "move them away to start afresh.\n" + "\n".join(causes)
-            )
-        if found is None and self.group.first(directory.foreign):
-            raise CheckpointError(
-                f"{directory.place} holds a run that the stock trainer has saved. To continue it, "
-                f"call `netwright adopt {directory.place}` once."
-            )
-        if found is None:
-            return None
-        name, result = found
-        if damaged:
-            warnings.warn(f"{' '.join(causes)} Resuming from {name} instead.", stacklevel=5)
-        if within is None:
-            self._passed_over = damaged
-        return result
+        found, passed_over = _search.newest_whole(directory, self.group, read_everywhere, names)
+        self._passed_over = [] if within else passed_over
+        return found
 
     def refuse_earlier_run(self, remedy: str) -> None:
         """Keep a run that starts afresh from mixing its checkpoints with another's."""
@@ -177,12 +155,10 @@ class Lifecycle:
         self, saved: Saved, steps: int, *, reset: Collection[str] = (), forked: bool = False
     ) -> None:
         """Put a run back, and only then set aside the checkpoints that `find` passed over."""
-        threads = saved.about.get("environment", {}).get("threads")
-        if self.exact and threads and not reset:
-            keep_threads(int(threads))
-        options = {"forked": forked, "exact": self.exact}
-        restore = partial(self.state.restore, saved, self.group, reset=reset, amend=self.amend)
-        self.group.own(partial(restore, **options))
+        if self.exact and not reset:
+            self._restore_threads(saved)
+        restore = partial(self.state.restore, saved, self.group, reset=reset, forked=forked)
+        self.group.own(partial(restore, exact=self.exact, amend=self.amend))
         self.group.first(lambda: list(map(self.directory.set_aside, self._passed_over)))
         self._passed_over = []
         self._writer.resumed_at = steps
@@ -240,7 +216,7 @@ class Lifecycle:
             Whether any rank has asked to `stop`.
         """
         failed = bool(self._writer.failure(wait=False) or self._writer.non_finite)
-        omission = self._omissions and self._omissions.found
+        omission = None if self._omissions is None else self._omissions.found
         flags = due, failed, stop, self.termination.requested, omission is not None
         due, failed, stop, signalled, is_inexact = self.group.any(*flags)
         if is_inexact:
@@ -343,13 +319,15 @@ class Lifecycle:
         message, self._writer.non_finite = self._writer.non_finite, None
         if message is not None:
             self._was_finite = False
-            self._diverged(message)
+            self._report_non_finite(message)
 
     def check_finite(self) -> None:
         """Call this before a write that would replace a checkpoint whose weights are finite."""
         names = self.group.each(self.state.first_non_finite)
         if name := next(filter(None, names), None):
-            self._diverged(f"At step {self.steps} the weights are not finite, first in {name!r}.")
+            self._report_non_finite(
+                f"At step {self.steps} the weights are not finite, first in {name!r}."
+            )
 
     def finish(self, save: Save | None = None) -> None:
         """End the run. A signal that came too late for the last step still ends the process."""
@@ -365,10 +343,24 @@ class Lifecycle:
         if self.exact and self.observer is None:
             raise CheckpointError(f"{reason}, or pass exact=False to accept that.")
 
+    def on_writers(self, work: Callable[[], object]) -> None:
+        """Run `work` on rank 0, and then on the other nodes, which may share its disk."""
+        self.group.first(work)
+        if self._writes is not None:
+            self.group.own(lambda: self._writes and self.group.rank and work())
+
     def say(self, message: str) -> None:
         """Log once for all ranks."""
         if not self.group.rank:
             log.info("%s", message)
+
+    def _restore_threads(self, saved: Saved) -> None:
+        """On another number of ranks, the same threads give the same bits only in micro-batches."""
+        threads = saved.about.get("environment", {}).get("threads")
+        parts = (part for _, part in self.state.holdings().each_part())
+        is_same = saved.about["world_size"] == self.group.size
+        if threads and (is_same or any(getattr(part, "micro_batches", None) for part in parts)):
+            keep_threads(int(threads))
 
     def _refuse(self, omission: str | None, save: Save | None = None) -> None:
         """Raise if any rank has found an omission. After the first step, `save` the work first."""
@@ -386,7 +378,7 @@ class Lifecycle:
         if self._is_late:
             self._save_durably(save)
 
-    def _diverged(self, message: str) -> None:
+    def _report_non_finite(self, message: str) -> None:
         if self.exact:
             raise CheckpointError(
                 f"{message} A restart goes back to the newest checkpoint with finite weights. To "
@@ -396,24 +388,9 @@ class Lifecycle:
             warnings.warn(message, stacklevel=5)
         self._has_warned = True
 
-    @property
-    def _is_writer(self) -> bool:
-        return bool(self._writes) or not self.group.rank
-
-    def on_writers(self, work: Callable[[], object]) -> None:
-        """Run `work` on rank 0, and then on the other nodes, which may share its disk."""
-        self.group.first(work)
-        if self._writes is not None:
-            self.group.own(lambda: self._writes and self.group.rank and work())
-
     def _copy_to_node(self, name: str, contents: Contents) -> None:
         if name not in self.directory.names():
             contents.review = None
             with closing(Writer(self.directory, self.retention)) as writer:
                 writer.begin(name, contents, meanwhile=False)
                 writer.wait()
-
-
-def _check_finite(directory: Directory, path: str) -> None:
-    if not directory.checkpoint(split(path)[1]).is_finite:
-        raise DamageError(f"{path} holds weights that are not finite.", path)

@@ -14,13 +14,14 @@ from netwright._warmup import warm_up
 from netwright.checkpoint._internal import TEN_MINUTES, Lifecycle
 from netwright.data._internal import shards_itself
 from netwright.integrations import _versions
+from netwright.integrations._stock_lightning import KEY
 from netwright.integrations.lightning._fit import Fit
 from netwright.integrations.lightning._folder import (
     note_request,
     respell_folders,
     return_to_last_version,
 )
-from netwright.integrations.lightning._store import KEY, Store
+from netwright.integrations.lightning._store import Store
 from netwright.parallel._internal import Group
 
 

@@ -52,7 +52,7 @@ class Driver:
         self._store = store
         self._life_in = life_in
         self._callback = callback
-        self._saver = None if trainer.fast_dev_run else saver_of(trainer)
+        self._saver = None if self._trainer.fast_dev_run else saver_of(trainer)
         self._saved_at: int | None = None  # in batches, once training has begun
         self.has_loaded = False
         self._is_owed = False  # a save that must wait for the epoch's end
@@ -138,7 +138,8 @@ class Driver:
         self._saved_at = self._first = self._batches
         self._is_cut = self._ends_early()
         for saver in self._trainer.checkpoint_callbacks:
-            if isinstance(saver, OnExceptionCheckpoint) or getattr(saver, "save_on_exception", 0):
+            on_exception = getattr(saver, "save_on_exception", False)
+            if on_exception or isinstance(saver, OnExceptionCheckpoint):
                 self.life.refuse(_WITHIN_A_STEP)
             if self._saves_within_epochs(saver) and not self._store.loaders.are_resumable:
                 self.life.refuse(_TORCH_LOADER)

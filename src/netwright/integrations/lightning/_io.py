@@ -14,7 +14,7 @@ from netwright._io.kinds import kind_of
 from netwright._io.storage import is_url, join, locate, split
 from netwright._private.lightning import loading_with
 from netwright._private.omegaconf import is_part
-from netwright._state._tree import substitute, walk
+from netwright._state._internal import tree
 from netwright.archive._internal import Snapshot, read_pickle
 from netwright.errors import ArgumentError, CheckpointError
 from netwright.integrations._stock_lightning import ADOPTED, KEY
@@ -75,7 +75,7 @@ class ArchiveIO(CheckpointIO):
         device = map_location if isinstance(map_location, str | torch.device) else "cpu"
         place = locate(path)
         if not is_url(place) and kind_of(place) == "pickle":
-            return _stock_checkpoint(place)
+            return dict(_stock_checkpoint(place))
         checkpoint: dict[str, Any] = load(place, device=device)
         self._resumed_at = checkpoint.get("global_step")
         return _with_configs(checkpoint) if _CONFIGS in checkpoint else checkpoint
@@ -123,7 +123,7 @@ def _with_plain_configs(checkpoint: dict[str, Any]) -> object:
     omegaconf = sys.modules.get("omegaconf")
     plain: dict[int, object] = {}
     places = []
-    for keys, value in walk(checkpoint):
+    for keys, value in tree.walk(checkpoint):
         if omegaconf is not None and isinstance(value, omegaconf.Container):
             # A part of a config may refer to the rest, which is not stored.
             plain[id(value)] = omegaconf.OmegaConf.to_container(
@@ -137,7 +137,7 @@ def _with_plain_configs(checkpoint: dict[str, Any]) -> object:
         return checkpoint
     typed = [key for key in _TYPE_KEYS if key in checkpoint]
     rest = {key: value for key, value in checkpoint.items() if key not in typed}
-    return substitute(rest | {_CONFIGS: {"places": places, "typed": typed}}, plain)
+    return tree.substitute(rest | {_CONFIGS: {"places": places, "typed": typed}}, plain)
 
 
 def _without_attributes(value: object) -> object:
@@ -149,13 +149,13 @@ def _without_attributes(value: object) -> object:
 def _with_configs(checkpoint: dict[str, Any]) -> Any:
     about = checkpoint.pop(_CONFIGS)
     for kind, keys in reversed(about["places"]):  # the innermost first
-        value: Any = dict(walk(checkpoint)).get(keys)
+        value: Any = dict(tree.walk(checkpoint)).get(keys)
         if kind == "omegaconf":
             from omegaconf import OmegaConf
 
-            config: Any = substitute(checkpoint, {id(value): OmegaConf.create(value)})
+            config: Any = tree.substitute(checkpoint, {id(value): OmegaConf.create(value)})
         else:
-            config = substitute(checkpoint, {id(value): AttributeDict(value)})
+            config = tree.substitute(checkpoint, {id(value): AttributeDict(value)})
         checkpoint = config
     for key in about["typed"]:
         checkpoint[key] = type(checkpoint[key.replace("hparams_type", "hyper_parameters")])

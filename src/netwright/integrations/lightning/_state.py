@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import Checkpoint, Timer
 
 from netwright._private.lightning import Insides
-from netwright._state._tree import is_stateful
+from netwright._state._internal import tree
 from netwright.data import DataLoader
 from netwright.data._internal import Progress
 from netwright.parallel._internal import RngState, capture_rng, restore_rng
@@ -51,7 +51,7 @@ class Loaders(_Pending):
     def are_resumable(self) -> bool:
         """Whether they can continue within an epoch."""
         stock = (loader for loader in self.all if isinstance(loader, torch.utils.data.DataLoader))
-        return all(map(is_stateful, stock))
+        return all(map(tree.is_stateful, stock))
 
     def set_epoch(self, epoch: int) -> None:
         for loader in self.ours.values():
@@ -108,17 +108,17 @@ class Builds(_Pending):
 
     def setup_data(self, kind: str, original: Callable[[], None]) -> None:
         """Build the loaders if due. Until the run is restored, do so as the saved run last did."""
-        loaders = self._insides.place_of(f"{kind}_loaders")
-        before = getattr(*loaders)
+        loaders = f"{kind}_loaders"
+        before = getattr(self._insides, loaders)
         build: _Build = {"epoch": self._trainer.current_epoch, "rng": capture_rng()}
         if not (self.is_replaying and kind in self.saved["last"]):
             original()
         elif kind not in self._last:
-            setattr(*loaders, None)
+            setattr(self._insides, loaders, None)
             build = self.saved["last"][kind]
             with self._as_at(build):
                 original()
-        if getattr(*loaders) is not before:
+        if getattr(self._insides, loaders) is not before:
             self._last[kind] = build
 
     @contextmanager
@@ -237,6 +237,6 @@ class Stored(_Pending):
         parts = {
             type(part).__name__: part.state_dict()
             for part in (*trainer.callbacks, trainer.precision_plugin, trainer.datamodule)
-            if is_stateful(part) and not isinstance(part, Checkpoint | Timer)
+            if tree.is_stateful(part) and not isinstance(part, Checkpoint | Timer)
         }
         return {name: state for name, state in parts.items() if state}
