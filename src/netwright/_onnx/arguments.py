@@ -42,7 +42,8 @@ def tensor(array: np.ndarray) -> ir.TensorProtocol:
 def split(
     schema: OpSchema, inputs: Sequence[object], keywords: Mapping[str, object]
 ) -> tuple[tuple[object, ...], list[ir.Attr]]:
-    by_position, attributes = dict(enumerate(inputs)), []
+    by_position = dict(enumerate(inputs))
+    attributes = []
     for name, item in keywords.items():
         if name in schema.attributes:
             if item is not None:

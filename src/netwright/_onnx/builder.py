@@ -38,7 +38,8 @@ class Builder:
     """
 
     def __init__(self, opset: int) -> None:
-        self.opset, self.stem = opset, ""
+        self.opset = opset
+        self.stem = ""
         self.nodes: dict[str, ir.Node] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
@@ -78,7 +79,8 @@ class Builder:
         """Make an initializer. Its name is numbered if it is taken."""
         tensor = arguments.tensor(data) if isinstance(data, np.ndarray) else data
         value = self.value(name or f"{self.stem}_constant")
-        value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
+        value.const_value = tensor
+        value.type = ir.TensorType(tensor.dtype)
         value.shape = ir.Shape(tensor.shape.numpy())
         return value
 
@@ -152,7 +154,8 @@ class Builder:
             if all(found.WhichOneof("value") for found in types.values()):
                 return onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
             context = onnx.checker.C.CheckerContext()
-            context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
+            context.ir_version = onnx.IR_VERSION
+            context.opset_imports = {"": self.opset}
             onnx.checker.check_node(proto, context)
         except inference.InferenceErrors as error:
             call = f"{node.op_type}({', '.join(text(types[name_of(value)]) for value in given)})"
@@ -160,7 +163,8 @@ class Builder:
             refusal = InvalidNodeError(
                 f"{call} is not valid: {reason}. It takes {arguments.signature(schema)}."
             )
-            refusal.call, refusal.reason = call, reason
+            refusal.call = call
+            refusal.reason = reason
             raise refusal from None
         return {}
 
@@ -170,7 +174,9 @@ class ModelBuilder(Builder):
 
     def __init__(self, index: Index, types: Types, stem: str) -> None:
         super().__init__(opset_of(index.model) or _FIRST_OPSET)
-        self.index, self.types, self.stem = index, types, stem[:80]
+        self.index = index
+        self.types = types
+        self.stem = stem[:80]
         self.values: dict[str, ir.Value] = {}
 
     def value(self, stem: str) -> ir.Value:

@@ -56,7 +56,8 @@ def squared_distance(expected: object, actual: object) -> tuple[float, float]:
     difference = reference = 0.0
     for a, b in zip(left, right, strict=True):
         if not _is_float_array(a):
-            difference, reference = difference + np.count_nonzero(a != b), reference + a.size
+            difference = difference + np.count_nonzero(a != b)
+            reference = reference + a.size
             continue
         wide = np.complex128 if a.dtype.kind == "c" else np.float64
         a, b = a.ravel(), b.ravel()

@@ -46,7 +46,8 @@ def _type_text(proto: onnx.TypeProto) -> str:
         case "sequence_type" | "optional_type" as kind:
             return f"{kind.removesuffix('_type')}({_type_text(getattr(proto, kind).elem_type)})"
         case "map_type":
-            key, value = proto.map_type.key_type, proto.map_type.value_type
+            key = proto.map_type.key_type
+            value = proto.map_type.value_type
             return f"map({dtype_text(key)}, {_type_text(value)})"
     return "of unknown type"
 
@@ -223,10 +224,12 @@ def _matching_axes(node: ir.Node) -> list[tuple[int, int, int]]:
 
 def table_rows(ids: ir.Value) -> int:
     """Return the length of the shortest table that these values look up, or 0 if there is none."""
-    rows, pending = list[int](), [ids]
+    rows = list[int]()
+    pending = [ids]
     for value in pending:
         for node, position in value.uses():
-            kind, table = node.op_type, None
+            kind = node.op_type
+            table = None
             if kind == "Gather" and position == 1:
                 table = None if node.attributes.get_int("axis", 0) else _stored(node.inputs[0])
             elif kind == "EmbedLayerNormalization" and position == 0:

@@ -49,7 +49,8 @@ class Index:
         clashing = [v for v in values if v.name and self.values.setdefault(v.name, v) is not v]
         for value in dict.fromkeys(clashing):
             name = self.fresh(name_of(value))
-            given[value], self.values[name] = (value.name, name), value
+            given[value] = (value.name, name)
+            self.values[name] = value
             value.name = name
         unnamed = [
             n for n in self.places if not n.name or self.nodes.setdefault(n.name, n) is not n
@@ -57,7 +58,8 @@ class Index:
         for node in unnamed:
             first = name_of(node.outputs[0]) if node.outputs else ""
             name = self.fresh(node.name or f"{node.op_type}_{first}", self.nodes)
-            given[node], self.nodes[name] = (node.name, name), node
+            given[node] = (node.name, name)
+            self.nodes[name] = node
             node.name = name
 
     def _is_sorted(self) -> bool:
@@ -205,7 +207,8 @@ class Index:
         """Take the contents of an edited copy. Old nodes and values then stand for their names."""
         for item in (*self.values.values(), *self.places):
             item.meta[_FORMER_MODEL] = self.model  # type: ignore[attr-defined]
-        self.model.graph, self.model.ir_version = other.graph, other.ir_version
+        self.model.graph = other.graph
+        self.model.ir_version = other.ir_version
         self.model.functions.clear()
         self.model.functions.update(other.functions)
         keep_given_names(self.model)

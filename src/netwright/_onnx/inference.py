@@ -33,7 +33,8 @@ def infer(
     inferred = onnx.shape_inference.infer_shapes(
         skeleton, check_type=strict, strict_mode=strict, data_prop=strict
     )
-    types, graphs = {}, [inferred.graph]
+    types = {}
+    graphs = [inferred.graph]
     for graph in graphs:
         for info in (*graph.value_info, *graph.input, *graph.output):
             if info.type.WhichOneof("value"):

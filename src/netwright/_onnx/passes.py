@@ -28,7 +28,8 @@ def prune(model: ir.Model) -> None:
     """
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         _prune_graph(graph, is_main=graph is model.graph)
-    called, pending = set(), [model.graph]
+    called = set()
+    pending = [model.graph]
     while pending:
         for node in pending.pop().all_nodes():
             if (key := node.op_identifier()) in model.functions and key not in called:

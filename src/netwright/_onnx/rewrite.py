@@ -67,7 +67,8 @@ class Rewriter(ModelBuilder):
         keep_given_names(model)
 
     def _new_ancestors(self, value: ir.Value) -> set[ir.Node]:
-        found, pending = set(), [value]
+        found = set()
+        pending = [value]
         for current in pending:
             node = current.producer()
             if node is not None and node.graph is None and node not in found:
@@ -103,7 +104,8 @@ class Rewriter(ModelBuilder):
 
     def _succeed(self, old: ir.Value, new: ir.Value) -> None:
         """Give `new` the name of `old`, and its place among the outputs."""
-        graph, name = old.graph, name_of(old)
+        graph = old.graph
+        name = name_of(old)
         assert graph is not None
         if self.values.get(name_of(new)) is not new or new.is_graph_output():  # it has a name
             if not old.is_graph_output():

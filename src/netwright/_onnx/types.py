@@ -25,7 +25,8 @@ _UNKNOWN = "unk__"  # how inference names a size that it does not know
 
 class Types:
     def __init__(self, index: Index) -> None:
-        self._index, self.model = index, index.model
+        self._index = index
+        self.model = index.model
         self._known: dict[ir.Value, onnx.TypeProto] = {}
         self._symbols = itertools.count()
         # None until inferred; False for a model that fails strict inference as it stands.
@@ -82,8 +83,10 @@ class Types:
 
         `infer_once` must have run before the change.
         """
-        model, stale = self.model, self._downstream(readers)
-        (old_kind, old_shape), (new_kind, new_shape) = to_ir(old), to_ir(new)
+        model = self.model
+        stale = self._downstream(readers)
+        (old_kind, old_shape) = to_ir(old)
+        (new_kind, new_shape) = to_ir(new)
         same_dtype = old_kind is not None and old_kind == new_kind
         same_rank = old_shape is None or new_shape is None or len(old_shape) == len(new_shape)
         try:
@@ -115,7 +118,8 @@ class Types:
 
     def _downstream(self, readers: Iterable[ir.Node]) -> dict[ir.Value, None]:
         stale: dict[ir.Value, None] = {}
-        pending, seen = list(readers), set()
+        pending = list(readers)
+        seen = set()
         for node in pending:
             if node in seen:
                 continue

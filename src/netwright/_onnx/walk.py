@@ -11,7 +11,8 @@ RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial", "Sampling", "BiasDropout", "BitmaskDropout"}
     | {f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")}
 )
-_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_GRAPH = ir.AttributeType.GRAPH
+_GRAPHS = ir.AttributeType.GRAPHS
 
 
 def name_of(item: ir.Value | ir.Node) -> str:

@@ -41,7 +41,8 @@ def _text(data: bytes) -> str:
 
 def arguments(attributes: Iterable[ir.Attr], loaded: Iterable[Proto] = ()) -> list[Proto]:
     """Return the arguments to write. One that says what it did is the loaded one, bit for bit."""
-    now, loaded = {item.name: item for item in attributes}, list(loaded)
+    now = {item.name: item for item in attributes}
+    loaded = list(loaded)
     before = {item.name: item for item in map(attribute, loaded)}
     same = {
         name
@@ -69,11 +70,14 @@ def from_python(name: str, value: object) -> ir.Attr:
     listed = items if isinstance(items, list | tuple) else [items]
     items = [v.item() if isinstance(v, np.generic) else v for v in listed]
     if all(isinstance(item, int) and -(2**63) <= item < 2**63 for item in items):
-        field, items = "i", list(map(int, items))
+        field = "i"
+        items = list(map(int, items))
     elif all(isinstance(item, int | float) for item in items):
-        field, items = "f", list(map(float, items))
+        field = "f"
+        items = list(map(float, items))
     elif all(isinstance(item, str | bytes) for item in items):
-        field, items = "s", [_text(item) if isinstance(item, bytes) else item for item in items]
+        field = "s"
+        items = [_text(item) if isinstance(item, bytes) else item for item in items]
     else:
         raise _unfit(name, value)
     if is_list:

@@ -27,7 +27,8 @@ class Blobs:
     """`homes` is where each value is written. State keeps its blob, whatever the edit."""
 
     def __init__(self, model: ir.Model, init: list[Item], predict: list[Item]) -> None:
-        graph, self._items = model.graph, [*init, *predict]
+        graph = model.graph
+        self._items = [*init, *predict]
         values = [*graph.inputs, *(value for item in self._items for value in writes(item))]
         self.outputs = _output_blobs(model)
         self.homes = {value: _loaded(value) for value in values} | self.outputs
@@ -70,7 +71,8 @@ class Blobs:
 
     def is_needed(self, value: ir.Value, time: int, output: int) -> bool:
         """Say whether it does harm if that output of the item at `time` overwrites `value`."""
-        item, last = self._items[time], self._last_read.get(value, -1)
+        item = self._items[time]
+        last = self._last_read.get(value, -1)
         if last != time or not isinstance(item, ir.Node):
             return last > time
         position = in_place(item).get(output)
@@ -102,7 +104,8 @@ def _loaded(value: ir.Value) -> str:
 def _output_blobs(model: ir.Model) -> dict[ir.Value, str]:
     """Return where a caller fetches each output: under its name, or where it always did."""
     names = {value: name_of(value) for value in model.graph.outputs}
-    loaded, taken = set(header_of(model).outputs), set(names.values())
+    loaded = set(header_of(model).outputs)
+    taken = set(names.values())
     return {
         value: _loaded(value) if name in loaded and _loaded(value) not in taken else name
         for value, name in names.items()

@@ -16,7 +16,8 @@ def is_complete(net: Proto) -> bool:
 
 
 def merge(init: Proto, predict: Proto, header: Header, inputs: list[str]) -> Proto:
-    whole, rest = copied(predict, without="op"), copied(init, without="op")
+    whole = copied(predict, without="op")
+    rest = copied(init, without="op")
     places = []
     for place, op in enumerate(init.op):
         if op.output and op.output[0] in inputs:

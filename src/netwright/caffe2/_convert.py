@@ -22,7 +22,8 @@ from netwright.errors import ArgumentError, ConversionError, GraphError
 from netwright.graph import Net
 from netwright.graph import _internal as graph_internal
 
-_OPSETS, _DEFAULT_OPSET = range(13, onnx.defs.onnx_opset_version() + 1), 17
+_OPSETS = range(13, onnx.defs.onnx_opset_version() + 1)
+_DEFAULT_OPSET = 17
 
 
 def to_onnx(
@@ -89,12 +90,11 @@ class _Conversion:
             if name not in inputs:
                 assert value.const_value is not None
                 self.known[value] = weight = g.constant(_as_utf8(name, value.const_value), name)
-                step, notes = step_of(value), value.metadata_props
+                step = step_of(value)
+                notes = value.metadata_props
                 if step and step.op and step.op.type.startswith("Int8"):
-                    scale, zero = (
-                        float(notes.get("Y_scale", 1)),
-                        float(notes.get("Y_zero_point", 0)),
-                    )
+                    scale = float(notes.get("Y_scale", 1))
+                    zero = float(notes.get("Y_zero_point", 0))
                     self.known[value] = Quantised(weight, scale, int(zero))
         self.carried = {
             blob.blob
@@ -107,7 +107,8 @@ class _Conversion:
         }
 
     def lower(self, node: ir.Node) -> None:
-        kind, operator = node.op_type, OPERATORS.get(node.op_type)
+        kind = node.op_type
+        operator = OPERATORS.get(node.op_type)
         if operator is None:
             problems = [_unknown(kind)]
         else:
@@ -124,7 +125,9 @@ class _Conversion:
             self.problems[problem].append(name_of(node))
 
     def _lower(self, node: ir.Node) -> None:
-        g, kind, first = self.g, node.op_type, len(self.g.graph)
+        g = self.g
+        kind = node.op_type
+        first = len(self.g.graph)
         inputs = [self.known[value] for value in reads(node)]
         is_int8 = kind.startswith("Int8") and kind != "Int8Quantize"
         if any(isinstance(value, Quantised) != is_int8 for value in inputs):
@@ -149,7 +152,8 @@ class _Conversion:
                 if codes not in made:
                     result = codes = g.Identity(codes)
                 made.discard(codes)
-                codes.name, self.known[value] = value.name, result
+                codes.name = value.name
+                self.known[value] = result
 
     def refuse(self, shapeless: Sequence[str]) -> None:
         lines = [

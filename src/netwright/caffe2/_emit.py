@@ -19,7 +19,8 @@ def emit(
     model: ir.Model, movable: frozenset[str] | None = None
 ) -> tuple[Proto | None, Proto | None]:
     """Return the init net and the predict net. A lone half has None as the other."""
-    graph, header = model.graph, header_of(model)
+    graph = model.graph
+    header = header_of(model)
     first, second = schedule(model, movable)
     writer = _Writer(Blobs(model, first, second), graph)
     init = predict = None
@@ -59,7 +60,8 @@ def _placeholders(model: ir.Model, header: Header) -> list[tuple[float, Proto]]:
 
 def _declare(model: ir.Model, init: Proto | None, predict: Proto, outputs: list[str]) -> None:
     """Bring `external_input` and `external_output` up to date, changing as little as can be."""
-    graph, header = model.graph, header_of(model)
+    graph = model.graph
+    header = header_of(model)
     inputs = [name_of(value) for value in graph.inputs]
     given = {*inputs, *(blob for op in (init.op if init else ()) for blob in op.output)}
     written = {blob for op in predict.op for blob in op.output}
@@ -89,7 +91,8 @@ def _declare(model: ir.Model, init: Proto | None, predict: Proto, outputs: list[
 
 class _Writer:
     def __init__(self, blobs: Blobs, graph: ir.Graph) -> None:
-        self.blobs, self.time = blobs, 0
+        self.blobs = blobs
+        self.time = 0
         self.places = {value: blobs.homes[value] for value in graph.inputs}
         self.holders = {blob: value for value, blob in self.places.items()}
 
@@ -115,7 +118,8 @@ class _Writer:
         self.time += 1
 
     def _operator(self, node: ir.Node, outputs: list[str], net: Proto) -> Proto:
-        sources, step = reads(node), step_of(node)
+        sources = reads(node)
+        step = step_of(node)
         inputs = [self.places[value] for value in sources]
         for output, position in in_place(node).items():
             if output or node.op_type not in OPERATORS:  # it may work only in place
@@ -131,7 +135,9 @@ class _Writer:
         if len(outputs) == 1 and SIDE_OUTPUTS.get(node.op_type) and step is None:
             outputs = [*outputs, self.blobs.fresh(f"{outputs[0]}_sizes")]
         arguments = list(map(copied, _arguments.arguments(node.attributes.values(), op.arg)))
-        op.type, op.input[:], op.output[:] = node.op_type, inputs, outputs
+        op.type = node.op_type
+        op.input[:] = inputs
+        op.output[:] = outputs
         op.ClearField("arg")
         op.arg.extend(arguments)
         if step is not None and step.name not in (None, node.name):

@@ -51,7 +51,9 @@ def read(op: Proto) -> tuple[ir.TensorProtocol, Proto] | None:
     """Return a fill's tensor, and the fill without its values; None for any other operator."""
     if (layout := _layout(op)) is None:
         return None
-    (dtype, field), shape, values = layout, list(_named(op, "shape").ints), _named(op, "values")
+    (dtype, field) = layout
+    shape = list(_named(op, "shape").ints)
+    values = _named(op, "values")
     data = getattr(values, field)
     if dtype == _Type.UINT8:
         if field == "strings" and len(data) > 1:
@@ -78,7 +80,8 @@ def _damaged(op: Proto, problem: str) -> ConversionError:
 
 def write(blob: str, tensor: ir.TensorProtocol, loaded: Proto | None) -> Proto:
     """Return the fill of a tensor: the loaded one with its values back, or a new one."""
-    shape, dtype = list(tensor.shape.numpy()), tensor.dtype
+    shape = list(tensor.shape.numpy())
+    dtype = tensor.dtype
     if dtype not in _FILL_OF_DTYPE:
         raise ConversionError(
             f"weight {blob!r} is {dtype.numpy()}, for which Caffe2 has no fill. Store it as "
@@ -111,8 +114,10 @@ def _fill(values: Proto, field: str, tensor: ir.TensorProtocol, blob: str) -> No
     elif field == "ints":
         values.ints.extend(tensor.numpy().astype(np.int64).ravel().tolist())
     else:
-        array, wire = tensor.numpy().ravel(), np.empty(tensor.size, _TAGGED_FLOAT)
-        wire["tag"], wire["value"] = _FLOATS_TAG, array
+        array = tensor.numpy().ravel()
+        wire = np.empty(tensor.size, _TAGGED_FLOAT)
+        wire["tag"] = _FLOATS_TAG
+        wire["value"] = array
         if array.itemsize > 4 and not np.array_equal(wire["value"], array, equal_nan=True):
             raise ConversionError(
                 f"weight {blob!r} is float64, which Caffe2 stores at float32 precision. Round it "

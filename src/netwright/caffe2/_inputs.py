@@ -90,7 +90,8 @@ def _lists_sizes(value: ir.Value) -> bool:
 
 def _dtype_by_use(value: ir.Value) -> ir.DataType:
     for node, position in value.uses():
-        kind, from_end = node.op_type, len(node.inputs) - position
+        kind = node.op_type
+        from_end = len(node.inputs) - position
         if kind.startswith("SparseLengths") and from_end <= 2:
             return _Type.INT32 if from_end == 1 else _Type.INT64
         if position and kind in ("Gather", "BatchGather", "Reshape", "Slice", "Split"):

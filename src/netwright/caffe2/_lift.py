@@ -36,7 +36,8 @@ def free_reads(ops: Iterable[Proto]) -> list[str]:
 
 
 def check_pair(init: Proto, predict: Proto) -> None:
-    provided, needed = {blob for op in init.op for blob in op.output}, free_reads(predict.op)
+    provided = {blob for op in init.op for blob in op.output}
+    needed = free_reads(predict.op)
     if inputs := free_reads(init.op):
         raise ConversionError(
             f"the init net reads {inputs[:5]}, which nothing gives it, as a predict net would. "
@@ -63,7 +64,8 @@ def lift(init: Proto | None, predict: Proto | None, *, was_complete: bool = Fals
     ops = [(place, op) for place, op in enumerate((*first, *second)) if place not in skipped]
     provided = {blob for place, op in ops if place < len(first) for blob in op.output}
     declared = list(predict.external_input) if predict is not None else []
-    free, written = free_reads(second), {blob for op in second for blob in op.output}
+    free = free_reads(second)
+    written = {blob for op in second for blob in op.output}
     inputs = [
         blob
         for blob in dict.fromkeys((*declared, *free))
@@ -109,7 +111,8 @@ def _placeholders(init_ops: list[Proto], predict: Proto) -> dict[str, Step]:
 
 class _Builder:
     def __init__(self, ops: list[Proto], inputs: list[str], state: set[str]) -> None:
-        self.state, self.inputs = state, set(inputs)
+        self.state = state
+        self.inputs = set(inputs)
         self.writes = Counter(blob for op in ops for blob in op.output)
         self.seen: Counter[str] = Counter()
         self.taken = {*inputs, *self.writes}
@@ -133,7 +136,8 @@ class _Builder:
         if fill := _fills.read(op):
             tensor, rest = fill
             value = self._write(op.output[0])
-            value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
+            value.const_value = tensor
+            value.type = ir.TensorType(tensor.dtype)
             value.shape = ir.Shape(tensor.shape.numpy())
             for item in map(_arguments.attribute, rest.arg):
                 if item.name in ("Y_scale", "Y_zero_point"):
@@ -156,7 +160,8 @@ class _Builder:
             self.latest[b] for b in dict.fromkeys(predict.external_output) if b in self.latest
         ]
         found = [value for value in declared if value.uses() or not is_side_output(value)]
-        read, last = {blob for op in predict.op for blob in op.input}, None
+        read = {blob for op in predict.op for blob in op.input}
+        last = None
         if len(self.graph) and set(found).isdisjoint(self.graph[-1].outputs):
             last = self.graph[-1].outputs[0] if self.graph[-1].outputs else None
         for blob, value in self.latest.items():
@@ -181,8 +186,10 @@ def is_side_output(value: ir.Value) -> bool:
 
 
 def _unused(name: str, taken: set[str]) -> str:
-    candidate, number = name, len(taken)
+    candidate = name
+    number = len(taken)
     while candidate in taken:
-        candidate, number = f"{name}_{number}", number + 1
+        candidate = f"{name}_{number}"
+        number = number + 1
     taken.add(candidate)
     return candidate

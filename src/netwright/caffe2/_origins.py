@@ -11,7 +11,9 @@ DOMAIN = "caffe2"
 SIDE_OUTPUTS = {"Concat": True, "Reshape": True, "Int8Reshape": True, "DepthConcat": True}
 SIDE_OUTPUTS |= dict.fromkeys(["LRN", "Dropout", "Int8Concat", "InstanceNorm", "SpatialBN"], False)
 
-_HEADER, _STEP, _BLOB = "netwright.caffe2", "netwright.caffe2.step", "netwright.caffe2.blob"
+_HEADER = "netwright.caffe2"
+_STEP = "netwright.caffe2.step"
+_BLOB = "netwright.caffe2.blob"
 
 
 @dataclass(frozen=True)

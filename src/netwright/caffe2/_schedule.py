@@ -18,7 +18,8 @@ def schedule(
 
     With `movable`, weights and those operators go to the init net where they can.
     """
-    graph, header = model.graph, header_of(model)
+    graph = model.graph
+    header = header_of(model)
     weights = list(graph.initializers.values())
     early: set[Item] = set()
     if header.predict is None:
@@ -43,7 +44,8 @@ def _early(graph: ir.Graph, movable: frozenset[str] | None) -> set[Item]:
         or step.is_init
         or not (movable is None or is_state(value))
     }
-    known, new = set(early), []
+    known = set(early)
+    new = []
     for node in graph:
         if not known.issuperset(sources := reads(node)):
             continue
@@ -70,7 +72,8 @@ def place_of(item: Item) -> float:
 
 def _interleave(nodes: list[ir.Node], weights: list[ir.Value]) -> list[Item]:
     """Put weights where they were loaded from, or else just before their first reader."""
-    waiting, own = deque(sorted(weights, key=place_of)), set(weights)
+    waiting = deque(sorted(weights, key=place_of))
+    own = set(weights)
     order: dict[Item, None] = {}
     for node in nodes:
         while waiting and place_of(waiting[0]) < place_of(node) < math.inf:

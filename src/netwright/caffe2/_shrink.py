@@ -43,7 +43,9 @@ def shrunk(model: ir.Model, chosen: Mapping[str, ByteWeight]) -> ir.Model:
 
 
 def _dequantise(index: Index, weight: ir.Value, stored: ByteWeight) -> None:
-    graph, name, origin = index.model.graph, str(weight.name), step_of(weight)
+    graph = index.model.graph
+    name = str(weight.name)
+    origin = step_of(weight)
     blob = blob_of(weight) or Blob(name, name)
     step = Step(origin is None or origin.is_init, None, -1)
 
@@ -55,12 +57,14 @@ def _dequantise(index: Index, weight: ir.Value, stored: ByteWeight) -> None:
             graph.register_initializer(value)
         return value
 
-    codes, scales = stored.codes, stored.scales
+    codes = stored.codes
+    scales = stored.scales
     if not stored.is_trailing:
         leading = np.cumprod(codes.shape).tolist().index(scales.size) + 1
         scales = scales.reshape(codes.shape[:leading])
     drop_weight(weight)
-    value, nodes = new("uint8", (codes.astype(np.int16) + _MIDDLE).astype(np.uint8)), []
+    value = new("uint8", (codes.astype(np.int16) + _MIDDLE).astype(np.uint8))
+    nodes = []
     for kind, operands, arguments in (
         ("Cast", [], {"to": 1}),
         ("Add", [new("offset", np.array([-_MIDDLE], np.float32))], {"broadcast": 1}),

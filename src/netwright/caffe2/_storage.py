@@ -51,7 +51,8 @@ def load(predict_net: StrPath, init_net: StrPath | None = None) -> Net:
             init, predict, was_complete = _complete.separate(predict)
             check_pair(init, predict)
         elif _complete.is_init(predict) and not path.name.lower().startswith("predict_net"):
-            init, predict = predict, None
+            init = predict
+            predict = None
         model = CAFFE2.model(init, predict, was_complete=was_complete)
         model.meta[_TEXTS] = texts
         storage.add_files(model, filter(None, (path, init_path)))

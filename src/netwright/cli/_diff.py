@@ -18,7 +18,9 @@ from netwright.graph import Net
 from netwright.graph import _internal as graph_internal
 from netwright.graph._internal import Difference, Divergence, dialect_of
 
-_DIFFERENCES_SHOWN, _STEPS_SHOWN, _OPERATORS_SHOWN = 40, 10, 8
+_DIFFERENCES_SHOWN = 40
+_STEPS_SHOWN = 10
+_OPERATORS_SHOWN = 8
 
 
 def diff(a: Path, b: Path, *, samples: Sequence[Path], as_json: bool) -> bool:
@@ -26,7 +28,8 @@ def diff(a: Path, b: Path, *, samples: Sequence[Path], as_json: bool) -> bool:
     nets = [load_net(a), load_net(b)]
     models = [net.ir for net in nets]
     found = list(graph_internal.differences(*models))
-    measured, failure = None, ""
+    measured = None
+    failure = ""
     if samples:
         measured = _on_samples(nets, samples)
     elif found and dialect_of(models[0]).is_onnx:
@@ -90,7 +93,8 @@ def _show_divergence(measured: Divergence, samples: int) -> None:
     if not measured.steps:
         show(f"every tensor that both compute agrees on the {'samples' if samples else 'inputs'}\n")
         return
-    first, steps = measured.steps[0], measured.steps
+    first = measured.steps[0]
+    steps = measured.steps
     show(
         f"\nthey first diverge at tensor {first['tensor']!r}, written by "
         f"{plain(first['operator'])} node {first['node']!r}: by {first['distance']:.3g} (relative)"

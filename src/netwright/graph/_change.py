@@ -37,7 +37,9 @@ class Swap(NamedTuple):
 
 class Change:
     def __init__(self, index: Index, types: Types, what: str, stem: str) -> None:
-        self.index, self.types, self.what = index, types, what
+        self.index = index
+        self.types = types
+        self.what = what
         self.op = NetBuilder(index, types, stem)
         self.undo = ExitStack()
         self.is_onnx = dialect_of(index.model).is_onnx
@@ -87,7 +89,8 @@ class Change:
         self, graph: ir.Graph, results: Sequence[ir.Value], readers: Sequence[ir.Node] = ()
     ) -> bool:
         """Add the new nodes to `graph`. Say whether they come before all of `readers`."""
-        index, nodes = self.index, list(self.op.nodes.values())
+        index = self.index
+        nodes = list(self.op.nodes.values())
         producers = set()
         for value in dict.fromkeys([*(v for node in nodes for v in node.inputs if v), *results]):
             if value.graph is None:

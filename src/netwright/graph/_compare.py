@@ -24,7 +24,8 @@ class Difference(TypedDict):
 
 def differences(a: ir.Model, b: ir.Model) -> Iterator[Difference]:
     """Yield each part that differs, with a description of it on each side that has it."""
-    parts_a, parts_b = _parts(a), _parts(b)
+    parts_a = _parts(a)
+    parts_b = _parts(b)
     for kind, name in parts_a | parts_b:
         left, right = (parts.get((kind, name), (None, None)) for parts in (parts_a, parts_b))
         found = Difference(kind=kind, name=name, a=left[0], b=right[0])

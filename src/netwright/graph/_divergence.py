@@ -43,7 +43,8 @@ def divergence(a: ir.Model, b: ir.Model, batches: Sequence[Batch]) -> Divergence
         v.name for n in a.graph for v in n.outputs if v in ours and v.name and v.name in computed
     ]
     apart = _distances((with_outputs(m, shared) for m in (a, b)), shared, batches, optimise=False)
-    steps, reached = list[Step](), dict[ir.Value, float]()
+    steps = list[Step]()
+    reached = dict[ir.Value, float]()
     for node in a.graph:
         before = max((reached.get(value, 0.0) for value in reads(node)), default=0.0)
         for value in node.outputs:
@@ -65,7 +66,8 @@ def _distances(
     models: Iterable[ir.Model], tensors: Iterable[str], batches: Sequence[Batch], *, optimise: bool
 ) -> dict[str, float]:
     sums = {name: np.zeros(2) for name in tensors}
-    sessions, floats = [], set()
+    sessions = []
+    floats = set()
     for model in models if sums else ():
         seed_random(model)
         sessions.append((Session(model, optimise=optimise), set(map(name_of, model.graph.inputs))))

@@ -80,7 +80,8 @@ def _take_name(index: Index, new: ir.Value, old: ir.Value) -> None:
 
 
 def add_output(change: Change, name: str, build: Build, inputs: Iterable[str | ir.Value]) -> None:
-    index, graph = change.index, change.index.model.graph
+    index = change.index
+    graph = change.index.model.graph
     _check_new_name(index, name)
     new = change.own(change.build(build, *map(index.top_value, as_list(inputs))))
     change.place(graph, [new])
@@ -99,9 +100,11 @@ def replace_input(
     shape: _shapes.Dims | None,
 ) -> ir.Model | None:
     """Return a copy to take the model's place, if an axis became free and nodes had to change."""
-    index, graph = change.index, change.index.model.graph
+    index = change.index
+    graph = change.index.model.graph
     old = _input(index, tensor)
-    old_name, name = name_of(old), name_of(old) if name is None else name
+    old_name = name_of(old)
+    name = name_of(old) if name is None else name
     if name != old_name:
         _check_new_name(index, name)
     elif old.is_graph_output():
@@ -145,7 +148,8 @@ def _as_before(fed: onnx.TypeProto, old: onnx.TypeProto, new: onnx.TypeProto) ->
     """Return a new input's shape with the sizes that the old input had, if it frees any."""
     pairs = zip(old.tensor_type.shape.dim, new.tensor_type.shape.dim, strict=False)
     sizes = {b.dim_param: a.dim_value for a, b in pairs if a.dim_value > 0 and b.dim_param}
-    dims, shape = fed.tensor_type.shape.dim, types.to_ir(fed)[1]
+    dims = fed.tensor_type.shape.dim
+    shape = types.to_ir(fed)[1]
     if shape is None or not any(dim.dim_param in sizes for dim in dims):
         return None
     return ir.Shape(sizes.get(dim.dim_param, own) for dim, own in zip(dims, shape, strict=True))
@@ -182,7 +186,8 @@ def _dims(shape: object) -> list[int | str | None]:
 
 
 def replace(change: Change, item: str | ir.Node, build: Build) -> None:
-    index, node = change.index, change.index.node(item)
+    index = change.index
+    node = change.index.node(item)
     inputs = list(node.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()

@@ -27,7 +27,8 @@ def join(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Mo
     _check_types(first, second, connect)
     were_valid = all(map(_is_valid, (first, second)))
     first, second = _in_one_shape(first, second, connect)
-    front, back = Index(first), Index(second)
+    front = Index(first)
+    back = Index(second)
     sources = {back.value(name): front.top_value(tensor) for name, tensor in connect.items()}
     inputs = [*first.graph.inputs, *(v for v in second.graph.inputs if v not in sources)]
     ends = list(second.graph.outputs)
@@ -65,11 +66,13 @@ def _is_valid(model: ir.Model) -> bool:
 
 def _in_one_opset(first: ir.Model, second: ir.Model) -> tuple[ir.Model, ir.Model]:
     """Raise the older net's opset and IR version to the other's."""
-    newest, models = max(opset_of(first), opset_of(second)), []
+    newest = max(opset_of(first), opset_of(second))
+    models = []
     for role, model in ("first", first), ("second", second):
         if 0 < opset_of(model) < newest:
             try:
-                before, model = model, opset.converted(model, newest)
+                before = model
+                model = opset.converted(model, newest)
                 agreement.check_same(before, model)
             except GraphError as error:
                 raise GraphError(f"the {role} net needs opset {newest} too, but {error}") from None
@@ -100,7 +103,8 @@ def _is_unchanged(node: ir.Node, low: int, high: int) -> bool:
 
 def _check_types(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> None:
     """Refuse connections that cannot fit, all in one message. Declare each source's type."""
-    index, inputs = Index(first), {name_of(value): value for value in real_inputs(second)}
+    index = Index(first)
+    inputs = {name_of(value): value for value in real_inputs(second)}
     for name, tensor in connect.items():
         if name not in inputs:
             is_swapped = tensor in inputs and name in index.values
@@ -143,7 +147,8 @@ def _in_one_shape(
     rename_axes(second, apart)
     known: dict[str, Dim] = {}
     for name, tensor in connect.items():
-        given, wanted = _dims(first, tensor), _dims(second, name)
+        given = _dims(first, tensor)
+        wanted = _dims(second, name)
         if given and wanted and not isinstance(given[0], int) and isinstance(wanted[0], int):
             second = _with_free_batch(first, second, name, [given[0], *wanted[1:]], given[0])
             wanted = _dims(second, name)
@@ -211,7 +216,8 @@ def _separate_names(
 ) -> None:
     """Number the names that clash. The joined net's inputs and outputs have the first claim."""
     values = [v for model in (first, second) for v in values_of(model.graph) if v not in gone]
-    everything, taken = set(map(name_of, values)), set()
+    everything = set(map(name_of, values))
+    taken = set()
     for value in dict.fromkeys((*ends, *values)):
         if value.name in taken:
             value.name = _unused(name_of(value), everything)

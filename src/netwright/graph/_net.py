@@ -73,7 +73,8 @@ class Net:
             raise GraphError(f"{path}: {error}") from None
 
     def __repr__(self) -> str:
-        kind, nodes = dialect_of(self._model).name, len(self._model.graph)
+        kind = dialect_of(self._model).name
+        nodes = len(self._model.graph)
         return f"<{kind} Net of {nodes:,} nodes: {self.inputs} -> {self.outputs}>"
 
     @property

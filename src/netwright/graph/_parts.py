@@ -81,7 +81,9 @@ def _innermost(index: Index, values: Sequence[ir.Value]) -> ir.Graph:
 
 def _flattened(index: Index, body: ir.Graph, named: Sequence[ir.Value]) -> Index:
     """Put a subgraph's contents in the place of its node. What a loop carries becomes an input."""
-    model, types, chain = index.model, _types.Types(index), _enclosing(index, body)
+    model = index.model
+    types = _types.Types(index)
+    chain = _enclosing(index, body)
     for value in (*named, *body.outputs, *(value for graph in chain for value in graph.inputs)):
         value.type, value.shape = _types.to_ir(types.of(value))
     outermost = index.owners[chain[-1]]
@@ -97,7 +99,8 @@ def _flattened(index: Index, body: ir.Graph, named: Sequence[ir.Value]) -> Index
     needed = dict.fromkeys((*named, *body.outputs))
     model.graph.outputs.clear()
     for graph in chain:
-        owner, nodes = index.owners[graph], list(graph)
+        owner = index.owners[graph]
+        nodes = list(graph)
         fed = [value for value in graph.inputs if not value.is_initializer()]
         weights = list(graph.initializers.values())
         for ends in (graph.inputs, graph.outputs, graph.initializers):
@@ -157,7 +160,8 @@ def split_init(model: ir.Model) -> tuple[ir.Model, ir.Model]:
         return dialect.split(model)
     whole = copied(model)
     graph = whole.model.graph
-    constants, once = dict.fromkeys(graph.initializers.values()), set()
+    constants = dict.fromkeys(graph.initializers.values())
+    once = set()
     for node in graph:
         if all(value in constants for value in reads(node)) and _is_pure(whole.model, node):
             once.add(node)
@@ -200,13 +204,15 @@ def _is_pure(model: ir.Model, node: ir.Node) -> bool:
 
 
 def complete(init: ir.Model, predict: ir.Model) -> ir.Model:
-    dialect, other = dialect_of(predict), dialect_of(init)
+    dialect = dialect_of(predict)
+    other = dialect_of(init)
     if dialect.name != other.name:
         raise GraphError(
             f"the init net is {other.name} and the predict net {dialect.name}. "
             "Give two nets of one kind."
         )
-    init, predict = copied(init).model, copied(predict).model
+    init = copied(init).model
+    predict = copied(predict).model
     if inputs := [value.name for value in real_inputs(init)]:
         raise GraphError(
             f"the init net has inputs {inputs[:5]}, but an init net has none. "
@@ -240,7 +246,9 @@ def number_clashes(model: ir.Model) -> None:
 
 def move_in(init: ir.Model, predict: ir.Model, sources: dict[ir.Value, ir.Value]) -> None:
     """Put the init net's nodes and weights first in the predict net, in place of some inputs."""
-    graph, nodes, weights = predict.graph, list(init.graph), list(init.graph.initializers.values())
+    graph = predict.graph
+    nodes = list(init.graph)
+    weights = list(init.graph.initializers.values())
     init.graph.remove(nodes)
     taken = set(ir.convenience.create_value_mapping(graph))
     for weight in weights:

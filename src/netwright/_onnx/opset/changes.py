@@ -47,7 +47,8 @@ def _require(condition: object, obstacle: str) -> None:
 
 @_rule("RoiAlign", 16)
 def _roi_align(call: Call) -> None:
-    name, before = "coordinate_transformation_mode", "output_half_pixel"
+    name = "coordinate_transformation_mode"
+    before = "output_half_pixel"
     if call.new > call.old:
         call.arguments[name] = before
     else:
@@ -180,7 +181,8 @@ def _attention(call: Call) -> None:
 @_rule("Softmax LogSoftmax Hardmax", 13)
 def _softmax(call: Call) -> Outputs:
     """Before opset 13 it acts on all axes from `axis` on, and since then on that one alone."""
-    op, axis = call.op, call.get("axis")
+    op = call.op
+    axis = call.get("axis")
     shape = op.shape_of(call.data)
     call.arguments["axis"] = axis
     if axis == -1 or (shape is not None and all(size == 1 for size in shape[axis:][1:])):
@@ -234,7 +236,8 @@ def _resize(call: Call) -> Outputs:
 @_rule("Split", 18)
 def _split(call: Call) -> None:
     """Since opset 18 the last of equal parts may be shorter."""
-    op, count = call.op, len(call.node.outputs)
+    op = call.op
+    count = len(call.node.outputs)
     if "split" in call.arguments:
         return
     if call.new > call.old:
@@ -275,7 +278,8 @@ def _shape(call: Call) -> Outputs:
 
 @_rule("Pad", 18)
 def _pad(call: Call) -> None:
-    axes, pads = call.get("axes"), call.get("pads")
+    axes = call.get("axes")
+    pads = call.get("pads")
     if axes is not None and pads is not None:
         full = np.zeros((2, call.rank()), np.int64)
         full[:, axes] = pads.reshape(2, -1)

@@ -198,7 +198,8 @@ def _declarations(types: Types, values: Iterable[ir.Value]) -> list[onnx.ValueIn
 def _replace(node: ir.Node, op: ModelBuilder, outputs: Sequence[ir.Value | None]) -> None:
     """Put a builder's nodes in a node's place. They take its name, notes and outputs' names."""
     assert node.graph is not None
-    index, sources = op.index, list(node.inputs)
+    index = op.index
+    sources = list(node.inputs)
     for value in op.values.values():
         if value.const_value is not None:
             index.values[name_of(value)] = value
@@ -207,7 +208,8 @@ def _replace(node: ir.Node, op: ModelBuilder, outputs: Sequence[ir.Value | None]
     for old, new in zip(node.outputs, outputs, strict=False):
         if new is not None:
             op.types.note(new, op.types.of(old))
-            new.name, new.doc_string = old.name, old.doc_string
+            new.name = old.name
+            new.doc_string = old.doc_string
             new.type, new.shape = old.type, old.shape
             new.meta.update(old.meta)
             new.metadata_props.update(old.metadata_props)

@@ -106,7 +106,8 @@ def attach(model: ir.Model, path: Path | None) -> None:
         key = folder, os.fspath(tensor.location)
         if key not in files:
             files[key] = _open(tensor, folder, path)
-        start, size = tensor.offset or 0, files[key].size
+        start = tensor.offset or 0
+        size = files[key].size
         if start + tensor.nbytes > size or tensor.length not in (None, tensor.nbytes):
             raise GraphError(
                 f"weight {tensor.name!r} needs {tensor.nbytes:,} bytes from byte {start:,} of "

@@ -160,7 +160,8 @@ def _wrap_sparse(graph: validation.Body) -> bool:
         for attribute in node.attribute:
             if attribute.type == _Attribute.SPARSE_TENSOR and not attribute.ref_attr_name:
                 attribute.t.CopyFrom(_wrapped(attribute.sparse_tensor))
-                attribute.type, found = _Attribute.TENSOR, True
+                attribute.type = _Attribute.TENSOR
+                found = True
     return found
 
 

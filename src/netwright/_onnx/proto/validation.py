@@ -133,7 +133,8 @@ def _type(proto: onnx.TypeProto) -> Iterator[str]:
 
 def _tensor(tensor: TensorProto) -> Iterator[str]:
     yield from _not_text([tensor.name, tensor.doc_string])
-    dims, dtype = list(tensor.dims), _DTYPES.get(tensor.data_type)
+    dims = list(tensor.dims)
+    dtype = _DTYPES.get(tensor.data_type)
     if dtype is None:
         yield f"has the unknown data type {tensor.data_type}"
     elif min(dims, default=0) < 0 or len(dims) > _MOST_AXES or _is_vast(dims):

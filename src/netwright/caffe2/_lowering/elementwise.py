@@ -130,7 +130,8 @@ def _constant_fill(g: Emitter, call: Call, like: Value | None = None) -> Value:
     shape = g.cast(like, ir.DataType.INT64) if call["input_as_shape"] else g.sizes(like)
     known = [None] * (dims(like)[0] or 0) if call["input_as_shape"] else list(like.shape or ())
     if extra := call["extra_shape"]:
-        shape, known = g.Concat(shape, extra, axis=0), [*known, *extra]
+        shape = g.Concat(shape, extra, axis=0)
+        known = [*known, *extra]
     result = g.Expand(scalar, shape)
     result.shape = ir.Shape(known)
     return result

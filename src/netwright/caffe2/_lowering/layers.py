@@ -8,7 +8,8 @@ from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, in_nchw, lowe
 
 @lowers("FC FCTransposed", 3, axis=int, axis_w=int)
 def fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value) -> Value:
-    axis, weight = positive(call.get("axis", 1), rank(x)), g.matrix(weight, call.get("axis_w", 1))
+    axis = positive(call.get("axis", 1), rank(x))
+    weight = g.matrix(weight, call.get("axis_w", 1))
     bias = bias if rank(bias) == 1 else g.Reshape(bias, [-1])
     y = g.Gemm(g.matrix(x, axis), weight, bias, transB=int(call.type != "FCTransposed"))
     if axis == 1:
@@ -70,7 +71,9 @@ def _prelu(g: Emitter, call: Call, x: Value, slope: Value) -> Value:
 
 @lowers("LRN", 1, "size", size=int, alpha=float, beta=float, bias=float, order=ORDER)
 def _lrn(g: Emitter, call: Call, x: Value) -> Value | list[Value | None]:
-    size, alpha, beta = call["size"], call.get("alpha", 0.0), call.get("beta", 0.0)
+    size = call["size"]
+    alpha = call.get("alpha", 0.0)
+    beta = call.get("beta", 0.0)
     if size < 1 or size % 2 == 0 or rank(x) != 4:
         raise UnsupportedError(f"size={size} on {rank(x)} axes, where an odd size on 4 converts")
     bias = call.get("bias", 1.0)

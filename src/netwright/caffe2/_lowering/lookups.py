@@ -7,7 +7,8 @@ from onnx_ir import Value
 from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dims, dtype, rank
 from netwright.caffe2._lowering.registry import FLAG, Call, lowers
 
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+_FLOAT = ir.DataType.FLOAT
+_INT64 = ir.DataType.INT64
 _SCATTER_OPSET = 16
 # What a unit of a float32's significand is worth, by the sign and exponent bits above it.
 _UNITS = (

@@ -95,7 +95,8 @@ def concat(g: Emitter, call: Call, *inputs: Value) -> Value | list[Value | None]
 def _split(
     g: Emitter, call: Call, x: Value, given: Value | None = None
 ) -> Value | list[Value | None]:
-    (axis, is_own), count = _axis(call, rank(x)), len(call.wanted)
+    (axis, is_own) = _axis(call, rank(x))
+    count = len(call.wanted)
     if given is not None or call["split"]:
         sizes = _integers(g, call, "split", given)
         parts = g.node("Split", x, sizes, axis=axis, _outputs=count).outputs

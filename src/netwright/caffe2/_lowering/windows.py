@@ -57,8 +57,10 @@ def _axes(x: Value) -> int:
 
 def _window(g: Emitter, call: Call, x: Value, kernel: list[int]) -> tuple[Value, dict[str, object]]:
     """Return an NCHW input, cropped if need be, and the ONNX attributes of the window on it."""
-    count, mode = len(kernel), call.get("legacy_pad", 0)
-    strides, pads = _setting(call, "stride", count, 1), _setting(call, "pad", 2 * count, 0)
+    count = len(kernel)
+    mode = call.get("legacy_pad", 0)
+    strides = _setting(call, "stride", count, 1)
+    pads = _setting(call, "pad", 2 * count, 0)
     dilations = _setting(call, "dilation", count, 1)
     attributes: dict[str, object] = {"kernel_shape": kernel, "strides": strides}
     if max(dilations) > 1:
@@ -113,7 +115,9 @@ def _conv(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Valu
 
 def convolve(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Value:
     x, attributes = _window(g, call, x, _kernel(call, x, weight))
-    channels, own, group = dims(x)[1], dims(weight)[1], call.get("group", 1)
+    channels = dims(x)[1]
+    own = dims(weight)[1]
+    group = call.get("group", 1)
     if channels and own and channels != own * group:
         raise UnsupportedError(f"{channels} input channels for a weight that takes {own * group}")
     return g.Conv(x, weight, *bias, group=group, **attributes)
@@ -128,8 +132,10 @@ def convolve(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> V
 )
 def _conv_transpose(g: Emitter, call: Call, x: Value, weight: Value, *bias: Value) -> Value:
     weight = g.channels_first(weight) if call.is_nhwc else weight
-    kernel, strides = _kernel(call, x, weight), _setting(call, "stride", 2, 1)
-    pads, extra = _setting(call, "pad", 4, 0), _setting(call, "adj", 2, 0)
+    kernel = _kernel(call, x, weight)
+    strides = _setting(call, "stride", 2, 1)
+    pads = _setting(call, "pad", 4, 0)
+    extra = _setting(call, "adj", 2, 0)
     if call["legacy_pad"] and (any(pads) or call["legacy_pad"] == _CAFFE):
         raise UnsupportedError(f"legacy_pad={call['legacy_pad']} with pads {pads}")
     if extra[0] >= strides[0] or extra[1] >= strides[1]:
@@ -150,7 +156,8 @@ def _pool(g: Emitter, call: Call, x: Value) -> Value:
 
 
 def pool(g: Emitter, call: Call, x: Value, counts_pads: int) -> Value:
-    kind, count = "MaxPool" if "Max" in call.type else "AveragePool", _axes(x)
+    kind = "MaxPool" if "Max" in call.type else "AveragePool"
+    count = _axes(x)
     if call["global_pooling"]:
         if any(_setting(call, "pad", 2 * count, 0)) or call["legacy_pad"] == _SAME:
             raise UnsupportedError("global_pooling with padding")
@@ -193,7 +200,8 @@ def _resize_nearest(g: Emitter, call: Call, x: Value, given: Value | None = None
         )
     # Resize rounds fractions its own way, so pick the rows and columns as Caffe2 does.
     for number, axis in enumerate((1, 2) if call.is_nhwc else (2, 3)):
-        length, known = g.Squeeze(g.sizes(x, axis, axis + 1), [0]), dims(x)[axis]
+        length = g.Squeeze(g.sizes(x, axis, axis + 1), [0])
+        known = dims(x)[axis]
         scale = g.Gather(given, number) if scales is None else scales[number]
         count = g.Floor(g.Mul(g.cast(length, ir.DataType.FLOAT), scale))
         sources = g.cast(g.Div(g.Range(0.0, count, 1.0), scale), ir.DataType.INT64)
@@ -206,7 +214,8 @@ def _resize_nearest(g: Emitter, call: Call, x: Value, given: Value | None = None
 
 @lowers("ChannelShuffle", group=int, order=ORDER, kernel=int)
 def _channel_shuffle(g: Emitter, call: Call, x: Value) -> Value:
-    axis, group = rank(x) - 1 if call.is_nhwc else 1, call.get("group", 1)
+    axis = rank(x) - 1 if call.is_nhwc else 1
+    group = call.get("group", 1)
     shape = g.Concat(g.sizes(x, 0, axis), [group, -1], g.sizes(x, axis + 1), axis=0)
     order = [*range(axis), axis + 1, axis, *range(axis + 2, rank(x) + 1)]
     return g.reshape_like(g.Transpose(g.reshape(x, shape, [None] * len(order)), perm=order), x)

@@ -92,7 +92,8 @@ def _request(
     sizes: Mapping[str, int],
     stated: Sequence[str],
 ) -> Request:
-    shape, dim = _input(model, name).shape or ir.Shape([]), dims[axis]
+    shape = _input(model, name).shape or ir.Shape([])
+    dim = dims[axis]
     size = shape[axis]
     assert isinstance(size, int)
     if not size:

@@ -66,7 +66,8 @@ class Doubts:
     ) -> None:
         """`values` are what the node read, and `rewritten` the positions that have changed."""
         pairs = [pair or Pair(None, None, Origin.SIZES) for pair in (*inputs, *[None] * 4)]
-        data, kind = pairs[0], node.op_type
+        data = pairs[0]
+        kind = node.op_type
         if kind.startswith("Reduce") and len(result.axes) < len(data.axes) and all(result.shape):
             self._sizes.add(math.prod(data.shape) // math.prod(result.shape))
         if kind == "MatMul" and pairs[1].origin > Origin.SIZES and not data.growing(-1):
@@ -106,7 +107,8 @@ class Doubts:
     def _may_hold_size(
         self, node: ir.Node, position: int, array: np.ndarray, pairs: Sequence[Pair], result: Pair
     ) -> bool:
-        kind, data = node.op_type, pairs[0]
+        kind = node.op_type
+        data = pairs[0]
         if array.dtype.kind not in "biuf" or not array.size:
             return False
         if kind in _ARITHMETIC and self._is_derived(kind, array, result):
@@ -177,11 +179,13 @@ class Doubts:
             return False
         if -1 not in target.numbers or self._sizes.intersection(target.numbers):
             return True
-        free, axis = target.numbers.index(-1), data.axes[0]
+        free = target.numbers.index(-1)
+        axis = data.axes[0]
         return math.prod(result.shape[:free]) > math.prod(data.shape[: axis.position])
 
     def _doubtful_attribute(self, node: ir.Node, data: Pair, result: Pair) -> Sequence[int]:
-        kind, numbers = node.op_type, node.attributes.get_ints
+        kind = node.op_type
+        numbers = node.attributes.get_ints
         if kind in RANDOM_OPERATORS and not result.axes:
             return result.shape if not self.is_length or self._sizes & {*result.shape} else ()
         if not self.is_length or not data.axes:
@@ -206,7 +210,8 @@ class Doubts:
         for _ in range(3):
             passing = [node for node in near if node.op_type in _BETWEEN]
             near.update(other for n in passing for other in (*n.predecessors(), *n.successors()))
-        kinds, kind = {node.op_type for node in near}, doubt.node.op_type
+        kinds = {node.op_type for node in near}
+        kind = doubt.node.op_type
         number = float(doubt.contents.item())
         factor = 1 / number if kind == "Div" else number
         usual = [
@@ -241,7 +246,8 @@ def _positions(
     node: ir.Node, position: int, array: np.ndarray, pairs: Sequence[Pair]
 ) -> list[tuple[int, Axis]]:
     """Return the positions along the axes that grow, which a constant operand names."""
-    kind, data = node.op_type, pairs[0]
+    kind = node.op_type
+    data = pairs[0]
     if kind == "Slice" and position in (1, 2):
         return list(_cut(pairs, array).items())
     if position != 1 or kind not in {*INDEXING, "TopK"}:
@@ -283,7 +289,8 @@ def _may_be_adaptive(node: ir.Node, data: Pair, result: Pair) -> bool:
     # PyTorch's older exporter names nodes by their path, and gives only real windows a ceil_mode.
     is_adaptive |= name_of(node).startswith("/") and "ceil_mode" not in node.attributes
     for axis in data.axes if kernel else ():
-        window, bins = kernel[axis.position - 2], result.shape[axis.position]
+        window = kernel[axis.position - 2]
+        bins = result.shape[axis.position]
         is_tiled = axis.position > 1 and window * bins == axis.old
         if is_tiled and (is_adaptive or bins == 1 or window > _USUAL_WINDOW):
             return True

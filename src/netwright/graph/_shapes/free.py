@@ -89,7 +89,8 @@ def _with_followers(model: ir.Model, request: Request, probe: int) -> Freed | _F
             wider = replace(request, places=(*request.places, place))
             other = _attempt(model, wider, probe)
             if isinstance(other, Freed) or _is_past(other, outcome):
-                outcome, request = other, wider
+                outcome = other
+                request = wider
                 break
         else:
             break
@@ -198,7 +199,8 @@ def _try_to_refute(
     if request.is_batch and not draws and not request.stated:
         last = range(-request.old_size, 0)
         alone = larger | {name: larger[name].take(last, axis) for name, axis in request.places}
-        expected, actual = trial.session.run(alone), session.run(larger)
+        expected = trial.session.run(alone)
+        actual = session.run(larger)
         parts = [
             {
                 name_of(value): rows.by_row(results[name_of(value)], pair.axes[0])[last]
@@ -282,7 +284,8 @@ def _refusal(error: NodeError, request: Request, opset: int) -> GraphError:
         )
     reason = re.split(r"Status Message: |was false\. |the net: ", error.reason)[-1][:300]
     fixed = {v: p for v, p in error.operands.items() if p.origin is Origin.FILE}
-    cause, remedy = "it", "Keep the size, or export the model again with a dynamic axis."
+    cause = "it"
+    remedy = "Keep the size, or export the model again with a dynamic axis."
     for value, pair in list(fixed.items())[:1]:
         cause = f"its constant {value.name!r} {list(pair.shape)}"
         if np.asarray(pair.old).dtype.kind == "i" and len(pair.shape) < 2:

@@ -60,7 +60,8 @@ class Rewrites:
 
     def choices(self) -> list[Option]:
         """Return ways that may all run, best first. Only a later node can tell which is right."""
-        kind, data = "" if self.node.domain else self.node.op_type, self._input(0)
+        kind = "" if self.node.domain else self.node.op_type
+        data = self._input(0)
         if kind == "Reshape" and len(self.inputs) == 2 and data.axes:
             return self._reshapes() or [AS_IT_IS]
         if kind == "Flatten" and self.node.attributes.get_int("axis") == 0:
@@ -143,7 +144,8 @@ class Rewrites:
         return options
 
     def _reshape(self, axes: list[Axis]) -> Option:
-        data, target = self._input(0), self._input(1)
+        data = self._input(0)
+        target = self._input(1)
         copies = not self.node.attributes.get_int("allowzero", 0)
         given = np.asarray(target.new).tolist()
         now = [shape_of(data.new)[n] if copies and not e else e for n, e in enumerate(given)]
@@ -151,13 +153,15 @@ class Rewrites:
         wrong = [place for place, size in wanted.items() if now[place] not in (-1, size)]
 
         def rewritten() -> ir.Value:
-            entries, has_free = self._entries(1), -1 in given
+            entries = self._entries(1)
+            has_free = -1 in given
             for place in sorted(wrong, key=lambda place: bool(given[place])):
                 # 0 and -1 are best: shape inference and ONNX Runtime's fusions read a constant.
                 if Axis(place, now[place], wanted[place]) in [a.bare for a in data.axes]:
                     entries[place] = 0
                 elif not has_free:
-                    entries[place], has_free = -1, True
+                    entries[place] = -1
+                    has_free = True
                 else:
                     size = entries[place]
                     if not given[place]:
@@ -171,7 +175,9 @@ class Rewrites:
 
     def _resized(self, position: int) -> Iterator[Option]:
         """Yield the node with some of the sizes that it is given following the freed axis."""
-        kind, data, sizes = self.node.op_type, self._input(0), self._input(position)
+        kind = self.node.op_type
+        data = self._input(0)
+        sizes = self._input(position)
         pairs = zip(sizes.numbers, np.ravel(np.asarray(sizes.new)), strict=False)
         entries = {n: int(old) for n, (old, new) in enumerate(pairs) if old == new}
         about: Sequence[int] = range(len(data.shape))  # the axis of the data, for each entry
@@ -275,7 +281,8 @@ class Rewrites:
 
     def _pattern(self, position: int, axis: Axis) -> tuple[int, np.ndarray] | None:
         """Return after how many entries a constant repeats along an axis, and what is added."""
-        pair, kind = self._input(position), self.node.op_type
+        pair = self._input(position)
+        kind = self.node.op_type
         array = np.moveaxis(np.asarray(pair.old), axis.position, 0)
         # A bias or a scale that training left uniform is a weight all the same.
         is_weight = constant_of(self._value(position)) is not None and array.dtype.kind == "f"
@@ -303,7 +310,9 @@ class Rewrites:
         return (1, step) if (steps == step).all() and (self.is_batch or counts_positions) else None
 
     def _continue(self, position: int, patterns: Mapping[Axis, tuple[int, np.ndarray]]) -> ir.Value:
-        op, value, rank = self.op, self._value(position), len(self._input(position).shape)
+        op = self.op
+        value = self._value(position)
+        rank = len(self._input(position).shape)
         for axis, (period, step) in patterns.items():
             if axis.old > period:
                 value = op.Slice(value, starts=[0], ends=[period], axes=[axis.position])
@@ -318,12 +327,16 @@ class Rewrites:
 
     def _offset_indices(self) -> Iterator[Option]:
         """For a batch of one, the `arange(batch)` in `x[arange(batch), ...]` left no trace."""
-        op, data, indices = self.op, self._input(0), self._input(1)
+        op = self.op
+        data = self._input(0)
+        indices = self._input(1)
         batch = self.sources[0].axis
         axis = next(iter(data.axes), batch._replace(position=0))
-        step, places = np.array(1), range(len(indices.shape))
+        step = np.array(1)
+        places = range(len(indices.shape))
         if self.node.op_type != "Gather":
-            step, places = (np.arange(indices.shape[-1]) == axis.position).astype(int), places[:-1]
+            step = (np.arange(indices.shape[-1]) == axis.position).astype(int)
+            places = places[:-1]
         elif axis.old == 1 and indices.origin is Origin.FILE:
             return  # that is `x[[0]]`
         others = (
@@ -331,7 +344,8 @@ class Rewrites:
         )
 
         def offset(place: int) -> ir.Value:
-            value, count = op.Cast(self._value(1), to="int64"), self._size(batch)
+            value = op.Cast(self._value(1), to="int64")
+            count = self._size(batch)
             rows = self._range(count, place, len(indices.shape))
             if axis.old > 1:  # merged with an axis that may be freed as well
                 block = op.Div(op.Gather(op.Shape(self._value(0)), [axis.position]), count)

@@ -121,7 +121,8 @@ def is_result(pair: Pair) -> bool:
     """Say whether an output has its rows where a caller would look for them."""
     if pair.origin is not Origin.FREED or not pair.axes:
         return True
-    axis, span = pair.axes[0], pair.axes[0].spans[0]
+    axis = pair.axes[0]
+    span = pair.axes[0].spans[0]
     is_plain = span.old > 1 or axis.old == 1 or (axis.position, span.outer) == (0, 1)
     return is_plain and not pair.counts_rows
 
@@ -137,7 +138,8 @@ def by_row(array: np.ndarray, axis: Axis) -> np.ndarray:
 
 def _acted_axes(node: ir.Node, position: int, inputs: Inputs, opset: int) -> Sequence[int] | None:
     """Return the axes of an operand along which an operator combines or moves elements."""
-    kind, number = node.op_type, node.attributes.get_int
+    kind = node.op_type
+    number = node.attributes.get_int
     operands = [pair or Pair(None, None) for pair in (*inputs, *[None] * 4)]
     every = range(len(operands[position].shape))
     match kind:
@@ -196,14 +198,16 @@ def _picks_own_rows(node: ir.Node, pairs: Mapping[int, Pair]) -> bool:
 
     All rows of the made-up batch are equal, so they differ only by what counts the rows.
     """
-    data, indices = pairs[0], pairs[1]
+    data = pairs[0]
+    indices = pairs[1]
     if not _has_rows(data) or not _has_rows(indices) or "Elements" in node.op_type:
         return False
     if data.counts_rows or not (indices.origin < Origin.FED or indices.counts_rows):
         return False
     if 2 in pairs and (pairs[2].counts_rows or pairs[2].axes[:1] != indices.axes):
         return False
-    axis, span = data.axes[0], data.axes[0].spans[0]
+    axis = data.axes[0]
+    span = data.axes[0].spans[0]
     block = axis.old // span.old
     rows = by_row(np.asarray(indices.new), indices.axes[0])
     is_batch = np.array(True)

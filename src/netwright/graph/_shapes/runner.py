@@ -21,7 +21,8 @@ class NodeRunner:
 
     def run(self, node: ir.Node, operands: Mapping[ir.Value, object]) -> list[object]:
         """Return a node's outputs, given all that it reads. A failure is a `GraphError`."""
-        proto, has_bodies = ir.serde.serialize_node(node), bool(bodies(node))
+        proto = ir.serde.serialize_node(node)
+        has_bodies = bool(bodies(node))
         names = {v: name_of(v) if has_bodies else f"i{n}" for n, v in enumerate(operands)}
         if not has_bodies:
             proto.input[:] = [names[value] if value is not None else "" for value in node.inputs]

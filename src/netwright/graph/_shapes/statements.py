@@ -66,7 +66,8 @@ def _replace(
             f"constants has {formula!r} for {pattern!r}. Give {FIXED!r}, or a formula or a list of "
             f"them, of numbers, + - * / // ** and the axes that this call names: {list(axes)}."
         ) from None
-    runner, is_used = NodeRunner(op.index.model), False
+    runner = NodeRunner(op.index.model)
+    is_used = False
     for node in list(op.index.places):
         for old in dict.fromkeys(filter(None, node.inputs)):
             is_chosen = is_named(name_of(old), [pattern]) or is_named(name_of(node), [pattern])
@@ -98,7 +99,8 @@ def _build(
         case ast.UnaryOp(ast.USub(), operand):
             return _build(op, ast.BinOp(ast.Constant(0), ast.Sub(), operand), axes)
         case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            (a, x), (b, y) = _build(op, left, axes), _build(op, right, axes)
+            (a, x) = _build(op, left, axes)
+            (b, y) = _build(op, right, axes)
             kind, function = _OPERATORS[type(sign)]
             result = op.apply(kind, a, b)
             if isinstance(sign, ast.FloorDiv):

@@ -190,7 +190,8 @@ class Tracer:
         ends = self._trace_bodies(node, inputs, state)
         shape = shape_of(old[0])
         rewrites = Rewrites(self._op, node, inputs, shape, self._is_batch, state.sources)
-        choices, skip = rewrites.choices(), self._skips.get(node, 0)
+        choices = rewrites.choices()
+        skip = self._skips.get(node, 0)
         reasons = []
         for option in itertools.chain(choices[skip:], rewrites.repairs()):
             try:
@@ -241,7 +242,8 @@ class Tracer:
     def _results(
         self, node: ir.Node, operands: Mapping[ir.Value, Pair], old: Sequence[object], state: _State
     ) -> list[Pair]:
-        new, pairs = old, list(operands.values())
+        new = old
+        pairs = list(operands.values())
         if any(pair.new is not pair.old for pair in pairs):
             new = self._runner.run(node, {value: pair.new for value, pair in operands.items()})
         origin = max((pair.origin for pair in pairs), default=Origin.FILE)
@@ -390,7 +392,8 @@ class Tracer:
 
     def _place(self, reader: ir.Node) -> None:
         """Add the nodes that were built since the last call. Sizes go where all can read them."""
-        index, main = self._op.index, self._model.graph
+        index = self._op.index
+        main = self._model.graph
         for value in self._op.values.values():
             if value.const_value is not None and value.graph is None:
                 add_weight(self._model, value)
