@@ -1,8 +1,11 @@
 """`set_shape` on PyTorch's exports of many layers: as PyTorch at other sizes, or refused."""
 
+import numpy as np
 import pytest
+import torch
 
-from tests.graph.layers import frozen, layers, outcome
+import netwright as nw
+from tests.graph.layers import Layer, frozen, layers, outcome
 
 LAYERS = layers()
 
@@ -25,3 +28,13 @@ def test_a_layer_from_the_older_exporter(name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_at_another_batch(name, dynamo):
     check(name, (4, 12, 8), dynamo)
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_an_lstm_with_its_batch_second(rows, dynamo):
+    module = Layer(lambda m, h, b, t: m.parts[0](h)[0], torch.nn.LSTM(8, 4, 2))
+    net = nw.Net(frozen(module, (6, rows, 8), dynamo))
+    net.set_shape("x", ["T", "N", 8])
+    x = torch.randn(9, 5, 8)
+    np.testing.assert_allclose(net.run({"x": x.numpy()})["y"], module(x).detach(), atol=1e-5)

@@ -155,6 +155,8 @@ def test_a_caffe2_half_goes_only_beside_its_other_half(lenet, tmp_path):
     for target in lenet, lenet / "predict_net.pb":
         with pytest.raises(ArgumentError, match="other half"):
             nw.caffe2.save(nw.caffe2.load(text), target)
+    with pytest.raises(ArgumentError, match="same as the input"):
+        nw.caffe2.to_onnx(nw.caffe2.load(lenet)).save(lenet / "init_net.pb")
     assert contents(lenet) == before
     whole, alone = nw.caffe2.load(lenet), nw.caffe2.load(lenet / "predict_net.pb")
     alone.rename(alone.outputs[0], "renamed")

@@ -302,6 +302,11 @@ def test_a_size_at_which_the_net_would_not_load_is_refused():
     edited = nw.Net(model(text, one=[1], w=(1, 1)))
     with refused(edited, "would not afterwards|does not fit"):
         edited.set_shape("x", [1, 4])
+    with refused(edited, "would not afterwards|does not fit"):
+        edited.replace_input("x", lambda op, x: op.Neg(x), shape=[1, 4])
+    front = net("g (float[1,4] a) => (float[1,4] b) { b = Neg(a) }")
+    with pytest.raises(nw.NetwrightError, match=r"would not afterwards|does not fit"):
+        nw.Net.join(front, edited, connect={"x": "b"})
 
 
 @pytest.mark.parametrize("place", ["at = ArgMax<axis=1, keepdims=0>(ids)", "at = Identity(back)"])

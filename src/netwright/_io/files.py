@@ -137,28 +137,6 @@ def copy_permissions(old: Path, new: Path) -> None:
             shutil.chown(new, group=old.stat().st_gid)
 
 
-@contextmanager
-def making_folder(folder: StrPath, *files: StrPath) -> Iterator[None]:
-    """Create a folder for `files` if need be. If the block fails, a new folder goes again."""
-    is_new = not os.path.exists(folder)
-    if not is_new and not os.path.isdir(folder):
-        raise FileError(f"{folder} is a file, but a folder is to be written. Choose another path.")
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise FileError(
-            f"{folder} cannot be created: {error.strerror}. Choose another path."
-        ) from error
-    try:
-        for file in files:
-            check_writable(file)
-        yield
-    except BaseException:
-        if is_new:
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
-
-
 def temporary_name(name: str) -> str:
     return f".{name[:48]}.{secrets.token_hex(6)}.nw-tmp"
 

@@ -1,6 +1,6 @@
 """Look for a fault in an edit by running the model before and after it, on made-up inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -30,7 +30,8 @@ def tolerance(*models: ir.Model) -> float:
 
 def seeded_session(model: ir.Model) -> Session:
     """Load a model as it is written, with random operators that draw the same in each session."""
-    seed_random(copy := copy_model(model))
+    copy = copy_model(model)
+    seed_random(copy)
     loops = any(node.op_type == "Loop" for graph in all_graphs(copy) for node in graph)
     return Session(copy, optimise=False, patience=LOOP_SECONDS if loops else None)
 
@@ -58,21 +59,24 @@ def first_run(model: ir.Model) -> Trial:
     raise failure
 
 
-def check_loads(before: ir.Model, after: ir.Model) -> None:
-    """Refuse an edit after which ONNX Runtime, as it is set by default, no longer loads a model."""
+def check_loads(
+    after: ir.Model, *before: ir.Model, test: Callable[[ir.Model], object] = Session
+) -> None:
+    """Refuse a model that ONNX Runtime does not load, or that fails a test, if its parts pass."""
     try:
-        Session(after)
+        test(after)
     except GraphError as error:
         try:
-            Session(before)
+            for model in before:
+                test(model)
         except GraphError:
             return
-        raise GraphError(f"the net loads now, but would not afterwards. {error}") from None
+        raise GraphError(f"the net works now, but would not afterwards. {error}") from None
 
 
 def check_same(before: ir.Model, after: ir.Model) -> None:
     """Refuse an edit that made-up inputs show to be wrong. They cannot show that it is right."""
-    check_loads(before, after)
+    check_loads(after, before)
     try:
         trial = first_run(before)
     except GraphError:

@@ -108,6 +108,11 @@ class Index:
             found = self.owners.get(found.graph) if found.graph is not None else None
         return found
 
+    def precedes(self, node: ir.Node, reader: ir.Node) -> bool:
+        """Say whether a node runs before another, which may be inside a body."""
+        lifted = self.lift(reader, node.graph)
+        return lifted is not None and self.places[node] < self.places[lifted]
+
     def insert(self, graph: ir.Graph, after: ir.Node | None, nodes: Sequence[ir.Node]) -> None:
         """Put nodes right after another, or first."""
         if after is not None and len(self.places[after]) > _LONGEST_PLACE:
@@ -212,6 +217,12 @@ class Index:
         self.model.functions.clear()
         self.model.functions.update(other.functions)
         keep_given_names(self.model)
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Return `name`, with a number after it if it is taken."""
+    numbered = (f"{name}_{number}" for number in itertools.count(1))
+    return next(new for new in itertools.chain([name], numbered) if new not in taken)
 
 
 def keep_given_names(model: ir.Model) -> None:

@@ -44,6 +44,14 @@ def infer(
     return types
 
 
+def is_valid(model: ir.Model) -> bool:
+    try:
+        infer(model, strict=True)
+    except InferenceErrors:
+        return False
+    return True
+
+
 def opset_ids(model: ir.Model) -> list[onnx.OperatorSetIdProto]:
     return [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
 

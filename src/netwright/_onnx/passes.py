@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 import xxhash
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from netwright._onnx.walk import (
     RANDOM_OPERATORS,
@@ -28,15 +29,7 @@ def prune(model: ir.Model) -> None:
     """
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         _prune_graph(graph, is_main=graph is model.graph)
-    called = set()
-    pending = [model.graph]
-    while pending:
-        for node in pending.pop().all_nodes():
-            if (key := node.op_identifier()) in model.functions and key not in called:
-                called.add(key)
-                pending.append(model.functions[key].graph)
-    for key in model.functions.keys() - called:
-        del model.functions[key]
+    RemoveUnusedFunctionsPass()(model)
 
 
 def _prune_graph(graph: ir.Graph, *, is_main: bool) -> None:

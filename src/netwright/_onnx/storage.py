@@ -167,7 +167,7 @@ def _unreferenced(folder: Path, names: list[str]) -> list[str]:
     """Return the data files that no model in the folder names, such as a copy of the old one."""
     for file in folder.iterdir() if names else ():
         try:
-            if file.is_file() and (file.suffix.lower() in _TEXT_SUFFIXES or _starts_as_onnx(file)):
+            if file.is_file() and (file.suffix.lower() in _TEXT_SUFFIXES or starts_as_onnx(file)):
                 names = sorted(set(names).difference(_named_in(file, names)))
         except (FileNotFoundError, ValueError):  # gone meanwhile, or empty
             continue
@@ -176,7 +176,7 @@ def _unreferenced(folder: Path, names: list[str]) -> list[str]:
     return names
 
 
-def _starts_as_onnx(file: Path) -> bool:
+def starts_as_onnx(file: Path) -> bool:
     with file.open("rb") as stream:
         return stream.read(1) == b"\x08"
 

@@ -17,7 +17,7 @@ from netwright._onnx.index import Index
 from netwright._onnx.passes import prune
 from netwright._onnx.proto import maps
 from netwright._onnx.runtime import Session
-from netwright._onnx.walk import bodies, constant_of, copy_model, name_of, nested_graphs
+from netwright._onnx.walk import bodies, constant_of, copy_model, name_of, nested_graphs, values_of
 from netwright.errors import GraphError
 
 _UNKNOWN = "unk__"  # how inference names a size that it does not know
@@ -90,15 +90,9 @@ class Types:
         same_dtype = old_kind is not None and old_kind == new_kind
         same_rank = old_shape is None or new_shape is None or len(old_shape) == len(new_shape)
         try:
-            by_name = inference.infer(
-                model, strict=bool(self.is_strict), stale=stale, keep_dtypes=same_dtype
-            )
-        except inference.InferenceErrors as error:
-            raise GraphError(_misfit(old, new, inference.reason(error))) from None
-        values = self._index.values
-        inferred = {values[name]: found for name, found in by_name.items() if name in values}
-        if problem := channel_mismatch(stale, inferred):
-            raise GraphError(_misfit(old, new, problem))
+            inferred = reinferred(model, stale, strict=bool(self.is_strict), keep_dtypes=same_dtype)
+        except GraphError as error:
+            raise GraphError(_misfit(old, new, str(error))) from None
         updates = {value: to_ir(inferred.get(value, onnx.TypeProto())) for value in stale}
         outputs = [value for value in model.graph.outputs if value in updates]
         for value in outputs:
@@ -208,8 +202,16 @@ def _has_only_known_operators(model: ir.Model) -> bool:
     )
 
 
-def channel_mismatch(stale: Iterable[ir.Value], types: dict[ir.Value, onnx.TypeProto]) -> str:
-    """Check what inference does not: that a convolution gets the channels its weight expects."""
+def reinferred(
+    model: ir.Model, stale: Collection[ir.Value], *, strict: bool, keep_dtypes: bool
+) -> dict[ir.Value, onnx.TypeProto]:
+    """Return each tensor's type, whatever `stale` ones declare, or raise what does not fit."""
+    try:
+        by_name = inference.infer(model, strict=strict, stale=stale, keep_dtypes=keep_dtypes)
+    except inference.InferenceErrors as error:
+        raise GraphError(inference.reason(error)) from None
+    types = {v: by_name[name_of(v)] for v in values_of(model.graph) if v.name in by_name}
+    # Inference does not check that a convolution gets the channels that its weight expects.
     for value in stale:
         node = value.producer()
         if node is None or node.op_type != "Conv" or node.domain:
@@ -219,8 +221,10 @@ def channel_mismatch(stale: Iterable[ir.Value], types: dict[ir.Value, onnx.TypeP
         if len(dims) == 2 and all(len(dim) > 1 and dim[1].dim_value for dim in dims):
             expected = dims[1][1].dim_value * node.attributes.get_int("group", 1)
             if dims[0][1].dim_value != expected:
-                return f"node {node.name!r} takes {expected} channels, not {dims[0][1].dim_value}"
-    return ""
+                raise GraphError(
+                    f"node {node.name!r} takes {expected} channels, not {dims[0][1].dim_value}"
+                )
+    return types
 
 
 def _misfit(old: onnx.TypeProto, new: onnx.TypeProto, problem: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
+from netwright._onnx.index import unused_name
 from netwright._onnx.walk import name_of, reads
 from netwright.caffe2._origins import blob_of, header_of, is_state, step_of
 from netwright.caffe2._schedule import Item
@@ -86,14 +87,14 @@ class Blobs:
         return self.fresh(f"{name}_kept")
 
     def fresh(self, name: str) -> str:
-        while name in self._taken:
-            name += "_"
+        name = unused_name(name, self._taken)
         self._taken.add(name)
         return name
 
 
 def _has_loaded_name(value: ir.Value) -> bool:
-    return (origin := blob_of(value)) is not None and origin.name == value.name
+    origin = blob_of(value)
+    return origin is not None and origin.name == value.name
 
 
 def _loaded(value: ir.Value) -> str:

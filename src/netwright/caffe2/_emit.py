@@ -105,7 +105,8 @@ class _Writer:
         for number, blob in enumerate(outputs):
             holder = self.holders.get(blob)
             if holder is not None and self.blobs.is_needed(holder, self.time, number):
-                self.copy(holder, spare := self.blobs.spare(holder), net)
+                spare = self.blobs.spare(holder)
+                self.copy(holder, spare, net)
                 self.places[holder] = spare
         if isinstance(item, ir.Node):
             net.op.append(self._operator(item, outputs, net))

@@ -95,7 +95,8 @@ def write(blob: str, tensor: ir.TensorProtocol, loaded: Proto | None) -> Proto:
             op.arg.add(name="shape", ints=shape)
             return op
     else:
-        (op := copied(loaded)).output[0] = blob
+        op = copied(loaded)
+        op.output[0] = blob
     for name, is_needed in ("shape", shape or loaded is None), ("values", tensor.size):
         if is_needed and all(argument.name != name for argument in op.arg):
             op.arg.add(name=name)

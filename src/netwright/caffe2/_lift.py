@@ -88,7 +88,8 @@ def lift(init: Proto | None, predict: Proto | None, *, was_complete: bool = Fals
         placeholders,
         was_complete,
     )
-    remember(model := ir.Model(graph, ir_version=10), header)
+    model = ir.Model(graph, ir_version=10)
+    remember(model, header)
     return model
 
 
@@ -178,11 +179,8 @@ class _Builder:
 
 
 def is_side_output(value: ir.Value) -> bool:
-    return (
-        (node := value.producer()) is not None
-        and node.op_type in SIDE_OUTPUTS
-        and bool(value.index())
-    )
+    node = value.producer()
+    return node is not None and node.op_type in SIDE_OUTPUTS and bool(value.index())
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -80,7 +80,8 @@ def encode(path: Path, net: Proto, texts: Texts) -> bytes:
         return data
     if (text := texts.get(xxh3_128_digest(data))) is not None:
         return text
-    (known := copied(net)).DiscardUnknownFields()
+    known = copied(net)
+    known.DiscardUnknownFields()
     if known.ByteSize() < len(data):
         raise ConversionError(
             f"{path} cannot be written: the net has fields of a later Caffe2, whose names text "

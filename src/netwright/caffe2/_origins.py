@@ -66,7 +66,8 @@ def blob_of(value: ir.Value) -> Blob | None:
 
 
 def is_state(value: ir.Value) -> bool:
-    return (blob := blob_of(value)) is not None and blob.is_state
+    blob = blob_of(value)
+    return blob is not None and blob.is_state
 
 
 def remember(item: ir.Model | ir.Node | ir.Value, origin: Header | Step | Blob) -> None:

@@ -29,7 +29,8 @@ def shrunk(model: ir.Model, chosen: Mapping[str, ByteWeight]) -> ir.Model:
 
     Needs: a Caffe2 net, and names from `quantisable`. Changes: nothing.
     """
-    index = Index(model := copy_model(model))
+    model = copy_model(model)
+    index = Index(model)
     graph = model.graph
     for node in reversed(graph):
         if (step := step_of(node)) and step.is_init and not any(map(is_used, node.outputs)):
@@ -50,7 +51,8 @@ def _dequantise(index: Index, weight: ir.Value, stored: ByteWeight) -> None:
     step = Step(origin is None or origin.is_init, None, -1)
 
     def new(suffix: str, array: np.ndarray | None = None) -> ir.Value:
-        index.values[own] = value = ir.Value(name=(own := index.fresh(f"{name}_{suffix}")))
+        value = ir.Value()
+        index.rename(value, index.fresh(f"{name}_{suffix}"))
         if array is not None:
             value.const_value = ir.Tensor(array)
             remember(value, Step(step.is_init))

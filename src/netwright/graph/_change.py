@@ -111,14 +111,11 @@ class Change:
             index.insert(graph, max(local, key=index.places.__getitem__, default=None), nodes)
             for node in nodes:
                 self.undo.callback(index.forget, node)
+        owners = [index.owners[graph]] if graph in index.owners else []
         return all(
-            (lifted := index.lift(reader, producer.graph)) is not None
-            and index.places[producer] < index.places[lifted]
+            index.precedes(producer, reader)
             for producer in producers
-            for reader in (
-                *readers,
-                *([index.owners[graph]] if producer.graph is not graph else ()),
-            )
+            for reader in (readers if producer.graph is graph else (*readers, *owners))
         )
 
     def _is_visible(self, value: ir.Value, graph: ir.Graph) -> bool:

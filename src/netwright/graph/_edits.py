@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx import arguments, inference, types
+from netwright._onnx import agreement, arguments, inference, types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index
 from netwright._onnx.proto import serde
@@ -110,6 +110,7 @@ def replace_input(
     elif old.is_graph_output():
         raise GraphError("it is an output too, which keeps the name. Give the new input another.")
     shape = None if shape is None else _dims(shape)
+    unedited = None if shape is None or not change.is_onnx else copy_model(index.model)
     fresh = change.op.value(name)
     fresh.type = old.type if dtype is None else ir.TensorType(arguments.data_type(dtype))
     fresh.shape = old.shape if shape is None else ir.Shape(shape)
@@ -136,6 +137,8 @@ def replace_input(
         change.rename(new, old_name)
     change.rename(fresh, name)
     if fixed is None or shape is None:
+        if unedited is not None:
+            agreement.check_loads(index.model, unedited)
         return None
     copy = copy_model(index.model)  # in which the axes are freed as `set_shape` would
     copy.graph.inputs[position].shape = fixed
@@ -216,7 +219,8 @@ def replace(change: Change, item: str | ir.Node, build: Build) -> None:
         [*successors.values(), *(v for n in built for v in n.inputs)]
     ):
         raise GraphError("the function reads the node's own output. To build on that, use reroute.")
-    change.substitute(*(swaps := [Swap.everywhere(old, new) for old, new in successors.items()]))
+    swaps = [Swap.everywhere(old, new) for old, new in successors.items()]
+    change.substitute(*swaps)
     _drop(index, node)
     for old, new, _, _ in sorted(swaps, key=lambda swap: swap.is_output):  # an output's name wins
         if new.producer() in built and old.name:
@@ -254,7 +258,8 @@ def remove(change: Change, item: str | ir.Node) -> None:
                     raise GraphError(f"output {old.name!r} needs it for a name of its own.")
                 new = change.own(new)
             successor = new
-            change.undo.callback(_redeclare, new, new.type, new.shape)
+            change.undo.callback(setattr, new, "shape", new.shape)
+            change.undo.callback(setattr, new, "type", new.type)
         change.substitute(Swap.everywhere(old, new))
     _drop(index, node)
     if successor is not None:
@@ -271,10 +276,6 @@ def _drop(index: Index, node: ir.Node) -> None:
         if value.is_initializer() and not is_used(value) and is_plain:
             drop_weight(value)
             del index.values[name_of(value)]
-
-
-def _redeclare(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> None:
-    value.type, value.shape = kind, shape
 
 
 def rename(index: Index, old: str | ir.Value | ir.Node, new: str) -> None:

@@ -1,6 +1,5 @@
 """Feed one net's tensors into another's inputs. It works on copies."""
 
-import itertools
 from collections.abc import Container, Iterable, Mapping
 
 import onnx
@@ -8,7 +7,7 @@ import onnx_ir as ir
 
 from netwright._onnx import agreement, inference, opset, storage, types
 from netwright._onnx.feeds import real_inputs, type_text
-from netwright._onnx.index import Index
+from netwright._onnx.index import Index, unused_name
 from netwright._onnx.passes import rename_axes, set_ir_version
 from netwright._onnx.walk import all_graphs, name_of, opset_of, values_of
 from netwright._wording import suggestion
@@ -23,9 +22,10 @@ def join(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Mo
 
     Needs: two ONNX models. Changes: neither.
     """
-    first, second = _in_one_opset(_parts.copied(first).model, _parts.copied(second).model)
+    parts = first, second
+    first, second = _in_one_opset(*(_parts.copied(part).model for part in parts))
     _check_types(first, second, connect)
-    were_valid = all(map(_is_valid, (first, second)))
+    were_valid = all(map(inference.is_valid, (first, second)))
     first, second = _in_one_shape(first, second, connect)
     front = Index(first)
     back = Index(second)
@@ -56,12 +56,8 @@ def join(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Mo
                 f"what the first net gives does not fit further on: {inference.reason(error)}. "
                 "Resize it with reroute, or connect another tensor."
             ) from None
+    agreement.check_loads(second, *parts)
     return second
-
-
-def _is_valid(model: ir.Model) -> bool:
-    (known := types.Types(Index(model))).infer_once()
-    return bool(known.is_strict)
 
 
 def _in_one_opset(first: ir.Model, second: ir.Model) -> tuple[ir.Model, ir.Model]:
@@ -143,7 +139,7 @@ def _in_one_shape(
 ) -> tuple[ir.Model, ir.Model]:
     """Make connected axes agree. A free batch stays free; any other axis takes the fixed size."""
     ours, theirs = (_axis_names(values_of(model.graph)) for model in (first, second))
-    apart = {name: _unused(name, ours | theirs) for name in sorted(ours & theirs)}
+    apart = {name: unused_name(name, ours | theirs) for name in sorted(ours & theirs)}
     rename_axes(second, apart)
     known: dict[str, Dim] = {}
     for name, tensor in connect.items():
@@ -187,10 +183,6 @@ def _with_free_batch(
         ) from None
 
 
-def _unused(name: str, taken: Container[str]) -> str:
-    return next(new for n in itertools.count(1) if (new := f"{name}_{n}") not in taken)
-
-
 def _separate_functions(first: ir.Model, second: ir.Model) -> None:
     """Rename the second net's functions that clash, unless both nets define them all alike."""
     shared = [key for key in second.functions if key in first.functions]
@@ -203,7 +195,7 @@ def _separate_functions(first: ir.Model, second: ir.Model) -> None:
     nodes = [node for graph in all_graphs(second) for node in graph]
     for key in shared:
         function = second.functions.pop(key)
-        function.name = _unused(function.name, taken)
+        function.name = unused_name(function.name, taken)
         taken.add(function.name)
         second.functions[function.identifier()] = function
         for node in nodes:
@@ -220,7 +212,7 @@ def _separate_names(
     taken = set()
     for value in dict.fromkeys((*ends, *values)):
         if value.name in taken:
-            value.name = _unused(name_of(value), everything)
+            value.name = unused_name(name_of(value), everything)
             everything.add(value.name)
         if value.name:
             taken.add(value.name)

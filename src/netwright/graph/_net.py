@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import onnx
 import onnx_ir
 
 from netwright._io.files import StrPath
+from netwright._io.outputs import check_outputs
 from netwright._onnx import agreement, storage
 from netwright._onnx import feeds as _feeds
 from netwright._onnx import opset as _opset
@@ -316,6 +318,8 @@ class Net:
         """
         self._require_onnx("save", "nw.caffe2.save")
         Index(self._model)  # refuses a cycle made through `ir`
+        sources = filter(Path.is_file, storage.files_of(self._model))
+        check_outputs([path], [file for file in sources if not storage.starts_as_onnx(file)])
         storage.write(self._model, path)
 
     def to_proto(self) -> onnx.ModelProto:

@@ -182,7 +182,8 @@ def split_init(model: ir.Model) -> tuple[ir.Model, ir.Model]:
     for node in once:
         detach(node)
     for value in handed:
-        graph.inputs.append(new := _as_input(whole, value))
+        new = _as_input(whole, value)
+        graph.inputs.append(new)
         new.metadata_props[_FROM_INIT] = "1"
     for value in list(graph.initializers.values()):
         drop_weight(value)

@@ -66,7 +66,8 @@ def summary(model: ir.Model) -> Summary:
     dtypes: dict[str, Counter[str]] = defaultdict(Counter)
     for value, tensor in tensors.items():
         dtypes[dtype_name(tensor)].update(tensors=1, parameters=tensor.size, bytes=sizes[value])
-    prune(pruned := copy_model(model))
+    pruned = copy_model(model)
+    prune(pruned)
     alive = set(map(name_of, constants(all_graphs(pruned))))
     living = {value: tensor for value, tensor in tensors.items() if value.name in alive}
     waste = {
@@ -127,7 +128,8 @@ def verify(model: ir.Model) -> None:
             onnx.checker.check_model(storage.inlined(model), full_check=True)
         else:
             with tempfile.TemporaryDirectory(prefix="netwright-") as folder:
-                storage.write(model, path := Path(folder, "model.onnx"))
+                path = Path(folder, "model.onnx")
+                storage.write(model, path)
                 onnx.checker.check_model(path, full_check=True)
     except inference.InferenceErrors as error:
         raise GraphError(

@@ -1,5 +1,7 @@
 """Map types, which onnx-ir lacks. One crosses it as a sequence whose denotation holds the map."""
 
+import copy
+
 import onnx
 import onnx_ir as ir
 
@@ -41,7 +43,8 @@ def to_proto(kind: ir.TypeProtocol | None, shape: ir.Shape | None = None) -> onn
 def from_proto(proto: onnx.TypeProto) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
     """Undo `to_proto`. A container of something unknown is unknown."""
     if not proto.HasField("tensor_type"):
-        wrap(proto := onnx.TypeProto.FromString(proto.SerializeToString()))
+        proto = copy.deepcopy(proto)
+        wrap(proto)
     try:
         kind = ir.serde.deserialize_type_proto_for_type(proto)
     except ir.serde.SerdeError:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from netwright._onnx import agreement, feeds, inference, types
-from netwright._onnx.index import Index, keep_given_names
+from netwright._onnx.index import keep_given_names
 from netwright._onnx.passes import rename_axes
 from netwright._onnx.walk import constant_of, copy_model, name_of, values_of
 from netwright.errors import GraphError
@@ -74,9 +74,9 @@ def with_shape(
         isinstance(d, int) and d != o for d, o in zip(dims, old, strict=True)
     )
     _infer_outputs(before, result)
-    agreement.check_loads(model, result)
+    agreement.check_loads(result, model)
     if is_narrower:
-        _check_runs(before, result)
+        agreement.check_loads(result, before, test=agreement.first_run)
     return result, is_rewritten
 
 
@@ -137,19 +137,14 @@ def _freed(model: ir.Model, request: Request) -> Freed:
 def _infer_outputs(before: ir.Model, model: ir.Model) -> None:
     """Refuse sizes that do not fit further on, and declare those of the outputs that follow."""
     stale = {v for v in values_of(model.graph) if v.producer() and constant_of(v) is None}
-    (known := types.Types(Index(before))).infer_once()
     try:
-        inferred = inference.infer(
-            model, strict=bool(known.is_strict), stale=stale, keep_dtypes=True
+        by_value = types.reinferred(
+            model, stale, strict=inference.is_valid(before), keep_dtypes=True
         )
-    except inference.InferenceErrors as error:
+    except GraphError as error:
         raise GraphError(
-            f"it does not fit further on: {inference.reason(error)}. Choose sizes that the "
-            "weights of that node allow."
+            f"it does not fit further on: {error}. Choose sizes that the weights there allow."
         ) from None
-    by_value = {v: inferred[name_of(v)] for v in values_of(model.graph) if v.name in inferred}
-    if problem := types.channel_mismatch(stale, by_value):
-        raise GraphError(f"it does not fit further on: {problem}. Keep that size.")
     for value in model.graph.outputs:
         found = types.to_ir(by_value[value])[1] if value in by_value else None
         if found is not None and value.shape is not None and len(found) == len(value.shape):
@@ -157,14 +152,3 @@ def _infer_outputs(before: ir.Model, model: ir.Model) -> None:
                 new if isinstance(new, int) or str(old) == "None" else old
                 for old, new in zip(value.shape, found, strict=True)
             )
-
-
-def _check_runs(before: ir.Model, model: ir.Model) -> None:
-    try:
-        agreement.first_run(model)
-    except GraphError as error:
-        try:
-            agreement.first_run(before)
-        except GraphError:
-            return  # made-up inputs tell nothing about this net
-        raise GraphError(f"{error} Choose sizes that the weights of that node allow.") from None

@@ -4,6 +4,7 @@ Running cannot show that: `sum / 12` and a sort of 12 items run at any length. A
 refusal that names the constant, unless the user has said what it is.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +16,12 @@ import onnx_ir as ir
 from netwright._onnx.walk import RANDOM_OPERATORS, name_of
 from netwright.graph._shapes.sizes import BROADCASTING, INDEXING, Axis, Origin, Pair, regroupings
 
-_ARITHMETIC = (BROADCASTING - {"Pow", "Where", "And", "Or", "Xor"}) | {"Clip"}
+_ARITHMETIC = BROADCASTING | {"Clip"}
 _SPREADING = BROADCASTING | {"Expand", "Tile", "OneHot", "GridSample", "AffineGrid"}
 # Their other inputs are sizes or positions, whichever axis they are about.
 _COUNTING = {"Range", "ConstantOfShape", "Tile", "Loop", "Trilu", "DFT", "MaxUnpool"}
 _COUNTING |= {"CenterCropPad", "SplitToSequence"}
+_SUMMING = {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2", "MatMul", "Einsum"}
 _FILLING = ("Expand", "ConstantOfShape", "Tile")
 _BETWEEN = {"Mul", "Div", "Add", "Reshape", "Transpose", "Cast"}  # an idiom's constant and its core
 _USUAL_WINDOW = 3
@@ -45,6 +47,7 @@ class Doubts:
     is_length: bool
     _sizes: set[int] = field(default_factory=set)  # of axes that grow, and of sums over them
     _totals: set[int] = field(default_factory=set)  # elements of tensors that grow
+    _sums: set[ir.Value | None] = field(default_factory=set)  # along the length
     _depths: dict[ir.Node, int] = field(default_factory=dict)  # of attention's products
     _found: dict[ir.Node, list[Doubt]] = field(default_factory=dict)
 
@@ -53,8 +56,10 @@ class Doubts:
             size = axis.old if self.is_length or not axis.spans else axis.spans[0].old
             if size > 1:
                 self._sizes.add(size)
-                starts = {0, 1, len(pair.shape) - 2} & {*range(axis.position + 1)}
-                self._totals |= {axis.old, *(math.prod(pair.shape[n:]) for n in starts)}
+                ends = itertools.product(
+                    range(axis.position + 1), range(axis.position, len(pair.shape))
+                )
+                self._totals.update(math.prod(pair.shape[first : last + 1]) for first, last in ends)
 
     def examine(
         self,
@@ -68,8 +73,10 @@ class Doubts:
         pairs = [pair or Pair(None, None, Origin.SIZES) for pair in (*inputs, *[None] * 4)]
         data = pairs[0]
         kind = node.op_type
-        if kind.startswith("Reduce") and len(result.axes) < len(data.axes) and all(result.shape):
-            self._sizes.add(math.prod(data.shape) // math.prod(result.shape))
+        if kind.startswith("Reduce") and len(result.axes) < len(data.axes) and all(data.shape):
+            self._sizes |= {math.prod(data.shape) // math.prod(result.shape)} - {1}
+        if kind in _SUMMING and self.is_length and len(result.axes) < len(data.axes):
+            self._sums.add(node.outputs[0])
         if kind == "MatMul" and pairs[1].origin > Origin.SIZES and not data.growing(-1):
             self._depths[node] = data.shape[-1]
         found = self._found[node] = []
@@ -111,7 +118,7 @@ class Doubts:
         data = pairs[0]
         if array.dtype.kind not in "biuf" or not array.size:
             return False
-        if kind in _ARITHMETIC and self._is_derived(kind, array, result):
+        if kind in _ARITHMETIC and self._is_derived(node, array, result):
             return True
         if not self.is_length:
             return False  # a batch's other constants either follow it, or mix its rows
@@ -133,35 +140,44 @@ class Doubts:
                 return position == 3 and len(result.axes) < len(data.axes)
             case "Reshape":
                 return position == 1 and bool(data.axes) and self._cuts_span(data, pairs[1], result)
+            case "Trilu" | "Slice" if position == (
+                1 if kind == "Trilu" else 4
+            ):  # an offset or step
+                return bool(data.axes) and abs(array).max() > 2
             case "Pad":
                 return position == 1 and _pads_to_a_size(data, array.ravel().tolist())
             case "Slice" if position in (1, 2) and data.origin is Origin.FILE:
                 return bool(counts)
         return any(_is_far(n, axis) for n, axis in _positions(node, position, array, pairs))
 
-    def _is_derived(self, kind: str, array: np.ndarray, result: Pair) -> bool:
+    def _is_derived(self, node: ir.Node, array: np.ndarray, result: Pair) -> bool:
         """Say whether a number is one that Python code commonly computes from a size."""
         is_integer = array.dtype.kind != "f"
         if result.origin is Origin.SIZES and math.prod(result.shape) == 1:
             return False  # the exporter kept this arithmetic on sizes
-        if is_integer and not self.is_length and kind not in ("Mul", "Div"):
+        scales = node.op_type in ("Mul", "Div")
+        if is_integer and not self.is_length and not scales:
             return False
         if (array != array.flat[0]).any():
             return is_integer and self.is_length and bool(self._sizes & {*array.ravel().tolist()})
-        forms = [*self._totals]
-        for size in self._sizes:
-            near = [size, size - 1, size + 1] if self.is_length else [size, size - 1]
-            forms += [
-                *near,
-                math.sqrt(size),
-                math.sqrt(size - 1),
-                math.log(size),
-                size / (size - 1 or 1),
-            ]
-            forms += [size // 2, size / 2, 2 * size] if self.is_length and size > 4 else []
         number = abs(float(array.flat[0]))
         if number in (0, 1, 255):  # the last scales pixels
             return False
+        if scales and not self._sums.isdisjoint(node.inputs):
+            return True
+        forms: list[float] = [*self._totals]
+        for n in self._sizes:
+            forms += [
+                n,
+                n - 1,
+                n**0.5,
+                (n - 1) ** 0.5,
+                math.log(n),
+                n / (n - 1),
+                n * n,
+                n * (n - 1),
+            ]
+            forms += [n + 1, n // 2, n / 2, 2 * n] if self.is_length else []
         closeness = 1e-3 if array.itemsize == 2 else 1e-6
         return bool(np.isclose([[number], [1 / number]], forms, rtol=closeness, atol=0).any())
 
@@ -222,6 +238,8 @@ class Doubts:
         ]
         if "Erf" in kinds or {"Tanh", "Add"} <= kinds:
             usual += [0.5**0.5, 0.5] if kind == "Mul" else [0.5**0.5]
+        if kind == "Pow":
+            usual += [2, 3, 0.5, -0.5]
         if "Clip" in kinds:
             usual += [3] if kind == "Add" else [1 / 6, 6]
         for source in doubt.node.predecessors():

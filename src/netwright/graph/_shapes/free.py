@@ -11,7 +11,15 @@ import onnx_ir as ir
 from netwright._onnx import agreement, feeds
 from netwright._onnx.distance import distance
 from netwright._onnx.passes import forget_shapes
-from netwright._onnx.walk import ancestors, copy_model, is_random, name_of, opset_of, values_of
+from netwright._onnx.walk import (
+    ancestors,
+    copy_model,
+    is_random,
+    name_of,
+    opset_of,
+    reads,
+    values_of,
+)
 from netwright._wording import count_text
 from netwright.errors import GraphError
 from netwright.graph._shapes import rows
@@ -116,6 +124,9 @@ def _attempt(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
     larger = _resized(after, trial, request.places, probe)
     doubts = Doubts(request.is_length)
     stated = {value for value in values_of(after.graph) if is_named(name_of(value), request.stated)}
+    stated.update(
+        v for node in order if is_named(name_of(node), request.stated) for v in reads(node)
+    )
     tracer = Tracer(after, doubts, stated, is_batch=request.is_batch)
     try:
         outputs = tracer.run(_inputs(after, trial.batch, larger, request))

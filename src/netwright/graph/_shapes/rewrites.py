@@ -33,6 +33,7 @@ Operands = dict[int, Callable[[], ir.Value]]
 
 _SIZES_INPUT = {"Expand": 1, "ConstantOfShape": 0, "Tile": 1, "Resize": 3, "Slice": 2, "Range": 1}
 _STATE_AXES = {4: 0, 5: 1, 6: 1}  # the batch axis of a recurrent layer's lengths and first states
+_RECURRENT = ("LSTM", "GRU", "RNN")
 _MOST_REGROUPINGS = 4
 
 
@@ -240,12 +241,15 @@ class Rewrites:
             listed = zip(sizes.numbers[::-1], np.ravel(np.asarray(sizes.new))[::-1], strict=False)
             growing = {~n: Axis(n, a, int(b)) for n, (a, b) in enumerate(listed) if a != b}
             del pairs[1]
-        if not growing or not (self.is_batch or kind in {*BROADCASTING, "Concat", "Expand"}):
+        if not growing or not (
+            self.is_batch or kind in {*BROADCASTING, *_RECURRENT, "Concat", "Expand"}
+        ):
             return
         first = next(iter(growing.values()))
-        if kind in ("LSTM", "GRU", "RNN"):
+        if kind in _RECURRENT:
             layout = self.node.attributes.get_int("layout", 0)
             yield {n: [first._replace(position=0 if layout else a)] for n, a in _STATE_AXES.items()}
+            return
         if kind == "Concat":
             rank = len(self.old_shape)
             growing.pop(self.node.attributes.get_int("axis", 0) % rank - rank, None)
