@@ -5,13 +5,21 @@ TorchRec asks for CUDA's FBGEMM, so install it with `pip install --no-deps torch
 
 import json
 import os
-import subprocess
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torchrec
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.types import ShardingPlan
 
 import netwright as nw
 from benchmarks.embedding import HUGE_PAGES, KEEP_MEMORY, ROWS, draw
@@ -57,12 +65,6 @@ def accumulated(tables, optimizer, batches: list[dict], upstream: torch.Tensor):
 
 def torchrec_tables():
     """Return whole tables dealt to the ranks by size, with the update fused into backward."""
-    import torchrec
-    from torch.distributed.optim import _apply_optimizer_in_backward
-    from torchrec.distributed import DistributedModelParallel
-    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-    from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
-    from torchrec.distributed.types import ShardingPlan
 
     configs = [
         torchrec.EmbeddingBagConfig(rows, width, name, feature_names=[name])
@@ -83,7 +85,6 @@ def torchrec_tables():
 
 
 def theirs(tables, batches: list[dict], upstream: torch.Tensor):
-    from torchrec import KeyedJaggedTensor
 
     bags, length = batches[0]["table0"].shape
     lengths = torch.full((len(SHAPES) * bags,), length, dtype=torch.int32)
@@ -105,8 +106,9 @@ def inputs(bags: int, length: int, shapes: dict = SHAPES) -> tuple[list[dict], t
     return batches, torch.randn(bags, WIDTH * len(shapes))
 
 
-def on_rank() -> None:
-    dist.init_process_group("gloo")
+def on_rank(rank: int, ranks: int, folder: Path) -> None:
+    torch.set_num_threads(max(1, 2 // ranks))
+    dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=ranks, rank=rank)
     small = {"table0": (100, WIDTH)}
     ours(*sharded(small), *inputs(16, 1, small))()  # loads the kernels
     given = {size: inputs(*size) for size in BATCHES}
@@ -125,26 +127,23 @@ def on_rank() -> None:
     times = [
         interleave(
             {name: make(*arguments) for name, make in rivals.items()},
-            rounds=21 if bags * length < 1000 else 7,
+            rounds=15 if bags * length < 1000 else 5,
             before=dist.barrier,
         )
         for (bags, length), arguments in given.items()
     ]
-    if not dist.get_rank():
-        print(json.dumps([share.item(), times]))
+    if not rank:
+        (folder / "result").write_text(json.dumps([share.item(), times]))
     dist.destroy_process_group()
 
 
 def main() -> None:
     rows = []
     for ranks in 1, 2, 4:
-        torchrun = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"
-        threads = {"OMP_NUM_THREADS": str(max(1, 2 // ranks))}
-        printed = subprocess.check_output(
-            [sys.executable, *torchrun, "-m", "benchmarks.sharding"],
-            env=os.environ | HUGE_PAGES | KEEP_MEMORY | threads,
-        )
-        share, times = json.loads(printed.splitlines()[-1])
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = ranks, Path(folder)
+            torch.multiprocessing.start_processes(on_rank, arguments, ranks, start_method="fork")
+            share, times = json.loads(Path(folder, "result").read_text())
         rows += [
             {
                 "Ranks, a rank's batch × ids in a bag": f"{ranks}, {bags:,}×{length}",
@@ -172,4 +171,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    on_rank() if "RANK" in os.environ else main()
+    tuned = os.environ | HUGE_PAGES | KEEP_MEMORY
+    if tuned != os.environ:  # allocators read their settings at the start
+        os.execve(sys.executable, sys.orig_argv, tuned)
+    main()

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from netwright._private.torch import local_of, round_robin, strided_rows
 from netwright.embedding._hashing import hashed_rows
 
-_LEVELS = 1 << 23  # of a uniform number; float32 holds the middle of each
-_CHUNK = 1 << 18  # values that are drawn at a time
+_LEVELS = 1 << 16  # quantiles to choose from
+_CHUNK = 1 << 16  # values that are drawn at a time
 
 
 def empty_shards(like: Tensor, device: torch.device, *, in_blocks: bool) -> Tensor:
@@ -69,11 +69,12 @@ def draw_normal(table: Tensor, padding_idx: int | None) -> None:
         dist.broadcast(seed, 0)
     width = table.shape[1]
     columns = torch.arange(width, device=local.device) + seed
+    shares = (torch.arange(_LEVELS, dtype=torch.float32, device=local.device) + 0.5) / _LEVELS
+    quantiles = torch.special.ndtri(shares)
     done = 0
     for chunk in local.split(1 + _CHUNK // width):
         own = rows.start + rows.step * torch.arange(done, done + len(chunk), device=local.device)
-        levels = hashed_rows(own[:, None] * width + columns, _LEVELS).float()
-        chunk.copy_(torch.special.ndtri((levels + 0.5) / _LEVELS))
+        chunk.copy_(quantiles.take(hashed_rows(own[:, None] * width + columns, _LEVELS)))
         done += len(chunk)
     if padding_idx is not None and padding_idx % len(table) in rows:
         local[rows.index(padding_idx % len(table))] = 0
