@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import netwright as nw
 from netwright.embedding import Embedding, EmbeddingBag, SparseAdagrad, SparseAdam, clip_grad_norm_
@@ -147,6 +148,13 @@ def use_four_times(model, optimizer):
     optimizer.step()
 
 
+def use_inside_and_outside_a_nested_pass(model, optimizer):
+    one = torch.ones(1, requires_grad=True)
+    inner = checkpoint(lambda factor: once(model) * factor, one, use_reentrant=True)
+    (inner + model(IDS[:9]).sin().sum()).backward()
+    optimizer.step()
+
+
 def accumulate(model, optimizer):
     for step in nw.DataLoader(IDS[:60], batch_size=10, micro_batches=3):
         for ids in nw.accumulate(model, step):
@@ -163,7 +171,16 @@ def model_and_optimizer(in_backward):
 
 @pytest.mark.parametrize(
     "loop",
-    [clip, scale, set_the_rate_late, edit_by_hand, add_a_penalty_later, use_four_times, accumulate],
+    [
+        clip,
+        scale,
+        set_the_rate_late,
+        edit_by_hand,
+        add_a_penalty_later,
+        use_four_times,
+        use_inside_and_outside_a_nested_pass,
+        accumulate,
+    ],
 )
 def test_a_loop_that_needs_the_gradient_gets_the_ordinary_result(loop):
     pairs = [model_and_optimizer(flag) for flag in (False, True, False)]

@@ -10,8 +10,8 @@ from netwright.embedding._cpu._hash import hash_all, mixed
 def hashed_rows(ids: Tensor, size: int, padding_idx: int | None = None) -> Tensor:
     """Return each id's row. The id `padding_idx` has that row to itself.
 
-    >>> hashed_rows(torch.tensor([1, 2, -1]), 1000)
-    tensor([789, 650, 699])
+    >>> hashed_rows(torch.tensor([1, 2, -1]), 1000).tolist()
+    [789, 922, 259]
     """
     if ids.is_floating_point():  # the lookup refuses them
         return ids

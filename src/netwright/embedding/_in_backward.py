@@ -112,7 +112,8 @@ class _Pass(list[tuple[Deferred, Terms, dict[int, Tensor]]]):
     def finish(self) -> None:
         """Tables with several uses get gradients, in autograd's order, and so take one step."""
         used = [id(table) for _, _, tables in self for table in tables.values()]
-        if len(set(used)) < len(used):
+        is_seen = any(owner.seen.intersection(used) for owner, _, _ in self)  # by a nested pass
+        if is_seen or len(set(used)) < len(used):
             add_gradients([(terms, tables) for _, terms, tables in self])
         else:
             for owner, terms, tables in self:
