@@ -3,6 +3,7 @@
 import functools
 import logging
 import multiprocessing
+import shutil
 import sys
 import tempfile
 import traceback
@@ -252,23 +253,19 @@ def data_parallel():
 
 def sharded():
     mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    momentum = functools.partial(torch.optim.SGD, momentum=0.9)
     flat = functools.partial(FullyShardedDataParallel, device_id=CPU)
 
-    def plain():
-        return nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 2))
-
     def partial_sums():
-        return train("partial", sequence_parallel(momentum), 4, whole=True)
+        return train("partial", sequence_parallel(MOMENTUM), 4, whole=True)
 
     *_, (before, _), (moments, _) = on_ranks(
         2,
         is_exact("fsdp2", loop(fsdp2(), sync=fsdp_sync)),
         is_exact("mixed", loop(fsdp2(mp_policy=mixed), sync=fsdp_sync, make=plain_linear), (3, 4)),
-        is_exact("sequence", sequence_parallel(momentum)),
-        is_exact("flat", loop(flat, make=plain), (3, 4)),
+        is_exact("sequence", sequence_parallel(MOMENTUM)),
+        is_exact("flat", loop(flat, make=normed), (3, 4)),
         is_exact(
-            "flat-named", loop(functools.partial(flat, use_orig_params=True), make=plain), (3, 4)
+            "flat-named", loop(functools.partial(flat, use_orig_params=True), make=normed), (3, 4)
         ),
         is_exact("stages", stages, (3, 4)),
         partial_sums,
@@ -278,10 +275,14 @@ def sharded():
         3,
         partial_sums,
         lambda: train("fsdp2", loop(fsdp2()), 6, whole=True),
-        refused("flat", loop(lambda model: model, make=plain), "Resume on 2.*FSDP2"),
-        refused("stages", loop(fsdp2(), make=plain), "differed among the 2 saved ranks"),
+        refused("flat", loop(lambda model: model, make=normed), "Resume on 2.*FSDP2"),
+        refused("stages", loop(fsdp2(), make=normed), "differed among the 2 saved ranks"),
     )
     assert (after, resumed) == (before, moments)
+
+
+def normed():
+    return nn.Sequential(nn.Linear(3, 5, bias=False), nn.BatchNorm1d(5), nn.Linear(5, 2))
 
 
 def plain_linear():
@@ -382,7 +383,7 @@ def tables():
         while True:
             updates.zero_grad()
             sums = model({name: torch.randint(rows, (3, 2)) for name, (rows, _) in sizes.items()})
-            sum(each.square().sum() for each in sums.values()).backward()
+            sums.square().sum().backward()
             updates.step()
             yield
 
@@ -398,6 +399,38 @@ def tables():
         found = on_ranks(count, *jobs(stop - (stop > 6)), *jobs(stop))
         assert [each[0] for each in found[:2]] == [each[0] for each in before]
         before = found[2:]
+
+
+MOMENTUM = functools.partial(torch.optim.SGD, momentum=0.9)
+GOLDEN = {
+    "v2": {
+        "ddp": loop(ddp(forward_sync_buffers=False), MOMENTUM, make=normed),
+        "fsdp2": loop(fsdp2(), MOMENTUM, make=normed),
+    },
+    "v3": {
+        "ddp": loop(ddp(), zero, no_sync, make=lambda: Centred(3, 2)),
+        "fsdp2": loop(fsdp2(), MOMENTUM, fsdp_sync, make=normed),
+        "sequence": sequence_parallel(MOMENTUM),
+    },
+}
+
+
+def write_golden():
+    """Run this with the release that is to be pinned, and with its folder as the argument."""
+    builds = GOLDEN[FOLDER.parent.name].items()
+    on_ranks(2, *(functools.partial(train, name, build, 3, keep=1) for name, build in builds))
+
+
+def golden():
+    def job(version, name, build):
+        warnings.filterwarnings("ignore", ".* was saved with ")  # another processor or release
+        assert nw.checkpoints(FOLDER / version / name)[-1].step == 3
+        resumed, unbroken = (train(f"{version}/{name}{end}", build, 6) for end in ("", "-new"))
+        torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=1e-4, atol=1e-5)
+
+    for version in GOLDEN:
+        shutil.copytree(Path(__file__).parents[1] / "golden" / version / "ranks", FOLDER / version)
+    on_ranks(2, *(functools.partial(job, v, *each) for v in GOLDEN for each in GOLDEN[v].items()))
 
 
 nw.Checkpointer, torch.optim.SGD([torch.zeros(1)])  # imports, ahead of the forks

@@ -214,6 +214,13 @@ def test_an_amended_optimizer_keeps_the_moments_of_the_parameters_that_it_had(tm
     assert second["model"].a.weight not in second["optimizer"].state
 
 
+def test_a_fork_may_build_anew_what_it_resets(tmp_path):
+    train(tmp_path / "first", built(), 2)
+    options = {"start_from": tmp_path / "first", "reset": ["model", "optimizer"]}
+    state = train(tmp_path / "second", built(**net(base=2.0, queue=5), lr=0.5), 4, **options)
+    assert (state["model"].queue.tolist(), rate(state)) == ([2] * 5, 0.5)
+
+
 def test_a_restore_deletes_only_what_the_run_had(tmp_path):
     with nw.Checkpointer(tmp_path, {"log": (log := {"todo": 1, "heads": [nn.Linear(1, 1)]})}):
         del log["todo"]

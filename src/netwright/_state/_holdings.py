@@ -72,6 +72,8 @@ class Holdings:
         for name, optimizer in self.optimizers.items():
             for number, parameter in enumerate(_optimizers.parameters_of(optimizer)):
                 self.tensors[f"{name}.{number}"] = parameter
+        self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+        self._distinct = {n: t for n, t in self.tensors.items() if self._names[id(t)] == n}
 
     def each_part(self) -> Iterator[tuple[Keys, Any]]:
         """Yield each part with its entry's name and the keys that lead to it."""
@@ -90,7 +92,7 @@ class Holdings:
 
     def names(self) -> dict[int, str]:
         """Return each tensor's first name, by its id."""
-        return {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+        return self._names
 
     def stable_names(self) -> dict[int, str]:
         """Return names that do not depend on the order in which shared tensors were declared."""
@@ -99,8 +101,7 @@ class Holdings:
 
     def distinct(self) -> dict[str, torch.Tensor]:
         """Return each tensor once, under its first name."""
-        names = self.names()
-        return {name: t for name, t in self.tensors.items() if names[id(t)] == name}
+        return self._distinct
 
     def _add(self, entry: str, name: str, value: object) -> None:
         if isinstance(value, nn.Module):

@@ -1,7 +1,7 @@
 """Give the entries their saved state, and keep those of the script's settings that are to win."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ class Loading:
 
     def run(self, names: Collection[str]) -> None:
         for change in self._restart.changes:
-            self._settle(change, names)
+            self._settle(change)
         for place, optimizer in self._held.optimizers.items():
             if self._held.entry_of[place] in names and id(optimizer) not in self._amendments:
                 self._guarded(self._held.entry_of[place], partial(self._amend, place, optimizer))
@@ -55,13 +55,13 @@ class Loading:
     def _adapt_modules(self, names: Collection[str]) -> None:
         """If the saved run was built alike, any other shape or dtype is its own work."""
         alike = {*names} - {change.subject.entry for change in self._restart.changes}
-        for path, part in self._held.each_part() if "settings" in self._saved.layout else ():
+        for path, part in self._held.each_part() if self._saved.settings else ():
             state = _tree.at(self._saved.states, path) if isinstance(part, nn.Module) else None
             if path[0] in alike and isinstance(state, Mapping):
                 _modules.adapt(part, state)
         self._held = Holdings(self._entries.values())
 
-    def _guarded(self, name: str, work: Any) -> None:
+    def _guarded(self, name: str, work: Callable[[], None]) -> None:
         try:
             work()
         except Exception as error:
@@ -70,18 +70,15 @@ class Loading:
                 "Build it as the saved run did, or choose another directory to start afresh."
             ) from error
 
-    def _settle(self, change: Change, names: Collection[str]) -> None:
+    def _settle(self, change: Change) -> None:
         """Put the winner of a plain setting where the loser is, and note any other change."""
         subject = change.subject
         if not change.is_plain:
             self._changes.setdefault(change.place, {})[change.key] = change
-        elif subject.entry not in names:
-            return
         elif self._restart.script_wins(change) or self._follows_amended(subject.object):
             members, key = _settings.stored_key(change, self._saved) or ({}, "")
-            members[key] = copy.deepcopy(
-                (_tree.members(subject.object) or vars(subject.object))[change.key]
-            )
+            own = _tree.members(subject.object) or vars(subject.object)
+            members[key] = copy.deepcopy(own[change.key])
         else:
             subject.values[change.key] = change.saved
 
@@ -97,7 +94,7 @@ class Loading:
         changes = self._changes.get(place, {})
         self._amendments[id(optimizer)] = amendment = Amendment()
         names = held.stable_names()
-        recorded = self._saved.layout.get("settings", {}).get(place, {})
+        recorded = self._saved.settings.get(place, {})
         ratios = {}
         for number, group in enumerate(optimizer.param_groups):
             name = _settings.group_name(group, names)
@@ -143,17 +140,12 @@ class Loading:
             changed = {key.partition(".")[0] for key in self._changes.get(dotted(*path), ())}
             state |= {key: built[key] for key in (*changed, "base_lrs") if key in built}
         # What the schedulers have made of the old rate, they make of the new one.
-        saved = (_tree.at(self._saved.states, self._path_of(optimizer)) or {}).get(
-            "param_groups", ()
-        )
+        paths = (p for p, part in self._held.each_part() if _optimizers.inner(part) is optimizer)
+        saved = _tree.at(self._saved.states, (*next(paths, ()), "param_groups")) or ()
         for number, ratio in ratios.items() if schedulers else ():
             if number < len(saved):
                 saved[number]["lr"] *= ratio
                 kept[number].discard("lr")
-
-    def _path_of(self, optimizer: Optimizer) -> Keys:
-        paths = (p for p, part in self._held.each_part() if _optimizers.inner(part) is optimizer)
-        return next(paths, (None,))
 
     def _groups(self, place: str) -> _optimizers.Groups | None:
         return self._saved.layout.get("groups", {}).get(place)
@@ -182,7 +174,7 @@ class Loading:
         if not (isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor)):
             return None
         changes = self._changes.get(dotted(*path), {})
-        is_unknown = isinstance(own, nn.Parameter) and "settings" not in self._saved.layout
+        is_unknown = isinstance(own, nn.Parameter) and not self._saved.settings
         if own.shape != saved.shape and ("shape" in changes or is_unknown):
             raise ValueError(f"it was saved as {form_of(saved)}, and is {form_of(own)}.")
         return saved.to(own.dtype) if "dtype" in changes or is_unknown else None

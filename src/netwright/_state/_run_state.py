@@ -57,10 +57,11 @@ class RunState:
         held = self._sharded_holdings()
         self._settings = Settings(held)
         self._kinds = [kind(held) for kind in KINDS]
-        self._rng = digest(torch.get_rng_state())
+        self._first_rng = digest(torch.get_rng_state())
         self._was_alike: dict[Keys, bool] = {}
         self._departed: list[object] = []
         self.masks = _finite.masks(held)
+        self.weights: dict[str, torch.Tensor] = {}  # this rank's, at the last capture
 
     def close(self) -> None:
         self._settings.close(self.holdings())
@@ -85,13 +86,13 @@ class RunState:
             in_step: Whether a training step has just ended, with no validation since.
         """
         held = self._sharded_holdings()
+        self.weights = _finite.weights(held)
         entries = self.entries.items()
         names = held.names()
         moved = {name: _tree.moves(entry.start, held.parts[name]) for name, entry in entries}
         removed = {name: entry.removed() for name, entry in entries}
         layout: Layout = {
             "settings": self._settings.record(),
-            "rng": self._rng,
             "in_step": in_step,
             "masks": self.masks,
             "groups": {n: _optimizers.describe(o, names) for n, o in held.optimizers.items()},
@@ -145,6 +146,7 @@ class RunState:
         part = {
             "generators": rng or capture_rng(),
             "state": rest if group.rank or everywhere else {},
+            "first_rng": self._first_rng,
             "unusual": parts.unusual,
             "shares": own,
         }
@@ -176,7 +178,7 @@ class RunState:
         return self.entries[name].root if name in self.entries else None
 
     def assemble(self, saved: Saved, kind: type, fetch: Fetch) -> None:
-        """Replace each instance of `kind` in what was read by a tensor. The run is untouched."""
+        """Replace each instance of `kind` in what was read by a tensor."""
         held = self.holdings()
         assembly = Assembly(saved, held, kind, fetch)
         own = {name: partial(e.read, held.parts[name]) for name, e in self.entries.items()}
@@ -212,7 +214,7 @@ class RunState:
         held = self.holdings(reset)
         names = [name for name in self.entries if name not in reset]
         restart = Restart(saved, amend, exact, forked, self._settings.changes(saved, names))
-        restart.draws_alike = saved.layout.get("rng") == self._rng
+        restart.draws_alike = saved.first_rng == self._first_rng
         restart.spared = self._spared(held, reset)
         tied = ties(saved, held)
         kinds = [kind for kind in self._kinds if kind.name in saved.states]

@@ -49,7 +49,6 @@ class Layout(TypedDict, total=False):
     """How the script built the entries, and how the run has rearranged them."""
 
     settings: dict[str, dict[str, Any]]
-    rng: str  # a digest of torch's RNG state once they were built
     in_step: bool
     masks: dict[str, int]
     groups: dict[str, Groups]
@@ -69,6 +68,7 @@ class Saved:
         ranks: On another number of ranks, each saved rank's value of what differed among them.
         lost: For rank 0, what each rank that is gone now had stored by itself.
         departed: For rank 0, what was kept of the ranks that earlier restarts lost.
+        first_rng: A digest of torch's RNG state when the script had built the entries.
         unusual: What `Parts.unusual` was.
     """
 
@@ -79,6 +79,7 @@ class Saved:
     ranks: dict[str, list[Any]] = field(default_factory=dict)
     lost: dict[int, States] = field(default_factory=dict)
     departed: list[object] = field(default_factory=list)
+    first_rng: str | None = None
     unusual: Mapping[Keys, Sharding | str] = field(default_factory=dict)
 
     @classmethod
@@ -107,6 +108,7 @@ class Saved:
         states = {name: entry(name, 0 if name in shared else own) for name in names}
         part = get(rank_key(own))
         saved = cls(source, states, part["generators"], about, unusual=part.get("unusual", {}))
+        saved.first_rng = part.get("first_rng")
         if is_resized:
             differing = [name for name in about["per_rank"] if name in names]
             saved.ranks = {name: [entry(name, r) for r in range(size)] for name in differing}
@@ -125,6 +127,11 @@ class Saved:
     def layout(self) -> Layout:
         layout: Layout = self.states.get(LAYOUT, {})
         return layout
+
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """Each object's, by its name. Before version 3 there were none."""
+        return self.layout.get("settings", {})
 
     @property
     def differing(self) -> list[Keys]:

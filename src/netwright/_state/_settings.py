@@ -113,7 +113,7 @@ class Settings:
 
     def changes(self, saved: Saved, entries: Collection[str]) -> list[Change]:
         found = []
-        for place, recorded in saved.layout.get("settings", {}).items():
+        for place, recorded in saved.settings.items():
             subject = self.subjects.get(place)
             if subject is None or subject.entry not in entries or subject.values == recorded:
                 continue

@@ -114,7 +114,9 @@ def substitute(root: object, new: Mapping[int, object]) -> object:
                 done[id(value)] = _with_items(copy.copy(value), items)
         return done[id(value)]
 
-    return visit(root) if new else root
+    result = visit(root) if new else root
+    done.clear()  # `visit` refers to itself, and would keep all this until a collection
+    return result
 
 
 def _with_items(container: object, items: Mapping[object, object]) -> object:

@@ -65,7 +65,10 @@ def take(
 def read(
     path: str, state: RunState, group: Group, reset: Collection[str], amend: Collection[str]
 ) -> Saved:
-    """Read and verify this rank's part of a checkpoint, but for `reset`. The run is untouched."""
+    """Read and verify this rank's part of a checkpoint, but for `reset`.
+
+    The run is untouched, but for its large shards.
+    """
     with Archive(path) as archive:
         about = _about(archive)
         state.check_names(Saved(path, {}, None, about), reset, amend)

@@ -36,13 +36,14 @@ class Review:
         self._was_finite = was_finite
         blocks = {}
         self._weights: dict[tuple[str, int], int] = {}  # with the worst that each may hold
-        weights = finite.weights(state.holdings())
+        weights = state.weights
         allowed = {_address(t): state.masks.get(n, finite.FINITE) for n, t in weights.items()}
+        default = None if allowed else finite.INFINITE  # with no parameters, any array may be one
         for role, snapshot in contents.parts.items():
             for owner, number in snapshot.owners:
-                blocks[_address(owner)] = role, number
-                # In a state with no parameters, any array may be a weight.
-                if (worst := allowed.get(_address(owner), None if allowed else 1)) is not None:
+                address = _address(owner)
+                blocks[address] = role, number
+                if (worst := allowed.get(address, default)) is not None:
                     self._weights[role, number] = worst
         places = {key: blocks.get(_address(tensor)) for key, tensor in presumed.items()}
         self._staged = {key: place for key, place in places.items() if place}

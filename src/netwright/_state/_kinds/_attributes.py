@@ -74,7 +74,7 @@ class Attributes(Kind):
         for place, note in saved.get(RESERVED, {}).items():
             owner, key = place
             start = self._start.get(place)
-            if start is None or (entry := start.entry) not in restart.saved.about["names"]:
+            if start is None or (entry := start.entry) not in held.parts:
                 continue
             value = saved[owner][key]
             form = self._forms[place]

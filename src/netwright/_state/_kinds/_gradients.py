@@ -78,7 +78,9 @@ def _own_rows(saved: torch.Tensor, table: Any) -> torch.Tensor:
     return sharded_like(local.to(table.device), table)
 
 
-def _sparse(rows: torch.Tensor, values: torch.Tensor, shape: Any, like: torch.Tensor) -> torch.Tensor:
+def _sparse(
+    rows: torch.Tensor, values: torch.Tensor, shape: Any, like: torch.Tensor
+) -> torch.Tensor:
     return torch.sparse_coo_tensor(
         rows, values, shape, is_coalesced=like.is_coalesced(), check_invariants=False
     )

@@ -167,11 +167,8 @@ def _attributes(root: nn.Module | Optimizer) -> list[tuple[str, object]]:
     if isinstance(root, Optimizer) and cls.state_dict is not Optimizer.state_dict:  # type: ignore[attr-defined]
         inner = getattr(root, "optimizer", None)
         skipped -= {"state"} if getattr(inner, "state", root.state) is not root.state else set()
-    found = [
-        (key, value)
-        for key, value in attributes.items()
-        if key not in skipped and (key[0] != "_" or _is_users(cls, key, value))
-    ]
+    own = ((key, attributes[key]) for key in sorted(attributes.keys() - skipped))
+    found = [(key, value) for key, value in own if key[0] != "_" or _is_users(cls, key, value)]
     if isinstance(root, nn.Module):
         buffers = buffer_slots(root)
         found += [(key, buffers[key]) for key in buffers if key in passing_buffers(root)]

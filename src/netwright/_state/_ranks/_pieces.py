@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from netwright._private.torch import local_of
 from netwright._state import _dtensors, _tree
+from netwright._state._digest import form_of
 from netwright._state._dtensors import Sharding, Window
 from netwright._state._holdings import Holdings
 from netwright._state._objects import _modules, _optimizers
@@ -16,6 +18,8 @@ from netwright._state._tree import Keys, dotted
 
 # Fills a tensor with a window of one that lies in pieces, and that has a `dtype` and a `shape`.
 Fetch = Callable[[Any, Window, torch.Tensor], None]
+
+_LARGEST_COPIED = 8 << 20  # bytes
 
 
 class Assembly:
@@ -74,8 +78,19 @@ class Assembly:
             whole = self._read(pieces, Window.whole(shape))
             return whole.to(like.device) if isinstance(like, torch.Tensor) else whole
         placements = _dtensors.placements_for(shape, like)
-        local = self._read(pieces, _dtensors.window_of(shape, like, placements))
+        window = _dtensors.window_of(shape, like, placements)
+        if path in tensors and self._is_read_in_place(path, like, pieces):
+            self._fetch(pieces, window, local_of(like).detach())
+            return like
+        local = self._read(pieces, window)
         return _dtensors.joined(local, shape, like.device_mesh, placements)
+
+    def _is_read_in_place(self, path: Keys, own: Any, pieces: Any) -> bool:
+        """A large shard gets no second copy. After damage, the next checkpoint overwrites it."""
+        root = self._held.parts.get(str(path[0]), {}).get(())
+        fits = form_of(own) == f"{pieces.dtype} {[*pieces.shape]}"
+        is_large = local_of(own).nbytes >= _LARGEST_COPIED
+        return fits and is_large and isinstance(root, torch.nn.Module | torch.optim.Optimizer)
 
     def _unstacked(self, pieces: Any, sharding: Sharding, like: Any) -> torch.Tensor:
         """Give each rank its own layer. On another mesh, reduce the layers as DTensor would."""
