@@ -114,6 +114,13 @@ BATCHED = {
         start=(1, 6),
         s=[1, 6],
     ),
+    "a loop's first state for two rows": model(
+        """(float[2,3] x) => (float[2,3] y) { y = Loop(trips, , start) <body =
+        b (int64 i, bool go, float[2,3] sum) => (bool again, float[2,3] more) {
+        again = Identity(go) more = Add(sum, x) }> }""",
+        trips=3,
+        start=np.ones((2, 3), "f"),
+    ),
     "a function": model(
         """(float[1,2,3] x) => (float[1,6] y) { y = my.Flat(x) }
         <domain: "my", opset_import: ["": 18]> Flat (v) => (w)

@@ -9,7 +9,7 @@ inputs can only refute the result.
 | `declare` | Which axes change, and the shapes that the net then declares |
 | `free` | Frees one axis, with the inputs that must follow it |
 | `trace` | Runs the net node by node, and finds a way to write each that works at both sizes |
-| `rewrites` | The ways to write a node that has the old size baked in |
+| `rewrites`, `draft` | The ways to write a node that has the old size baked in; trying one |
 | `rows` | Whether a node keeps the rows of a batch apart |
 | `doubts` | The constants that may hold the old size, although the net runs |
 | `statements` | What the user says that such constants are |

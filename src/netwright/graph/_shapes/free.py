@@ -149,7 +149,7 @@ def _attempt(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
         outputs.items(), dict.fromkeys(model.graph.outputs), strict=True
     ):
         value.shape = _shape(original.shape, pair, request, probe)
-    return Freed(after, tracer.has_rewritten)
+    return Freed(after, tracer.draft.is_rewritten)
 
 
 def _declared(
@@ -266,10 +266,12 @@ def _doubting(doubts: Sequence[Doubt], request: Request) -> GraphError:
 
 
 def _how_to_state(name: str, request: Request) -> str:
-    label = request.name if request.name.isidentifier() else "N"
+    formula = f"such as '{request.name} - 1'"
+    if not request.name.isidentifier():
+        formula = "in a name that you first give the axis"
     return (
-        f"Say what each is, as in constants={{{name!r}: {FIXED!r}}} or with a formula such as "
-        f"'{label} - 1' (--constant NAME=FORMULA on the command line). Or export the model again "
+        f"Say what each is, as in constants={{{name!r}: {FIXED!r}}} or with a formula "
+        f"{formula} (--constant NAME=FORMULA on the command line). Or export the model again "
         "with a dynamic axis."
     )
 

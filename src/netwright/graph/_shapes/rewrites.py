@@ -70,7 +70,7 @@ class Rewrites:
                 return [Option(attributes={"axis": 1}), AS_IT_IS]
         elif kind in _SIZES_INPUT and self._input(_SIZES_INPUT[kind]).old is not None:
             return [AS_IT_IS, *self._resized(_SIZES_INPUT[kind])]
-        elif kind in BROADCASTING | INDEXING or (kind in ("Cast", "MatMul") and not self.is_batch):
+        elif kind in BROADCASTING | INDEXING | {"Loop", "Scan"}:
             return [AS_IT_IS, *self._continued(self._coincidences())]
         return [AS_IT_IS]
 

@@ -14,16 +14,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from netwright._onnx.builder import ModelBuilder
-from netwright._onnx.index import Index
-from netwright._onnx.passes import drop_unused_constants
-from netwright._onnx.types import Types
 from netwright._onnx.walk import (
-    add_weight,
     ancestors,
     bodies,
     constant_of,
-    detach,
     is_random,
     is_used,
     reads,
@@ -31,6 +25,7 @@ from netwright._onnx.walk import (
 from netwright.errors import GraphError
 from netwright.graph._shapes import rows
 from netwright.graph._shapes.doubts import Doubts
+from netwright.graph._shapes.draft import Draft
 from netwright.graph._shapes.rewrites import Option, Rewrites
 from netwright.graph._shapes.runner import NodeRunner
 from netwright.graph._shapes.sizes import (
@@ -100,12 +95,8 @@ class Tracer:
         self._doubts = doubts
         self._stated = stated
         self._is_batch = is_batch
-        index = Index(model)
-        self._op = ModelBuilder(index, Types(index), "sized")
-        self._op.types.infer_once()
+        self.draft = Draft(model)
         self._runner = NodeRunner(model)
-        self._placed: dict[ir.Node, None] = {}
-        self._originals: dict[ir.Node, tuple[tuple[ir.Value | None, ...], dict[str, ir.Attr]]] = {}
         self._skips: dict[ir.Node, int] = {}
         self._kept: dict[ir.Value, Pair] = {}  # the sources, whose shapes new nodes read
 
@@ -120,22 +111,16 @@ class Tracer:
         outputs = {value: self._pair(value, state) for value in graph.outputs}
         for value, pair in outputs.items():
             self._doubts.examine_output(value, pair)
-        for node in reversed(self._op.nodes.values()):
-            if not any(map(is_used, node.outputs)):
-                detach(node)
-        replaced = [value for inputs, _ in self._originals.values() for value in inputs]
-        drop_unused_constants(self._model, [*self._op.values.values(), *replaced])
+        self.draft.finish()
         return outputs
-
-    @property
-    def has_rewritten(self) -> bool:
-        return bool(self._originals)
 
     # The search
 
     def _start(self, graph: ir.Graph, pairs: dict[ir.Value, Pair], sources: list[Source]) -> _State:
-        nodes = [node for node in graph if node not in self._placed]
-        last_reads = {value: n for n, node in enumerate(nodes) for value in self._reads(node)}
+        nodes = self.draft.old_nodes(graph)
+        last_reads = {
+            value: n for n, node in enumerate(nodes) for value in self.draft.old_reads(node)
+        }
         return _State(nodes, last_reads, pairs, sources)
 
     def _trace(self, state: _State) -> _State:
@@ -152,7 +137,7 @@ class Tracer:
         while state.step < end:
             node = state.nodes[state.step]
             self._step(node, state)
-            for value in self._reads(node):
+            for value in self.draft.old_reads(node):
                 if state.last_reads[value] == state.step and not value.is_graph_output():
                     state.pairs.pop(value, None)
             state.step += 1
@@ -160,13 +145,15 @@ class Tracer:
     def _backtrack(self, state: _State) -> _State | None:
         """Return a state past the failing node, reached by other choices, if there is one."""
         nodes = state.nodes
-        above = {value.producer() for value in ancestors(self._reads(nodes[state.step]))}
+        above = {value.producer() for value in ancestors(self.draft.old_reads(nodes[state.step]))}
         choices = {choice.step: choice for choice in state.choices if nodes[choice.step] in above}
         steps = list(choices)
         trials = [{n: skip} for n in reversed(steps) for skip in range(1, choices[n].ways)]
         trials += [dict.fromkeys(steps[n:], 1) for n in reversed(range(len(steps) - 1))]
         skips = dict(self._skips)
-        for trial in trials:
+        for trial in sorted(
+            trials, key=min, reverse=True
+        ):  # so each rewrites all that the last did
             self._skips = skips | {
                 nodes[n]: skips.get(nodes[n], 0) + choices[n].failed + k for n, k in trial.items()
             }
@@ -180,52 +167,40 @@ class Tracer:
     def _step(self, node: ir.Node, state: _State) -> None:
         if node.outputs and constant_of(node.outputs[0]) is not None:
             return
-        self._restore(node)
+        self.draft.restore(node)
         operands = self._operands(node, state)
         try:
             old = self._runner.run(node, {value: pair.old for value, pair in operands.items()})
         except GraphError as error:
             raise _UnreachableError(node, str(error), operands) from None
         inputs = [None if value is None else operands[value] for value in node.inputs]
-        ends = self._trace_bodies(node, inputs, state)
         shape = shape_of(old[0])
-        rewrites = Rewrites(self._op, node, inputs, shape, self._is_batch, state.sources)
-        choices = rewrites.choices()
-        skip = self._skips.get(node, 0)
-        reasons = []
-        for option in itertools.chain(choices[skip:], rewrites.repairs()):
+        rewrites = Rewrites(self.draft.op, node, inputs, shape, self._is_batch, state.sources)
+        choices = rewrites.choices()[self._skips.get(node, 0) :]
+        failures: list[NodeError] = []
+        for option in itertools.chain(choices, rewrites.repairs()):
             try:
-                outputs = self._attempt(node, option, old, ends, state)
+                outputs = self._attempt(node, option, old, state)
                 break
             except GraphError as error:
-                reasons.append(str(error))
-                self._restore(node)
+                failures.append(NodeError(node, str(error), operands))
+            except NodeError as error:  # in one of its bodies
+                failures.append(error)
         else:
-            raise NodeError(node, reasons[0] if reasons else "", operands)
-        if (ways := len(choices) - skip - len(reasons)) > 1:
-            state.choices.append(_Choice(state.step, ways, len(reasons), state.copy()))
-        given = self._originals.get(node, [node.inputs])[0]
-        self._doubts.examine(node, given, inputs, outputs[0], option.inputs)
+            self.draft.restore(node)
+            raise failures[0] if failures else NodeError(node, "", operands)
+        if (ways := len(choices) - len(failures)) > 1:
+            state.choices.append(_Choice(state.step, ways, len(failures), state.copy()))
+        self._doubts.examine(node, self.draft.old_inputs(node), inputs, outputs[0], option.inputs)
         for value, pair in zip(node.outputs, outputs, strict=True):
             self._record(value, pair, state)
 
     def _attempt(
-        self,
-        node: ir.Node,
-        option: Option,
-        old: Sequence[object],
-        ends: Sequence[Sequence[Pair]],
-        state: _State,
+        self, node: ir.Node, option: Option, old: Sequence[object], state: _State
     ) -> list[Pair]:
         """Write a node in one way, and run it at the new size. A bare `GraphError` is mixing."""
-        if option.inputs or option.attributes:
-            made = {position: build() for position, build in option.inputs.items()}
-            self._place(node)
-            self._originals[node] = tuple(node.inputs), dict(node.attributes)
-            for position, value in made.items():
-                node.replace_input_with(position, value)
-            for name, number in option.attributes.items():
-                node.attributes[name] = ir.AttrInt64(name, number)
+        self.draft.write(node, option)
+        ends = self._trace_bodies(node, state) if bodies(node) else []
         operands = self._operands(node, state)
         outputs = self._results(node, operands, old, state)
         if option.axes not in (None, outputs[0].axes):
@@ -303,7 +278,7 @@ class Tracer:
             and not node.outputs[0].is_graph_output()
         ):
             return True
-        return rows.keeps_rows(node, inputs, used, self._op.opset, self._stated)
+        return rows.keeps_rows(node, inputs, used, self.draft.op.opset, self._stated)
 
     def _operands(self, node: ir.Node, state: _State) -> dict[ir.Value, Pair]:
         return {value: self._pair(value, state) for value in reads(node)}
@@ -335,13 +310,9 @@ class Tracer:
 
     # Branches and loops
 
-    def _trace_bodies(
-        self, node: ir.Node, inputs: Sequence[Pair | None], state: _State
-    ) -> list[list[Pair]]:
+    def _trace_bodies(self, node: ir.Node, state: _State) -> list[list[Pair]]:
         """Trace each branch, taken or not, or two turns of a loop. Return each output's ends."""
-        if not bodies(node):
-            return []
-        given = [pair or Pair(None, None) for pair in inputs]
+        given = [self._pair(value, state) if value else Pair(None, None) for value in node.inputs]
         carried = slice(0, 0)
         if node.op_type == "Loop":
             given[:2] = (Pair(a, a, Origin.FED) for a in (np.array(0), np.array(True)))
@@ -379,38 +350,6 @@ class Tracer:
             )
         inner = self._trace(self._start(body, pairs, list(state.sources)))
         return [self._pair(value, inner) for value in body.outputs]
-
-    # Writing nodes
-
-    def _reads(self, node: ir.Node) -> list[ir.Value]:
-        """Return what a node read before it was rewritten."""
-        found = list(filter(None, self._originals.get(node, [node.inputs])[0]))
-        for body in bodies(node):
-            inner = [n for n in body if n not in self._placed]
-            found += [value for n in inner for value in self._reads(n) if value.graph is not body]
-        return found
-
-    def _place(self, reader: ir.Node) -> None:
-        """Add the nodes that were built since the last call. Sizes go where all can read them."""
-        index = self._op.index
-        main = self._model.graph
-        for value in self._op.values.values():
-            if value.const_value is not None and value.graph is None:
-                add_weight(self._model, value)
-                index.values[str(value.name)] = value
-        for node in self._op.nodes.values():
-            if node not in self._placed and all(v.graph is not None for v in reads(node)):
-                is_outer = all(value.graph is main for value in reads(node))
-                graph = main if is_outer or reader.graph is None else reader.graph
-                index.insert_early(graph, [node])
-                self._placed[node] = None
-
-    def _restore(self, node: ir.Node) -> None:
-        if node in self._originals:
-            inputs, attributes = self._originals.pop(node)
-            for position, value in enumerate(inputs):
-                node.replace_input_with(position, value)
-            node.attributes.data = attributes
 
 
 class _UnreachableError(NodeError):
