@@ -5,7 +5,7 @@ import warnings
 import onnx
 import pytest
 import torch
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from torch import nn
 
 import netwright as nw
@@ -40,6 +40,7 @@ BRANCHES = [
     (lambda h: h.clamp(-9, 9) if h.shape[1] % 8 == 0 else h, [(2, 8), (1, 4096), (3, 9)]),
     (lambda h: h.clamp(-9, 9) if h.shape[0] > h.shape[1] else h, [(7, 6), (6, 6), (70, 1)]),
     (lambda h: h.clamp(-9, 9) if h.shape[1] > 50_000 else h, [(1, 50_000), (1, 50_001)]),
+    (lambda h: nn.functional.adaptive_avg_pool2d(h, (3, None)), [(1, 1), (2, 6), (2, 47)]),
     (lambda h: h.squeeze(0).clamp(-9, 9).sum(0), [(1, 6), (3, 1)]),
     pytest.param(lambda h: h.clamp(-9, 9) if h.shape[0] == 1 else h, [(1, 2), (2, 1)], marks=soak),
     pytest.param(lambda h: -h[0] if h.shape[0] == 1 else h, [(1, 6), (2, 6)], marks=soak),
@@ -96,12 +97,21 @@ def test_a_tie_between_inputs_is_kept_unless_a_sample_breaks_it(path):
     [
         (lambda h: h.clamp(max=9) if int(h.shape[0]) == 1 else h, 2),
         (lambda h: h / float(h.shape[0]), 3),
-        (lambda h: nn.functional.adaptive_avg_pool1d(h.t(), 3), 6),
     ],
 )
 def test_a_size_that_became_a_number_is_refused(path, function, rows):
     with pytest.raises(ExportError, match=f"only works when axis 0 of 'x' has size {rows}"):
         nw.export(Function(function), path, samples=[torch.ones(rows, 4)])
+
+
+def test_a_size_that_became_a_number_bounds_an_input_that_is_not_read(path):
+    class Repeats(nn.Module):
+        def forward(self, x, counted):
+            return x * int(counted.shape[0])
+
+    nw.export(Repeats(), path, samples=[(torch.ones(2), torch.ones(3))])
+    with pytest.raises((Fail, InvalidArgument)):
+        run(path, torch.ones(2), torch.ones(5))
 
 
 class Halves(nn.Module):

@@ -10,8 +10,8 @@ from netwright._onnx.distance import is_float, squared_distance
 from netwright._onnx.runtime import Session
 from netwright._onnx.walk import is_random
 from netwright.errors import ExportError, GraphError
-from netwright.exporter._capture._torch._axes import Batch
 from netwright.exporter._capture._torch._call import FlatCall
+from netwright.exporter._capture._torch._sizes._axes import Batch
 from netwright.exporter._capture._torch._state import preserving
 
 

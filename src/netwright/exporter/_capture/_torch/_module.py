@@ -15,13 +15,14 @@ from torch import nn
 from netwright._onnx.walk import ancestors
 from netwright._private import torch as private
 from netwright.errors import ArgumentError, ExportError, NetwrightError
-from netwright.exporter._capture._torch import _axes, _script, _state, _trace
-from netwright.exporter._capture._torch._axes import Batch
+from netwright.exporter._capture._torch import _script, _state, _trace
 from netwright.exporter._capture._torch._call import FlatCall, choose_names
 from netwright.exporter._capture._torch._captured import Captured
 from netwright.exporter._capture._torch._compare import Comparison, difference, expected
 from netwright.exporter._capture._torch._evaluation import evaluating, fast_attention
-from netwright.exporter._capture._torch._paths import Paths
+from netwright.exporter._capture._torch._sizes import _axes
+from netwright.exporter._capture._torch._sizes._axes import Batch
+from netwright.exporter._capture._torch._sizes._paths import Paths
 from netwright.graph import Net
 
 

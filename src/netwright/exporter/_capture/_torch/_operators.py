@@ -132,7 +132,7 @@ def _product(x: Value, dim: int | None = None, keepdim: bool = False, dtype: int
 
 def _power(stock: Callable[..., Value], x: Any, exponent: Any) -> Value:
     if not all(
-        isinstance(a, int) or (isinstance(a, ir.Value) and a.dtype.is_integer())
+        isinstance(a, int) or (not isinstance(a, float) and a.dtype.is_integer())
         for a in (x, exponent)
     ):
         return stock(x, exponent)

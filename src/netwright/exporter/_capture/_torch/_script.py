@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from netwright._onnx.proto import serde
 from netwright.errors import ExportError
 from netwright.exporter._capture._torch import _trace
-from netwright.exporter._capture._torch._axes import Axis, Sizes
 from netwright.exporter._capture._torch._evaluation import substituting
-from netwright.exporter._capture._torch._guards import Guards
 from netwright.exporter._capture._torch._interpreter import Interpreted
+from netwright.exporter._capture._torch._sizes._axes import Axis, Sizes
+from netwright.exporter._capture._torch._sizes._guards import Guards
 from netwright.exporter._capture._torch._tidy import tidy
 from netwright.exporter._capture._torch._trace import Traced, quiet
 

@@ -3,14 +3,12 @@
 Nothing here compares the graph with the module: that is the caller's job.
 """
 
-import inspect
 import io
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,12 +19,10 @@ from torch import Tensor, nn
 
 from netwright._private import torch as private
 from netwright.errors import ArgumentError, ExportError
-from netwright.exporter._capture._torch._axes import Axis, Sizes, label_symbols
-from netwright.exporter._capture._torch._bags import LooplessBags
-from netwright.exporter._capture._torch._evaluation import substituting
-from netwright.exporter._capture._torch._guards import Guards, Recorder
 from netwright.exporter._capture._torch._operators import translations
-from netwright.exporter._capture._torch._recurrent import padded_packing
+from netwright.exporter._capture._torch._sizes._axes import Axis, Sizes, label_symbols
+from netwright.exporter._capture._torch._sizes._guards import Guards, Recorder
+from netwright.exporter._capture._torch._stand_ins import standing_in
 from netwright.exporter._capture._torch._state import Writes, preserving
 from netwright.exporter._capture._torch._tidy import tidy
 
@@ -121,15 +117,8 @@ class _Traceable(nn.Module):
         with (
             self._recorder.recording(tensors),
             self.writes.watching(self.module),
-            LooplessBags(),
-            padded_packing(self.module, self._opset),
-            _free_len(self.module),
-            substituting() as substitute,
+            standing_in(self.module, self._opset),
         ):
-            # It reads a mask's values, and only to choose a faster kernel.
-            substitute(nn.modules.transformer, private.CAUSAL_MASK_TEST, _is_declared_causal)
-            attention = partial(_attention, nn.functional.scaled_dot_product_attention)
-            substitute(nn.functional, "scaled_dot_product_attention", attention)
             outputs: tuple[Tensor, ...] = self._forward(*tensors)
         if len(outputs) != self._outputs:
             raise ExportError(
@@ -137,36 +126,6 @@ class _Traceable(nn.Module):
                 "another. Return the same outputs in every call."
             )
         return outputs
-
-
-@contextmanager
-def _free_len(module: nn.Module) -> Iterator[None]:
-    """Make `len(x)` mean `x.shape[0]` in the module's source files: an int would fix the axis."""
-    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
-    own = (vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch."))
-    scopes = [getattr(inspect.unwrap(forward), "__globals__", {}) for forward in own if forward]
-    for scope in scopes:
-        scope.setdefault("len", _len)
-    try:
-        yield
-    finally:
-        for scope in scopes:
-            if scope.get("len") is _len:
-                del scope["len"]
-
-
-def _len(items: Sized) -> int:
-    return items.shape[0] if isinstance(items, Tensor) and items.ndim else len(items)
-
-
-def _attention(stock: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
-    """Transformers passes `length > 1` as `is_causal`, where only a bool is taken."""
-    flags = {name: bool(flag) for name, flag in kwargs.items() if isinstance(flag, torch.SymBool)}
-    return stock(*args, **kwargs | flags)
-
-
-def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
-    return is_causal is True
 
 
 @contextmanager

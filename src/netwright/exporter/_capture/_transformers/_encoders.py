@@ -8,9 +8,10 @@ from torch import nn
 from netwright._onnx.distance import distance
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._torch import capture_module
-from netwright.exporter._capture._transformers import _copy, _folder, _samples, _sentences
+from netwright.exporter._capture._transformers import _copy, _folder, _samples
 from netwright.exporter._capture._transformers._check import TOLERANCE, feeds_of
 from netwright.exporter._capture._transformers._job import Job
+from netwright.exporter._capture._transformers._loading import _sentences
 from netwright.exporter._capture._transformers._samples import Batch
 from netwright.exporter._search._metrics import Metric, NextTokenKL
 from netwright.exporter._write._report import Report

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from netwright._onnx.runtime import Session
 from netwright.errors import ExportError, GraphError
 from netwright.exporter._capture._transformers import _folder
+from netwright.exporter._capture._transformers._loading._sentences import Steps
 from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._capture._transformers._samples import Batch, Processor
-from netwright.exporter._capture._transformers._sentences import Steps
 from netwright.exporter._capture._transformers._step import Feeds
 from netwright.exporter._export import chosen_metric, export_graph
 from netwright.exporter._search._evaluator import Progress

@@ -18,8 +18,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from netwright._onnx.walk import name_of
 from netwright._private.torch import assume
-from netwright.exporter._capture._torch._axes import dynamic_axes
-from netwright.exporter._capture._torch._paths import Paths
+from netwright.exporter._capture._torch._sizes._axes import dynamic_axes
+from netwright.exporter._capture._torch._sizes._paths import Paths
 from netwright.exporter._capture._torch._trace import trace
 from netwright.exporter._capture._transformers import _calls
 

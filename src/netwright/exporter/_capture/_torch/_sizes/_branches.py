@@ -14,7 +14,7 @@ from sympy.logic.boolalg import Boolean
 from netwright._onnx.passes import prune
 from netwright._onnx.walk import ancestors, bodies, is_random, name_of
 from netwright.errors import ExportError
-from netwright.exporter._capture._torch._axes import Axis, declared_size
+from netwright.exporter._capture._torch._sizes._axes import Axis, declared_size
 
 # ONNX's operator for each function in a guard. Several are applied in turn.
 _OPERATORS = {
@@ -188,7 +188,8 @@ def _bound(graph: ir.Graph, condition: Boolean, axes: Sequence[Axis], outputs: l
         old = graph.outputs[number]
         shape = tape.op("Add", [tape.op("Shape", [old]), checked])
         new = graph.outputs[number] = tape.op("Reshape", [old, shape], {"allowzero": 1})
-        new.type, new.shape = old.type, old.shape
+        new.type = old.type
+        new.shape = old.shape
 
 
 def _value(formula: sympy.Basic, tape: Tape, graph: ir.Graph, axes: Sequence[Axis]) -> ir.Value:
@@ -199,14 +200,8 @@ def _value(formula: sympy.Basic, tape: Tape, graph: ir.Graph, axes: Sequence[Axi
             "Shape", [graph.inputs[axis.input]], {"start": axis.number, "end": axis.number + 1}
         )
     if formula.is_Atom:
-        number = (
-            int(formula)
-            if formula.is_Integer
-            else float(formula)
-            if formula.is_Number
-            else bool(formula)
-        )
-        return tape.op("Constant", [], {"value": ir.tensor(np.array([number]))})
+        kind = int if formula.is_Integer else float if formula.is_Number else bool
+        return tape.op("Constant", [], {"value": ir.tensor(np.array([kind(formula)]))})
     if (operators := _OPERATORS.get(type(formula).__name__)) is None:
         raise ExportError(
             f"the module branches on {formula}, which a graph cannot test. Compare sizes with "

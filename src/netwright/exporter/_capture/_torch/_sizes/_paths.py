@@ -15,9 +15,9 @@ from torch import Tensor
 
 from netwright._onnx.walk import ancestors
 from netwright.errors import ExportError
-from netwright.exporter._capture._torch import _axes, _branches
-from netwright.exporter._capture._torch._axes import Axis, Batch, Sizes
-from netwright.exporter._capture._torch._guards import Guards, evaluated, holds
+from netwright.exporter._capture._torch._sizes import _axes, _branches
+from netwright.exporter._capture._torch._sizes._axes import Axis, Batch, Sizes
+from netwright.exporter._capture._torch._sizes._guards import Guards, evaluated, holds
 from netwright.exporter._capture._torch._trace import Traced
 
 _MOST_PATHS = 8
@@ -56,7 +56,8 @@ class Paths:
         example = _axes.traceable(samples, axes)
         self._paths = [self._traced(example)]
         self.first = self._paths[0].model
-        _, guards, _, sizes = self._paths[0]
+        guards = self._paths[0].guards
+        sizes = self._paths[0].sizes
         guards.require_dynamic(axes, sizes)
         tied = dict(guards.ties.values())
         pinned = {axis.symbol for axis in axes if guards.pins(axis, sizes)}
@@ -103,10 +104,16 @@ class Paths:
             )
 
         def condition(path: _Path) -> Boolean:
-            # An input that `outputs` do not need, such as labels, may be dropped from the file.
-            needed = ancestors(value for value in path.model.graph.outputs if value.name in outputs)
-            read = {a.symbol for a in self._axes if path.model.graph.inputs[a.input] in needed}
-            kept = [guard for guard in path.guards.operators if guard.free_symbols <= read]
+            # An input that only other outputs need, such as labels, may be dropped from the file.
+            graph = path.model.graph
+            needed = ancestors(value for value in graph.outputs if value.name in outputs)
+            others = ancestors(graph.outputs) - needed
+            spare = {
+                axis.symbol
+                for axis in self._axes
+                if graph.inputs[axis.input] in others and not path.guards.pins(axis, path.sizes)
+            }
+            kept = [guard for guard in path.guards.operators if not guard.free_symbols & spare]
             ties = {} if checks_ties else dict(path.guards.ties.values())
             return sympy.And(*path.guards.own, *kept).xreplace(ties).xreplace(known)
 

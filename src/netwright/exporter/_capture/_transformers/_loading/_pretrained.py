@@ -13,11 +13,11 @@ import transformers
 from torch import nn
 
 from netwright.errors import ExportError
-from netwright.exporter._capture._transformers import _sentences
+from netwright.exporter._capture._transformers._loading import _sentences
 from netwright.exporter._capture._transformers._samples import Processor, tokenizer_of
 
 if TYPE_CHECKING:
-    from netwright.exporter._capture._transformers._adapters import Adapter
+    from netwright.exporter._capture._transformers._loading._adapters import Adapter
 
 _PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 # All but the weights of the model itself, of which a repository may have several copies.
@@ -81,7 +81,7 @@ def _folder(source: str, revision: str | None = None) -> Path:
 def _adapter(folder: Path) -> "Adapter":
     if importlib.util.find_spec("peft") is None:
         raise ExportError(f"{folder} holds an adapter, which needs peft. Run pip install peft.")
-    from netwright.exporter._capture._transformers._adapters import Adapter
+    from netwright.exporter._capture._transformers._loading._adapters import Adapter
 
     return Adapter(folder)
 

@@ -17,8 +17,8 @@ from torch.export import ExportedProgram
 from torch.overrides import has_torch_function
 
 from netwright._private import torch as private
-from netwright.exporter._capture._torch._axes import Axis, Sizes, fixed_size
 from netwright.exporter._capture._torch._evaluation import substituting
+from netwright.exporter._capture._torch._sizes._axes import Axis, Sizes, fixed_size
 
 
 @dataclass

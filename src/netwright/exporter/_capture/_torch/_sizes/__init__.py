@@ -1,0 +1,1 @@
+"""Dynamic axes, the guards that tracing makes on them, and the branches that keep those."""
