@@ -158,19 +158,22 @@ def on_s3(scratch: Path) -> None:
             backend.put_object(bucket, f"run/{file.name}", file.read_bytes())
         nw.load(f"s3://{bucket}/run/{file.name}")
         for chore, do in chores(f"s3://{bucket}/run", scratch).items():
-            first, began = next(requests), busy()
+            if chore == "`verify`" and count > 1000:
+                continue
+            first = next(requests)
+            began = busy()
             do()
             row = rows.setdefault(chore, {"Chore": chore})
             row[f"{count:,} checkpoints, ms"] = (busy() - began) * 1e3
             row[f"Requests for {count:,}"] = next(requests) - first - 1
-            print(row, flush=True)
     server.stop()
     publish(
         "store-s3",
         title="Chores on S3",
         method="""The same runs in moto's server on loopback. Times are the processor time of client
         and server together, so the number of requests says more about a real store. Headers are
-        fetched 16 at a time.""",
+        fetched 16 at a time. `verify` makes 6 requests for each checkpoint, and is left out of the
+        large run.""",
         rows=[*rows.values()],
         packages=["s3fs", "moto"],
     )

@@ -27,7 +27,8 @@ DESCRIPTIONS: dict[Kind, str] = {
 ARCHIVE_SUFFIX = ".safetensors"
 INDEX = "index.safetensors"  # of a sharded checkpoint, which is a folder
 TRAINER_INDEX = "resume.safetensors"  # of a Trainer's checkpoint-N
-LOCK, LEASES = ".lock", ".leases"  # of a run's directory
+LOCK = ".lock"  # of a run's directory
+LEASES = ".leases"  # which stands in for it where locks do not work
 
 _STEP = re.compile(r"step-([0-9]{9,30})\.safetensors")
 _IN_A_RUN = re.compile(

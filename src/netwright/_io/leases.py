@@ -23,7 +23,8 @@ from netwright._io import storage
 from netwright._io.locks import BusyError
 from netwright.errors import FileError
 
-RENEWAL, PATIENCE = 4.0, 20.0  # seconds
+RENEWAL = 4.0  # seconds
+PATIENCE = 20.0  # seconds without a renewal, after which the holder counts as dead
 _NAME = re.compile(r"\w+-\d{1,9}-\w+\.\d+")  # machine, process, token and renewal
 _held: set[str] = set()
 

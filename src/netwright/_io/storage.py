@@ -71,7 +71,8 @@ def locate(path: StrPath) -> str:
         raise ArgumentError(f"Expected a path or a URL, but got a {type(path).__name__}.")
     place = os.fspath(path)
     if not is_url(place) and (match := _COLLAPSED_URL.fullmatch(place)):
-        scheme, rest = match[1], match[2].replace(os.sep, "/")
+        scheme = match[1]
+        rest = match[2].replace(os.sep, "/")
         if os.path.isdir(f"{scheme}:") or ":/" in rest:
             raise ArgumentError(
                 f"{place} may be a local path, or a URL that went through pathlib. Pass a URL "
@@ -330,7 +331,8 @@ def store(path: str, write: Callable[[Path], T], like: Iterable[str] = ()) -> T:
             if error.errno is None or not _only_uploads(split(path)[0]):
                 raise
     with tempfile.TemporaryDirectory() as folder, local(path, "written"):
-        result = write(upload := Path(folder, "upload"))
+        upload = Path(folder, "upload")
+        result = write(upload)
         if is_url(path):
             _upload(upload, path)
         else:

@@ -34,7 +34,8 @@ def without_secrets_of(url: str, text: str) -> str:
 
 
 def _redact_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redacted(record.getMessage()), ()
+    record.msg = redacted(record.getMessage())
+    record.args = ()
     return True
 
 

@@ -282,6 +282,23 @@ def source_of(iterator: LoaderIterator) -> tuple[object, object, int]:
 
 # Archives
 
+NAMES += [
+    "torch:_make_per_tensor_quantized_tensor",
+    "torch:_make_per_channel_quantized_tensor",
+    "torch:Tensor._neg_view",
+]
+
+
+def quantized(values: torch.Tensor, scale: Any, zero: Any, axis: int | None = None) -> torch.Tensor:
+    """Make a quantised tensor from its integers, with no rounding."""
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(values, scale, zero)
+    return torch._make_per_channel_quantized_tensor(values, scale, zero, axis)
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._neg_view()
+
 
 # Loading data
 

@@ -63,7 +63,10 @@ class Decoder:
         options: Options,
         overrides: Mapping[str, Codec] | None = None,
     ) -> None:
-        self._reader, self._nodes, self._roots, self._options = reader, reader.nodes, items, options
+        self._reader = reader
+        self._nodes = reader.nodes
+        self._roots = items
+        self._options = options
         self._overrides = (WITHOUT_TORCH if options.as_numpy else {}) | dict(overrides or {})
         if merge := options.merge:
             self._overrides[SHARDED] = _parts(SHARDED, lambda items: merge(build_sharded(items)))
@@ -84,7 +87,9 @@ class Decoder:
 
     def decode(self) -> list[object]:
         """Return an object for each item."""
-        objects, nodes, shared = self._objects, self._nodes, []
+        objects = self._objects
+        nodes = self._nodes
+        shared = []
         # A tree's children come after their parent, so going backwards builds most nodes.
         for index in reversed(self._wanted):
             tag, body = nodes[index]
@@ -175,7 +180,8 @@ class Decoder:
 
     def _build_shared(self, indices: list[int]) -> None:
         """Build the nodes that lead to a shared node or into a cycle, each after its items."""
-        objects, order = self._objects, self._children_first(indices)
+        objects = self._objects
+        order = self._children_first(indices)
         shells = set()
         for index in order:
             codec = self._codecs[self._nodes[index][0]][0]
@@ -208,7 +214,8 @@ class Decoder:
                 self._fill(index)
 
     def _children_first(self, indices: list[int]) -> list[int]:
-        unvisited, order = set(indices), []
+        unvisited = set(indices)
+        order = []
         for start in reversed(indices):
             if start not in unvisited:
                 continue

@@ -75,7 +75,9 @@ def _leaf_difference(
     # An axis along which both only repeat themselves is compared once.
     pairs = zip(first.strides, second.strides, strict=True)
     core = (*(slice(None if any(strides) else 1) for strides in pairs), ...)
-    size, first, second = first.size, first[core], second[core]
+    size = first.size
+    first = first[core]
+    second = second[core]
     if first.size > _MOST_REPEATS + len(_span(first)) + len(_span(second)):
         is_same = first.strides == second.strides and _span(first) == _span(second)
         return None if is_same else ("its memory differs, in too many elements to count", None)
@@ -99,7 +101,8 @@ def _span(array: np.ndarray) -> memoryview:
 
 def _compare(first: np.ndarray, second: np.ndarray) -> tuple[int, float | None]:
     """Count the elements whose bits differ, and find the largest distance between numbers."""
-    count, largest = 0, None
+    count = 0
+    largest = None
     bits = f"u{first.itemsize}" if first.itemsize in (1, 2, 4, 8) else f"V{first.itemsize}"
     for x, y in zip(slabs(first, _COMPARED), slabs(second, _COMPARED), strict=True):
         differ = x.view(bits) != y.view(bits)

@@ -167,7 +167,8 @@ class _Encoder:
                 return text
             if len(data) <= _LONGEST_HEX:
                 return {"hex": data.hex()}
-        self._raw.append((index, body := Body(), data))
+        body = Body()
+        self._raw.append((index, body, data))
         return body
 
     def _refusal(self, index: int, cause: object) -> ArchiveError:

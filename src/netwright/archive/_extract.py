@@ -39,7 +39,8 @@ def extract(
 
     def tensor(name: str, item: Item, make: Values) -> Node:
         facts = source.facts(item)
-        dtype, shape = facts["dtype"], (*facts["shape"],)
+        dtype = facts["dtype"]
+        shape = (*facts["shape"],)
         itemsize = raw_dtype(dtype).itemsize
         body = Body(data=len(blocks))
         if dtype not in CODE_OF_NAME:

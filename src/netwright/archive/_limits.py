@@ -92,7 +92,8 @@ def _check_records(nodes: Sequence[Node], entries: Sequence[Stored], tags: set[s
         return 1 + max(_length(node, entries), elements) // 256
 
     built_in = {tag for tag in tags if tag in records or tag in _CONTAINERS}
-    sizes, total = _Sizes(nodes, built_in, weigh, cycle=_ENDLESS), 0
+    sizes = _Sizes(nodes, built_in, weigh, cycle=_ENDLESS)
+    total = 0
     allowed = _MOST_PARTS + sum(entry.size for entry in entries) // 64
     for index in _tagged(nodes, records):
         weight, depth = sizes.of(index)
@@ -138,12 +139,16 @@ class _Sizes:
         weigh: Callable[[Node], int],
         cycle: int = 1,
     ) -> None:
-        self._nodes, self._through, self._weigh, self._cycle = nodes, through, weigh, cycle
+        self._nodes = nodes
+        self._through = through
+        self._weigh = weigh
+        self._cycle = cycle
         self._known: dict[int, tuple[int, int]] = {}
         self.walked = 0  # items, each counted once
 
     def of(self, start: int) -> tuple[int, int]:
-        nodes, known = self._nodes, self._known
+        nodes = self._nodes
+        known = self._known
         stack: list[tuple[int, Iterator[tuple[int, int]]]] = []
         index: int | None = None if start in known else start
         while index is not None or stack:

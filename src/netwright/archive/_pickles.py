@@ -50,7 +50,8 @@ class _Dtype:
         if inner is not None:
             self.dtype = np.dtype((inner[0].dtype, inner[1]))
         elif names is not None:
-            formats, offsets = [fields[n][0].dtype for n in names], [fields[n][1] for n in names]
+            formats = [fields[n][0].dtype for n in names]
+            offsets = [fields[n][1] for n in names]
             spec = {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
             spec["aligned"] = bool(rest[1] & 0x80)
             self.dtype = np.dtype(spec)  # type: ignore[call-overload]
@@ -208,7 +209,8 @@ def read_pickle(path: str) -> object:
     """Return what a file of `torch.save` holds, with its tensors on the CPU."""
     with needs_extra("Reading a PyTorch file"):
         import torch
-    allowed = _allowed(rebuilder := _Rebuilder())
+    rebuilder = _Rebuilder()
+    allowed = _allowed(rebuilder)
     named: list[Any] = [(value, name) for name, value in allowed.items()]
     named += torch.Generator, torch.torch_version.TorchVersion
     try:

@@ -113,7 +113,8 @@ def verify(path: str) -> None:
 
 def _verified(archive: Archive) -> str:
     archive.verify()
-    reader, path = archive.chain, shown(archive.path)
+    reader = archive.chain
+    path = shown(archive.path)
     try:
         if not is_url(reader.path):
             safetensors.safe_open(reader.path, "numpy")

@@ -70,7 +70,8 @@ class Shards(ExitStack):
     def check(self, file: str | None = None) -> None:
         """Compare one of the framework's files with its digest, or all of them."""
         for name in [*self._unchecked] if file is None else self._unchecked.keys() & {file}:
-            path, found = join(self._folder, name), None
+            path = join(self._folder, name)
+            found = None
             with suppress(MissingFileError):
                 found = None if os.path.isabs(name) or ".." in Path(name).parts else _digest(path)
             if found != self._unchecked[name]:

@@ -131,7 +131,8 @@ class Writer:
         return Recorder(self._directory, self.resumed_at)
 
     def _write(self, save: _Save) -> None:
-        ranks, contents = self._ranks, save.contents
+        ranks = self._ranks
+        contents = save.contents
         if contents.review is not None:
             contents.review(contents, ranks)
         save.parts = {role: save.parts[role] for role in contents.parts}
@@ -142,7 +143,8 @@ class Writer:
 
     def _prepare(self, save: _Save) -> Earlier | None:
         """Put the facts in the header, and find what the checkpoint may be written against."""
-        contents, snapshot = save.contents, save.parts["archive"].snapshot
+        contents = save.contents
+        snapshot = save.parts["archive"].snapshot
         self._check_claim(save)
         metrics = {name: float(value) for name, value in contents.metrics.items()}
         if save.is_pruned and (old := self._catalog.stored.get(save.name)):
@@ -193,7 +195,9 @@ class Writer:
 
     def _store(self, save: _Save, increment: Increment | None) -> None:
         """Write all ranks' files and commit them."""
-        ranks, directory, name = self._ranks, self._directory, save.name
+        ranks = self._ranks
+        directory = self._directory
+        name = save.name
         count = ranks.size if "shard" in save.parts else 0
         shards = [Piece.file_of(rank, save.contents.token) for rank in range(count)]
         staged, index = ranks.first(partial(directory.stage, name, sharded=bool(shards)))
@@ -203,7 +207,8 @@ class Writer:
             return directory.path(f"{owner}/{files[role]}" if index else owner)
 
         def write(role: str) -> None:
-            path, part = path_of(role, staged), save.parts[role]
+            path = path_of(role, staged)
+            part = save.parts[role]
             part.headers.forget(path)
             if increment is not None:
                 increment.write(role, path)
@@ -231,11 +236,12 @@ class Writer:
     def _last_index(self) -> str | None:
         """Return the newest archive in another folder, whose base a Trainer's can share."""
         newest = next(self._catalog.newest(), None) if self._directory.kind == "trainer" else None
-        return newest and self._directory.path(f"{newest.name}/{TRAINER_INDEX}")
+        return self._directory.path(f"{newest.name}/{TRAINER_INDEX}") if newest else None
 
     def _finish(self, save: _Save) -> str | None:
         """Log, record and prune. Return a message if the weights are not finite."""
-        directory, contents = self._directory, save.contents
+        directory = self._directory
+        contents = save.contents
         new = directory.checkpoint(save.name)
         if new.error is not None:
             raise CheckpointError(f"A checkpoint cannot be read back: {new.error}")

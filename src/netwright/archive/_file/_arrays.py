@@ -38,7 +38,8 @@ def geometry(tag: str, body: Body, entry: Entry) -> Geometry:
     """Return an array node's geometry, checked to lie inside its entry and to suit its type."""
     spec = body["dtype"] if "dtype" in body else NAME_OF_CODE[entry.code]
     dtype = _named_dtype(spec) if type(spec) is str else raw_dtype(spec)
-    shape, offset = tuple(body.get("shape", entry.shape)), body.get("offset", 0)
+    shape = tuple(body.get("shape", entry.shape))
+    offset = body.get("offset", 0)
     strides = tuple(body.get("strides", dense_strides(shape, dtype.itemsize)))
     if entry.size and body.keys() == {"data"}:
         return Geometry(spec, dtype, shape, strides, offset)
@@ -77,7 +78,9 @@ class Arrays:
     """The memory behind those nodes of an archive that will be built."""
 
     def __init__(self, reader: Reader, nodes: Iterable[Node], options: Options) -> None:
-        self._entries, self._options, orders = reader.entries, options, reader.orders
+        self._entries = reader.entries
+        self._options = options
+        orders = reader.orders
         for_torch: dict[int, bool] = {}
         for tag, body in nodes:
             if type(body) is dict and "data" in body:
@@ -89,7 +92,8 @@ class Arrays:
             add_torch_types()
             from netwright.archive._types._torch import Storage
         mappable = [i for i in for_torch if str(i) not in orders] if options.mmap else []
-        mapped, unread = reader.source.map(mappable, verify=options.verify), {}
+        mapped = reader.source.map(mappable, verify=options.verify)
+        unread = {}
         self._buffers: dict[int, _Buffer | Storage] = {}
         for index, is_tensor in for_torch.items():
             kind = Storage if is_tensor else _Buffer
@@ -105,12 +109,14 @@ class Arrays:
         return bytes(self._buffers[index].memory)
 
     def build(self, tag: str, body: Body) -> object:
-        place, options = geometry(tag, body, self._entries[body["data"]]), self._options
+        place = geometry(tag, body, self._entries[body["data"]])
+        options = self._options
         if tag.startswith("torch.") and options.without_tensors:
             return object()
         buffer = self._buffers[body["data"]]
         if tag.startswith("torch.") and not isinstance(buffer, _Buffer):
-            device, saved = options.device, body.get("device", "cpu")
+            device = options.device
+            saved = body.get("device", "cpu")
             return buffer.tensor(
                 tag, body, place, device(saved) if callable(device) else device or saved
             )
@@ -122,7 +128,8 @@ class Arrays:
 
 def _resolved(memory: np.ndarray, place: Geometry, body: Body) -> np.ndarray:
     """Conjugate or negate a copy of the entry, not the view, which may be far larger."""
-    size, copy = place.dtype.itemsize, memory.copy()
+    size = place.dtype.itemsize
+    copy = memory.copy()
     first = place.offset % size
     values = np.ndarray((len(copy) - first) // size, place.dtype, copy, first)
     if body.get("conj"):

@@ -116,7 +116,8 @@ class Container:
                 self.compare(entry, digest)
 
     def _read_run(self, run: "_Run", verify: bool) -> None:
-        first, step = run[0][0].start, self.file.step
+        first = run[0][0].start
+        step = self.file.step
         joined = memoryview(bytearray(run[-1][0].stop - first if len(run) > 1 else 0))
         self.file.read_into(first, joined)
         for entry, target in run:

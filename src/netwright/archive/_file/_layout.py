@@ -64,7 +64,8 @@ class Layout:
         # The library allows no padding, so alignment comes from the order alone.
         sizes = [block.size for block in self.blocks]
         self._order = sorted(range(len(sizes)), key=lambda i: -math.gcd(sizes[i], 64))
-        offsets, end = {}, 0
+        offsets = {}
+        end = 0
         for index in self._order:
             offsets[index] = end, end + sizes[index]
             end += sizes[index]

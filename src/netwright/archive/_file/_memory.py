@@ -92,8 +92,14 @@ class View:
         address: int,
         body: Body,
     ) -> None:
-        self.tag, self.owner, self.spec, self.body = tag, owner, spec, body
-        self.itemsize, self.shape, self.strides, self.address = itemsize, shape, strides, address
+        self.tag = tag
+        self.owner = owner
+        self.spec = spec
+        self.body = body
+        self.itemsize = itemsize
+        self.shape = shape
+        self.strides = strides
+        self.address = address
         self.size = math.prod(shape) * itemsize
         self.is_plain = strides == dense_strides(shape, itemsize)
         low, high = (0, self.size) if self.is_plain else extent(shape, strides, itemsize)
@@ -148,7 +154,8 @@ class Planner:
     """Appends the entries that views need to `blocks`, named by `name_of(node index)`."""
 
     def __init__(self, blocks: list[Block], name_of: Callable[[int, str], str]) -> None:
-        self._blocks, self._name_of = blocks, name_of
+        self._blocks = blocks
+        self._name_of = name_of
         self.orders: dict[str, list[int]] = {}  # of entries whose memory is not row-major
 
     def store(self, views: list[View]) -> None:
@@ -185,9 +192,13 @@ class Planner:
         view = twins[0]
         if view.resolved is not None:
             del view.body["conj"], view.body["neg"]
-            body, index, view = view.body, view.index, view.resolved()
-            view.body, view.index, twins = body, index, [view]
-        shape, strides = view.shape, view.strides
+            resolved = view.resolved()
+            resolved.body = view.body
+            resolved.index = view.index
+            view = resolved
+            twins = [view]
+        shape = view.shape
+        strides = view.strides
         if not view.size:
             strides = dense_strides(shape, view.itemsize)
         elif not (view.is_plain or view.is_dense):
@@ -206,7 +217,8 @@ class Planner:
     def _store_span(self, group: list[View], start: int, stop: int) -> None:
         if any(_misaligned(view, start) for view in group):
             start -= start % 16
-        name, size = self._name_of(group[0].index, "~memory"), stop - start
+        name = self._name_of(group[0].index, "~memory")
+        size = stop - start
         self._blocks.append(
             Block(
                 name,
@@ -222,7 +234,8 @@ class Planner:
 
     def _add(self, view: View, shape: Shape) -> int:
         code = CODE_OF_NAME.get(view.spec) if isinstance(view.spec, str) else None
-        entry, size = len(self._blocks), math.prod(shape) * view.itemsize
+        entry = len(self._blocks)
+        size = math.prod(shape) * view.itemsize
         stored = shape if code else (*shape, view.itemsize)
         chunks = functools.partial(view.chunks, shape)
         self._blocks.append(
@@ -240,7 +253,8 @@ class Planner:
         return entry
 
     def _place(self, view: View, entry: int, strides: Shape, offset: int) -> None:
-        block, body = self._blocks[entry], view.body
+        block = self._blocks[entry]
+        body = view.body
         body["data"] = entry
         if not isinstance(view.spec, str) or CODE_OF_NAME.get(view.spec) != block.code:
             body["dtype"] = view.spec
@@ -263,11 +277,13 @@ def _misaligned(view: View, start: int) -> bool:
 def _overlapping(views: list[View]) -> dict[int, list[View]]:
     """Return, by node index, the group of each view whose extent overlaps another's."""
     runs: list[list[View]] = []
-    space, stop = "", 0
+    space = ""
+    stop = 0
     for view in sorted((v for v in views if v.size), key=operator.attrgetter("space", "start")):
         if view.space != space or view.start >= stop:
             runs.append([])
-            space, stop = view.space, 0
+            space = view.space
+            stop = 0
         runs[-1].append(view)
         stop = max(stop, view.stop)
     groups = (sorted(run, key=lambda view: view.index) for run in runs if len(run) > 1)

@@ -5,13 +5,14 @@ import collections
 import datetime as dt
 import decimal
 import fractions
+import numbers
 import pathlib
 import struct
 import types
 import uuid
 import zoneinfo
 from collections.abc import Collection, Iterable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -79,13 +80,17 @@ def _fill_default(mapping: collections.defaultdict[object, object], items: list[
     _fill_mapping(mapping, items[1:])
 
 
+@numbers.Rational.register
+class _LowestTerms(NamedTuple):
+    numerator: int
+    denominator: int
+
+
 def _build_fraction(numerator: int, denominator: int) -> fractions.Fraction:
     if type(numerator) is not int or type(denominator) is not int or denominator < 1:
         raise ValueError("a Fraction needs two integers, the second above 0.")
-    fraction = fractions.Fraction()
     # It was saved in lowest terms, and reducing it again would take quadratic time.
-    fraction._numerator, fraction._denominator = numerator, denominator  # type: ignore[attr-defined]
-    return fraction
+    return fractions.Fraction(cast(numbers.Rational, _LowestTerms(numerator, denominator)))
 
 
 def _bounds(start: int, stop: int, step: int) -> tuple[int, int, int]:

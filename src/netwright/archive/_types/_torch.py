@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from netwright._private.torch import negative_view, quantized, sparse_parts
 from netwright.archive._file._memory import Geometry, View, memory_at
 from netwright.archive._table import Body
 from netwright.archive._types._registry import (
@@ -19,7 +20,8 @@ from netwright.archive._types._registry import (
     add_text,
 )
 
-TENSOR, PARAMETER = "torch.Tensor", "torch.Parameter"
+TENSOR = "torch.Tensor"
+PARAMETER = "torch.Parameter"
 _ORIGIN = 4096  # the address that the first byte of a device's buffer is given
 T = TypeVar("T")
 
@@ -32,7 +34,6 @@ def _instances(cls: type[T]) -> dict[str, T]:
 DTYPES: dict[str, torch.dtype] = _instances(torch.dtype)
 _NAME_OF_DTYPE = {dtype: name for name, dtype in DTYPES.items()}
 _PARTS_OF_LAYOUT: dict[torch.layout, tuple[str, ...]] = {
-    torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
     torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
@@ -42,7 +43,7 @@ _PARTS_OF_LAYOUT: dict[torch.layout, tuple[str, ...]] = {
 
 def _tensor(tensor: Tensor) -> object:
     if tensor.layout is not torch.strided or tensor.is_nested:
-        if tensor.layout not in _PARTS_OF_LAYOUT:
+        if not tensor.is_sparse and tensor.layout not in _PARTS_OF_LAYOUT:
             raise Unsavable("it is a nested or opaque tensor. Save unbind() or to_dense() of it.")
         return _SPARSE
     if tensor.is_quantized:
@@ -57,7 +58,8 @@ def _is_on_host(tensor: Tensor) -> bool:
 
 
 def _view(tensor: Tensor) -> View:
-    size, is_on_host = tensor.itemsize, _is_on_host(tensor)
+    size = tensor.itemsize
+    is_on_host = _is_on_host(tensor)
     view = View(
         TENSOR if type(tensor) is Tensor else PARAMETER,
         tensor,
@@ -75,7 +77,8 @@ def _view(tensor: Tensor) -> View:
         view.space = f"{tensor.device} {tensor.untyped_storage().data_ptr()}"
         view.download = _downloader(tensor)
     if tensor.is_conj() or tensor.is_neg():
-        view.body["conj"], view.body["neg"] = tensor.is_conj(), tensor.is_neg()
+        view.body["conj"] = tensor.is_conj()
+        view.body["neg"] = tensor.is_neg()
         view.resolved = lambda: _view(tensor.detach().resolve_conj().resolve_neg())
     return view
 
@@ -119,11 +122,12 @@ def _add_tensor_kind(
 
 
 def _split_sparse(tensor: Tensor) -> dict[str, object]:
+    parts = [getattr(tensor, part)() for part in _PARTS_OF_LAYOUT.get(tensor.layout, ())]
     return {
         "layout": tensor.layout,
         "shape": list(tensor.shape),
         "coalesced": tensor.is_sparse and tensor.is_coalesced(),
-        "parts": [getattr(tensor, part)() for part in _PARTS_OF_LAYOUT[tensor.layout]],
+        "parts": parts or [*sparse_parts(tensor)],
     }
 
 
@@ -158,19 +162,13 @@ def _split_quantized(tensor: Tensor) -> dict[str, object]:
     }
 
 
-def _build_quantized(values: Tensor, scale: Any, zero: Any, axis: int | None = None) -> Tensor:
-    if axis is None:
-        return torch._make_per_tensor_quantized_tensor(values, scale, zero)
-    return torch._make_per_channel_quantized_tensor(values, scale, zero, axis)
-
-
 def _build_generator(device: torch.device, state: bytes) -> torch.Generator:
     words = torch.frombuffer(bytearray(state + b""), dtype=torch.uint8)
     return torch.Generator(device).set_state(words)
 
 
 _SPARSE = _add_tensor_kind("torch.sparse", _split_sparse, _build_sparse)
-_QUANTIZED = _add_tensor_kind("torch.quantized", _split_quantized, _build_quantized)
+_QUANTIZED = _add_tensor_kind("torch.quantized", _split_quantized, quantized)
 _META = _add_tensor_kind(
     "torch.meta",
     lambda tensor: {"size": list(tensor.shape), "stride": tensor.stride(), "dtype": tensor.dtype},
@@ -228,5 +226,5 @@ class Storage:
         if body.get("conj"):
             tensor = tensor.conj()
         if body.get("neg"):
-            tensor = tensor._neg_view()
+            tensor = negative_view(tensor)
         return _finish(tensor, tag == PARAMETER, bool(body.get("requires_grad")))

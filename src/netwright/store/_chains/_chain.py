@@ -116,7 +116,8 @@ class Chain:
 
         Each window is valid until the next, and its length is a multiple of `multiple`.
         """
-        entry, (link, own, later) = self.entries[index], self.source(index)
+        entry = self.entries[index]
+        link, own, later = self.source(index)
         digest = xxhash.xxh3_64()
         with _held([link, *later]):
             for window in patched(entry, (link, link.entries[own]), later, {}, multiple=multiple):
@@ -159,7 +160,9 @@ class Chain:
 
         def piece_together(index: int) -> None:
             link, own, later = pieced[index]
-            root, entry, into = (link, link.entries[own]), self.entries[index], targets[index]
+            root = (link, link.entries[own])
+            entry = self.entries[index]
+            into = targets[index]
             for _ in patched(
                 entry, root, later, known, into=into, is_mapped=is_mapped, verify=verify
             ):
@@ -170,14 +173,15 @@ class Chain:
                 in_threads(piece_together, {index: len(targets[index]) for index in pieced}.items())
 
     def _follow(self, opener: Callable[[str], Link]) -> None:
-        seen, neighbours = set[str](), Neighbours(self.path)
+        seen = set[str]()
+        neighbours = Neighbours(self.path)
         while (link := self.links[-1]).base is not None:
             if link.base in seen or len(seen) > LONGEST:
                 raise self.damaged(f"the files that it depends on form a circle, by {link.base}")
             seen.add(link.base)
             path = neighbours.base_of(link)
             try:
-                self.links.append(base := opener(path))
+                base = opener(path)
             except MissingFileError:
                 raise DamageError(
                     f"{self.path} is incremental, and needs {path}, which is missing. Copy the "
@@ -187,6 +191,7 @@ class Chain:
                 ) from None
             except EmptyFileError as error:
                 raise DamageError(str(error), path) from None
+            self.links.append(base)
             if base.base is not None:
                 base.file.close()  # a long chain must not use up the process's descriptors
             if base.version is None or base.id != link.base_id:

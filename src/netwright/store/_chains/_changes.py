@@ -84,8 +84,11 @@ class Staging:
     @collector_paused()
     def take(self, snapshot: Snapshot) -> Changes:
         """Copy a snapshot's bytes, and make it refer to the copy. Compare if `holds` is set."""
-        changes, self.holds = Changes(self.holds), None
-        blocks, copied, compared = snapshot.blocks, [], []
+        changes = Changes(self.holds)
+        self.holds = None
+        blocks = snapshot.blocks
+        copied = []
+        compared = []
         fresh = self._allocate(blocks)
         for number, block in enumerate(blocks):
             copy = self._copies[block.name]
@@ -97,18 +100,22 @@ class Staging:
                     (copy.memory[:],) = block.chunks()
                 else:
                     copied.append(((copy.memory, block.chunks), block.size * block.is_at_hand))
-                copy.is_at_rest, changes.rows[block.name] = False, None
+                copy.is_at_rest = False
+                changes.rows[block.name] = None
             elif block.size >= _SMALLEST_PATCHED:
                 compared.append(block)
             elif (new := b"".join(block.chunks())) != bytes(copy.memory):
-                copy.memory[:], changes.rows[block.name] = new, None
+                copy.memory[:] = new
+                changes.rows[block.name] = None
         in_threads(lambda job: _fill(job[0], job[1]()), copied)
         self._compare(compared, changes)
         return changes
 
     def _allocate(self, blocks: list[Block]) -> set[str]:
         """Give each block a copy, and return the names of those that are new."""
-        old, self._copies, missing = self._copies, {}, []
+        old = self._copies
+        self._copies = {}
+        missing = []
         for block in blocks:
             if block.name in old and old[block.name].form == (block.code, block.shape):
                 self._copies[block.name] = old.pop(block.name)
@@ -144,7 +151,8 @@ class Staging:
         later: list[tuple[_Slab, int]] = []
         for block in blocks:
             if block.name not in resting:
-                found.append((block, slabs := []))
+                slabs: list[_Slab] = []
+                found.append((block, slabs))
                 for slab in _slabs(block, self._copies[block.name].memory):
                     slabs.append(slab)
                     if block.is_at_hand:
@@ -196,7 +204,10 @@ class _Slab:
 
     def update(self) -> None:
         """Bring the copy up to date, and set `rows` to the numbers of those that differed."""
-        new, own, width, self.new = self.new, self.own, self.width, _NO_BYTES
+        new = self.new
+        own = self.own
+        width = self.width
+        self.new = _NO_BYTES
         if _all_differ(new, own, width):
             _fill(own, [new])
             self.rows = range(self.first, self.first + len(new) // width)
@@ -207,7 +218,8 @@ class _Slab:
 
 
 def _slabs(block: Block, own: memoryview) -> Iterator[_Slab]:
-    width, done = row_width(block), 0
+    width = row_width(block)
+    done = 0
     step = max(1, _SLAB // width) * width
     for chunk in block.chunks() if block.is_at_hand else whole_rows(block.chunks(), width):
         for start in range(0, len(chunk), step):
@@ -218,9 +230,11 @@ def _slabs(block: Block, own: memoryview) -> Iterator[_Slab]:
 
 def _all_differ(a: memoryview, b: memoryview, width: int) -> bool:
     """Guess from a sample. A wrong guess only costs bytes, since unchanged rows are written."""
-    count, size = len(a) // width, min(width, 512)
+    count = len(a) // width
+    size = min(width, 512)
     for row in range(count) if count <= _SAMPLED else (int(at * count) for at in _SPREAD):
-        if a[(start := row * width) : start + size] == b[start : start + size]:
+        start = row * width
+        if a[start : start + size] == b[start : start + size]:
             return False
     return True
 
@@ -271,7 +285,8 @@ def _is_all_new(matched: list[tuple[Block, int]], earlier: Chain) -> bool:
     """Guess from a few rows that nearly everything changed, which saves reading the rest."""
     ends = np.cumsum([0, *(block.size for block, _ in matched)])
     for place in np.multiply(_SPREAD, ends[-1]) if ends[-1] else ():
-        block, number = matched[which := int(ends.searchsorted(place, "right")) - 1]
+        which = int(ends.searchsorted(place, "right")) - 1
+        block, number = matched[which]
         if not _differs_at(block, earlier, number, (place - ends[which]) / block.size):
             return False
     return True
@@ -284,19 +299,24 @@ def _differs_at(block: Block, earlier: Chain, number: int, fraction: float) -> b
         return False
     width = row_width(block)
     start = min(int(fraction * block.size), block.size - 1) // width * width
-    (new,), old = block.chunks(), bytearray(min(width, 4096))
+    (new,) = block.chunks()
+    old = bytearray(min(width, 4096))
     link.file.read_into(link.entries[own].start + start, memoryview(old))
     return old != bytes(new[start : start + len(old)])
 
 
 def _rows_since(block: Block, earlier: Chain, number: int) -> np.ndarray | None:
-    width, start = row_width(block), 0
-    chunks, chunk = whole_rows(block.chunks(), width), _NO_BYTES
+    width = row_width(block)
+    start = 0
+    chunks = whole_rows(block.chunks(), width)
+    chunk = _NO_BYTES
     found: list[Rows] = []
     for window in earlier.windows(number, width):
         while window:
             chunk = chunk or next(chunks)
             size = min(len(chunk), len(window), max(1, _SLAB // width) * width)
             found.append(_differing(chunk[:size], window[:size], width) + start // width)
-            chunk, window, start = chunk[size:], window[size:], start + size
+            chunk = chunk[size:]
+            window = window[size:]
+            start += size
     return _joined(block, found) if any(map(len, found)) else None

@@ -39,7 +39,8 @@ class Draft:
     def __init__(
         self, snapshot: Snapshot, earlier: Chain | None, changes: Changes | None = None
     ) -> None:
-        self._snapshot, self._earlier = snapshot, earlier
+        self._snapshot = snapshot
+        self._earlier = earlier
         self._blocks = {block.name: block for block in snapshot.blocks}
         self.links = earlier.links if earlier else []
         self.full = sum(block.size for block in snapshot.blocks)
@@ -62,7 +63,8 @@ class Draft:
         if depth is None or depth >= len(self.links):
             return self._snapshot.write(path)
         assert self._earlier is not None
-        snapshot, changed = self._snapshot, self._changed(depth)
+        snapshot = self._snapshot
+        changed = self._changed(depth)
         known = {entry.name: entry.checksum for entry in self._earlier.entries}
         checksums = [
             b.checksum() if b.name in self._changes.rows else known[b.name] for b in snapshot.blocks
@@ -96,11 +98,13 @@ class Draft:
             if (rows := changed[name]) is None:
                 stored.append(block)
                 continue
-            width, count = row_width(block), len(rows)
+            width = row_width(block)
+            count = len(rows)
             code, dtype = ("U32", "<u4") if rows[-1] < 1 << 32 else ("U64", "<u8")
             numbers = code.encode() + rows.astype(dtype).tobytes()
             if numbers not in numberings:
-                numberings[numbers], data = len(stored), memoryview(numbers)[3:]
+                numberings[numbers] = len(stored)
+                data = memoryview(numbers)[3:]
                 stored.append(
                     Block(f"{prefix}rows.{len(stored)}", code, (count,), len(data), [data].copy)
                 )
@@ -131,7 +135,8 @@ class Draft:
     def _add_patches(self, union: dict[str, "_Rows | None"], link: Link) -> None:
         read: dict[str, np.ndarray] = {}
         for name in link.patches.keys() & self._blocks.keys():
-            block, patch = self._blocks[name], link.patches[name]
+            block = self._blocks[name]
+            patch = link.patches[name]
             if (rows := union.setdefault(name, _Rows(np.empty(0, np.intp)))) is None:
                 continue
             if patch.width == row_width(block):
@@ -146,7 +151,8 @@ class _Rows:
     """A growing set of row numbers."""
 
     def __init__(self, numbers: np.ndarray) -> None:
-        self._first, self.count = numbers, len(numbers)
+        self._first = numbers
+        self.count = len(numbers)
         self._mask: np.ndarray | None = None
 
     def add(self, numbers: np.ndarray, total: int) -> None:
@@ -161,7 +167,8 @@ class _Rows:
 
 
 def _gathered(block: Block, rows: np.ndarray) -> Iterator[memoryview]:
-    width, first = row_width(block), 0
+    width = row_width(block)
+    first = 0
     step = max(1, _GATHERED // width)
     for chunk in whole_rows(block.chunks(), width):
         table = as_rows(chunk, width)

@@ -24,7 +24,9 @@ from netwright.store._contents import Ranks
 from netwright.store._directory import Directory
 
 # What opening a file and patching a tensor from it cost, in bytes that could be read meanwhile.
-_OPENING, _OPENING_REMOTE, _PATCHING = 130_000, 8_000_000, 35_000
+_OPENING = 130_000
+_OPENING_REMOTE = 8_000_000
+_PATCHING = 35_000
 _log = logging.getLogger("netwright")
 
 
@@ -106,7 +108,8 @@ class Increment:
 
     def write(self, role: str, path: str) -> int:
         """Write one of this rank's files, and return its size."""
-        depth, files = self._plan.base, self._files[role]
+        depth = self._plan.base
+        files = self._files[role]
         base = files[depth] if depth is not None and depth < len(files) else ""
         return self._drafts[role].write(path, depth, base)
 

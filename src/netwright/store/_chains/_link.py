@@ -87,7 +87,8 @@ class Link(Container):
 
     def _read_references(self) -> None:
         try:
-            self.base, self.id = self.metadata["netwright.base"], self.metadata["netwright.id"]
+            self.base = self.metadata["netwright.base"]
+            self.id = self.metadata["netwright.id"]
             self.base_id = self.metadata["netwright.base_id"]
             for name, rows, values in json.loads(self.metadata["netwright.patches"]):
                 count, width = self.entries[values].shape
@@ -127,7 +128,8 @@ class Neighbours:
         """Return the path of a link's base, which is where the next reference starts from."""
         assert link.base is not None
         owner, slash, name = link.base.rpartition("/")
-        is_allowed, folder = _NAME.fullmatch(name) is not None, self._folder
+        is_allowed = _NAME.fullmatch(name) is not None
+        folder = self._folder
         if slash:
             is_allowed &= self._is_part and _is_part(name) and owner.endswith(ARCHIVE_SUFFIX)
             folder = join(split(folder)[0], owner)

@@ -43,9 +43,11 @@ def patched(
         multiple: What each window's length must be a multiple of.
         verify: Whether to compare the root's checksum. Those of rows always are.
     """
-    (holder, stored), patches = root, [link.patches[entry.name] for link in links]
+    holder, stored = root
+    patches = [link.patches[entry.name] for link in links]
     unit = math.lcm(multiple, *(patch.width for patch in patches))
-    step, total = holder.file.step, sum(patch.values.size for patch in patches)
+    step = holder.file.step
+    total = sum(patch.values.size for patch in patches)
     size = min(entry.size, _SMALLEST_READ * entry.size * len(links) // max(1, total))
     size = max(step, min(size, _LARGEST_WINDOW) if into is None else size)
     size = max(1, size // unit) * unit
@@ -53,7 +55,8 @@ def patched(
     starts = np.arange(0, entry.size + size, size)
     cursors = [_Cursor(link, entry, starts, known) for link in links]
     by_width = [(width, [*alike]) for width, alike in groupby(cursors, lambda c: c.patch.width)]
-    digest, scratch = xxhash.xxh3_64(), np.empty(min(size, total), np.uint8).data
+    digest = xxhash.xxh3_64()
+    scratch = np.empty(min(size, total), np.uint8).data
     for number, start in enumerate(range(0, entry.size, size)):
         window = buffer[: entry.size - start] if into is None else into[start : start + size]
         for at in range(0, len(window), step):
@@ -74,7 +77,9 @@ class _Cursor:
     """One file's rows of an entry. `bounds` says how many of them lie before each window."""
 
     def __init__(self, link: Link, entry: Entry, starts: np.ndarray, known: RowNumbers) -> None:
-        self.link, self.patch, self.digest = link, link.patches[entry.name], xxhash.xxh3_64()
+        self.link = link
+        self.patch = link.patches[entry.name]
+        self.digest = xxhash.xxh3_64()
         if (key := (link, self.patch.rows.start, entry.size, self.patch.width)) not in known:
             known[key] = link.rows(self.patch, entry.size)
         self.rows = known[key]
@@ -85,7 +90,8 @@ def _apply(
     cursors: list[_Cursor], number: int, table: np.ndarray, first: int, scratch: memoryview
 ) -> None:
     """Gather a window's rows from several files, and put them in place by one call."""
-    width, used = table.itemsize, 0
+    width = table.itemsize
+    used = 0
     rows: list[np.ndarray] = []
 
     def flush() -> None:
@@ -98,7 +104,8 @@ def _apply(
             continue
         if used + size > len(scratch):
             flush()
-            rows, used = [], 0
+            rows = []
+            used = 0
         values = scratch[used : used + size]
         cursor.link.file.read_into(cursor.patch.values.start + start * width, values)
         cursor.digest.update(values)

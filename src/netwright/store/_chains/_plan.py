@@ -16,12 +16,14 @@ _MOST_ADDED = 1.05  # to the disk by a chain's differences
 _MOST_STORED = 2.15  # just after a merge, while both chains are kept
 _NEARLY_ALL = 0.8  # with this much changed, a file that stands alone is worth the rest
 _NEARLY_FREE = 1.1  # a merge that adds no more than this factor is always made
-_FEWEST_FILES, MOST_FILES = 12, 128  # that a chain may have, however small or large the state
+_FEWEST_FILES = 12  # that a chain may have, however small the state
+MOST_FILES = 128
 
 # Time is counted in the bytes of a full checkpoint that could be read meanwhile.
 _ANY_RESTORE = 4_000_000
 _PER_BYTE = 0.75  # of differences
-_SCATTERED, _MOST_SCATTERED = 0.5, 300_000  # more for each byte of a small file, and for a file
+_SCATTERED = 0.5  # more for each byte of a small file
+_MOST_SCATTERED = 300_000  # for a file
 
 
 class Plan(NamedTuple):

@@ -48,7 +48,8 @@ class SharedBase:
             chain.verify()
             draft = Draft(snapshot, chain, Changes(chain.links[0].id))
             draft.write(place, 0, name)
-            self._saves, self._written = 1, draft.full
+            self._saves = 1
+            self._written = draft.full
         if len(listing(folder, BASE.fullmatch)) > 1:
             self.collect(folder)
 
