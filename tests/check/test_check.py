@@ -178,8 +178,8 @@ def on_ranks(folder, ranks, *arguments, options=("--json",), status=None):
 
 @pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=SOAK)])
 def test_the_next_number_of_ranks_follows_each_kill(tmp_path, wrapper):
-    result = on_ranks(tmp_path, "1,3,2", wrapper, options=(), status=0)
-    assert re.match(r"exact for 4 steps, .* steps \d, 3, on 1, 3, 2 ranks in turn", result.stdout)
+    report = json.loads(on_ranks(tmp_path, "1,3,2", wrapper, status=0).stdout)
+    assert (report["verdict"], report["ranks"], report["notes"]) == ("exact", [1, 3, 2], [])
 
 
 @pytest.mark.parametrize(

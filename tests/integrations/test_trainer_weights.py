@@ -48,31 +48,53 @@ LAYERS = {"target_modules": ["q_proj", "v_proj"]}
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
 METHODS = {name.value: LAYERS for name in peft.PeftType} | {
     "ADALORA": LAYERS | {"total_step": 4, "init_r": 4, "target_r": 2},
+    "ADAMSS": LAYERS | {"r": 4, "num_subspaces": 2},
     "ADAPTION_PROMPT": {"adapter_len": 2, "adapter_layers": 1, "task_type": "CAUSAL_LM"},
     "BOFT": LAYERS | {"boft_block_size": 2},
     "C3A": LAYERS | {"block_size": 2},
     "CARTRIDGE": PROMPT,
+    "CPT": {"task_type": "CAUSAL_LM", "cpt_token_ids": [3, 4]},
     "FOURIERFT": LAYERS | {"n_frequency": 8},
     "IA3": LAYERS | {"feedforward_modules": []},
     "LN_TUNING": {"target_modules": ["input_layernorm"]},
+    "MISS": LAYERS | {"r": 2},
+    "MULTITASK_PROMPT_TUNING": PROMPT,
     "OFT": LAYERS | {"oft_block_size": 4},
+    "POLY": LAYERS | {"task_type": "CAUSAL_LM"},
     "PREFIX_TUNING": PROMPT | {"prefix_projection": True, "encoder_hidden_size": 8},
     "PROMPT_TUNING": PROMPT,
     "P_TUNING": PROMPT | {"encoder_hidden_size": 8},
+    "PSOFT": LAYERS | {"r": 2},
     "ROAD": LAYERS | {"group_size": 2},
+    "SHADOW": {"task_type": "CAUSAL_LM"},
     "SHIRA": LAYERS | {"r": 2},
+    "SUPERTUNING": LAYERS | {"sparsity": 0.5},
     "TRAINABLE_TOKENS": {"token_indices": [3, 4]},
     "VBLORA": LAYERS | {"vector_length": 2, "num_vectors": 4, "save_only_topk_weights": True},
     "WAVEFT": LAYERS | {"n_frequency": 8},
+    "XLORA": {"task_type": "CAUSAL_LM", "hidden_size": 8, "adapters": {"0": "a", "1": "a"}},
 }
 
 
-@pytest.mark.parametrize("method", some(METHODS, "LORA", "PREFIX_TUNING", "VBLORA"))
-def test_a_peft_method_resumes(method, tmp_path):
+@pytest.mark.parametrize("method", some(METHODS, "LORA", "PREFIX_TUNING", "CPT"))
+def test_a_peft_method_resumes(method, tmp_path, monkeypatch):
+    def with_tasks(_, args, kwargs):
+        return args, kwargs | {"task_ids": torch.zeros(4, dtype=torch.long)}
+
     def make():
         config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[method](**METHODS[method])
-        return peft.get_peft_model(tiny("llama"), config)
+        model = tiny("llama")
+        model.config.use_cache = False
+        model = peft.get_peft_model(model, config)
+        if method in ("POLY", "MULTITASK_PROMPT_TUNING"):
+            model.register_forward_pre_hook(with_tasks, with_kwargs=True)
+        return model
 
+    if method == "ADAMSS":
+        pytest.importorskip("sklearn")
+    if method == "XLORA":
+        monkeypatch.chdir(tmp_path)
+        with_lora(tiny("llama"), init_lora_weights=False).save_pretrained("a")
     weights = assert_resumes(make, tmp_path)
     assert not all(map(torch.equal, weights.values(), make().state_dict().values()))
 
@@ -150,6 +172,23 @@ class Distilling(Trainer):
 def test_other_models_that_a_trainer_moves(tmp_path):
     assert_resumes(lambda: tiny("llama"), tmp_path, kind=Distilling)
     assert [*nw.load(tmp_path, key="teachers.0")] != []
+
+
+class Averaging(transformers.TrainerCallback):
+    def on_train_begin(self, *_, model, **__):
+        self.average = copy.deepcopy(model)
+
+    def on_step_end(self, *_, model, **__):
+        self.average.lm_head.weight.data.lerp_(model.lm_head.weight.data, 0.5)
+
+    def on_train_end(self, *_, model, **__):
+        model.load_state_dict(self.average.state_dict())
+
+
+def test_a_model_that_a_callback_makes_when_training_begins(tmp_path):
+    expected = trained(tiny("llama"), tmp_path, callbacks=[Averaging()])
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    assert_identical(trained(tiny("llama"), tmp_path, callbacks=[Averaging()]), expected)
 
 
 class BestAtTwo(Trainer):

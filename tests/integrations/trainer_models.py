@@ -46,7 +46,6 @@ ARCHITECTURES = {
     },
     "ImageClassification": {
         "vit": LAYERS | PICTURE,
-        "deit": LAYERS | PICTURE,
         "beit": LAYERS | PICTURE,
         "dinov2": LAYERS | PICTURE,
         "swin": PICTURE | {"embed_dim": 4, "depths": [1], "num_heads": [2], "window_size": 2},

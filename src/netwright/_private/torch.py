@@ -268,7 +268,7 @@ LoaderIterator = dataloader._BaseDataLoaderIter
 
 def batches_given(iterator: LoaderIterator) -> int:
     """Count the batches of a pass over a DataLoader, or return 0 if it has given its last."""
-    given = getattr(iterator, "_num_yielded", 0)
+    given: int = getattr(iterator, "_num_yielded", 0)
     order = getattr(iterator, "_index_sampler", None)
     with suppress(TypeError):  # a stream's has no length
         return given % max(1, len(order))  # type: ignore[arg-type]

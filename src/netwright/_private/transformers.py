@@ -53,7 +53,7 @@ class TrainerHooks(_Trainer):  # type: ignore[misc]
     _events: TrainerEvents
     _after_save: Callable[[str], None]
 
-    def _init_training_state(self, max_steps: int, per_epoch: int, *rest: object) -> object:
+    def _init_training_state(self, max_steps: int, per_epoch: int, *rest: Any) -> tuple[int, int]:
         stock = super()._init_training_state(max_steps, per_epoch, *rest)
         return self._events.first_position(stock, per_epoch)
 

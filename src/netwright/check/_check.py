@@ -101,7 +101,7 @@ class _Check:
             report = steady
             found = on_same
         elif is_resized:  # the script's other variables differ by rank, and show nothing
-            report.notes = _causes.notes_on_start(runs)
+            report.notes = [*_causes.notes_on_start(runs)]
             return report
         if found and not report.kills:  # nothing was resumed yet
             runs.second = runs.resumed

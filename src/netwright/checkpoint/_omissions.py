@@ -93,9 +93,9 @@ class Omissions:
         held = self._state.holdings()
         parts = (part for parts in held.parts.values() for part in parts.values())
         self._loaders: list[Any] = [part for part in parts if _is_our_loader(part)]
-        own = held.optimizers.values()
+        own: list[Any] = [*held.optimizers.values()]
         for optimizer in [*own, *self._scan(Optimizer)]:
-            if optimizers.inner(optimizer) is optimizer and hasattr(optimizer, "state"):
+            if optimizer is optimizers.inner(optimizer) and hasattr(optimizer, "state"):
                 self._uses[optimizer] = _Use(optimizer.state, -1, is_saved=optimizer in own)
         self._at_entry = WeakSet(self._positions)
         self._unused = WeakSet(optimizer for optimizer in self._uses if not optimizer.state)

@@ -56,7 +56,7 @@ class Driver:
         """Find the checkpoint, and join the Trainer until `stack` closes."""
         trainer = self._trainer
         self._stored = _folders.find(self._life, given)
-        self.folder = self._stored and self._stored.folder
+        self.folder = None if self._stored is None else self._stored.folder
         stack.enter_context(self._resuming)
         if self._stored is not None:
             off = dict.fromkeys(_OFF_WHILE_RESUMING, False)
@@ -155,6 +155,8 @@ class Driver:
     def _start(self, stored: Stored | None) -> None:
         life = self._life
         step = self._trainer.state.global_step
+        now = entries(self._trainer, self.loader, self._callbacks)
+        self._callbacks.late = {n: now[n] for n in now if n not in life.state.entries}
         if stored is not None:
             if "model" not in stored.saved.states:
                 self._load_model(stored)
@@ -235,7 +237,6 @@ class Driver:
         asked = [other for other in stored if other != self._transient]
         asked = [name, *asked] if is_asked and name not in asked else asked
         self._transient = None if name in asked else name
-        weights = self._weights.now()
         facts = self._epochs.facts(trainer.control) | {
             "version": VERSION,
             "batch_size": trainer.get_total_train_batch_size(args),
@@ -250,13 +251,13 @@ class Driver:
             life.retention = _folders.retention(asked, args.save_total_limit, best)
             if not args.should_save:
                 return facts
-            return facts | self._weights.thinned(weights, life.directory.path(name))
+            return facts | self._weights.thinned(life.directory.path(name))
 
         folder = life.save(
             about=self._origin,
             metrics=_metrics(trainer.state),
             fill=fill,
-            skip=life.state.entries.keys() - weights if args.save_only_model else (),
+            skip=life.state.entries.keys() - self._weights.now() if args.save_only_model else (),
             in_step=self._epochs.is_open and trainer.model.training,
         )
         restore_rng(self._saved_rng)

@@ -22,12 +22,14 @@ class Callbacks:
 
     Attributes:
         named: Every callback.
+        late: The models and the like that they made in `on_train_begin`, such as an average.
         settings: Describes them as the script made them. Version 2 stored only its first half.
     """
 
     def __init__(self, callbacks: list[Any]) -> None:
         counts: Counter[str] = Counter()
         self.named: dict[str, Any] = {}
+        self.late: dict[str, Any] = {}
         for callback in callbacks:
             name = type(callback).__name__
             counts[name] += 1
@@ -43,18 +45,19 @@ class Callbacks:
         self.settings = repr([(n, self._arguments.get(n)) for n in self.named]) + repr(plain)
 
     def __iter__(self) -> Iterator[object]:
-        return iter(self.named.values())
+        return iter([*self.named.values(), *self.late.values()])
 
     def state_dict(self) -> dict[str, object]:
         attributes = self._exported("attributes")
         for name, arguments in self._exported("args").items():
             before = self._arguments.get(name, arguments)
             attributes[name] |= {k: v for k, v in arguments.items() if before.get(k) != v}
-        own = {name: c.state_dict() for name, c in self.named.items() if tree.is_stateful(c)}
+        held = (self.named | self.late).items()
+        own = {name: each.state_dict() for name, each in held if tree.is_stateful(each)}
         return {**attributes, **own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, callback in self.named.items():
+        for name, callback in (self.named | self.late).items():
             if name in state and tree.is_stateful(callback):
                 callback.load_state_dict(state[name])
             else:

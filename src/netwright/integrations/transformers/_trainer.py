@@ -19,7 +19,7 @@ from netwright.integrations.transformers._data import train_loader
 from netwright.integrations.transformers._driver import Driver
 
 
-class Trainer(TrainerHooks, transformers.Trainer):
+class Trainer(TrainerHooks, transformers.Trainer):  # type: ignore[misc]
     """Transformers' Trainer, which resumes bit for bit and without replaying batches.
 
     A checkpoint folder still opens with `from_pretrained`, and holds no pickle. A folder that is

@@ -44,8 +44,9 @@ class Weights:
         """Return the modules' state dicts."""
         return {name: state_dict(module) for name, module in self._modules.items()}
 
-    def thinned(self, states: Mapping[str, Any], folder: str) -> dict[str, object]:
-        """Return the archive's keys for these state dicts, given the files that are in `folder`."""
+    def thinned(self, folder: str) -> dict[str, object]:
+        """Return the archive's keys for the modules, given the files that are in `folder`."""
+        states = self.now()  # only now, since peft's saving runs a prompt encoder, which may move
         in_files = _tensors_in(folder)
         trained = {n for n, t in self._state.holdings().tensors.items() if t.requires_grad}
         as_built: Digests = {name: {} for name in states}
