@@ -79,7 +79,14 @@ def test_the_scripts_own_results_are_as_they_were(tmp_path, preload):
         ("enumerate", "differs", 4, "model.0.weight", "plain variable"),
         ("torch loader", "differs", 4, "model.0.weight", "torch DataLoader"),
         ("late", "differs", 4, "model.0.weight", "Code after step() changes `gain`"),
-        ("reseeding", "differs", 4, "model.0.weight", "before the batch loop changes the global"),
+        pytest.param(
+            "reseeding",
+            "differs",
+            4,
+            "model.0.weight",
+            "before the batch loop changes the global",
+            marks=SOAK,
+        ),
         ("noise", "differs", 4, "model.0.weight", "generator `noise`"),
         ("average", "differs", 4, "average.module.0.weight", "averaged model `average`"),
         pytest.param(
@@ -89,7 +96,14 @@ def test_the_scripts_own_results_are_as_they_were(tmp_path, preload):
         pytest.param(
             "python", "nondeterministic", 1, "model.0.weight.grad", "random.seed", marks=SOAK
         ),
-        ("clock", "nondeterministic", 1, "model.0.weight.grad", "nondeterministic kernel"),
+        pytest.param(
+            "clock",
+            "nondeterministic",
+            1,
+            "model.0.weight.grad",
+            "nondeterministic kernel",
+            marks=SOAK,
+        ),
         ("scheduler", "differs", 21, "optimizer.param_groups.0.lr", "scheduler `scheduler`"),
         pytest.param("loader", "differs", 4, "model.0.weight", "loader `loader`", marks=SOAK),
         pytest.param("gain", "differs", 4, "model.0.weight", "parameter `gain`", marks=SOAK),

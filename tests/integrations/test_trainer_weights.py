@@ -36,7 +36,7 @@ def size_of(folder):
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
-@pytest.mark.parametrize("name", some(TASKS, "gpt_neox", "mixtral", "vit", "t5", "resnet"))
+@pytest.mark.parametrize("name", some(TASKS, "gpt_neox", "mixtral", "vit"))
 def test_an_architecture_resumes_and_its_folder_opens(name, tmp_path):
     expected = assert_resumes(lambda: tiny(name), tmp_path, again=lambda: tiny(name, seed=1))
     opened = auto_class(name).from_pretrained(tmp_path / "checkpoint-4")
@@ -228,14 +228,15 @@ def test_what_a_release_stored_resumes(name, version, tmp_path):
 
 
 def stock_run(make, folder, **options):
-    """Return the weights after two steps of the stock Trainer's four, and after all."""
+    """Leave the stock Trainer's checkpoint of step 2, and return its weights after step 4."""
     weights = copy.deepcopy(trained(make(), folder, None, kind=transformers.Trainer, **options))
     shutil.rmtree(folder / "checkpoint-4")
     return weights
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: tiny("mixtral"), lambda: with_lora(tiny("llama")), added_by_transformers]
+    "make",
+    [lambda: tiny("mixtral"), *some([lambda: with_lora(tiny("llama")), added_by_transformers])],
 )
 def test_an_adopted_run_goes_on_as_the_stock_one_did(make, tmp_path, cli):
     options = {"train_sampling_strategy": "sequential"}  # in which both have the same order

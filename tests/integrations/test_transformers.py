@@ -314,6 +314,17 @@ def test_a_run_that_saved_only_weights_is_left_alone(kind, tmp_path):
             train(tmp_path, resume, max_steps=1, save_only_model=True)
 
 
+def test_a_callback_may_ask_for_checkpoints_without_a_strategy(tmp_path):
+    class Asking(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_save = True
+
+    for _ in range(2):
+        train(tmp_path, max_steps=2, save_strategy="no", extra=lambda: [Asking()])
+    names = ["checkpoint-1", "checkpoint-2"]
+    assert names_in(tmp_path) == names + [f"superseded-1-{name}" for name in names]
+
+
 def test_more_steps_need_amend(tmp_path):
     train(tmp_path, max_steps=2)
     with pytest.raises(CheckpointError, match="(?s)num_training_steps.*amend"):

@@ -92,7 +92,7 @@ class _Check:
             return _with(report, "nondeterministic", found, _causes.of_nondeterminism(runs, found))
         is_resized = len(set(self.ranks)) > 1
         found = self._kill_and_resume(3, runs, report, resize=is_resized)
-        if is_resized and found:
+        if is_resized and found and report.kills:
             # Only a run on the same ranks tells whether their number is the cause.
             again, steady = Runs(first, second), replace(report)
             if not (on_same := self._kill_and_resume(4, again, steady, resize=False)):
@@ -100,7 +100,9 @@ class _Check:
             runs = again
             report = steady
             found = on_same
-        elif is_resized:  # the script's other variables differ by rank, and show nothing
+        elif (
+            is_resized and not found
+        ):  # the script's other variables differ by rank, and show nothing
             report.notes = [*_causes.notes_on_start(runs)]
             return report
         if found and not report.kills:  # nothing was resumed yet

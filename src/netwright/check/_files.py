@@ -23,7 +23,7 @@ from netwright.errors import FileError
 
 _JOURNAL = "NETWRIGHT_CHECK_FILES"  # the environment variable that names the folder of copies
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_CACHES = re.compile(r"[/\\](__pycache__|\.cache|\.triton|huggingface|torchinductor_[^/\\]*)\b")
+_CACHES = re.compile(r"[/\\](__pycache__|\.cache|\.triton|torchinductor_|(models|datasets)--)")
 _NATIVE = {
     "torch": ["save"],
     "torch.jit": ["save", "RecursiveScriptModule.save", "ScriptModule.save"],

@@ -48,6 +48,7 @@ class Driver:
         self._origin: dict[str, object] = {}
         self._jit: Any = None
         self._transient: str | None = None  # a checkpoint that the script did not ask for
+        self._own_until = -1  # the step up to which the directory's checkpoints are this run's
         self._saved_at: tuple[int, bool] | None = None
         self._saved_rng: RngState | None = None
         self._may_stop_early = self._stopped_early = self._is_preempted = False
@@ -162,14 +163,12 @@ class Driver:
                 self._load_model(stored)
             about: dict[str, Any] = {**stored.saved.about}
             life.restore(stored.saved, step)
-            origin = about.get("origin")
-            if not life.directory.is_at(str(Path(stored.folder).parent)):
-                origin = {"path": stored.folder, "step": step, "reset": []}
-            elif life.saves:
-                life.on_writers(partial(_folders.set_aside_later, life.directory, step))
-                self._transient = (
-                    Path(stored.folder).name if stored.facts.get("is_transient") else None
-                )
+            origin = {"path": stored.folder, "step": step, "reset": []}
+            if life.directory.is_at(str(Path(stored.folder).parent)):
+                origin = about.get("origin", {})
+                self._own_until = step
+                if stored.facts.get("is_transient"):
+                    self._transient = Path(stored.folder).name
             self._origin = {"origin": origin} if origin else {}
         if life.saves and not self._trainer.args.save_only_model:
             life.rehearse()
@@ -233,7 +232,9 @@ class Driver:
         life.check_finite()
         self._note_early_stop()
         self._saved_rng = capture_rng()
-        stored = life.directory.names() if args.should_save and life.saves else []
+        if self._saved_at is None:
+            life.on_writers(partial(_folders.set_aside_later, life.directory, self._own_until))
+        stored = life.directory.names() if args.should_save else []
         asked = [other for other in stored if other != self._transient]
         asked = [name, *asked] if is_asked and name not in asked else asked
         self._transient = None if name in asked else name

@@ -4,6 +4,7 @@ import itertools
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from netwright._io.kinds import TRAINER_INDEX
 from netwright.checkpoint._internal import Lifecycle
@@ -17,38 +18,34 @@ _RESUME = "To continue it, pass resume_from_checkpoint=True"
 
 def find(life: Lifecycle, given: str | bool | None) -> Stored | None:
     """Return the checkpoint that `resume_from_checkpoint` stands for."""
-    directory = life.directory
-    read = partial(Stored.read, rank=life.group.rank)
     if not given:
         life.refuse_earlier_run(_RESUME)
-    else:
-        _refuse_missing_copies(life)
-    newest = life.group.first(lambda: max(map(step_of, directory.names()), default=-1))
-    stored = None
-    if given is True or (given and _is_in(directory, given) and step_of(given) >= newest >= 0):
-        stored = life.find(read)
-        later = life.group.first(directory.foreign)
-        if stored is not None and later and step_of(later[0]) > step_of(stored.folder):
-            raise _of_stock(directory.path(later[0]))
-    elif given:
-        stored = _find_given(life, os.path.abspath(given), is_taken=newest >= 0)
-    if (
-        stored is None
-        and life.saves
-        and life.group.first(partial(holds_only_weights, directory.place))
-    ):
-        raise _of_weights(directory.place)
+    stored = _find(life, given) if given else None
+    place = life.directory.place
+    if stored is None and life.saves and life.group.first(partial(holds_only_weights, place)):
+        raise _of_weights(place)
     if stored is not None and stored.facts.get("weights_only"):
         raise _of_weights(stored.folder)
     return stored
 
 
-def _find_given(life: Lifecycle, folder: str, *, is_taken: bool) -> Stored | None:
-    """Read an earlier checkpoint, or another run's, unless this run has forked from it already."""
+def _find(life: Lifecycle, given: str | bool) -> Stored | None:
+    _refuse_missing_copies(life)
+    directory = life.directory
     read = partial(Stored.read, rank=life.group.rank)
-    if not _is_in(life.directory, folder):
-        own = life.find(read) if is_taken else None
-        if own is not None and dict(own.saved.about).get("origin", {}).get("path") == folder:  # type: ignore[attr-defined]
+    newest = life.group.first(lambda: max(map(step_of, directory.names()), default=-1))
+    folder = "" if given is True else os.path.abspath(str(given))
+    is_own = directory.is_at(os.path.dirname(folder)) and step_of(folder) >= 0
+    if not folder or (is_own and step_of(folder) >= newest >= 0):
+        stored = life.find(read)
+        stock = life.group.first(directory.foreign)
+        if stored is not None and stock and step_of(stock[0]) > step_of(stored.folder):
+            raise _of_stock(directory.path(stock[0]))
+        return stored
+    if not is_own:  # a run that has forked from it already goes on from its own
+        own = life.find(read) if newest >= 0 else None
+        about: dict[str, Any] = {**own.saved.about} if own else {}
+        if about.get("origin", {}).get("path") == folder:
             return own
         life.refuse_earlier_run(_RESUME)
     if not life.group.first(Path(folder, TRAINER_INDEX).exists):
@@ -63,11 +60,6 @@ def _refuse_missing_copies(life: Lifecycle) -> None:
             f"{life.directory.place} has checkpoints, but not where rank {seen.index(False)} runs. "
             "Copy it to every node, and share it among them or set save_on_each_node=True."
         )
-
-
-def _is_in(directory: Directory, folder: str) -> bool:
-    path = Path(folder).absolute()
-    return directory.is_own(path.name) and directory.is_at(str(path.parent))
 
 
 def _of_stock(folder: str) -> CheckpointError:
@@ -89,7 +81,7 @@ def _of_weights(place: str) -> CheckpointError:
 
 
 def set_aside_later(directory: Directory, step: int) -> None:
-    """Rename the checkpoints that a run has gone back past, so that it replaces none of them."""
+    """Rename the checkpoints after a step, which are not this run's, so that it replaces none."""
     for name in [*directory.names(), *directory.foreign()]:
         if step_of(name) > step:
             names = (directory.path(f"superseded-{n}-{name}") for n in itertools.count(1))

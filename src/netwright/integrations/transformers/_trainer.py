@@ -77,11 +77,12 @@ class Trainer(TrainerHooks, transformers.Trainer):  # type: ignore[misc]
         self._refuse_unsupported()
         settings = self.args
         place = run_folder(self, trial)
+        has_strategy = settings.save_strategy != "no"
         life = self._lifecycle(
             place,
             kind="trainer",
-            every=None if settings.save_only_model else self._every,
-            saves=settings.save_strategy != "no",
+            every=self._every if has_strategy and not settings.save_only_model else None,
+            saves=has_strategy or settings.enable_jit_checkpoint,
             writes=settings.should_save if settings.save_on_each_node else None,
         )
         given = resume_from_checkpoint
