@@ -109,3 +109,18 @@ def test_the_file_takes_the_ids_that_the_module_takes(tmp_path, options, toleran
             wrong[-1] = outside
             with pytest.raises(Exception, match="out of data bounds"):
                 session.run(None, feeds | {name: wrong})
+
+
+def test_large_tables_go_through_files_and_give_the_same_bytes(tmp_path, monkeypatch):
+    samples = [(RAW[:n, None], RAW[:n, None] % 301, RAW[:n] % 301) for n in range(60, 68)]
+    nw.export(Scorer(), tmp_path / "float.onnx", samples=samples)
+    nw.export(tmp_path / "float.onnx", tmp_path / "a.onnx", samples=samples, max_error=0.05)
+    for limit in (
+        "_onnx.storage._LIGHT_LIMIT",
+        "_onnx.proto.external._CHUNK",
+        "exporter._spill._SMALLEST",
+        "exporter._spill._MAPPED",
+    ):
+        monkeypatch.setattr(f"netwright.{limit}", 10_000)
+    nw.export(tmp_path / "float.onnx", tmp_path / "b.onnx", samples=samples, max_error=0.05)
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()

@@ -70,7 +70,7 @@ class Session:
             return model.SerializeToString()
         tensors = [tensor for tensor, _ in tensor_slots(model)]
         stored = [tensor for tensor in tensors if isinstance(tensor, StoredTensor)]
-        if storage.fits_one_file(model):
+        if storage.is_light(model):
             return storage.inlined(model).SerializeToString()
         folders = {Path(tensor.base_dir) for tensor in stored}
         inside = storage.weight_bytes(model) - sum(tensor.nbytes for tensor in stored)
@@ -78,7 +78,8 @@ class Session:
             options.add_session_config_entry(_FOLDER_OPTION, os.fspath(folders.pop()))
             return serde.to_proto(model).SerializeToString()
         self._folder = tempfile.TemporaryDirectory(prefix="netwright-", ignore_cleanup_errors=True)
-        storage.write(model, path := Path(self._folder.name, "model.onnx"))
+        path = Path(self._folder.name, "model.onnx")
+        storage.write(model, path, is_scratch=True)
         return os.fspath(path)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from netwright.errors import GraphError
 
 FILE_LIMIT = 2**31 - 1  # protobuf's
 _INLINE_LIMIT = FILE_LIMIT - 2**26  # leaves room for the graph itself
+_LIGHT_LIMIT = 2**27  # serialising takes three copies of the weights
 _SMALLEST_EXTERNAL = 1024  # shape inference reads small tensors, and only from the model file
 _ALIGNMENT = 4096
 _FILES = "netwright.files"
@@ -95,6 +96,11 @@ def fits_one_file(model: ir.Model) -> bool:
     return weight_bytes(model) <= _INLINE_LIMIT
 
 
+def is_light(model: ir.Model) -> bool:
+    """Say whether a scratch copy may hold its weights itself. Else they are better mapped."""
+    return weight_bytes(model) <= min(_LIGHT_LIMIT, _INLINE_LIMIT)
+
+
 def inlined(model: ir.Model) -> onnx.ModelProto:
     """Return a proto that holds all its weights itself."""
     if not fits_one_file(model):
@@ -103,6 +109,15 @@ def inlined(model: ir.Model) -> onnx.ModelProto:
             "Use net.save, which writes external data, or net.ir."
         )
     return serde.to_proto(model, in_memory)
+
+
+def inlined_size(model: ir.Model) -> int:
+    """Return the bytes that `inlined` takes: for a model that is not light, a few more."""
+    if is_light(model):
+        return inlined(model).ByteSize()
+    outside = {id(t): t for t, _ in tensor_slots(model) if _goes_outside(t)}
+    proto = serde.to_proto(model, lambda t: _record(t, "", 0) if id(t) in outside else in_memory(t))
+    return proto.ByteSize() + sum(map(stored_size, outside.values()))
 
 
 def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -128,7 +143,7 @@ def write_bytes(data: bytes, path: StrPath, like: Iterable[Path]) -> None:
             target.with_name(name).unlink()
 
 
-def write(model: ir.Model, path: StrPath) -> None:
+def write(model: ir.Model, path: StrPath, *, is_scratch: bool = False) -> None:
     """Write a model, also in place of its own file. The data file goes beside a link's target."""
     check_writable(path)
     stored = data_files(model)
@@ -137,7 +152,8 @@ def write(model: ir.Model, path: StrPath) -> None:
     home = Path(path).parent.resolve()
     like = [*files_of(model), *_own_data(target)]
     # Readers look for the data beside the name that they are given, and a link is a second name.
-    if fits_one_file(model) and (not stored or home != target.parent):
+    fits = is_light(model) if is_scratch else fits_one_file(model)
+    if fits and (not stored or home != target.parent):
         records = {}
     else:
         tensors = {id(t): t for t, _ in tensor_slots(model) if _goes_outside(t)}
@@ -205,16 +221,17 @@ def _write_data(
                 file.write(chunk)
     name = f"{path.name}.{digest.hexdigest()}.data"
     unnamed.replace(path.with_name(name))
-    return {
-        id(tensor): ir.ExternalTensor(
-            name,
-            offset,
-            tensor.nbytes,
-            tensor.dtype,
-            shape=ir.Shape(tensor.shape.numpy()),
-            name=tensor.name or "",
-            doc_string=tensor.doc_string,
-            metadata_props=dict(tensor.metadata_props),
-        )
-        for tensor, offset in zip(tensors, offsets, strict=True)
-    }
+    return {id(t): _record(t, name, offset) for t, offset in zip(tensors, offsets, strict=True)}
+
+
+def _record(tensor: ir.TensorProtocol, file: str, offset: int) -> ir.ExternalTensor:
+    return ir.ExternalTensor(
+        file,
+        offset,
+        tensor.nbytes,
+        tensor.dtype,
+        shape=ir.Shape(tensor.shape.numpy()),
+        name=tensor.name or "",
+        doc_string=tensor.doc_string,
+        metadata_props=dict(tensor.metadata_props),
+    )

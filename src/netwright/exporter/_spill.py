@@ -21,6 +21,7 @@ T = TypeVar("T")
 Record = TypeVar("Record", bound="DataclassInstance")
 
 _SMALLEST = 1 << 18  # bytes
+_MAPPED = 1 << 24  # bytes from which an array is mapped, which takes a file descriptor
 _RECENT = 2  # arrays that stay in memory, so that reading one again and again costs nothing
 
 
@@ -42,7 +43,7 @@ class Spill:
             return lambda: item
         shape, dtype = item.shape, item.dtype
         try:
-            start = self._file.seek(0, 2)
+            start = self._file.seek(-self._file.seek(0, 2) % 64, 2)
             self._file.write(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
             self._file.flush()
         except OSError as error:
@@ -50,6 +51,8 @@ class Spill:
                 f"the export cannot write to {tempfile.gettempdir()}: {error.strerror}. Make room "
                 "there, or set TMPDIR to another folder."
             ) from None
+        if item.nbytes >= _MAPPED:
+            return lambda: cast(T, np.asarray(np.memmap(self._file, dtype, "c", start, shape)))
         return lambda: cast(T, self._read(start, shape, dtype))
 
     def keep_fields(self, record: Record) -> Callable[[], Record]:
@@ -69,6 +72,11 @@ class Spill:
             self._file.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
         self._recent = dict([*self._recent.items(), (start, array)][-_RECENT:])
         return array
+
+
+def on_disk(array: np.ndarray | None) -> np.ndarray | None:
+    """Return a large array as a mapped file, so that many of them take the memory of one."""
+    return array if array is None or array.nbytes < _MAPPED else Spill().keep(array)()
 
 
 @dataclasses.dataclass(frozen=True)

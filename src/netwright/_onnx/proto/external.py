@@ -87,6 +87,8 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
     if isinstance(tensor, StoredTensor):
         for start in range(0, tensor.nbytes, _CHUNK):
             yield tensor.file.view((tensor.offset or 0) + start, min(_CHUNK, tensor.nbytes - start))
+    elif tensor.nbytes > _CHUNK and tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > 8:
+        yield np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data  # no copy
     else:
         yield tensor.tobytes()
 

@@ -198,9 +198,7 @@ def size_of(model: ir.Model, file: Path | None = None) -> int:
     """Return the bytes of a model's files, or those that saving it would take."""
     if file is not None:
         return sum(path.stat().st_size for path in (file, *storage.data_files(model)))
-    if storage.fits_one_file(model):
-        return storage.inlined(model).ByteSize()
-    return storage.weight_bytes(model)
+    return storage.inlined_size(model)
 
 
 def converted(model: ir.Model, opset: int) -> ir.Model:

@@ -15,7 +15,7 @@ from netwright.exporter._schemes._scheme import Format, Plan, Quantised, Scheme
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._search._evaluator import Evaluator, Run, Trial
 from netwright.exporter._search._metrics import Batch
-from netwright.exporter._spill import Spill
+from netwright.exporter._spill import Spill, on_disk
 
 
 class Candidates:
@@ -74,7 +74,10 @@ class Candidates:
         parts: Sequence[Sequence[int]],
     ) -> Trial:
         """Run a plan quickly: weights are fed to a session, so few are loaded anew."""
-        stand_ins = {weight: quantised.stand_in() for weight, quantised in chosen.items()}
+        stand_ins = {
+            weight: on_disk(q.stand_in()) if weight.lookups and len(chosen) > 1 else q.stand_in()
+            for weight, q in chosen.items()
+        }
         fed = {weight.name: array for weight, array in stand_ins.items() if array is not None}
         for weight in self.weights:
             if weight.name in fed and len(chosen) > 1:

@@ -223,7 +223,8 @@ class _Writer:
         self.progress("timing the file", 0, 1)
         source, objective = self.target.source, self.proposal.objective
         if (original := source.file) is None:
-            storage.write(source.reference, original := self.folder / "old.onnx")
+            original = self.folder / "old.onnx"
+            storage.write(source.reference, original, is_scratch=True)
         batch = source.timed or next(iter(source.batches), batch)
         is_timed = (modelled := objective.time(file.plan)) is not None
         found = costs(
