@@ -8,6 +8,7 @@ import torch
 
 import netwright as nw
 from netwright.errors import ArgumentError
+from tests.processes import finish
 
 LOSSES = [5.0, 3.0, math.nan, 1.0, 4.0, 2.0, 6.0, math.nan, 7.0, 8.0]
 
@@ -82,3 +83,20 @@ def test_a_finished_run_may_write_a_name_again(tmp_path):
         with nw.Checkpointer(tmp_path, {"log": (log := {})}) as checkpoints:
             log["value"] = value
             assert nw.load(checkpoints.save("final"), key="log") == {"value": value}
+
+
+ON_RANKS = """
+import sys, torch, netwright as nw
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+with nw.Checkpointer(sys.argv[1], {}, keep=1, keep_best=("loss", "min", 2)) as checkpoints:
+    for losses in [1, 9], [None, 2], [3, 0], [None, None]:
+        checkpoints.step(metrics=None if losses[rank] is None else {"loss": losses[rank]})
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_the_first_rank_that_has_metrics_counts(tmp_path):
+    (script := tmp_path / "train.py").write_text(ON_RANKS)
+    finish(script, tmp_path / "run", ranks=2)
+    assert listed(tmp_path / "run") == {1: {"loss": 1}, 2: {"loss": 2}, 4: {}}

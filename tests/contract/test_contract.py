@@ -79,10 +79,12 @@ def test_a_signal_saves_after_the_step_and_exits(driver, number, tmp_path):
     assert resumed.taken == [4, 5, 6, 7, 8]
 
 
-def test_sigterm_to_one_of_two_ranks_stops_both(driver, tmp_path):
-    in_a_process(driver, tmp_path / "whole", ranks=2)
-    in_a_process(driver, tmp_path / "run", 3, "SIGTERM", ranks=2, status=1)
-    in_a_process(driver, tmp_path / "run", ranks=2)
+@pytest.mark.soak
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_sigterm_to_one_rank_stops_all(driver, ranks, tmp_path):
+    in_a_process(driver, tmp_path / "whole", ranks=ranks)
+    in_a_process(driver, tmp_path / "run", 3, "SIGTERM", ranks=ranks, status=1)
+    in_a_process(driver, tmp_path / "run", ranks=ranks)
     found, expected = (nw.load(tmp_path / f"{name}.safetensors") for name in ("run", "whole"))
     assert found["taken"] == [4, 5, 6, 7, 8]
     assert_same(found["weights"], expected["weights"])

@@ -70,7 +70,7 @@ def test_a_sharded_run(golden):
         assert torch.equal(model.weight, contents.table().weight)
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore:.*was saved with")
 def test_lightning(golden, tmp_path):
     runs = (
         lightning_runs.fit(tmp_path / "a", file, accumulate_grad_batches=2)
@@ -79,7 +79,7 @@ def test_lightning(golden, tmp_path):
     torch.testing.assert_close(*runs, rtol=0, atol=1e-4)  # it was written on another machine
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore:.*was saved with")
 def test_trainer(golden, tmp_path):
     expected = trainer_runs.train(tmp_path / "a")
     shutil.copy(

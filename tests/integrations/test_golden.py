@@ -16,7 +16,7 @@ GOLDEN = Path(__file__).parents[1] / "golden/v2/integrations"
 LIGHTNING = {"kind": Logging, "accumulate_grad_batches": 2, "max_epochs": 2}
 TRAINER = {"extra": lambda: [Scheduling()], "save_steps": 5}
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # it may be from another kind of processor
+pytestmark = pytest.mark.filterwarnings("ignore:.*was saved with")  # another kind of processor
 
 
 def test_lightning(tmp_path):

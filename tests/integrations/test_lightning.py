@@ -376,6 +376,14 @@ def test_an_optimizer_that_lightning_does_not_know_is_refused(tmp_path):
     assert not list(tmp_path.glob("*.ckpt"))
 
 
+def test_a_hyperparameter_that_cannot_be_saved_is_refused_before_any_step(tmp_path):
+    steps = []
+    counter = callbacks.LambdaCallback(on_train_batch_start=lambda *_: steps.append(1))
+    with pytest.raises(nw.NetwrightError, match="hyper_parameters.*loader"):
+        fit(tmp_path, loader=Noisy(), save=best, extra=lambda: [counter])
+    assert steps == []
+
+
 def test_a_tuner_may_try_the_model_first(tmp_path):
     finder = callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
     fit(tmp_path, save=best, extra=lambda: [finder], max_epochs=1)

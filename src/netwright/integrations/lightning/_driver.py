@@ -9,6 +9,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from netwright._io.storage import split
 from netwright._private.lightning import Insides, saves_by_step_or_time, wrap
@@ -20,6 +21,7 @@ from netwright.integrations.lightning._folder import (
     saver_of,
     writes_archives,
 )
+from netwright.integrations.lightning._io import snapshot_of
 from netwright.integrations.lightning._store import Store
 from netwright.store._internal import Checkpoint
 
@@ -131,6 +133,10 @@ class Driver:
                 f"amend names {unknown}. Give 'model', 'optimizers' or 'schedulers'."
             )
         self._store.state = self.life.track(entries)
+        module = trainer.lightning_module
+        is_as_stored = writes_archives(trainer) and not is_overridden("on_save_checkpoint", module)
+        if self._saver and is_as_stored and isinstance(module.hparams, dict):
+            snapshot_of({"hyper_parameters": {**module.hparams}})  # refuses now, not at a save
 
     def begin(self) -> None:
         if self._saved_at is not None or self._is_tuning:

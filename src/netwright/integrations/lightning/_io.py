@@ -61,7 +61,7 @@ class ArchiveIO(CheckpointIO):
         folder, name = split(locate(path))
         if not is_url(folder):
             os.makedirs(folder or ".", exist_ok=True)
-        parts = {"archive": Snapshot(_with_plain_configs(checkpoint))}
+        parts = {"archive": snapshot_of(checkpoint)}
         metrics = checkpoint.get(KEY, {}).get("metrics", {})
         contents = Contents(parts, checkpoint.get("global_step", 0), metrics=metrics)
         writer = self._writer_in(folder)
@@ -106,6 +106,10 @@ def load_from_checkpoint(cls: type[Module], path: StrPath, **kwargs: Any) -> Mod
     """
     with loading_with(ArchiveIO().load_checkpoint):
         return cast(Module, cls.load_from_checkpoint(locate(path), **kwargs))
+
+
+def snapshot_of(checkpoint: dict[str, Any]) -> Snapshot:
+    return Snapshot(_with_plain_configs(checkpoint))
 
 
 def _stock_checkpoint(place: str) -> Any:
