@@ -95,7 +95,8 @@ class Omissions:
         self._loaders: list[Any] = [part for part in parts if _is_our_loader(part)]
         own: list[Any] = [*held.optimizers.values()]
         for optimizer in [*own, *self._scan(Optimizer)]:
-            if optimizer is optimizers.inner(optimizer) and hasattr(optimizer, "state"):
+            is_wrapper = optimizers.inner(optimizer) is not optimizer
+            if hasattr(optimizer, "state") and not is_wrapper:
                 self._uses[optimizer] = _Use(optimizer.state, -1, is_saved=optimizer in own)
         self._at_entry = WeakSet(self._positions)
         self._unused = WeakSet(optimizer for optimizer in self._uses if not optimizer.state)
