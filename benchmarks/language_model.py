@@ -1,202 +1,200 @@
-"""SmolLM2-135M-Instruct within a budget, beside ONNX Runtime's own MatMulNBits quantiser.
+"""Decoders within a budget, beside llama.cpp and onnxruntime-genai's builder.
 
-`python -m benchmarks.language_model FOLDER` keeps the exports there, and makes only missing ones.
+`python -m benchmarks.language_model FOLDER` keeps the files there, and makes only missing ones.
 """
 
+import copy
 import json
 import multiprocessing
+import os
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
-import onnx
 import onnxruntime
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import netwright as nw
+from benchmarks import llama_cpp, texts
 from benchmarks.harness import interleave, peak_memory, publish
 
-NAME, BUDGET = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.045
-PROMPT, STEPS = 64, 32
-LEVELS = (1, 4)  # float32 and int8; on a CPU, the other accuracy levels fall back to the first
-OBJECTIVES = ("speed", "size")
-FILE = "onnx/model.onnx"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUDGETS = 0.05, 0.15
+OTHERS = "distilbert/distilgpt2", "openai-community/gpt2"
+CONTEXTS = 64, 1024
+KINDS = {"like the samples": texts.ALIKE} | texts.OTHER
+HEADLINE = "KL, other text"
+ONE_THREAD = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"]
 
 
-def passages(text: str) -> list[str]:
-    """Return a text's prose in shuffled pieces of about 170 tokens."""
-    pieces = [""]
-    for paragraph in dict.fromkeys(" ".join(lines.split()) for lines in text.split("\n\n")):
-        letters = sum(character.isalpha() or character == " " for character in paragraph)
-        if len(paragraph) > 120 and letters > 0.9 * len(paragraph):
-            if len(pieces[-1]) > 600:
-                pieces.append("")
-            pieces[-1] = f"{pieces[-1]}\n\n{paragraph}".strip()
-    return np.random.default_rng(0).permutation(pieces[:-1]).tolist()
+def _export(name: str, folder: Path, options: dict) -> None:
+    print(nw.integrations.transformers.export(name, folder, **options))
+    costs = {"Export, CPU minutes": time.process_time() / 60, "Export, GB": peak_memory() / 1e9}
+    (folder / "costs.json").write_text(json.dumps(costs))
 
 
-REFERENCE = passages("\n\n".join(topics.values()))
-SAMPLES, UNSEEN = REFERENCE[:64], REFERENCE[64:96]
-UNLIKE = passages((Path(__file__).parents[1] / "LICENSE").read_text(encoding="utf-8"))
+def exported(name: str, folder: Path, **options: object) -> Path:
+    """Return the graph of an export, made in a process of its own so that its costs show."""
+    folder /= "-".join([name.partition("/")[2], *map(str, options.values())])
+    if not folder.exists():
+        os.environ.update(dict.fromkeys(ONE_THREAD, "1"))
+        arguments = name, folder, options | {"samples": texts.SAMPLES if options else None}
+        process = multiprocessing.get_context("spawn").Process(target=_export, args=arguments)
+        process.start()
+        process.join()
+    return next(folder.glob("onnx/*.onnx"))
 
 
-def export(folder: Path, **options: object) -> None:
-    """Runs in a process of its own, so that the peak of memory is the export's."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    import netwright as nw
-
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(NAME),
-        AutoTokenizer.from_pretrained(NAME),
-    )
-    start = time.process_time()
-    print(nw.integrations.transformers.export(model, folder, processor=tokenizer, **options))
-    costs = {"Export, CPU minutes": (time.process_time() - start) / 60}
-    (folder / "costs.json").write_text(json.dumps(costs | {"Export, GB": peak_memory() / 1e9}))
-
-
-def quantise_with_peer(source: Path, path: Path, bits: int, level: int) -> None:
-    from onnxruntime.quantization import matmul_nbits_quantizer as peer
-
-    peer.logger.setLevel("WARNING")  # it logs a line for each node
-    model = onnx.load(source)
-    weights = {weight.name: weight for weight in model.graph.initializer}
-    for node in list(model.graph.node):  # it only takes an output layer that has its own weight
-        if node.op_type == "Transpose" and node.input[0] in weights:
-            array = onnx.numpy_helper.to_array(weights[node.input[0]]).T
-            model.graph.initializer.append(onnx.numpy_helper.from_array(array, node.output[0]))
-            model.graph.node.remove(node)
-    for operator, width in ("MatMul", bits), ("Gather", 4):  # its lookups have 4 bits only
-        config = peer.DefaultWeightOnlyQuantConfig(
-            block_size=32, accuracy_level=level, op_types_to_quantize=(operator,), bits=width
-        )
-        quantiser = peer.MatMulNBitsQuantizer(model, bits=width, algo_config=config)
-        quantiser.process()
-        model = quantiser.model.model
-    onnx.save(model, path)
-
-
-def prepare(folder: Path) -> dict[str, Path]:
-    within = {"samples": SAMPLES, "max_error": BUDGET}
-    for name in "float", *OBJECTIVES:
-        options = {} if name == "float" else within | {"optimize": name}
-        if not (folder / name).exists():
-            process = multiprocessing.get_context("spawn").Process(
-                target=export, args=[folder / name], kwargs=options
-            )
-            process.start()
-            process.join()
-    files = {"float32": folder / "float" / FILE}
-    for bits in 8, 4:
-        for level in LEVELS:
-            files[f"{bits} {level}"] = path = folder / f"peer-{bits}-{level}.onnx"
-            if not path.exists():
-                quantise_with_peer(files["float32"], path, bits, level)
-    return files | {name: folder / name / FILE for name in OBJECTIVES}
+def built(folder: Path) -> Path:
+    if not folder.exists():
+        source = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source]
+        command += ["-o", folder, "-c", folder / "cache", "-p", "int4", "-e", "cpu"]
+        command += ["--extra_options", "algo_config=k_quant_mixed", "accuracy_level=4"]
+        subprocess.run(command, check=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    return folder / "model.onnx"
 
 
 class Decoder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, config) -> None:
         options = onnxruntime.SessionOptions()
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(path, options)
-        past = self._session.get_inputs()[3:]
-        self._empty = {i.name: np.zeros((1, i.shape[1], 0, i.shape[3]), np.float32) for i in past}
+        self._heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        self._width = config.hidden_size // config.num_attention_heads
 
-    def step(self, ids: list[int], cache: list[np.ndarray] | None = None) -> list[np.ndarray]:
-        past = dict(zip(self._empty, cache, strict=True)) if cache else self._empty
-        old = cache[0].shape[2] if cache else 0
-        feeds = {
+    def call(self, ids: list[int], past: int = 0) -> partial:
+        cache = np.full((1, self._heads, past, self._width), 0.1, np.float32)
+        given = {
             "input_ids": np.array([ids]),
-            "attention_mask": np.ones((1, old + len(ids)), np.int64),
-            "position_ids": np.arange(old, old + len(ids))[None],
+            "attention_mask": np.ones((1, past + len(ids)), np.int64),
+            "position_ids": np.arange(past, past + len(ids))[None],
         }
-        return self._session.run(None, feeds | past)
+        feeds = {i.name: given.get(i.name, cache.copy()) for i in self._session.get_inputs()}
+        return partial(self._session.run, None, feeds)
 
-    def after(self, prompt: list[int]) -> Callable[[], None]:
-        """Return a function that decodes greedily from the end of the prompt."""
-        first = self.step(prompt)
-
-        def decode() -> None:
-            logits, *cache = first
-            for _ in range(STEPS):
-                logits, *cache = self.step([int(logits[0, -1].argmax())], cache)
-
-        return decode
+    def __call__(self, ids: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.from_numpy(self.call(ids[0].tolist())()[0])]
 
 
-def divergences(files: dict[str, Path], texts: list[list[int]]) -> dict[str, float]:
-    """Return each file's mean KL divergence from PyTorch's float32 model."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    decoders = {name: Decoder(path) for name, path in files.items()}
-    nats = dict.fromkeys(files, 0.0)
-    for ids in texts:
-        with torch.no_grad():
-            expected = model(torch.tensor([ids])).logits.log_softmax(-1)
-        for name, decoder in decoders.items():
-            actual = torch.from_numpy(decoder.step(ids)[0]).log_softmax(-1)
-            nats[name] += (expected.exp() * (expected - actual)).sum().item()
-    return {name: total / sum(map(len, texts)) for name, total in nats.items()}
-
-
-def timings(files: dict[str, Path], prompt: list[int]) -> tuple[dict[str, float], dict[str, float]]:
-    """Return the seconds for each new token, and for the prompt."""
-    decoders = {name: Decoder(path) for name, path in files.items()}
-    decoding = interleave({name: d.after(prompt) for name, d in decoders.items()})
-    reading = interleave({name: partial(d.step, prompt) for name, d in decoders.items()})
-    return {name: seconds / STEPS for name, seconds in decoding.items()}, reading
+@torch.no_grad()
+def divergences(model, tokenizer, rivals: dict) -> dict[str, dict[str, float]]:
+    """Return each rival's mean KL divergence from the float32 model, for each kind of text."""
+    found: dict[str, dict[str, float]] = {name: {} for name in rivals}
+    for kind, passages in KINDS.items():
+        nats: dict[str, list] = {name: [] for name in rivals}
+        for passage in passages:
+            ids = torch.tensor([tokenizer(passage).input_ids])
+            expected = model(ids).logits[0].log_softmax(-1)
+            for name, rival in rivals.items():
+                actual = rival(ids)[0][0].log_softmax(-1)
+                nats[name].append((expected.exp() * (expected - actual)).sum(1))
+        for name in rivals:
+            found[name][kind] = torch.cat(nats[name]).mean().item()
+    return {
+        name: {HEADLINE: float(np.mean([own[kind] for kind in texts.OTHER]))} | own
+        for name, own in found.items()
+    }
 
 
-def measure(folder: Path) -> None:
-    from tokenizers import Tokenizer
+def megabytes(graph: Path) -> float:
+    return sum(file.stat().st_size for file in graph.parent.glob(f"{graph.name}*")) / 1e6
 
-    files = prepare(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "float/tokenizer.json"))
-    unseen, unlike = ([r.ids for r in tokenizer.encode_batch(texts)] for texts in (UNSEEN, UNLIKE))
-    token, prompt = timings(files, unseen[0][:PROMPT])
-    labels = {"float32": "float32"}
-    for bits in 8, 4:
-        level = min(LEVELS, key=lambda level: token[f"{bits} {level}"])
-        labels[f"{bits} {level}"] = f"MatMulNBits, {bits} bits, accuracy_level={level}"
-    labels |= {name: f'netwright, max_error={BUDGET}, optimize="{name}"' for name in OBJECTIVES}
-    lossy = {name: files[name] for name in list(labels)[1:]}
-    errors = divergences(lossy, unseen), divergences(lossy, unlike)
-    costs = {name: json.loads((folder / name / "costs.json").read_text()) for name in OBJECTIVES}
+
+def costs(graph: Path) -> dict[str, float]:
+    file = graph.parent.with_name("costs.json")
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def loaded(name: str) -> tuple:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model, AutoTokenizer.from_pretrained(name)
+
+
+def smol_files(folder: Path) -> dict[str, Path]:
+    files = {"onnxruntime-genai": built(folder / "genai")}
+    for budget in BUDGETS:
+        label = f'netwright, `max_error={budget}, optimize="speed"`'
+        files[label] = exported(SMOL, folder, max_error=budget, optimize="speed")
+    return files
+
+
+def errors(folder: Path) -> None:
+    model, tokenizer = loaded(SMOL)
+    if not (theirs := folder / "q4_k_m.gguf").exists():
+        llama_cpp.quantise(model, tokenizer, texts.SAMPLES, theirs)
+    llama_cpp.load_into(twin := copy.deepcopy(model), theirs)
+    files = smol_files(folder)
+    rivals = {label: Decoder(file, model.config) for label, file in files.items()}
+    found = divergences(model, tokenizer, {"llama.cpp Q4_K_M": twin} | rivals)
+    files["llama.cpp Q4_K_M"] = theirs
     publish(
-        "language_model-1-smollm2",
-        title="SmolLM2-135M-Instruct",
-        method=f"""Ours are calibrated on {len(SAMPLES)} passages of the Python reference. KL is the
-        mean divergence of the next token from PyTorch's float32 model, in nats, on {len(UNSEEN)}
-        other passages and on the text of the Apache licence. Decoding is {STEPS} tokens after a
-        prompt of {PROMPT}, in a batch of one. All rows share one graph. The peer is ONNX Runtime's
-        quantiser, with asymmetric blocks of 32, a 4-bit lookup table and its faster
-        `accuracy_level`; it stores the tied table twice. An export's cost is its processor time
-        and its peak memory.""",
+        "language_model-1-error",
+        title="SmolLM2-135M-Instruct: size and error",
+        method=f"""Ours and llama.cpp's importance matrix are calibrated on {len(texts.SAMPLES)}
+        passages of the Python reference. KL is the mean divergence of the next token from
+        PyTorch's float32 model, in nats; the headline is the mean over the four other kinds of
+        text. llama.cpp's weights are dequantised and run in float32, which spares them the error
+        of its 8-bit activations. onnxruntime-genai's builder has `k_quant_mixed` and
+        `accuracy_level=4`. An export's cost is its time on one thread, and its peak memory.""",
         rows=[
-            {
-                "File": label,
-                "MB": files[name].stat().st_size / 1e6,
-                "KL, unseen": errors[0].get(name, ""),
-                "KL, other text": errors[1].get(name, ""),
-                "Prompt, ms": prompt[name] * 1e3,
-                "Tokens a second": 1 / token[name],
-                "Decoding ×": token["float32"] / token[name],
-                **costs.get(name, {}),
-            }
-            for name, label in labels.items()
+            {"File": label, "MB": megabytes(files[label]), **own, **costs(files[label])}
+            for label, own in found.items()
         ],
-        packages=["onnxruntime", "transformers", "torch"],
-        plot=["MB", "KL, unseen", "Decoding ×"],
+        packages=["onnxruntime", "onnxruntime-genai", "gguf"],
+        plot=["MB", HEADLINE],
+    )
+
+
+def speed(folder: Path) -> None:
+    config = loaded(SMOL)[0].config
+    decoders = {label: Decoder(file, config) for label, file in smol_files(folder).items()}
+    rows = {label: {"File": label} for label in decoders}
+    for past in CONTEXTS:
+        calls = {label: decoder.call([100], past) for label, decoder in decoders.items()}
+        runs = {
+            label: lambda call=call: [call()[0] for _ in range(8)] for label, call in calls.items()
+        }
+        for label, seconds in interleave(runs, rounds=15).items():
+            rows[label][f"Tokens a second at {past:,}"] = 8 / seconds
+    prompts = {label: decoder.call([*range(100, 164)]) for label, decoder in decoders.items()}
+    for label, seconds in interleave(prompts, rounds=9).items():
+        rows[label]["Prompt of 64, ms"] = seconds * 1e3
+    publish(
+        "language_model-2-speed",
+        title="SmolLM2-135M-Instruct: speed",
+        method="""The same files, in a batch of one on one thread of ONNX Runtime, with that many
+        tokens in the cache, which is passed in and out.""",
+        rows=[*rows.values()],
+        packages=["onnxruntime", "onnxruntime-genai"],
+    )
+
+
+def others(folder: Path) -> None:
+    rows = []
+    for name in OTHERS:
+        file = exported(name, folder, max_error=BUDGETS[0], optimize="speed")
+        model, tokenizer = loaded(name)
+        found = divergences(model, tokenizer, {name: Decoder(file, model.config)})[name]
+        rows.append({"Model": name, "MB": megabytes(file), **found, **costs(file)})
+    publish(
+        "language_model-3-others",
+        title="Other decoders",
+        method=f'The same samples and texts, with `max_error={BUDGETS[0]}, optimize="speed"`.',
+        rows=rows,
+        packages=["onnxruntime"],
     )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(sys.argv[1] if sys.argv[1:] else scratch))
+        kept, *names = sys.argv[1:] or [scratch]
+        for table in errors, speed, others:
+            if not names or table.__name__ in names:
+                table(Path(kept))

@@ -22,6 +22,7 @@ SECTIONS = {
     "sharding": "Sharded embeddings",
     "graph": "Graph surgery",
     "exporter": "Export",
+    "targets": "Encoders and browsers",
     "language_model": "Language models",
     "from_torch": "Export from PyTorch",
     "caffe2": "Caffe2",

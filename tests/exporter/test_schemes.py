@@ -70,4 +70,4 @@ def test_a_new_scheme_is_chosen_where_it_suits(optimize, tmp_path, monkeypatch):
 def test_the_search_imports_no_scheme():
     source = "".join(path.read_text() for path in Path(_search.__file__).parent.glob("*.py"))
     imported = set(re.findall(r"exporter\._schemes(?:\.| import )(\w+)", source))
-    assert imported == {"_scheme", "_weights", "_workload", "_cost"}
+    assert imported == {"_scheme", "_target", "_weights", "_workload", "_cost"}

@@ -252,7 +252,6 @@ def prompt_tuned():
         (None, {"samples": [{"input_ids": [5, 999]}]}, ArgumentError, "5 to 999.*259 tokens"),
         (None, {"samples": [{"input_ids": [5] * 65}]}, ArgumentError, "65 tokens.*64 positions"),
         (None, {"samples": [{"prompt": "a"}]}, ArgumentError, "no 'input_ids'"),
-        (None, {"max_error": 0.1}, ArgumentError, "needs samples"),
     ],
 )
 def test_a_refusal_gives_its_cause_and_writes_nothing(tmp_path, model, options, error, message):

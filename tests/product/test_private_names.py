@@ -65,7 +65,7 @@ def mentions(node):
         paths = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
         return [part for p in paths if not p.startswith("netwright") for part in p.split(".")]
     if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
-        return [name.value for name in node.args[1:2] if isinstance(name, ast.Constant)]
+        return [str(name.value) for name in node.args[1:2] if isinstance(name, ast.Constant)]
     return []
 
 

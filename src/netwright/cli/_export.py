@@ -23,6 +23,12 @@ class Objective(StrEnum):
     speed = "speed"
 
 
+class Target(StrEnum):
+    cpu = "cpu"
+    web = "web"
+    portable = "portable"
+
+
 class Metric(StrEnum):
     accuracy = "accuracy"
 
@@ -41,12 +47,17 @@ def export(
         ),
     ],
     max_error: Annotated[
-        float | None, typer.Option(help="The error to stay within. Needs --samples.")
+        float | None,
+        typer.Option(help="The error to stay within. Needs --samples, but for a decoder."),
     ] = None,
     bits: Annotated[int | None, typer.Option(help="One width for all: 2 to 8, or 16.")] = None,
     optimize: Annotated[
         Objective, typer.Option(help="Find the smallest file, or the fastest.")
     ] = Objective.size,
+    target: Annotated[
+        Target,
+        typer.Option(help="Where it will run: native ONNX Runtime, a browser, or any runtime."),
+    ] = Target.cpu,
     samples: Annotated[
         list[Path] | None,
         typer.Option(
@@ -93,7 +104,8 @@ def export(
 
     if context.args and not samples:
         raise typer.BadParameter(f"{context.args[0]!r} is one argument too many.")
-    if max_error is not None and (bits is not None or not samples):
+    is_pretrained = _is_pretrained(model)
+    if max_error is not None and (bits is not None or not (samples or is_pretrained)):
         raise typer.BadParameter(
             "it needs --samples, and excludes --bits.", param_hint="--max-error"
         )
@@ -103,7 +115,6 @@ def export(
         raise typer.BadParameter("speed needs --max-error or --bits.", param_hint="--optimize")
     files, label_options = _sorted_out(samples or [], labels or [], context.args)
     shapes = read_shapes(shape or ())
-    is_pretrained = _is_pretrained(model)
     if not is_pretrained and kind_of(model) != "pickle":  # the exporter has advice on those
         require_net(model)
     inputs = [*files, *filter(Path.exists, map(Path, label_options))]
@@ -131,6 +142,7 @@ def export(
                 max_error=max_error,
                 bits=bits,
                 optimize="speed" if optimize is Objective.speed else "size",
+                target=target.value,
                 metric=None if classes is None else "accuracy",
                 labels=classes,
                 outputs=",".join(outputs).split(",") if outputs else None,

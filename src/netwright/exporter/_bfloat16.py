@@ -13,7 +13,8 @@ from netwright._onnx.walk import all_graphs, copy_model, tensor_slots, values_of
 from netwright.errors import GraphError
 from netwright.exporter._schemes._codes import FOLDING_LIMIT
 
-_NARROW, _WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+_NARROW = ir.DataType.BFLOAT16
+_WIDE = ir.DataType.FLOAT
 _SMALLEST = 256  # bytes; below, the Cast costs more than it saves
 
 
@@ -51,7 +52,8 @@ def with_wide_weights(model: ir.Model) -> ir.Model | None:
         is_cast = all(n.op_type == "Cast" and n.attributes.get_int("to") == _WIDE for n in casts)
         is_end = any(v.is_graph_output() for v in (value, *(n.outputs[0] for n in casts)))
         if tensor.dtype == _NARROW and value.is_initializer() and is_cast and not is_end:
-            value.const_value, value.type = _wide(tensor), ir.TensorType(_WIDE)
+            value.const_value = _wide(tensor)
+            value.type = ir.TensorType(_WIDE)
             for node in casts:
                 node.outputs[0].replace_all_uses_with(value)
     return copy

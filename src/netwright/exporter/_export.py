@@ -29,8 +29,9 @@ from netwright.exporter._search._accuracy import Accuracy
 from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import Batch, Custom, Metric, MetricFunction
 from netwright.exporter._search._propose import WIDTHS, Goal, propose
+from netwright.exporter._targets import TARGETS
+from netwright.exporter._write._destination import Destination
 from netwright.exporter._write._report import Report
-from netwright.exporter._write._target import Target
 from netwright.exporter._write._verify import write
 
 
@@ -42,6 +43,7 @@ def export(
     max_error: float | None = None,
     bits: int | None = None,
     optimize: Literal["size", "speed"] = "size",
+    target: Literal["cpu", "web", "portable"] = "cpu",
     metric: MetricFunction | Literal["accuracy"] | None = None,
     labels: Iterable[Any] | None = None,
     outputs: Iterable[str] | None = None,
@@ -59,6 +61,8 @@ def export(
       chooses a precision for each weight; if it cannot be met, any old file stays.
     - `optimize="size"` gives the smallest file found, which runs as float32 does. `"speed"` gives
       the fastest, which computes in integers where that gains.
+    - `target` is where the file will run: `"cpu"` is native ONNX Runtime, `"web"` is
+      onnxruntime-web, and `"portable"` is any ONNX runtime, such as OpenVINO.
     - `samples` is an iterable of batches: dicts by input name, or tuples.
     - The error is the worst output's relative L2 distance from the original, or for an output that
       is not floating point the share of elements that differ. `metric(expected, actual)` replaces
@@ -84,7 +88,8 @@ def export(
     True
     """
     start = time.perf_counter()
-    check_options(samples is not None, max_error, bits, optimize)
+    check_options(max_error, bits, optimize, target)
+    check_samples(samples is not None, max_error)
     check_metric(metric, samples, labels)
     path = Path(path)
     if path.suffix.lower() == ".onnx":
@@ -95,11 +100,11 @@ def export(
     kept = None if outputs is None else names_in(outputs)
     origin = open_source(source, samples, shapes or {}, opset, kept, for_torch)
     measure = chosen_metric(metric, labels, len(origin.batches))
-    goal = Goal(max_error, bits, optimize, measure, names_in(exclude))
+    goal = Goal(TARGETS[target], max_error, bits, optimize, measure, names_in(exclude))
     # A file that computes just what its source does may take that one's place, as `Net.save` may.
     is_other = goal.is_lossy or kept is not None or origin.original or origin.was_bfloat16
     inputs = origin.files if is_other else list(storage.data_files(origin.model))
-    _target_for(origin, path).check(path, inputs)
+    _destination_for(origin, path).check(path, inputs)
     return _run(origin, path, goal, progress, start)
 
 
@@ -108,11 +113,13 @@ def export_graph(
     path: StrPath,
     *,
     batches: Sequence[Batch] = (),
+    others: Sequence[Batch] = (),
     timed: Batch | None = None,
     metric: Metric | None = None,
     max_error: float | None = None,
     bits: int | None = None,
     optimize: str = "size",
+    target: str = "cpu",
     outputs: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     is_opset_fixed: bool = False,
@@ -120,30 +127,31 @@ def export_graph(
 ) -> Report:
     """Export a float graph that is captured already, with batches that fit it.
 
+    `others` are batches unlike those, on which the budget is to hold too.
     `timed` is the call whose time counts, such as one step of decoding; by default a sample.
     """
-    check_options(bool(batches), max_error, bits, optimize)
-    source = Source(model, list(map(dict, batches)), size_of(model), timed=timed)
+    check_samples(bool(batches), max_error)
+    source = Source(model, list(map(dict, batches)), size_of(model), timed=timed, others=others)
     source = source if outputs is None else keeping(source, outputs)
     source.is_opset_fixed = is_opset_fixed
-    goal = Goal(max_error, bits, optimize, metric or Metric(), exclude)
+    goal = Goal(TARGETS[target], max_error, bits, optimize, metric or Metric(), exclude)
     return _run(source, Path(path), goal, progress, time.perf_counter())
 
 
-def _target_for(source: Source, path: Path) -> type[Target]:
+def _destination_for(source: Source, path: Path) -> type[Destination]:
     if source.caffe2 is None or path.suffix.lower() == ".onnx":
-        return Target
-    from netwright.exporter._write._caffe2 import Caffe2Target
+        return Destination
+    from netwright.exporter._write._caffe2 import Caffe2Destination
 
-    return Caffe2Target
+    return Caffe2Destination
 
 
 def _run(source: Source, path: Path, goal: Goal, progress: Progress | None, start: float) -> Report:
     source = quantisable(source) if goal.is_lossy else source
-    target = _target_for(source, path)(path, source)
+    destination = _destination_for(source, path)(path, source)
     progress = progress or (lambda stage, done, total: None)
-    proposal = propose(source, target.schemes(goal), goal, progress)
-    report = write(proposal, target, progress)
+    proposal = propose(source, destination.schemes(goal), goal, progress)
+    report = write(proposal, destination, progress)
     logging.getLogger("netwright").info(
         "exported %s (%s bytes, %.1f s)", path, f"{report.size:,}", time.perf_counter() - start
     )
@@ -156,7 +164,9 @@ def names_in(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def check_options(has_samples: bool, max_error: object, bits: object, optimize: object) -> None:
+def check_options(max_error: object, bits: object, optimize: object, target: object) -> None:
+    if not isinstance(target, str) or target not in TARGETS:
+        raise ArgumentError(f"target is {target!r}. Choose from {list(TARGETS)}.")
     if max_error is not None and bits is not None:
         raise ArgumentError(
             "both max_error and bits are given. Give a budget or a width, not both."
@@ -167,14 +177,18 @@ def check_options(has_samples: bool, max_error: object, bits: object, optimize: 
         isinstance(max_error, numbers.Real) and 0 <= float(max_error) < math.inf
     ):
         raise ArgumentError(f"max_error is {max_error!r}. Give a number from 0 up, such as 0.02.")
-    if max_error is not None and not has_samples:
-        raise ArgumentError("max_error needs samples to measure on. Give some real inputs.")
+
     if not isinstance(optimize, str) or optimize not in SCHEMES:
         raise ArgumentError(f'optimize is {optimize!r}. Choose "size" or "speed".')
     if optimize == "speed" and max_error is None and bits is None:
         raise ArgumentError(
             'optimize="speed" trades accuracy for time. Give max_error with samples, or bits=8.'
         )
+
+
+def check_samples(has_samples: bool, max_error: float | None) -> None:
+    if max_error is not None and not has_samples:
+        raise ArgumentError("max_error needs samples to measure on. Give some real inputs.")
 
 
 def check_metric(metric: object, samples: object, labels: object) -> None:

@@ -55,7 +55,8 @@ def _fold_quantisers(model: ir.Model) -> None:
     nodes = [node for node in model.graph if node.op_type == "QuantizeLinear" and not node.domain]
     if not nodes:
         return
-    certain, dynamic = _replaceable(model, model.graph), computed_from_inputs(model.graph)
+    certain = _replaceable(model, model.graph)
+    dynamic = computed_from_inputs(model.graph)
     sources = {n: ancestors(n.outputs) for n in nodes if n.outputs[0] not in dynamic}
     inside = {value.producer() for values in sources.values() for value in values}
 
@@ -108,7 +109,8 @@ def _to_weight(model: ir.Model, value: ir.Value, tensor: ir.TensorProtocol) -> N
     else:
         _release(node, value)
         detach(node)
-    value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
+    value.const_value = tensor
+    value.type = ir.TensorType(tensor.dtype)
     value.shape = ir.Shape(tensor.shape.numpy())
     model.graph.register_initializer(value)
     if model.ir_version < 4:
@@ -138,7 +140,8 @@ def _share_transposes(model: ir.Model, index: Index) -> dict[str, str]:
     kept: dict[tuple[object, ...], list[ir.Value]] = {}
     # A table that is looked up stays as it is, since transposing it would take a copy in memory.
     for value in sorted(matrices, key=lambda v: all(n.op_type != "Gather" for n in v.consumers())):
-        tensor, array = matrices[value], matrices[value].numpy()
+        tensor = matrices[value]
+        array = matrices[value].numpy()
         for other in kept.get((tensor.dtype, array.shape[::-1], array[:, 0].tobytes()), ()):
             if digest(ir.Tensor(np.ascontiguousarray(array.T))) == digest(matrices[other]):
                 hoist(model, other)
@@ -146,7 +149,8 @@ def _share_transposes(model: ir.Model, index: Index) -> dict[str, str]:
                 value.replace_all_uses_with(node.outputs[0])
                 name = name_of(value)
                 drop_weight(value) if (old := value.producer()) is None else detach(old)
-                node.outputs[0].name, merged[name] = name, name_of(other)
+                node.outputs[0].name = name
+                merged[name] = name_of(other)
                 index.insert(model.graph, None, [node])
                 break
         else:

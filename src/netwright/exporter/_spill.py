@@ -41,7 +41,8 @@ class Spill:
         """Store a large array of numbers. Anything else stays in memory."""
         if not isinstance(item, np.ndarray) or item.nbytes < _SMALLEST or item.dtype.hasobject:
             return lambda: item
-        shape, dtype = item.shape, item.dtype
+        shape = item.shape
+        dtype = item.dtype
         try:
             start = self._file.seek(-self._file.seek(0, 2) % 64, 2)
             self._file.write(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
@@ -58,7 +59,8 @@ class Spill:
     def keep_fields(self, record: Record) -> Callable[[], Record]:
         """Store the large arrays among a dataclass's fields."""
         names = [field.name for field in dataclasses.fields(record) if field.init]
-        kind, kept = type(record), {name: self.keep(getattr(record, name)) for name in names}
+        kind = type(record)
+        kept = {name: self.keep(getattr(record, name)) for name in names}
         return lambda: kind(**{name: load() for name, load in kept.items()})
 
     def keep_all(self, arrays: Mapping[str, object]) -> dict[str, "Kept"]:

@@ -208,7 +208,7 @@ class Accumulation:
             )
         if some_changed:
             _refuse_changes(max(self._channel.group.each(lambda: changed), key=len))
-        return needs
+        return list(map(int, needs))
 
     def _leave(self) -> None:
         """Tell the other ranks, without waiting: an exception ends the loop as `break` does."""

@@ -78,7 +78,8 @@ def divide(parameters: Sequence[Tensor], keys: Iterable[int]) -> list[Bucket]:
 
 def average(result: Tensor, sums: list[Tensor], size: int, group: dist.ProcessGroup | None) -> None:
     """Fill `result` with the mean over a step, from this rank's sums. It may be one of them."""
-    me, ranks = rank(), world_size()
+    me = rank()
+    ranks = world_size()
     others = [other for other in range(ranks) if other != me]
     is_split = result.nbytes * (ranks - 1) > SMALL_BYTES
     chunks, *outgoing = (f.chunk(ranks) if is_split else [f] * ranks for f in [result, *sums])

@@ -34,7 +34,7 @@ class Need(IntEnum):
 
 @dataclass
 class Plan:
-    """What a model's last step leaves for the next: above all its buckets, which all ranks share."""
+    """What a model's last step leaves for the next: above all the buckets that ranks share."""
 
     signature: list[object] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)

@@ -64,7 +64,7 @@ class Step(Generic[Batch]):
         >>> [step.sum(batch.sum() for batch in step) for step in loader]
         [tensor(15), tensor(30)]
         """
-        own = list(values)
+        own: list[object] = list(values)
         self._check_closed()
 
         def checked() -> list[tuple[Any, str | None]]:
@@ -107,7 +107,7 @@ def _guard_optimizers() -> None:
 
 
 def _before_update(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or (step := Step._latest and Step._latest()) is None:
+    if torch.compiler.is_compiling() or Step._latest is None or (step := Step._latest()) is None:
         return
     if step._is_open:
         Step._latest = None

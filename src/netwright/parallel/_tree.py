@@ -38,7 +38,8 @@ def nodes_within(size: int, numbers: range) -> list[range]:
 
 @functools.cache
 def _sibling(size: int, node: range) -> range | None:
-    sibling, found = None, range(size)
+    sibling = None
+    found = range(size)
     while found != node:
         left, right = _halves(found)
         found, sibling = (left, right) if node.start in left else (right, left)
@@ -69,7 +70,8 @@ class TreeSum:
 
 def add_into(total: Gradients, terms: Gradients) -> Gradients:
     """Add `terms` to `total`, in place where it can be done. Both are used up."""
-    targets, addends = [], []
+    targets = []
+    addends = []
     for key, term in terms.items():
         target = total.setdefault(key, term)
         if target is term:

@@ -38,6 +38,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     shapes: Shapes = field(default_factory=dict)  # of inputs that are generated
     timed: Mapping[str, object] | None = None  # the call whose time counts, if not a sample
+    others: Sequence[Mapping[str, Any]] = ()  # batches unlike the samples, to calibrate on too
     is_opset_fixed: bool = False
     was_bfloat16: bool = False
 

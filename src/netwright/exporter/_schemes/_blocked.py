@@ -37,6 +37,7 @@ _NARROWEST = {2: 0.45, 3: 0.62, 4: 0.78, 5: 0.87, 6: 0.93, 7: 0.96}  # of a bloc
 
 
 class Blocked(Scheme):
+    kernel = "MatMulNBits"
     opset = 21
     has_common_losses = True
 
@@ -57,7 +58,8 @@ class Blocked(Scheme):
     @cached_property
     def _is_worth_it(self) -> bool:
         """Say whether reading weights takes much time: one layer is no cause for opset 21."""
-        read, model = 0, self.workload.model
+        read = 0
+        model = self.workload.model
         dynamic = computed_from_inputs(model.graph)
         for node in model.graph:
             if node.op_type in ("MatMul", "Gemm") and node.inputs[1] not in dynamic:
@@ -76,7 +78,8 @@ class Blocked(Scheme):
 
     def time(self, weight: Weight, format: Format) -> float:
         """With many rows the kernel is no faster than float32, and slower in small blocks."""
-        size, seconds = weight.tensor.size, 0.0
+        size = weight.tensor.size
+        seconds = 0.0
         reading = size * ((0.5 if format.bits <= 4 else 1) + _BLOCK_BYTES / format.block) * BYTE
         for node, _, _ in weight.uses:
             if node in weight.lookups:
@@ -91,13 +94,15 @@ class Blocked(Scheme):
         return [*moments_of(weight), Peaks(weight)]
 
     def losses(self, weight: Weight, formats: Sequence[Format]) -> np.ndarray:
-        rows, gptq = some_rows(weight), compensation_of(weight)
+        rows = some_rows(weight)
+        gptq = compensation_of(weight)
         grids = [_grid(rows, format, gptq) for format in formats]
         spread = [_spread(*grid, format) for grid, format in zip(grids, formats, strict=True)]
         steps, low, high = map(np.concatenate, zip(*spread, strict=True))
         by_row = to_codes(np.tile(rows, (len(formats), 1)), steps, low, high, gptq)[1]
         losses: np.ndarray = by_row.reshape(len(formats), -1).sum(1)
-        moments, peaks = weight.statistic(Moments), weight.statistic(Peaks)
+        moments = weight.statistic(Moments)
+        peaks = weight.statistic(Peaks)
         if gptq is None or moments is None or peaks is None:
             return losses
         unit = np.trace(moments.matrix()) / moments.count / gptq.plain_costs().sum()
@@ -105,8 +110,10 @@ class Blocked(Scheme):
         return losses
 
     def quantise(self, weight: Weight, format: Format) -> Quantised:
-        matrix, gptq = weight.matrix(), compensation_of(weight)
-        codes, grids = np.empty(matrix.shape, np.int8 if format.bits == 8 else np.uint8), []
+        matrix = weight.matrix()
+        gptq = compensation_of(weight)
+        codes = np.empty(matrix.shape, np.int8 if format.bits == 8 else np.uint8)
+        grids = []
         for start in range(0, len(matrix), _ROWS_AT_ONCE):
             rows = np.ascontiguousarray(matrix[start : start + _ROWS_AT_ONCE])
             grids.append(_grid(rows, format, gptq))
@@ -212,12 +219,15 @@ def _searched(blocks: np.ndarray, costs: np.ndarray, bits: int) -> tuple[np.ndar
     top = 2**bits - 1
     blocks = np.ascontiguousarray(blocks.transpose(2, 0, 1))  # so that NumPy's loops are long
     costs = np.ascontiguousarray(np.broadcast_to(costs.T[:, None], blocks.shape))
-    low, high = np.minimum(blocks.min(0), 0), np.maximum(blocks.max(0), 0)
+    low = np.minimum(blocks.min(0), 0)
+    high = np.maximum(blocks.max(0), 0)
     factors = np.linspace(1.02, _NARROWEST[bits], 12 if bits <= 4 else 6, dtype=np.float32)
     scales = _half(factors[:, None, None] * (high - low) / top)
     inverses = inverse(scales)
     zeros = np.rint(top / 2 - (high + low) / 2 * inverses).clip(0, top)
-    errors, exact, codes = np.empty_like(scales), np.empty_like(blocks), np.empty_like(blocks)
+    errors = np.empty_like(scales)
+    exact = np.empty_like(blocks)
+    codes = np.empty_like(blocks)
     for error, scale, zero in zip(errors, inverses, zeros, strict=True):
         np.multiply(blocks, scale, out=exact)
         exact += zero
@@ -247,8 +257,11 @@ class _Nodes:
     """The nodes of one weight."""
 
     def __init__(self, op: Rewriter, blocks: Blocks) -> None:
-        self.op, self.blocks, self.weight = op, blocks, blocks.weight
-        self.bits, self.block = blocks.format.bits, blocks.format.block
+        self.op = op
+        self.blocks = blocks
+        self.weight = blocks.weight
+        self.bits = blocks.format.bits
+        self.block = blocks.format.block
         self._stored: dict[str, ir.Value] = {}
 
     def add(self) -> None:
@@ -278,7 +291,8 @@ class _Nodes:
 
     def _matrix(self) -> ir.Value:
         """Return the weight as [columns, rows], from constants that nothing else reads."""
-        op, blocks = self.op, self.blocks
+        op = self.op
+        blocks = self.blocks
         kind = ir.DataType.UINT4 if self.bits <= 4 else ir.DataType.UINT8
         is_shared = len(self.weight.uses) > 1
 
@@ -304,7 +318,10 @@ class _Nodes:
 
     def _unpacked(self, ids: ir.Value | None) -> ir.Value:
         """Return the codes of all rows, or of those at `ids`, from planes of 4, 2 and 1 bits."""
-        op, codes, shift, result = self.op, self.blocks.codes, self.bits, None
+        op = self.op
+        codes = self.blocks.codes
+        shift = self.bits
+        result = None
         for width in (width for width in (4, 2, 1) if self.bits & width):
             shift -= width
             places = np.arange(0, 8, width, dtype=np.uint8)[:, None]
@@ -321,7 +338,9 @@ class _Nodes:
         return result
 
     def _rows(self, ids: ir.Value) -> ir.Value:
-        op, blocks, columns = self.op, self.blocks, self.weight.columns
+        op = self.op
+        blocks = self.blocks
+        columns = self.weight.columns
 
         def floats(value: ir.Value, last: int) -> ir.Value:
             return op.Cast(op.Reshape(value, [-1, columns // self.block, last]), to="float32")

@@ -88,7 +88,8 @@ def in_integers(steps: list[Step], weights: Collection[str]) -> list[Step]:
 
 def ends(chosen: list[Step]) -> tuple[list[ir.Value], list[ir.Value]]:
     """Return the tensors that are quantised for these steps, and those dequantised after them."""
-    written, nodes = {step.output for step in chosen}, {step.node for step in chosen}
+    written = {step.output for step in chosen}
+    nodes = {step.node for step in chosen}
     entering = dict.fromkeys(v for step in chosen for v in step.inputs if v not in written)
     leaving = [
         step.output
@@ -102,9 +103,11 @@ def connected(chosen: list[Step]) -> list[list[Step]]:
     """Return the chains: the groups of these steps that read or write the same tensors."""
     chains: list[tuple[set[ir.Value], list[Step]]] = []
     for step in chosen:
-        values, steps = {*step.inputs, step.output}, [step]
+        values = {*step.inputs, step.output}
+        steps = [step]
         for joined in [chain for chain in chains if not chain[0].isdisjoint(step.inputs)]:
-            values, steps = joined[0] | values, joined[1] + steps
+            values = joined[0] | values
+            steps = joined[1] + steps
             chains.remove(joined)
         chains.append((values, steps))
     return [steps for _, steps in chains]
@@ -115,13 +118,15 @@ def _convolution(node: ir.Node) -> Step | None:
     tensor = constant_of(kernel)
     if image is None or kernel is None or tensor is None or tensor.dtype != ir.DataType.FLOAT:
         return None
-    filters, rank = tensor.shape.numpy()[0], len(tensor.shape)
+    filters = tensor.shape.numpy()[0]
+    rank = len(tensor.shape)
     bias = np.zeros(filters) if given is None else fixed_array(given)
     if bias is None or len(kernel.uses()) > 1 or tensor.size > filters * MOST_COLUMNS:
         return None
     step = Step(node, [image], node.outputs[0], gain=np.ones(filters), bias=bias.astype(float))
     while (reader := only_reader(step.output)) and (found := _affine(reader, step, rank)):
-        step.gain, step.bias = step.gain * found[0], step.bias * found[0] + found[1]
+        step.gain = step.gain * found[0]
+        step.bias = step.bias * found[0] + found[1]
         step.absorb(reader)
     return step
 
@@ -169,10 +174,8 @@ def _neighbour(node: ir.Node, workload: Workload) -> Step | None:
         return None
     given = node.inputs[:1] if node.op_type in ("ReduceMean", "Pad") else node.inputs
     inputs = [value for value in given if value is not None]
-    shapes, result = (
-        [workload.shape(v) or () for v in inputs],
-        workload.shape(node.outputs[0]) or (),
-    )
+    shapes = [workload.shape(v) or () for v in inputs]
+    result = workload.shape(node.outputs[0]) or ()
     if len(result) < 3 or any(constant_of(value) is not None for value in inputs):
         return None
     if node.op_type == "Concat":

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -35,7 +35,8 @@ class Codes(Quantised):
         return self.weight.array(values)
 
     def describe(self) -> Description:
-        bits, block = self.format.bits, self.format.block
+        bits = self.format.bits
+        block = self.format.block
         scope = "per channel" if block == self.weight.columns else f"in blocks of {block}"
         size = self.codes.size * bits // 8 + self.scales.nbytes
         return Description(f"int{bits} {scope}" if block else "float16", size, self.float_name)
@@ -50,7 +51,9 @@ class Codes(Quantised):
     def in_stored_order(self) -> tuple[np.ndarray, np.ndarray]:
         """Return codes in the weight's element order, and scales that broadcast against them."""
         weight = self.weight
-        codes, scales, shape = self.codes, self.scales, weight.tensor.shape.numpy()
+        codes = self.codes
+        scales = self.scales
+        shape = weight.tensor.shape.numpy()
         has_blocks = scales.shape[1] > 1
         if weight.is_transposed:
             codes = codes.T.reshape(-1, self.format.block, weight.rows) if has_blocks else codes.T
@@ -66,12 +69,15 @@ def add_dequantisers(
     model: ir.Model, chosen: Sequence[Codes], keeps_packed: Callable[[Weight], bool]
 ) -> None:
     """Store these weights as their codes. Changes: the model, in place."""
-    types, ranks = Types(Index(model)), {}
+    types = Types(Index(model))
+    ranks = {}
     for node in model.graph.all_nodes() if any(q.weight.lookups for q in chosen) else ():
         if node.op_type == "Gather" and (ids := node.inputs[1]) is not None:
             shape = to_ir(types.of(ids))[1]
             ranks[node] = None if shape is None else len(shape)
-    net, old_values, nodes = Net(model), set(_values(model)), _Nodes()
+    net = Net(model)
+    old_values = set(_values(model))
+    nodes = _Nodes()
     for quantised in chosen:
         weight = quantised.weight
         readers = net.consumers(weight.name)
@@ -95,7 +101,8 @@ class _Nodes:
         self, quantised: Codes, ids: ir.Value | None, rank: int, op: Builder, old: ir.Value
     ) -> ir.Value:
         """Dequantise the weight, or its rows at `ids`, which has `rank` axes."""
-        weight, bits = quantised.weight, quantised.format.bits
+        weight = quantised.weight
+        bits = quantised.format.bits
 
         def stored(part: str, array: np.ndarray) -> ir.Value:
             if (weight, part) not in self._shared:
@@ -108,7 +115,8 @@ class _Nodes:
             result: ir.Value = op.Reshape(value, shape if ids is None else (0,) * rank + shape[1:])
             return result
 
-        shape, dtype = weight.tensor.shape.numpy(), weight.tensor.dtype
+        shape = weight.tensor.shape.numpy()
+        dtype = weight.tensor.dtype
         if not quantised.format.block:
             result: ir.Value = op.Cast(
                 stored("half", weight.array(quantised.codes).astype(np.float16)), to=dtype
@@ -116,17 +124,25 @@ class _Nodes:
         else:
             codes, scales = quantised.in_stored_order()
             if bits in (8, 16):
-                result, view = op.Cast(stored("codes", codes), to="float32"), codes.shape
+                result = op.Cast(stored("codes", codes), to="float32")
+                view = codes.shape
             else:
                 view = codes.shape
-                codes, scales = in_eights(codes), in_eights(scales)
+                codes = in_eights(codes)
+                scales = in_eights(scales)
+                # Planes that are added as bytes take less memory, where the opset has that Add.
+                as_bytes = bits.bit_count() > 1 and bits < 8 and op.opset >= 14
                 parts = [
                     op.Gather(
-                        self._table(op, *kind), op.Cast(stored(f"bits{kind[0]}", plane), to="int32")
+                        self._table(op, *kind, as_bytes),
+                        op.Cast(stored(f"bits{kind[0]}", plane), to="int32"),
                     )
                     for kind, plane in planes(codes, bits)
                 ]
-                result = op.Sum(*parts) if len(parts) > 1 else parts[0]
+                if as_bytes:
+                    result = op.Cast(reduce(op.Add, parts), to="float32")
+                else:
+                    result = op.Sum(*parts) if len(parts) > 1 else parts[0]
             scale = stored("scales", scales)
             result = op.Mul(result, op.Cast(scale, to="float32") if scales.itemsize < 4 else scale)
             if codes.size > weight.tensor.size:
@@ -140,10 +156,14 @@ class _Nodes:
         self.names[result] = name_of(old)
         return result
 
-    def _table(self, op: Builder, width: int, shift: int, is_signed: bool) -> ir.Value:
+    def _table(
+        self, op: Builder, width: int, shift: int, is_signed: bool, as_bytes: bool
+    ) -> ir.Value:
         """Return what each of a plane's 256 bytes adds to the codes that it holds."""
-        key = width, shift, is_signed
-        if key not in self._shared:
+        key = width, shift, is_signed, as_bytes
+        if as_bytes and key not in self._shared:
+            self._shared[key] = op.constant(table(width, is_signed) << shift, "q")
+        elif key not in self._shared:
             fields = op.Cast(table(width, is_signed), to="float32")
             self._shared[key] = op.Mul(fields, 2**shift) if shift else fields
         return self._shared[key]

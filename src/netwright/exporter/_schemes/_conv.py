@@ -1,7 +1,7 @@
 """Static int8 convolutions, whose activations' scales are calibrated on the samples.
 
-Each convolution becomes a QLinearConv with 7-bit weights. A neighbour stands between
-DequantizeLinear and QuantizeLinear, which ONNX Runtime fuses into its integer kernel.
+Each convolution becomes a QLinearConv with 7-bit weights, or its QDQ form. A neighbour stands
+between DequantizeLinear and QuantizeLinear, which a runtime fuses into its integer kernel.
 
 Smoothing is free inside a chain: one layer's scales divide a channel by its factor, and the next
 layer's weights multiply it back. A tensor's factors and grid do not depend on the plan, so a weight
@@ -60,8 +60,10 @@ class _MeanPatch(Statistic):
     """The mean of what a convolution's filters are multiplied with, padding included."""
 
     def __init__(self, step: Step, weight: Weight) -> None:
-        self.values, self._node = step.inputs, step.node
-        self._kernel, self._count = weight.tensor.shape.numpy()[2:], 0
+        self.values = step.inputs
+        self._node = step.node
+        self._kernel = weight.tensor.shape.numpy()[2:]
+        self._count = 0
         self.mean: np.ndarray = np.zeros(1)
 
     @property
@@ -79,11 +81,13 @@ class _MeanPatch(Statistic):
 class IntegerConv(Scheme):
     """One format, for a float32 convolution of the main graph that has its weight to itself."""
 
-    opset = 12  # the first whose MaxPool takes uint8
+    kernel = "QLinearConv"
     requires_samples = True
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
+        # MaxPool takes uint8 from 12, and DequantizeLinear a scale for each channel from 13.
+        self.opset = 13 if workload.target.needs_qdq else 12
         self._weights: dict[str | None, Weight] = {}  # those whose statistics were asked for
 
     @cached_property
@@ -115,7 +119,7 @@ class IntegerConv(Scheme):
 
     def time(self, weight: Weight, format: Format) -> float:
         node = self._layers[weight.name].node
-        return Convolution.of(node, weight, self.workload).time(in_integers=True)
+        return Convolution.of(node, weight, self.workload).time(self.workload.target.integer_cost)
 
     def overhead(self, plan: Plan) -> float:
         names = {weight.name for weight, format in plan.items() if format.scheme is self}
@@ -143,7 +147,8 @@ class IntegerConv(Scheme):
 
     def _blocks(self, step: Step) -> np.ndarray:
         """Return the weight, with what follows it folded in, as [groups, rows, channels, taps]."""
-        weight, groups = self._weights[step.weight_name], step.node.attributes.get_int("group", 1)
+        weight = self._weights[step.weight_name]
+        groups = step.node.attributes.get_int("group", 1)
         matrix: np.ndarray = weight.matrix() * step.gain.astype(np.float32)[:, None]
         return matrix.reshape(groups, weight.rows // groups, weight.tensor.shape.numpy()[1], -1)
 
@@ -211,9 +216,11 @@ class IntegerConv(Scheme):
         return stored
 
     def quantise(self, weight: Weight, format: Format) -> IntegerCodes:
-        step, mean = self._layers[weight.name], weight.statistic(_MeanPatch)
+        step = self._layers[weight.name]
+        mean = weight.statistic(_MeanPatch)
         assert mean is not None
-        blocks, (factors, grid) = self._blocks(step), self._stored[step.inputs[0]]
+        blocks = self._blocks(step)
+        factors, grid = self._stored[step.inputs[0]]
         by_element = np.broadcast_to(factors.reshape(len(blocks), 1, -1, 1), blocks.shape)
         codes, scales, zeros, lost = quantised_rows(
             blocks.reshape(weight.rows, -1),
@@ -228,7 +235,8 @@ class IntegerConv(Scheme):
 
     def rewrite(self, model: ir.Model, chosen: Sequence[Quantised]) -> None:
         layers = {q.weight.name: q for q in chosen if isinstance(q, IntegerCodes)}
-        steps, stored = in_integers(self._steps, layers), self._stored
+        steps = in_integers(self._steps, layers)
+        stored = self._stored
         entering, leaving = ends(steps)
 
         def factors(value: ir.Value) -> np.ndarray:
@@ -245,7 +253,7 @@ class IntegerConv(Scheme):
                 if step.weight_name:
                     result = self._convolve(op, step, codes[step.inputs[0]], layers)
                 elif step.node.op_type in SELECTING:
-                    result = _select(op, step.node, codes[step.inputs[0]], stored[step.output].grid)
+                    result = self._select(op, step, codes[step.inputs[0]])
                 else:
                     given = [
                         op.DequantizeLinear(codes[value], *stored[value].grid.operands)
@@ -264,26 +272,41 @@ class IntegerConv(Scheme):
         self, op: Rewriter, step: Step, image: ir.Value, layers: dict[str, IntegerCodes]
     ) -> ir.Value:
         quantised = layers[step.weight_name or ""]
-        name, shape = quantised.weight.name, quantised.weight.tensor.shape.numpy()
-        before, after = self._stored[step.inputs[0]], self._stored[step.output]
+        name = quantised.weight.name
+        shape = quantised.weight.tensor.shape.numpy()
+        before = self._stored[step.inputs[0]]
+        after = self._stored[step.output]
         bias = np.rint((step.bias + quantised.correction) / before.grid.step / quantised.scales)
         bias = bias.clip(-2 * _LARGEST_BIAS, 2 * _LARGEST_BIAS).astype(np.int32)
-        return op.QLinearConv(
-            image,
-            *before.grid.operands,
-            op.constant(quantised.codes.reshape(shape), f"{name}.codes"),
-            op.constant(quantised.scales / after.factors, f"{name}.scales"),
-            np.int8(0),
-            *after.grid.operands,
-            op.constant(bias, f"{name}.bias"),
-            **_attributes(step.node),
+        steps = quantised.scales / after.factors
+        codes = op.constant(quantised.codes.reshape(shape), f"{name}.codes")
+        scales = op.constant(steps, f"{name}.scales")
+        sums = op.constant(bias, f"{name}.bias")
+        attributes = _attributes(step.node)
+        if not self.workload.target.needs_qdq:
+            operands = *before.grid.operands, codes, scales, np.int8(0), *after.grid.operands
+            return op.QLinearConv(image, *operands, sums, **attributes)
+        result = op.Conv(
+            op.DequantizeLinear(image, *before.grid.operands),
+            op.DequantizeLinear(codes, scales, quantised.zeros, axis=0),
+            op.DequantizeLinear(sums, steps * before.grid.operands[0], axis=0),
+            **attributes,
         )
+        return op.QuantizeLinear(result, *after.grid.operands)
 
-
-def _select(op: Rewriter, node: ir.Node, codes: ir.Value, grid: Grid) -> ir.Value:
-    if node.op_type == "Pad" and (pads := node.inputs[1]) is not None:
-        return op.Pad(codes, name_of(pads), grid.operands[1], **_attributes(node))
-    return op.MaxPool(codes, **_attributes(node)) if node.op_type == "MaxPool" else codes
+    def _select(self, op: Rewriter, step: Step, codes: ir.Value) -> ir.Value:
+        node = step.node
+        if node.op_type == "Identity":
+            return codes
+        operands = self._stored[step.output].grid.operands
+        is_qdq = self.workload.target.needs_qdq
+        value = op.DequantizeLinear(codes, *operands) if is_qdq else codes
+        if node.op_type == "Pad" and (pads := node.inputs[1]) is not None:
+            fill = np.float32(0) if is_qdq else operands[1]
+            value = op.Pad(value, name_of(pads), fill, **_attributes(node))
+        else:
+            value = op.MaxPool(value, **_attributes(node))
+        return op.QuantizeLinear(value, *operands) if is_qdq else value
 
 
 def _neighbour(op: Rewriter, node: ir.Node, inputs: list[ir.Value]) -> ir.Value:

@@ -17,7 +17,6 @@ from netwright.exporter._schemes._workload import Workload
 NODE = 2e-6  # to start a kernel
 BYTE = 5e-11  # to stream a byte of a weight from memory
 _FLOAT_MULTIPLY_ADD = 1.05e-11
-_INTEGER_MULTIPLY_ADD = 4.4e-12
 _ELEMENT = 3e-10  # of a float elementwise operator
 _PATCH_ROW = 2.5e-9  # to copy one run of pixels, where a convolution becomes a matrix product
 _UNPACKING_PASSES = 2.5  # at 8 bits; narrower codes take more
@@ -29,10 +28,12 @@ def pass_time(elements: int, passes: float = 1) -> float:
     return passes * (NODE + elements * _ELEMENT)
 
 
-def product_time(rows: int, weight: Weight, *, in_integers: bool = False) -> float:
-    """Return the seconds to multiply `rows` vectors with a matrix."""
-    size, stored = weight.tensor.size, 1 if in_integers else weight.tensor.dtype.itemsize
-    rate = _INTEGER_MULTIPLY_ADD if in_integers else _FLOAT_MULTIPLY_ADD
+def product_time(rows: int, weight: Weight, integer_cost: float | None = None) -> float:
+    """Return the seconds to multiply `rows` vectors with a matrix, in integers given their cost."""
+    in_integers = integer_cost is not None
+    size = weight.tensor.size
+    stored = 1 if in_integers else weight.tensor.dtype.itemsize
+    rate = _FLOAT_MULTIPLY_ADD * (integer_cost or 1)
     rescaling = rows * weight.rows * _ELEMENT / 2 if in_integers else 0.0
     return NODE + rescaling + math.hypot(rows * size * rate, size * stored * BYTE)
 
@@ -49,17 +50,19 @@ class Convolution(NamedTuple):
         groups = node.attributes.get_int("group", 1)
         return cls(tuple(weight.tensor.shape.numpy()), groups, _written(node, weight, workload))
 
-    def time(self, *, in_integers: bool = False) -> float:
+    def time(self, integer_cost: float | None = None) -> float:
         filters, channels, *kernel = self.shape
-        taps, places = math.prod(kernel), self.outputs / filters
+        taps = math.prod(kernel)
+        places = self.outputs / filters
         if channels == 1 and filters == self.groups:  # depthwise
             is_tuned = taps == 9 and not filters % 16
             integer = 1.7 if is_tuned else 1.5 + 0.18 * taps
             floating = (0.4 + 0.08 * taps) * (1 if len(kernel) == 2 else 3)
-            return NODE + self.outputs * _ELEMENT * (integer if in_integers else floating)
-        products, weights = self.outputs * channels * taps, filters * channels * taps
-        if in_integers:
-            seconds = products * _INTEGER_MULTIPLY_ADD + weights * BYTE
+            return NODE + self.outputs * _ELEMENT * (integer if integer_cost else floating)
+        products = self.outputs * channels * taps
+        weights = filters * channels * taps
+        if integer_cost:
+            seconds = products * _FLOAT_MULTIPLY_ADD * integer_cost + weights * BYTE
             if self.groups == 1 and not channels % 4 and not filters % 4:  # the direct kernel
                 return NODE + seconds + self.outputs * _ELEMENT * 0.6
             runs = places * (self.groups * taps if self.groups > 1 else taps / kernel[-1])
@@ -101,7 +104,8 @@ def _is_table(value: ir.Value | None) -> bool:
 
 def model_time(workload: Workload) -> float:
     """Return roughly the seconds of the whole float model, which is 0 if it cannot be run."""
-    seconds, dynamic = 0.0, computed_from_inputs(workload.model.graph)
+    seconds = 0.0
+    dynamic = computed_from_inputs(workload.model.graph)
     for node in workload.model.graph:
         shapes = [workload.shape(value) for value in node.outputs if value in dynamic]
         if not shapes or shapes[0] is None or node.op_type in _VIEWS:

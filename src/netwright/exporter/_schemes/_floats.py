@@ -12,7 +12,7 @@ from netwright.exporter._schemes._folded import Folded
 from netwright.exporter._schemes._scheme import Format
 from netwright.exporter._schemes._weights import Weight
 
-_UNNOTICED = 0.02  # of the model's time
+_UNNOTICED = 0.1  # of the model's time
 
 
 class FloatSpeed(Folded):

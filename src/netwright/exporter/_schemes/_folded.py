@@ -37,11 +37,11 @@ class Folded(Scheme):
     def formats(self, weight: Weight) -> Sequence[Format]:
         found = [self.format(weight, bits, block) for bits in range(2, 9) for block in _BLOCKS]
         found += [self.format(weight, bits, block) for bits in (9, 10, 12) for block in (None, 64)]
-        half = [Format(self, 16)] if _fits_half(weight) else []
+        half = [Format(self, 16)] if self._fits_half(weight) else []
         return [*dict.fromkeys(found), self.format(weight, 16), *half]
 
     def fixed(self, weight: Weight, bits: int) -> Format | None:
-        if bits == 16 and _fits_half(weight):
+        if bits == 16 and self._fits_half(weight):
             return Format(self, 16)
         return self.format(weight, bits, None if bits >= 8 else 64 if bits > 4 else 32)
 
@@ -64,12 +64,23 @@ class Folded(Scheme):
         packed = count // last * math.ceil(last / 8) * format.bits
         return packed + scales + (3 + 3 * format.bits.bit_count()) * _NODE_BYTES
 
+    def memory(self, weight: Weight, format: Format) -> int:
+        is_packed = len(weight.lookups) == len(weight.uses) and self.keeps_packed(weight)
+        return self.size(weight, format) + weight.tensor.nbytes * (not is_packed)
+
+    def _fits_half(self, weight: Weight) -> bool:
+        if not self.workload.target.has_float16 or weight.tensor.dtype.itemsize <= 2:
+            return False
+        matrix = weight.matrix()
+        return bool(2**-10 < max(matrix.max(), -matrix.min()) < 6e4)
+
     def needs(self, weight: Weight, formats: Sequence[Format]) -> Iterable[Statistic]:
         return moments_of(weight) if any(format.block for format in formats) else ()
 
     def losses(self, weight: Weight, formats: Sequence[Format]) -> np.ndarray:
         """Measure on some of the rows, with all formats side by side in one pass."""
-        rows, gptq = some_rows(weight), compensation_of(weight)
+        rows = some_rows(weight)
+        gptq = compensation_of(weight)
         found = {}
         if integers := [format for format in formats if format.block]:
             steps = [np.repeat(_stored(_scales(rows, f), f), f.block, axis=1) for f in integers]
@@ -90,7 +101,8 @@ class Folded(Scheme):
         pieces = [slice(n, n + _ROWS_AT_ONCE) for n in range(0, len(matrix), _ROWS_AT_ONCE)]
         scales = _stored(np.concatenate([_scales(matrix[rows], format) for rows in pieces]), format)
         codes = np.empty(matrix.shape, np.int8 if format.bits <= 8 else np.int16)
-        limit, gptq = np.float32(2 ** (format.bits - 1)), compensation_of(weight)
+        limit = np.float32(2 ** (format.bits - 1))
+        gptq = compensation_of(weight)
         for rows in pieces:
             steps = np.repeat(scales[rows].astype(np.float32), format.block, axis=1)
             codes[rows] = to_codes(matrix[rows], steps, -limit, limit - 1, gptq)[0]
@@ -126,11 +138,6 @@ def some_rows(weight: Weight) -> np.ndarray:
     return np.ascontiguousarray(weight.matrix()[np.linspace(0, weight.rows - 1, count).astype(int)])
 
 
-def _fits_half(weight: Weight) -> bool:
-    matrix = weight.matrix()
-    return weight.tensor.dtype.itemsize > 2 and 2**-10 < max(matrix.max(), -matrix.min()) < 6e4
-
-
 def _scales(matrix: np.ndarray, format: Format) -> np.ndarray:
     step = max(1, _CACHED_ELEMENTS // matrix.shape[1])
     starts = range(0, len(matrix), step if matrix.flags.c_contiguous else len(matrix))
@@ -139,12 +146,15 @@ def _scales(matrix: np.ndarray, format: Format) -> np.ndarray:
 
 def _searched(matrix: np.ndarray, format: Format) -> np.ndarray:
     blocks = matrix.reshape(len(matrix), -1, format.block)
-    low, high, limit = blocks.min(2), blocks.max(2), 2 ** (format.bits - 1)
+    low = blocks.min(2)
+    high = blocks.max(2)
+    limit = 2 ** (format.bits - 1)
     if format.bits >= 8:
         return np.asarray(np.maximum(high, -low) / np.float32(limit - 1))
     # There is one more negative code than positive ones; the scale's sign gives it to the peak.
     widest = np.where(high > -low, high, low) / np.float32(-limit)
-    best, least = widest.copy(), np.full(widest.shape, np.inf, np.float32)
+    best = widest.copy()
+    least = np.full(widest.shape, np.inf, np.float32)
     narrowest = {2: 0.35, 3: 0.5, 4: 0.65, 5: 0.78, 6: 0.88, 7: 0.94}[format.bits]
     for factor in np.linspace(1 + 0.5 / limit, narrowest, 8, dtype=np.float32):
         exact = blocks * inverse(widest * factor)[..., None]
@@ -156,7 +166,7 @@ def _searched(matrix: np.ndarray, format: Format) -> np.ndarray:
 
 
 def _has_half_scales(format: Format, columns: int) -> bool:
-    return format.bits < 8 or format.block < columns
+    return format.scheme.workload.target.has_float16 and (format.bits < 8 or format.block < columns)
 
 
 def _stored(scales: np.ndarray, format: Format) -> np.ndarray:

@@ -82,7 +82,8 @@ def to_codes(
         flipped = np.atleast_2d(np.asarray(array, np.float32)).T
         return np.ascontiguousarray(flipped[order] if len(flipped) > 1 else flipped)
 
-    weights, steps = by_column(matrix), by_column(steps)
+    weights = by_column(matrix)
+    steps = by_column(steps)
     steps, inverses, lows, highs = (
         np.broadcast_to(array, weights.shape)
         for array in (steps, inverse(steps), by_column(low), by_column(high))
@@ -92,7 +93,8 @@ def to_codes(
         block = slice(start, start + _COLUMNS_AT_ONCE)
         targets[block] = weights[block] + shares[block, :start] @ errors[:start]
         for column in range(len(weights))[block]:
-            target, code = targets[column], codes[column]
+            target = targets[column]
+            code = codes[column]
             target += shares[column, start:column] @ errors[start:column]
             np.rint(target * inverses[column], out=code)
             np.minimum(np.maximum(code, lows[column], out=code), highs[column], out=code)

@@ -21,7 +21,8 @@ from netwright.exporter._schemes._gptq import Compensation, to_codes
 from netwright.exporter._schemes._scheme import Description, Quantised
 from netwright.exporter._schemes._weights import Statistic
 
-LOWEST, HIGHEST = -64, 63
+LOWEST = -64
+HIGHEST = 63
 MOST_COLUMNS = 1 << 15  # longer sums of products could overflow 32 bits
 STRENGTHS = (0.0, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875)  # of smoothing: the exponents tried
 _SMALLEST_STEP = 1e-30
@@ -51,7 +52,8 @@ class Grid(NamedTuple):
 
     @classmethod
     def over(cls, low: float, high: float) -> "Grid":
-        low, high = min(low, 0.0), max(high, 0.0)
+        low = min(low, 0.0)
+        high = max(high, 0.0)
         if high - low < _SMALLEST_STEP:  # the samples never reach it
             return cls(1 / 32, 128)
         zero = int(np.clip(round(255 * -low / (high - low)), low < 0, 255 - (high > 0)))
@@ -66,7 +68,9 @@ class Ranges(Statistic):
     """Each channel's extremes, mean and mean square. What is not finite counts as 0."""
 
     def __init__(self, value: ir.Value, axis: int, channels: int) -> None:
-        self.values, self._axis, self._count = [value], axis, 0
+        self.values = [value]
+        self._axis = axis
+        self._count = 0
         self.low, self.high, self.mean, self.square = np.zeros((4, channels))
 
     @property
@@ -78,7 +82,8 @@ class Ranges(Statistic):
             return
         before = int(np.prod(array.shape[: self._axis]))
         array = array.reshape(before, len(self.low), -1)
-        low, high = array.min((0, 2)), array.max((0, 2))
+        low = array.min((0, 2))
+        high = array.max((0, 2))
         if not np.isfinite([low, high]).all():
             return self.add([finite(arrays[0])], batches, rng)
         count = array.size // len(self.low)
@@ -87,7 +92,8 @@ class Ranges(Statistic):
             sums = finite(np.array([array.sum((0, 2)), np.einsum("ncp,ncp->c", array, array)]))
         self.mean += (sums[0] - count * self.mean) / self._count
         self.square += (sums[1] - count * self.square) / self._count
-        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        self.low = np.minimum(self.low, low)
+        self.high = np.maximum(self.high, high)
         return None
 
     @property
@@ -102,7 +108,8 @@ class Ranges(Statistic):
 
     def grid(self, factors: np.ndarray, headroom: float) -> Grid:
         """Return the grid that holds every channel, once it is divided by its factor."""
-        low, high = (self.low / factors).min(), (self.high / factors).max()
+        low = (self.low / factors).min()
+        high = (self.high / factors).max()
         return Grid.over(float(low) * headroom, float(high) * headroom)
 
 
@@ -154,7 +161,8 @@ def quantised_rows(
     Return the codes, the scales, the zero points, and what was lost of `matrix`.
     """
     smoothed = matrix * factors
-    low, high = np.minimum(smoothed.min(1), 0), np.maximum(smoothed.max(1), 0)
+    low = np.minimum(smoothed.min(1), 0)
+    high = np.maximum(smoothed.max(1), 0)
     if is_symmetric:
         scales = np.maximum(high / (HIGHEST + 0.5), low / (LOWEST - 0.5))
     else:
@@ -163,7 +171,8 @@ def quantised_rows(
     zeros = np.zeros_like(scales)
     if not is_symmetric:
         zeros = np.rint(-0.5 - (high + low) / 2 / scales).clip(LOWEST, HIGHEST)
-    steps, shift = scales[:, None] / factors, zeros[:, None]
+    steps = scales[:, None] / factors
+    shift = zeros[:, None]
     levels = to_codes(matrix, steps, LOWEST - shift, HIGHEST - shift, gptq)[0]
     return (levels + shift).astype(np.int8), scales, zeros.astype(np.int8), matrix - levels * steps
 

@@ -4,6 +4,7 @@ A token's result never depends on the rest of its batch. `PerToken` finds a scal
 it suits inputs of any size. `Normalised` saves those passes with one calibrated scale, and is
 offered only after a normalisation, which has scaled each token already.
 
+A target that needs the QDQ form gets a MatMul between DequantizeLinear nodes. For the others,
 ONNX Runtime fuses MatMulInteger, Cast, Mul and the bias into one kernel, if the scale is itself
 the result of a Mul. Constant folding would remove that Mul, so one of its factors comes from a
 DequantizeLinear, which is never folded. ONNX Runtime runs a copy of that node for each reader, so
@@ -84,11 +85,12 @@ class _Tokens(Ranges):
 
 
 class _IntegerMatMul(Scheme):
-    opset = 11
+    kernel = "MatMulInteger"
     scales_tokens: ClassVar[bool]
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
+        self.opset = 13 if workload.target.needs_qdq else 11
         self._readers: dict[ir.Value, dict[Weight, None]] = {}
         self._quantisers: dict[tuple[ir.Value, bool], _Quantiser] = {}
 
@@ -103,7 +105,10 @@ class _IntegerMatMul(Scheme):
     def formats(self, weight: Weight) -> Sequence[Format]:
         if not self.fits(weight):
             return []
-        if all(self._tokens(p) == 1 and p.node.op_type == "MatMul" for p in weight.products):
+        is_one_token = all(
+            self._tokens(p) == 1 and p.node.op_type == "MatMul" for p in weight.products
+        )
+        if is_one_token and "MatMulNBits" in self.workload.target.kernels:
             return []  # bound by memory, which blocked weights suit better
         if not self._can_smooth(weight):
             return [self._format(weight, False)]
@@ -115,7 +120,7 @@ class _IntegerMatMul(Scheme):
         return _Format(self, 8, weight.columns, is_smoothed)
 
     def _can_smooth(self, weight: Weight) -> bool:
-        return self.workload.is_calibrated and len(weight.uses) == 1
+        return self.workload.is_calibrated and len(weight.uses) - len(weight.lookups) == 1
 
     def _tokens(self, product: Product) -> int:
         return math.prod((self.workload.shape(product.activation) or ())[:-1])
@@ -128,7 +133,7 @@ class _IntegerMatMul(Scheme):
         seconds = 0.0
         for product in weight.products:
             tokens = self._tokens(product)
-            seconds += NODE + product_time(tokens, weight, in_integers=True)
+            seconds += NODE + product_time(tokens, weight, self.workload.target.integer_cost)
             seconds += self._quantiser_time(product, weight, format) / _sharers(product)
             # Without a scale for each token, the kernel adds the bias too, and saves a pass.
             seconds += pass_time(tokens * weight.rows, 1 if self.scales_tokens else -0.5)
@@ -202,9 +207,12 @@ class _IntegerMatMul(Scheme):
             peaks = np.abs(kept).max(1)
             return _Quantiser(factors, Grid(1 / 127, 128), squared_step=_typical(peaks / 127))
         # The codes below the zero point must reach the lowest value, however small the peak is.
-        peaks, depth, found = kept.max(1), float(-tokens.low.min() / divisors.min()), []
+        peaks = kept.max(1)
+        depth = float(-tokens.low.min() / divisors.min())
+        found = []
         for zero in (4, 8, 12, 16, 24, 32, 48, 64, 96) if depth else (0,):
-            least, step = max(depth * (255 - zero) / max(zero, 1), _TINY), 1 / (255 - zero)
+            least = max(depth * (255 - zero) / max(zero, 1), _TINY)
+            step = 1 / (255 - zero)
             typical = _typical(np.maximum(peaks, least) * step)
             found.append(_Quantiser(factors, Grid(step, zero), least, True, typical))
         return min(found, key=lambda quantiser: quantiser.squared_step)
@@ -212,7 +220,10 @@ class _IntegerMatMul(Scheme):
     def quantise(self, weight: Weight, format: Format) -> IntegerCodes:
         factors = _factors(self._quantiser(weight, weight.products[0], format), weight)
         codes, scales, zeros, lost = quantised_rows(
-            weight.matrix(), factors, compensation_of(weight), is_symmetric=False
+            weight.matrix(),
+            factors,
+            compensation_of(weight),
+            is_symmetric=self.workload.target.needs_qdq,
         )
         tokens = weight.statistic(_Tokens)
         shift = np.zeros(1) if tokens is None else lost @ tokens.mean.astype(np.float32)
@@ -238,23 +249,51 @@ class _IntegerMatMul(Scheme):
                     activation, peaks = inputs[key]
                     alpha = product.node.attributes.get_float("alpha", 1.0)
                     scales = quantised.scales * np.float32(quantiser.grid.step * alpha)
-                    sums = op.MatMulInteger(activation, codes, quantiser.grid.operands[1], zeros)
-                    scale = op.Mul(one, op.constant(scales, f"{weight.name}.scales"))
-                    result = op.Mul(op.Cast(sums, to="float32"), scale)
+                    scale = op.constant(scales, f"{weight.name}.scales")
+                    zero = quantiser.grid.operands[1]
+                    if self.workload.target.needs_qdq:
+                        result = op.MatMul(
+                            op.DequantizeLinear(activation, *quantiser.grid.operands),
+                            op.DequantizeLinear(codes, quantised.scales * np.float32(alpha), zeros),
+                        )
+                    else:
+                        sums = op.MatMulInteger(activation, codes, zero, zeros)
+                        result = op.Mul(op.Cast(sums, to="float32"), op.Mul(one, scale))
                     result = result if peaks is None else op.Mul(result, peaks)
                     _finish(op, product.node, result, quantised)
-                if len(weight.uses) > len(weight.products):  # such as a table tied to the head
-                    levels = op.Sub(op.Cast(codes, to="float32"), op.Cast(zeros, to="float32"))
-                    floats = op.Mul(levels, quantised.scales)
-                    op.replace(
-                        weight.name, floats if weight.is_transposed else op.Transpose(floats)
-                    )
+                self._serve_other_uses(op, quantised, codes, zeros)
+
+    def _serve_other_uses(
+        self, op: Rewriter, quantised: IntegerCodes, codes: ir.Value, zeros: ir.Value
+    ) -> None:
+        """Dequantise for what is no product: only the rows read, for a table tied to the head."""
+        weight = quantised.weight
+        factors = _factors(self._quantiser(weight, weight.products[0], quantised.format), weight)
+
+        def floats(*parts: ir.Value) -> ir.Value:
+            levels = op.Sub(op.Cast(parts[0], to="float32"), op.Cast(parts[1], to="float32"))
+            return op.Transpose(op.Mul(levels, parts[2]))
+
+        scales = op.constant(quantised.scales, f"{weight.name}.steps")
+        if weight.has_other_uses:
+            whole = floats(codes, zeros, scales)
+            op.replace(weight.name, op.Transpose(whole) if weight.is_transposed else whole)
+            return
+        for lookup in weight.lookups:
+            result = op.existing(name_of(lookup.outputs[0]))
+            node = result.producer()
+            assert node is not None
+            ids = op.Reshape(node.inputs[1], [-1])
+            rows = floats(*(op.Gather(part, ids, axis=-1) for part in (codes, zeros, scales)))
+            shape = op.Concat(op.Shape(node.inputs[1]), [weight.columns], axis=0)
+            op.replace(result, op.Reshape(op.Div(rows, factors), shape))
 
     def _add_quantiser(
         self, op: Rewriter, activation: ir.Value, quantiser: _Quantiser
     ) -> tuple[ir.Value, ir.Value | None]:
         """Return the activation as uint8, and what each token was divided by."""
-        value, peaks = op.existing(name_of(activation)), None
+        value = op.existing(name_of(activation))
+        peaks = None
         if quantiser.factors is not None:
             value = op.Mul(value, 1 / quantiser.factors)
         if self.scales_tokens:
@@ -326,14 +365,17 @@ def _typical(steps: np.ndarray) -> float:
 
 def _finish(op: Rewriter, node: ir.Node, result: ir.Value, quantised: IntegerCodes) -> None:
     """Add the layer's bias, corrected for the weights' mean error, and replace the float layer."""
-    output, addend, rows = node.outputs[0], None, quantised.weight.rows
+    output = node.outputs[0]
+    addend = None
+    rows = quantised.weight.rows
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
     if node.op_type == "Gemm":
         addend = node.inputs[2] if len(node.inputs) > 2 else None
     elif (reader := only_reader(output)) and reader.op_type == "Add":
         other = next(value for value in reader.inputs if value is not output)
         if (array := fixed_array(other)) is not None and array.shape == (rows,):
-            output, addend = reader.outputs[0], other
+            output = reader.outputs[0]
+            addend = other
     if (bias := fixed_array(addend)) is not None and bias.shape == (rows,):
         corrected = np.asarray(beta * bias + alpha * quantised.correction, np.float32)
         result = op.Add(result, op.constant(corrected, f"{quantised.weight.name}.bias"))

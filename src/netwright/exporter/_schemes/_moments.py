@@ -20,8 +20,10 @@ class Moments(Statistic):
 
     def __init__(self, weight: Weight) -> None:
         self.values = [product.activation for product in weight.products]
-        self.count, self.nbytes = 0, 4 * weight.columns**2
-        self._weight, self._is_shared = weight, bool(weight.lookups or weight.has_other_uses)
+        self.count = 0
+        self.nbytes = 4 * weight.columns**2
+        self._weight = weight
+        self._is_shared = bool(weight.lookups or weight.has_other_uses)
         self._sum: np.ndarray | float = 0.0
         self._factor: Callable[[], Compensation | None] | None = None
         if not weight.products:
@@ -42,14 +44,17 @@ class Moments(Statistic):
             self.count += len(found)
 
     def finish(self, spill: Spill) -> None:
-        self._spill, self.matrix = spill, spill.keep(np.asarray(self._sum))
+        self._spill = spill
+        self.matrix = spill.keep(np.asarray(self._sum))
         self._sum = 0.0
 
     def compensation(self) -> Compensation | None:
         if self._factor is None:
             self._factor = lambda: None
             if found := compensation(self.matrix(), self.count, is_shared=self._is_shared):
-                order, shares, costs = found.order, self._spill.keep(found.shares), found.costs
+                order = found.order
+                shares = self._spill.keep(found.shares)
+                costs = found.costs
                 self._factor = lambda: Compensation(order, shares(), costs)
         return self._factor()
 
@@ -88,7 +93,8 @@ def vectors(
 
 def patches(image: np.ndarray, node: ir.Node, kernel: Sequence[int]) -> np.ndarray:
     """Return a view [batch, *places, channels, *kernel] of what a convolution sees."""
-    rank, attributes = len(kernel), node.attributes
+    rank = len(kernel)
+    attributes = node.attributes
     strides, gaps = (attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations"))
     spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
     pads = attributes.get_ints("pads", [0] * 2 * rank)

@@ -33,7 +33,8 @@ def planes(codes: np.ndarray, bits: int) -> Iterator[tuple[tuple[int, int, bool]
     """Yield each plane's width, shift and signedness with its bytes, from the top bits down."""
     shift = bits
     for width in (width for width in (8, 4, 2, 1) if bits & width):
-        is_signed, shift = shift == bits, shift - width
+        is_signed = shift == bits
+        shift = shift - width
         fields = ((codes >> shift) & (2**width - 1)).astype(np.uint8).reshape(-1, 8 // width)
         plane = np.zeros(len(fields), np.uint8)
         for number in range(8 // width):

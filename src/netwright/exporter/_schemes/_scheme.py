@@ -70,7 +70,8 @@ class Quantised(ABC):
 class Scheme(ABC):
     """One instance serves one export."""
 
-    opset: ClassVar[int] = 0  # a model with an older one is converted, if a plan uses the scheme
+    kernel: ClassVar[str | None] = None  # a target that lacks it is not offered the scheme
+    opset = 0  # a model with an older one is converted, if a plan uses the scheme
     stand_in_is_exact: ClassVar[bool] = False  # else whole plans are tried as rewritten graphs
     # Its `losses` are those of `to_codes` on `some_rows`, so one probe serves all such schemes.
     has_common_losses: ClassVar[bool] = False
@@ -99,6 +100,10 @@ class Scheme(ABC):
     def time(self, weight: Weight, format: Format) -> float:
         """Return the modelled seconds of the weight's nodes, whatever their neighbours choose."""
         return float_time(weight, self.workload)
+
+    def memory(self, weight: Weight, format: Format) -> int:
+        """Return about how many bytes the weight takes once the file is loaded."""
+        return self.size(weight, format)
 
     def overhead(self, plan: Plan) -> float:
         """Return the modelled seconds that depend on neighbours, such as a chain's conversions."""

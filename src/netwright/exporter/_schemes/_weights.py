@@ -127,8 +127,10 @@ def find(model: ir.Model, excluded: set[str]) -> tuple[list[Weight], dict[str, s
     Each weight found becomes an initializer of the main graph.
     """
     tensors = constants(nested_graphs(model.graph))
-    dynamic, sizing = computed_from_inputs(model.graph), _sizing_values(model.graph)
-    found, exact = [], {}
+    dynamic = computed_from_inputs(model.graph)
+    sizing = _sizing_values(model.graph)
+    found = []
+    exact = {}
     for value, tensor in tensors.items():
         if value.name in excluded:
             exact[name_of(value)] = "exclude names it"
@@ -168,7 +170,10 @@ def _study(value: ir.Value, tensor: ir.TensorProtocol, dynamic: set[ir.Value]) -
     """Return the weight, or why it must stay exact."""
     shape = tensor.shape.numpy()
     products: dict[int, list[Product]] = {0: [], 1: []}  # by the weight's channel axis
-    uses, lookups, convolves, other = [], [], False, False
+    uses = []
+    lookups = []
+    convolves = False
+    other = False
     for node, position, flipped in _final_uses(value, False, len(shape) == 2):
         if node is None:
             return "it is an output"

@@ -10,6 +10,7 @@ from netwright._onnx.index import Index
 from netwright._onnx.runtime import Session
 from netwright._onnx.walk import copy_model, name_of
 from netwright.errors import GraphError
+from netwright.exporter._schemes._target import Target
 
 # A tensor of unknown type that one of these writes may be a sequence, a map or an optional.
 _CONTAINERS = ("Sequence", "Optional", "Map", "If", "Loop", "Identity")
@@ -20,6 +21,7 @@ class Workload:
     model: ir.Model  # never changed
     batch: Callable[[], Mapping[str, object] | None]
     is_calibrated: bool  # whether there are samples to gather statistics on
+    target: Target
 
     def shape(self, value: ir.Value | None) -> tuple[int, ...] | None:
         return None if value is None else self.shapes.get(name_of(value))
@@ -30,7 +32,8 @@ class Workload:
         if (batch := self.batch()) is None:
             return {}
         copy = copy_model(self.model)
-        graph, index = copy.graph, Index(copy)
+        graph = copy.graph
+        index = Index(copy)
         values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
         names = {index.fresh(f"{v.name}.shape"): v for v in values if v.name and _is_tensor(v)}
         nodes = [ir.node("Shape", [v], outputs=[ir.Value(name=n)]) for n, v in names.items()]

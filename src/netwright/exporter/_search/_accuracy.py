@@ -12,6 +12,7 @@ from netwright.exporter._search._metrics import (
     Metric,
     Outputs,
     Result,
+    Split,
     are_probabilities,
     as_logits,
     magnification,
@@ -19,7 +20,7 @@ from netwright.exporter._search._metrics import (
 )
 
 _Z = 2.33  # standard errors; 99%, one-sided
-_VALIDATING = 0.75
+_VALIDATING = 0.625
 _IGNORED = -100  # PyTorch's ignore_index
 
 
@@ -32,14 +33,20 @@ class Accuracy(Metric):
     name = "loss of top-1 accuracy"
     aim, close_enough = 0.95, 0.85  # counts are too coarse to come closer
 
-    def __init__(self, labels: Sequence[np.ndarray]) -> None:
-        self._labels, self._validated, self._are_probabilities = labels, 0, True
+    allowance = None
 
-    def split(self, count: int) -> tuple[list[int], list[int]]:
+    def __init__(self, labels: Sequence[np.ndarray]) -> None:
+        self._labels = labels
+        self._validated = 0
+        self._are_probabilities = True
+
+    def split(self, count: int) -> Split:
         """Counting answers takes many more samples than calibrating does."""
         if count < 4:
             return super().split(count)
-        return list(range(1, count, 8)), [n for n in range(count) if n % 4 and n % 8 != 1]
+        return Split.of(
+            count, range(1, count, 8), [n for n in range(count) if n % 4 and n % 8 != 1]
+        )
 
     def enough(self, batches: Sequence[Batch]) -> int:
         rows = np.cumsum([max(map(len, map(np.atleast_1d, batch.values()))) for batch in batches])
@@ -50,7 +57,8 @@ class Accuracy(Metric):
 
     def check(self, expected: Outputs) -> None:
         name, scores = next(iter(expected.items()))
-        labels, where = self._labels[expected.index], f"labels[{expected.index}]"
+        labels = self._labels[expected.index]
+        where = f"labels[{expected.index}]"
         if not isinstance(scores, np.ndarray) or not scores.ndim or not labels.ndim:
             raise ArgumentError(
                 f"accuracy needs a row of {name!r} and of {where} for each example. Put the "
@@ -67,7 +75,8 @@ class Accuracy(Metric):
         if scores.dtype.kind != "f":
             return
         self._are_probabilities &= are_probabilities(scores)
-        real, classes = own[own != _IGNORED], max(2, scores.shape[-1])
+        real = own[own != _IGNORED]
+        classes = max(2, scores.shape[-1])
         if ((real < 0) | (real >= classes)).any():
             raise ArgumentError(
                 f"{where} has classes {real.min()} to {real.max()}, but {name!r} scores "
@@ -82,21 +91,27 @@ class Accuracy(Metric):
 
     def tally(self, expected: Outputs, actual: Batch) -> np.ndarray:
         """Return by example: answers lost, and the magnification at which the answer changes."""
-        name, labels = next(iter(expected)), self._own(expected)
+        name = next(iter(expected))
+        labels = self._own(expected)
         real = labels != _IGNORED
         before, after = (_class_scores(outputs[name], labels) for outputs in (expected, actual))
         assert before is not None
         assert after is not None
-        before, after, labels = before[real], after[real], labels[real]
+        before = before[real]
+        after = after[real]
+        labels = labels[real]
         if before.dtype.kind != "f":
-            old, new = before[:, 0], after[:, 0]
+            old = before[:, 0]
+            new = after[:, 0]
             reach = np.where(old != new, 1, np.inf)
         else:
             if self._are_probabilities:
-                before, after = as_logits(before), as_logits(after)
+                before = as_logits(before)
+                after = as_logits(after)
             if before.shape[1] == 1:  # one score, for two classes
                 before, after = (np.pad(a, [(0, 0), (1, 0)]) for a in (before, after))
-            old, new = before.argmax(1), after.argmax(1)
+            old = before.argmax(1)
+            new = after.argmax(1)
             margins, now = (
                 np.take_along_axis(a, old[:, None], 1) - a.astype(np.float64)
                 for a in (before, after)

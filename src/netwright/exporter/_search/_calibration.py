@@ -57,7 +57,8 @@ def gather(
         shared.values(), accumulate(s.nbytes for s in shared.values()), strict=True
     ):
         rounds.setdefault(end // _BYTES_AT_ONCE, []).append(statistic)
-    rng, spill = np.random.default_rng(0), Spill()
+    rng = np.random.default_rng(0)
+    spill = Spill()
     for turn, group in enumerate(rounds.values()):
         session = Session(with_outputs(model, [value for own in group for value in own.values]))
         for number, batch in enumerate(batches):

@@ -20,7 +20,9 @@ from netwright.exporter._spill import Spill, on_disk
 
 class Candidates:
     def __init__(self, model: ir.Model, weights: Sequence[Weight], schemes: Sequence[Scheme]):
-        self.model, self.weights, self.schemes = model, weights, schemes
+        self.model = model
+        self.weights = weights
+        self.schemes = schemes
         self._at_opset = {opset_of(model): model}
         self._quantised: dict[tuple[Weight, Format], Callable[[], Quantised]] = {}
         self._spill = Spill()
@@ -100,7 +102,8 @@ class Candidates:
 
     def release(self) -> None:
         """Free what only trials need."""
-        self._session, self._originals = None, {}
+        self._session = None
+        self._originals = {}
 
 
 def _feeding(session: Session, feeds: Batch) -> Run:

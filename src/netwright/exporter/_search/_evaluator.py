@@ -4,7 +4,9 @@ Large outputs are kept in a temporary file, so memory does not grow with the sam
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import astuple
 from functools import partial
 from typing import NamedTuple
 
@@ -36,7 +38,8 @@ class Trial:
     """One candidate's results. A batch that failed, or changed a shape, has none."""
 
     def __init__(self, evaluator: "Evaluator") -> None:
-        self._evaluator, self._metric = evaluator, evaluator.metric
+        self._evaluator = evaluator
+        self._metric = evaluator.metric
         self._results: dict[int, Result] = {}
         self._spill = Spill()
 
@@ -73,20 +76,24 @@ class Trial:
         parts = self._evaluator.unseen
         if not (results := self._of([index for part in parts for index in part])):
             return np.inf
-        return max(self._metric.bound(results, budget), self.worst(parts[-1]))
+        bound = max(self._metric.bound(results, budget), self.worst(parts[-1]))
+        if others := self._evaluator.others:
+            return max(bound, self.worst(others) / (self._metric.allowance or 1))
+        return bound
 
 
 class Evaluator:
-    """Splits the samples three ways, and keeps the original's outputs.
+    """Splits the samples by what they are for, and keeps the original's outputs.
 
-    Quantisers learn from `calibration`, and `probe` measures each layer's sensitivity. `held_out`
-    only ever accepts or rejects a whole plan.
+    `all` numbers the samples' batches. `others` numbers batches unlike them, which validate too.
     """
 
     def __init__(
         self, model: ir.Model, batches: Sequence[Batch], metric: Metric, progress: Progress
     ) -> None:
-        self.metric, self._model, self._progress = metric, copy_model(model), progress
+        self.metric = metric
+        self._model = copy_model(model)
+        self._progress = progress
         self.is_random = seed_random(self._model)
         self.names = list(metric.outputs or map(name_of, model.graph.outputs))
         session = Session(self._model)
@@ -104,10 +111,12 @@ class Evaluator:
         """Record the original's outputs. Return the batches whose outputs have no finite value."""
         self.batches = [piece.inputs for piece in pieces]
         self.all = list(range(len(pieces)))
-        self.probe, self.held_out = self.metric.split(len(pieces))
-        self.calibration = sorted(set(self.all) - {*self.held_out, *self.probe})
+        self.split = self.metric.split(len(pieces))
+        self.others: list[int] = []
         self.expected: dict[int, Callable[[], Outputs]] = {}
-        self.blank_outputs, blank, spill = set(self.names), set(), Spill()
+        self.blank_outputs = set(self.names)
+        blank = set()
+        spill = Spill()
         for part in self.parts:
             session = Session(self._model) if self.is_random else session
             for index in part:
@@ -126,20 +135,47 @@ class Evaluator:
                     self.metric.check(self.expected[index]())
         return blank
 
+    def accepted(self, batches: Sequence[Batch]) -> list[Batch]:
+        """Return those that the original runs."""
+        return [batch for batch, _ in self._results(batches)]
+
+    def _results(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, Batch]]:
+        session = Session(self._model) if batches else None
+        for number, batch in enumerate(batches):
+            assert session is not None
+            self._progress("running the original", number, len(batches))
+            with suppress(GraphError):
+                yield batch, session.run(batch)
+
+    def add_others(self, batches: Sequence[Batch]) -> None:
+        """Also validate on those of these batches that the original takes."""
+        spill = Spill()
+        for batch, outputs in self._results(batches):
+            kept = spill.keep_all({name: outputs[name] for name in self.names})
+            self.expected[len(self.batches)] = partial(Outputs, kept, -1, batch, None)
+            self.others.append(len(self.batches))
+            self.batches.append(batch)
+
     @property
     def parts(self) -> list[list[int]]:
-        return [part for part in (self.calibration, self.probe, self.held_out) if part]
+        return [part for part in astuple(self.split) if part]
+
+    @property
+    def seen(self) -> list[list[int]]:
+        return [part for part in self.parts if part != self.split.held_out]
 
     @property
     def unseen(self) -> list[list[int]]:
-        """The parts that no quantiser learns from."""
-        return self.parts[1:] or [self.all]
+        """The parts of the samples that the search may use, and no quantiser learns from."""
+        return [part for part in (self.split.probe, self.split.validation) if part] or [self.all]
 
     def trial(
         self, start: Callable[[], Run], parts: Sequence[Sequence[int]], stage: str | None = None
     ) -> Trial:
         """Run a candidate. A seeded operator repeats its draws only in a new session."""
-        trial, run, done = Trial(self), None, itertools.count()
+        trial = Trial(self)
+        run = None
+        done = itertools.count()
         for part in parts:
             run = start() if run is None or self.is_random else run
             for index in part:
@@ -181,7 +217,8 @@ def _divided(model: ir.Model, session: Session, batches: Sequence[Batch]) -> lis
     pieces: list[_Piece] = []
     for number, batch in enumerate(batches):
         sizes = {len(array) for array in batch.values()}
-        count, size = min(*sizes, -(-_PARTS // len(batches))), max(sizes)
+        count = min(*sizes, -(-_PARTS // len(batches)))
+        size = max(sizes)
         if len(sizes) > 1 or not count:
             return []
         cuts = [slice(rows[0], rows[-1] + 1) for rows in np.array_split(range(size), count)]

@@ -21,7 +21,9 @@ class Size:
     """The objective of `optimize="size"`."""
 
     def __init__(self, weights: Sequence[Weight], schemes: Sequence[Scheme], workload: Workload):
-        self.weights, self.schemes, self.workload = weights, schemes, workload
+        self.weights = weights
+        self.schemes = schemes
+        self.workload = workload
 
     def size(self, plan: Plan) -> int:
         return sum(size_of(weight, plan.get(weight)) for weight in self.weights)
@@ -126,7 +128,8 @@ def _knapsack(
     formats: Mapping[Weight, Sequence[Format]], prices: Errors, errors: Errors, target: float
 ) -> tuple[Plan, float]:
     """Each weight's last price is that of staying as it is."""
-    totals, steps = np.zeros(_BINS + 1), []
+    totals = np.zeros(_BINS + 1)
+    steps = []
     for weight, error in errors.items():
         bins = np.ceil(np.nan_to_num(error / target * _BINS, nan=np.inf).clip(0, _BINS + 1))
         options = np.full((len(error) + 1, _BINS + 1), np.inf)
@@ -135,9 +138,12 @@ def _knapsack(
             row[used:] = totals[: _BINS + 1 - used] + price
         totals = options.min(0)
         steps.append((weight, options.argmin(0), bins))
-    plan, left, total = {}, _BINS, 0.0
+    plan = {}
+    left = _BINS
+    total = 0.0
     for weight, choices, bins in reversed(steps):
         if (choice := choices[left]) < len(bins):
-            plan[weight], left = formats[weight][choice], left - int(bins[choice])
+            plan[weight] = formats[weight][choice]
+            left = left - int(bins[choice])
             total += errors[weight][choice]
     return dict(reversed(plan.items())), total

@@ -7,7 +7,7 @@ error, is held against the budget.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +21,9 @@ Batch = Mapping[str, Any]
 Rows = tuple[slice, int]  # a piece of a batch that was divided, and how many rows the whole has
 MetricFunction = Callable[[list[Any], list[Any]], float]
 
-# On other samples like these, the error is to stay within 1.05 budgets, at three standard errors.
+# On other samples like these, the error is to stay within the budget, at three standard errors.
 # Two are too few: of the dozen plans tried, the one that was measured luckiest wins.
-_DOUBT, _SLACK = 3, 1.05
+_DOUBT = 3
 # A budget that allows this many changed answers among the samples can be measured by counting.
 COUNTABLE = 16
 _FEWEST_BATCHES = 3  # for a standard error
@@ -35,7 +35,9 @@ class Outputs(LazyDict):
 
     def __init__(self, outputs: Batch, index: int, inputs: Batch, rows: Rows | None) -> None:
         super().__init__(outputs)
-        self.index, self.inputs, self.rows = index, inputs, rows
+        self.index = index
+        self.inputs = inputs
+        self.rows = rows
 
 
 @dataclass
@@ -57,6 +59,23 @@ def distances(results: Sequence[Result]) -> dict[str, float]:
     return found
 
 
+@dataclass(frozen=True)
+class Split:
+    """What each batch of the samples is for, by its number."""
+
+    calibration: list[int]  # quantisers learn from these
+    probe: list[int]  # they measure each layer's sensitivity
+    validation: list[int]  # the search accepts or rejects a plan by them
+    held_out: list[int]  # they are only reported
+
+    @classmethod
+    def of(cls, count: int, probe: Iterable[int], validation: Iterable[int]) -> Split:
+        held_out = [*range(2, count, 8)] if count > 4 else []
+        searched = [[n for n in part if n not in held_out] for part in (probe, validation)]
+        rest = set(range(count)).difference(held_out, *searched)
+        return cls(sorted(rest), searched[0], searched[1], held_out)
+
+
 class Metric:
     """The worst output's relative L2 distance. Other metrics change what they need."""
 
@@ -66,11 +85,12 @@ class Metric:
     outputs: Sequence[str] | None = None  # those that are measured; None for all
     keeps_outputs = False
     can_divide_batches = True
+    # The budgets that the error may reach on inputs unlike the samples; None if it cannot tell.
+    allowance: float | None = 1.15
 
-    def split(self, count: int) -> tuple[list[int], list[int]]:
-        """Return the batches that measure each layer's sensitivity, and those that validate."""
-        every = list(range(count))
-        return every[1::8] if count > 2 else [], every[3::4] or every[1:][-1:]
+    def split(self, count: int) -> Split:
+        every = range(count)
+        return Split.of(count, every[1::8] if count > 2 else [], every[3::4] or every[1:][-1:])
 
     def enough(self, batches: Sequence[Batch]) -> int:
         """Return how many of these batches show one layer's sensitivity."""
@@ -98,8 +118,7 @@ class Metric:
         return self.error(results)
 
     def bound(self, results: Sequence[Result], budget: float) -> float:
-        error = self.error(results)
-        return max(error, (error + _DOUBT * self.standard_error(results)) / _SLACK)
+        return self.error(results) + _DOUBT * self.standard_error(results)
 
     def standard_error(self, results: Sequence[Result]) -> float:
         """Estimate how much the error would vary with other samples, from that of each batch."""
@@ -145,6 +164,7 @@ class Custom(Metric):
     name = "your metric"
     keeps_outputs = True
     can_divide_batches = False
+    allowance = None
 
     def guides(self, floats: int, others: int) -> list[bool]:
         return [False] * bool(floats) + [True]
@@ -216,7 +236,8 @@ def as_logits(shares: np.ndarray) -> np.ndarray:
 def _moved(before: np.ndarray, after: np.ndarray, factor: float) -> np.ndarray:
     with np.errstate(all="ignore"):
         if factor > 1 and are_probabilities(before) and are_probabilities(after):
-            old, new = as_logits(before), as_logits(after)
+            old = as_logits(before)
+            new = as_logits(after)
             moved = (1 / (1 + np.exp(-old - factor * (new - old)))).astype(after.dtype)
         else:
             moved = before + factor * (after - before)
@@ -225,7 +246,8 @@ def _moved(before: np.ndarray, after: np.ndarray, factor: float) -> np.ndarray:
 
 def _magnified(result: Result, factor: float) -> Result:
     def actual() -> Batch:
-        expected, found = result.expected(), dict(result.actual())
+        expected = result.expected()
+        found = dict(result.actual())
         for name, array in found.items():
             if isinstance(array, np.ndarray) and array.dtype.kind == "f":
                 found[name] = _moved(expected[name], array, factor)
@@ -243,6 +265,7 @@ class NextTokenKL(Metric):
 
     name = "KL divergence of the next token"
     power = 1
+    allowance: float | None = 1.0
     aim, close_enough = 0.96, 0.9  # a tenth of it is worth under a tenth of a bit for each weight
 
     def __post_init__(self) -> None:
@@ -268,9 +291,12 @@ class NextTokenKL(Metric):
 
 def kl(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Return the KL divergence in nats between the softmaxes of logits, along the last axis."""
-    shape, width = expected.shape[:-1], expected.shape[-1]
-    expected, actual = expected.reshape(-1, width), actual.reshape(-1, width)
-    nats, step = np.empty(len(expected)), max(1, (1 << 17) // width)
+    shape = expected.shape[:-1]
+    width = expected.shape[-1]
+    expected = expected.reshape(-1, width)
+    actual = actual.reshape(-1, width)
+    nats = np.empty(len(expected))
+    step = max(1, (1 << 17) // width)
     for start in range(0, len(nats), step):  # in pieces that stay in the cache
         rows = slice(start, start + step)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -279,7 +305,8 @@ def kl(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
                 logits -= logits.max(1, keepdims=True)
                 np.maximum(logits, -80, out=logits)  # no infinities, and no slow denormals
             shares = np.exp(p)
-            total, other = shares.sum(1, dtype=np.float64), np.exp(q).sum(1, dtype=np.float64)
+            total = shares.sum(1, dtype=np.float64)
+            other = np.exp(q).sum(1, dtype=np.float64)
             p -= q
             p *= shares
             nats[rows] = p.sum(1, dtype=np.float64) / total + np.log(other / total)

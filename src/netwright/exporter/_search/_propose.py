@@ -17,6 +17,7 @@ from netwright.exporter._capture._source import Source
 from netwright.exporter._schemes import _weights
 from netwright.exporter._schemes._cost import model_time
 from netwright.exporter._schemes._scheme import Format, Plan, Scheme
+from netwright.exporter._schemes._target import Target
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._schemes._workload import Workload
 from netwright.exporter._search._calibration import gather, measure_coverage
@@ -26,6 +27,7 @@ from netwright.exporter._search._knapsack import OBJECTIVES, Size
 from netwright.exporter._search._metrics import Batch, Metric
 from netwright.exporter._search._search import Search
 from netwright.exporter._search._sensitivity import Prober
+from netwright.exporter._search._variety import with_other_tokens
 
 WIDTHS = (16, 8, 7, 6, 5, 4, 3, 2)
 _TABLE_BYTES = 8192  # at most, for what unpacks codes; no weight's own size counts it
@@ -35,6 +37,7 @@ _FEEDING = 1e-9  # seconds for each byte of weights that a probe hands to ONNX R
 
 @dataclass(frozen=True)
 class Goal:
+    target: Target
     max_error: float | None = None
     bits: int | None = None
     optimize: str = "size"
@@ -82,7 +85,9 @@ class _Planner:
     def __init__(
         self, source: Source, kinds: Sequence[type[Scheme]], goal: Goal, progress: Progress
     ) -> None:
-        self.source, self.goal, self.progress = source, goal, progress
+        self.source = source
+        self.goal = goal
+        self.progress = progress
         self.notes = list(source.notes)
         self.doubts: list[str] = []
         model = copy_model(source.model)
@@ -92,13 +97,18 @@ class _Planner:
         lossless = copy_model(model)
         for kind in kinds if goal.is_lossy else ():
             kind.prepare(model)
-        self.model, (weights, kept_exact) = model, _weights.find(model, excluded)
+        self.model = model
+        weights, kept_exact = _weights.find(model, excluded)
         evaluator, is_estimate = self._evaluator()
         self.samples = None if is_estimate else evaluator
         is_enough = self.samples is not None and (
-            self.samples.held_out or any(kind.requires_samples for kind in kinds)
+            self.samples.split.validation
+            or source.others
+            or any(kind.requires_samples for kind in kinds)
         )
-        workload = Workload(model, lambda: _typical(source, evaluator), bool(is_enough))
+        workload = Workload(
+            model, lambda: _typical(source, evaluator), bool(is_enough), goal.target
+        )
         self.schemes = [kind(workload) for kind in kinds]
         self.weights = weights
         self.candidates = Candidates(model, weights, self.schemes)
@@ -125,7 +135,8 @@ class _Planner:
         self.candidates.release()
 
     def _evaluator(self) -> tuple[Evaluator | None, bool]:
-        source, goal = self.source, self.goal
+        source = self.source
+        goal = self.goal
         if source.batches:
             evaluator = Evaluator(source.reference, source.batches, goal.metric, self.progress)
             if not goal.is_lossy:
@@ -195,7 +206,8 @@ class _Planner:
                 "each weight's part of the error was not measured, since that takes a run for "
                 "each. `netwright diff` shows where the error grows"
             )
-        prober, effects = Prober(self.candidates, evaluator, 1), {}
+        prober = Prober(self.candidates, evaluator, 1)
+        effects = {}
         for number, (weight, format) in enumerate(plan.items()):
             # Whether the samples reach a branch is worth a run in any case.
             if is_quick or any(use.node.graph is not self.model.graph for use in weight.uses):
@@ -218,7 +230,7 @@ class _Planner:
             return
         if evaluator.metric.keeps_outputs:  # only a user's function can fault the original
             seed_random(seeded := copy_model(self.source.model))
-            part = evaluator.parts[-1]
+            part = evaluator.unseen[-1]
             if (floor := evaluator.trial(lambda: Session(seeded).run, [part]).error(part)) > budget:
                 raise unmet(budget, floor, "the original has that error against itself")
         if not budget and evaluator.floats and type(evaluator.metric) is Metric:
@@ -283,13 +295,15 @@ class _Planner:
         if self.samples is None:
             self._check_generated_ids(formats)
             return
-        if not evaluator.held_out:
+        if not evaluator.split.validation:
             result = (
                 "the error is measured on the batch that calibrated, and may be higher on others"
                 if self.workload.is_calibrated
                 else "quantisation was not tuned"
             )
             self.notes.append(f"one batch is too few to hold any out, so {result}")
+        elif not evaluator.split.held_out:
+            self.notes.append("no batch was held out, which takes five or more")
         if not self.workload.is_calibrated:
             return
         needs = {
@@ -300,11 +314,26 @@ class _Planner:
             ]
             for weight, own in formats.items()
         }
-        batches = [evaluator.batches[index] for index in evaluator.calibration]
+        batches = [evaluator.batches[index] for index in evaluator.split.calibration]
+        batches += self._others(evaluator, batches)
         skipped = gather(self.model, needs, batches, self.progress)
         for why in dict.fromkeys(skipped.values()):
             names = _listed([weight.name for weight, own in skipped.items() if own == why])
             self.notes.append(f"the samples did not fully tune {names}: {why}")
+
+    def _others(self, evaluator: Evaluator, calibration: list[Batch]) -> list[Batch]:
+        """Return inputs unlike the samples to calibrate on, and have more of them validate."""
+        if others := list(self.source.others):
+            checked = others[::4]
+            del others[::4]
+        else:
+            unseen = [evaluator.batches[index] for part in evaluator.unseen for index in part]
+            checked = with_other_tokens(self.weights, unseen, 16)
+            others = evaluator.accepted(with_other_tokens(self.weights, calibration, 32))
+        if checked and evaluator.metric.allowance and self.goal.max_error is not None:
+            evaluator.add_others(checked)
+            return others
+        return others + list(self.source.others[::4])
 
     def _check_generated_ids(self, formats: Mapping[Weight, Sequence[Format]]) -> None:
         few = [w.name for w in formats if w.rows > 8 and (w.coverage or 1) * w.rows < 2.5]

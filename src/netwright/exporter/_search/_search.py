@@ -31,8 +31,12 @@ class Search:
         budget: float,
         progress: Progress,
     ) -> None:
-        self._candidates, self._objective, self._evaluator = candidates, objective, evaluator
-        self._budget, self._progress, self._formats = budget, progress, dict(formats)
+        self._candidates = candidates
+        self._objective = objective
+        self._evaluator = evaluator
+        self._budget = budget
+        self._progress = progress
+        self._formats = dict(formats)
         self._errors: Errors = {}
         self.tried: list[tuple[Plan, float]] = []
         self.unreached: list[Weight] = []
@@ -54,7 +58,8 @@ class Search:
         return sorted((plan for plan in passing if total(plan) < total({})), key=total)
 
     def error(self, plan: Plan, *, as_measured: bool = False) -> float:
-        trial = self._candidates.trial(self._evaluator, plan, self._evaluator.unseen)
+        parts = [*self._evaluator.unseen, self._evaluator.others]
+        trial = self._candidates.trial(self._evaluator, plan, [part for part in parts if part])
         bound = trial.bound(self._budget)
         return max(map(trial.error, self._evaluator.unseen)) if as_measured else bound
 
@@ -83,8 +88,10 @@ class Search:
 
         def keeps_shapes(plan: Plan) -> bool:
             self._progress("checking that shapes stay", 0, 1)
-            trial = self._candidates.trial(self._evaluator, plan, self._evaluator.parts)
-            return max(trial.distances(self._evaluator.all).values()) < np.inf
+            trial = self._candidates.trial(self._evaluator, plan, self._evaluator.seen)
+            return all(
+                max(trial.distances(part).values()) < np.inf for part in self._evaluator.seen
+            )
 
         if keeps_shapes({weight: _nearest(self._formats[weight], 6) for weight in deciding}):
             return {}
@@ -101,11 +108,14 @@ class Search:
 
     def _predictions(self, weights: Sequence[Weight]) -> list[Errors]:
         """Predict each format's error, once for each guide that the metric names."""
-        prober, effects, shares = Prober(self._candidates, self._evaluator), {}, {}
+        prober = Prober(self._candidates, self._evaluator)
+        effects = {}
+        shares = {}
         for number, weight in enumerate(weights):
             self._progress("measuring each layer's sensitivity", number, len(weights))
             formats = self._formats[weight]
-            shares[weight], effects[weight] = np.zeros(len(formats)), np.zeros((len(formats), 2))
+            shares[weight] = np.zeros(len(formats))
+            effects[weight] = np.zeros((len(formats), 2))
             for group in _probed_together(formats):
                 own = [format for alike in group for format in alike]
                 places = [formats.index(format) for format in own]
@@ -121,7 +131,8 @@ class Search:
                     self.unreached.append(weight)
                     least = self.least_bits
                 share[[format.bits < least for format in own]] = np.inf
-                shares[weight][places], effects[weight][places] = share, effect
+                shares[weight][places] = share
+                effects[weight][places] = effect
         floats = len(self._evaluator.floats)
         guides = self._evaluator.metric.guides(floats, len(self._evaluator.names) - floats)
         return [_scaled(shares, {w: e[:, int(g)] for w, e in effects.items()}) for g in guides]
@@ -129,8 +140,11 @@ class Search:
     def _descend(self, errors: Errors, fixed: Plan) -> None:
         """Move the predicted error until the measured one is just under the budget."""
         metric = self._evaluator.metric
-        power, aim = metric.power, metric.aim
-        target, low, high = self._budget**power, 0.0, np.inf
+        power = metric.power
+        aim = metric.aim
+        target = self._budget**power
+        low = 0.0
+        high = np.inf
         for number in range(3 * _TRIALS):
             self._progress("trying plans", min(number, _TRIALS), _TRIALS)
             chosen, predicted = cheapest(self._objective, self._formats, errors, target)

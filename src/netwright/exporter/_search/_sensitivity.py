@@ -12,9 +12,11 @@ from netwright.exporter._search._evaluator import Evaluator
 
 class Prober:
     def __init__(self, candidates: Candidates, evaluator: Evaluator, most: int | None = None):
-        self._candidates, self._evaluator = candidates, evaluator
-        part = evaluator.probe or evaluator.calibration
+        self._candidates = candidates
+        self._evaluator = evaluator
+        part = evaluator.split.probe or evaluator.split.calibration
         self._part = part[: most or evaluator.metric.enough([evaluator.batches[n] for n in part])]
+        self._part += [] if most else evaluator.others[: len(self._part) // 2 or 1]
         self._floor = self._measure({})
 
     def effect(self, weight: Weight, format: Format) -> np.ndarray:
@@ -31,11 +33,11 @@ class Prober:
 
     def are_unreached(self, plan: Plan) -> bool:
         """Say whether quantising these weights changes no output on any batch."""
-        evaluator, chosen = self._evaluator, self._candidates.chosen(plan)
-        trial = self._candidates.probe(evaluator, chosen, evaluator.parts)
-        return max(trial.distances(evaluator.all).values()) ** 2 <= 1e-14 + 4 * float(
-            self._floor[0]
-        )
+        evaluator = self._evaluator
+        chosen = self._candidates.chosen(plan)
+        trial = self._candidates.probe(evaluator, chosen, evaluator.seen)
+        distance = max(max(trial.distances(part).values()) for part in evaluator.seen)
+        return distance**2 <= 1e-14 + 4 * float(self._floor[0])
 
     def _measure(self, chosen: Mapping[Weight, Quantised]) -> np.ndarray:
         trial = self._candidates.probe(self._evaluator, chosen, [self._part])

@@ -19,12 +19,12 @@ from netwright.exporter._schemes._codes import Codes
 from netwright.exporter._schemes._scheme import Quantised, Scheme
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._search._propose import Goal, Proposal
-from netwright.exporter._write._target import Staged, Target
+from netwright.exporter._write._destination import Destination, Staged
 from netwright.graph import Net
 from netwright.graph._internal import operator_counts
 
 
-class Caffe2Target(Target):
+class Caffe2Destination(Destination):
     """A folder with both nets. Weights are bytes with a scale for each channel."""
 
     @staticmethod
@@ -54,7 +54,8 @@ class Caffe2Target(Target):
             if isinstance(found, Codes)
         }
         size = saved_size(Net(caffe2_internal.shrunk(self.source.caffe2.ir, stored)), folder)
-        written, file = caffe2.load(folder), folder / "model.onnx"
+        written = caffe2.load(folder)
+        file = folder / "model.onnx"
         inputs: caffe2_internal.Declared = {
             name_of(value): (
                 value.dtype or ir.DataType.FLOAT,

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +44,18 @@ def costs(path: Path, original: Path, batch: Mapping[str, object]) -> Costs:
             own.append(time.perf_counter() - start)
     new, old = (statistics.median(own[1:]) for own in seconds)
     return Costs(new, old, memory[0], memory[1])
+
+
+def gzipped_size(path: Path) -> int:
+    """Return the bytes that a web server sends for a model and the data file beside it."""
+    size = 0
+    for file in path.parent.iterdir():
+        compressor = zlib.compressobj(wbits=31)
+        with file.open("rb") as source:
+            while block := source.read(1 << 24):
+                size += len(compressor.compress(block))
+        size += len(compressor.flush())
+    return size
 
 
 def _memory(path: Path, batch: Mapping[str, object]) -> int | None:

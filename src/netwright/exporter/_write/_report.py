@@ -45,9 +45,9 @@ class TensorReport:
 class Report:
     """What `nw.export` measured on the file. `print(report)` shows it.
 
-    - `size`, `original_size`: bytes.
-    - `error`: over all samples. `held_out_error`: over those that tuning never saw.
-      `estimated_error`: on generated inputs, when there were no samples. Each may be None.
+    - `size`, `original_size`: bytes. `gzipped_size`: the download, if `target` is `"web"`.
+    - `error`: over all samples. `held_out_error`: over those that neither tuning nor the search
+      saw. `estimated_error`: on generated inputs, when there were no samples. Each may be None.
       `metric` says what they measure. `output_errors`: each output's relative L2 distance.
     - `latency`, `original_latency`: seconds for one batch on this machine, or None.
     - `memory`, `original_memory`: the most bytes that loading and one batch add to a new process.
@@ -65,6 +65,8 @@ class Report:
     path: str
     size: int
     original_size: int
+    gzipped_size: int | None = None
+    target: str = "cpu"
     max_error: float | None = None
     error: float | None = None
     held_out_error: float | None = None
@@ -94,10 +96,14 @@ class Report:
             raise ArgumentError("no error was measured, so there is none to plot. Give samples.")
         if self.optimize == "speed" and self.latency and self.original_latency:
             tried = [(seconds * 1e3, error) for seconds, error in self.timed_trials]
-            label, old, new = "time, ms", self.original_latency * 1e3, self.latency * 1e3
+            label = "time, ms"
+            old = self.original_latency * 1e3
+            new = self.latency * 1e3
         else:
             tried = [(size / 1e6, error) for size, error in self.trials]
-            label, old, new = "size, MB", self.original_size / 1e6, self.size / 1e6
+            label = "size, MB"
+            old = self.original_size / 1e6
+            new = self.size / 1e6
         check_outputs([path], [self.path])
         plot(path, self.path, label, tried, old, (new, error), self.max_error)
 
@@ -108,6 +114,8 @@ class Report:
             f"({self.size / self.original_size:.1%})",
             f"  error    {self._error_text()}",
         ]
+        if self.gzipped_size:
+            lines.insert(2, f"  gzipped  {size_text(self.gzipped_size)}")
         if len(self.output_errors) > 1:
             worst = sorted(self.output_errors.items(), key=lambda item: -item[1])
             texts = [f"{_short(name)} {error:.3g}" for name, error in worst[:4]]
@@ -142,7 +150,8 @@ class Report:
 
     def _weight_lines(self) -> list[str]:
         """List all of a few weights; of many, those with the most bytes and the most error."""
-        shown, title = self.tensors, "weight"
+        shown = self.tensors
+        title = "weight"
         if len(shown) > _MOST_ROWS:
             largest = sorted(shown, key=lambda tensor: -tensor.size)[:5]
             worst = sorted(shown, key=lambda tensor: -(tensor.error_share or 0))[:5]

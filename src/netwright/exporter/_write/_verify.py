@@ -15,16 +15,19 @@ from netwright._onnx.passes import seed_random
 from netwright._onnx.runtime import Session
 from netwright._onnx.tensors import constants, dtype_name
 from netwright._onnx.walk import all_graphs, name_of, opset_of
+from netwright._wording import size_text
 from netwright.errors import ExportError, GraphError
 from netwright.exporter._schemes._scheme import Description, Plan, Quantised
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._search._evaluator import Progress, Trial
 from netwright.exporter._search._propose import Proposal, unmet
-from netwright.exporter._write._measure import costs
+from netwright.exporter._write._destination import Destination, Staged
+from netwright.exporter._write._measure import costs, gzipped_size
 from netwright.exporter._write._report import Report, TensorReport
-from netwright.exporter._write._target import Staged, Target
 
 _UNOPTIMISED_SLACK = 1.1  # without its fusions, as in a browser, a runtime may compute otherwise
+_HELD_OUT_SLACK = 1.2  # they are few, so their error is noisy
+_HEAP_A_BYTE = 1.6  # of loaded weights
 _STAGE = "checking the file"
 _NOISE = 1.05
 _NOTICEABLY_SLOWER = 1.5  # where speed was not asked for
@@ -38,23 +41,32 @@ class _File:
     trial: Trial | None = None
 
 
-def write(proposal: Proposal, target: Target, progress: Progress) -> Report:
+def write(proposal: Proposal, destination: Destination, progress: Progress) -> Report:
     with tempfile.TemporaryDirectory(prefix="netwright-", ignore_cleanup_errors=True) as folder:
-        writer = _Writer(proposal, target, progress, Path(folder))
+        writer = _Writer(proposal, destination, progress, Path(folder))
         file = writer.best()
+        writer.check_memory(file)
         report = writer.report(file)
         file.staged.commit()
     return report
 
 
 class _Writer:
-    def __init__(self, proposal: Proposal, target: Target, progress: Progress, folder: Path):
-        self.proposal, self.target, self.progress, self.folder = proposal, target, progress, folder
-        self.evaluator, self.notes = proposal.evaluator, proposal.notes
+    def __init__(
+        self, proposal: Proposal, destination: Destination, progress: Progress, folder: Path
+    ):
+        self.proposal = proposal
+        self.destination = destination
+        self.progress = progress
+        self.folder = folder
+        self.evaluator = proposal.evaluator
+        self.notes = proposal.notes
         self._least = math.inf
+        self._has_peeked = False  # whether the held-out samples have rejected a file
 
     def best(self) -> _File:
-        proposal, budget = self.proposal, self.proposal.goal.max_error
+        proposal = self.proposal
+        budget = self.proposal.goal.max_error
         if budget is None or self.evaluator is None:
             file = self._staged(next(iter(proposal.plans), {}))
             if proposal.goal.optimize == "speed" and self._has_grown(file):
@@ -75,8 +87,9 @@ class _Writer:
 
     def _staged(self, plan: Plan) -> _File:
         self.progress(_STAGE, 0, 1)
-        chosen, folder = self.proposal.candidates.chosen(plan), tempfile.mkdtemp(dir=self.folder)
-        return _File(plan, chosen, self.target.stage(self.proposal, chosen, Path(folder)))
+        chosen = self.proposal.candidates.chosen(plan)
+        folder = tempfile.mkdtemp(dir=self.folder)
+        return _File(plan, chosen, self.destination.stage(self.proposal, chosen, Path(folder)))
 
     def _loadable(self, file: _File) -> ir.Model | Path:
         if self.evaluator is None or not self.evaluator.is_random:
@@ -102,7 +115,7 @@ class _Writer:
         if self.evaluator is None or trial is None:
             return file
         distance = max(trial.distances(self.evaluator.all).values())
-        source = self.target.source
+        source = self.destination.source
         if not file.plan and source.original and distance > tolerance(source.original):
             raise ExportError(
                 f"in opset {opset_of(source.model)} the outputs would change by {distance:.3g} "
@@ -136,24 +149,48 @@ class _Writer:
         return self.evaluator.fault(lambda: Session(self._loadable(file)).run)
 
     def _has_grown(self, file: _File) -> bool:
-        return bool(file.plan) and file.staged.size >= self.target.source.size
+        return bool(file.plan) and file.staged.size >= self.destination.source.size
 
     def _meets(self, file: _File, budget: float) -> bool:
         if self._has_grown(file):
             return False
-        evaluator, trial = self.evaluator, self._measured(file).trial
+        evaluator = self.evaluator
+        trial = self._measured(file).trial
         assert evaluator is not None
         assert trial is not None
-        error = max(trial.worst(part) for part in (evaluator.all, evaluator.held_out) if part)
+        seen = [index for part in evaluator.seen for index in part]
+        error = max(trial.worst(seen), trial.worst(evaluator.unseen[-1]))
+        if error <= budget and (held_out := evaluator.split.held_out):
+            error = max(trial.worst(evaluator.all), trial.worst(held_out) / _HELD_OUT_SLACK)
+            self._has_peeked |= error > budget
         self._least = min(self._least, error)
         if error > budget or all(f.scheme.stand_in_is_exact for f in file.plan.values()):
             return error <= budget
-        loadable, part = self._loadable(file), evaluator.parts[-1]
+        loadable = self._loadable(file)
+        part = evaluator.unseen[-1]
         plain = evaluator.trial(lambda: Session(loadable, optimise=False).run, [part])
         return plain.worst(part) <= _UNOPTIMISED_SLACK * budget
 
+    def check_memory(self, file: _File) -> None:
+        """Refuse a file that cannot load where it is to run."""
+        goal = self.proposal.goal
+        growth = sum(f.scheme.memory(w, f) - f.scheme.size(w, f) for w, f in file.plan.items())
+        needed = _HEAP_A_BYTE * (2 * file.staged.size + growth)
+        if goal.target.memory and needed > goal.target.memory:
+            is_best = goal.optimize == "speed"
+            remedy = (
+                "Raise max_error" if is_best else 'Pass optimize="speed", whose weights stay small'
+            )
+            raise ExportError(
+                f"loading this file takes about {size_text(needed)}, and the target "
+                f"{goal.target.name!r} has {size_text(goal.target.memory)}. Nothing was written. "
+                f"{remedy}, or export a smaller model."
+            )
+
     def report(self, file: _File) -> Report:
-        proposal, goal, source = self.proposal, self.proposal.goal, self.target.source
+        proposal = self.proposal
+        goal = self.proposal.goal
+        source = self.destination.source
         self.notes += [note for quantised in file.chosen.values() for note in quantised.notes()]
         opset = max((format.scheme.opset for format in file.plan.values()), default=0)
         if opset > opset_of(source.model):
@@ -163,11 +200,13 @@ class _Writer:
         sizes = {name_of(v): t.nbytes for v, t in constants(all_graphs(proposal.lossless)).items()}
         exact = sorted(proposal.kept_exact.keys() - quantised, key=lambda n: (-sizes.get(n, 0), n))
         report = Report(
-            path=str(self.target.path),
+            path=str(self.destination.path),
             size=file.staged.size,
             original_size=source.size,
             max_error=goal.max_error,
             optimize=goal.optimize,
+            target=goal.target.name,
+            gzipped_size=gzipped_size(file.staged.file) if goal.target.is_downloaded else None,
             tensors=self._tensors(file),
             kept_exact={name: proposal.kept_exact[name] for name in exact if goal.is_lossy},
             operators=file.staged.operators,
@@ -178,9 +217,11 @@ class _Writer:
 
     def _tensors(self, file: _File) -> list[TensorReport]:
         errors = {w: self.proposal.errors.get((w, f), 0.0) for w, f in file.plan.items()}
-        total, found = sum(errors.values()), []
+        total = sum(errors.values())
+        found = []
         for weight in self.proposal.candidates.weights:
-            name, quantised = dtype_name(weight.tensor), file.chosen.get(weight)
+            name = dtype_name(weight.tensor)
+            quantised = file.chosen.get(weight)
             how = (
                 quantised.describe() if quantised else Description(name, weight.tensor.nbytes, name)
             )
@@ -202,7 +243,8 @@ class _Writer:
     def _with_errors(self, report: Report, file: _File, trial: Trial) -> Report:
         evaluator = self.evaluator
         assert evaluator is not None
-        error, distances = trial.error(evaluator.all), trial.distances(evaluator.all)
+        error = trial.error(evaluator.all)
+        distances = trial.distances(evaluator.all)
         if evaluator.is_random:
             self.notes.append("random operators were seeded for measuring, not in the file")
         if evaluator.floats and not any(distances.values()) and _has_changed(file):
@@ -211,7 +253,10 @@ class _Writer:
         elif self.proposal.is_estimate:
             report = replace(report, estimated_error=error, output_errors=distances)
         else:
-            held_out = trial.error(evaluator.held_out) if evaluator.held_out and file.plan else None
+            part = evaluator.split.held_out if file.plan and not self._has_peeked else []
+            held_out = trial.error(part) if part else None
+            if self._has_peeked:
+                self.notes.append("the held-out samples rejected a file, so none is held out now")
             report = replace(report, error=error, held_out_error=held_out, output_errors=distances)
             report = replace(report, metric=evaluator.metric.name)
         if error == math.inf:
@@ -221,7 +266,8 @@ class _Writer:
 
     def _with_costs(self, report: Report, file: _File, batch: Mapping[str, object]) -> Report:
         self.progress("timing the file", 0, 1)
-        source, objective = self.target.source, self.proposal.objective
+        source = self.destination.source
+        objective = self.proposal.objective
         if (original := source.file) is None:
             original = self.folder / "old.onnx"
             storage.write(source.reference, original, is_scratch=True)
@@ -230,7 +276,8 @@ class _Writer:
         found = costs(
             file.staged.file, original, (is_timed and objective.workload.batch()) or batch
         )
-        new, old = found.latency, found.original_latency
+        new = found.latency
+        old = found.original_latency
         if file.plan and new > (1 if is_timed else _NOTICEABLY_SLOWER) * old:
             doubt = ", which may be noise" if new < _NOISE * old else ""
             self.notes.append(

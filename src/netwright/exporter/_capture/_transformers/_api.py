@@ -27,6 +27,7 @@ def export(
     max_error: float | None = None,
     bits: int | None = None,
     optimize: Literal["size", "speed"] = "size",
+    target: Literal["cpu", "web", "portable"] = "cpu",
     metric: MetricFunction | Literal["accuracy"] | None = None,
     labels: Iterable[Any] | None = None,
     outputs: Iterable[str] | None = None,
@@ -43,8 +44,9 @@ def export(
       `onnx/encoder_model.onnx` and `onnx/decoder_model_merged.onnx`, and any other model
       `onnx/model.onnx`. The configs and the files of `processor` are written beside them.
     - `samples` are batches of the model's inputs or, with a processor, texts, chats, sounds or
-      images. The other options are as for `nw.export`. Choose `optimize="speed"` for native ONNX
-      Runtime, and keep `"size"` for a browser.
+      images. The other options are as for `nw.export`. A decoder also calibrates on text that
+      it samples itself, so it needs no `samples`.
+    - With `target="web"`, quantised graphs end in `_quantized.onnx`: transformers.js' `"q8"`.
     - For a model that generates, the error is the mean KL divergence of the next token's
       distribution, in nats, over real tokens. `outputs=["logits"]` leaves out a decoder's cache.
       For sentence-transformers, the error is that of the output `sentence_embedding`.
@@ -58,7 +60,7 @@ def export(
     >>> nw.Net.load("tiny/onnx/model.onnx").outputs
     ['logits', 'present.0.key', 'present.0.value']
     """
-    check_options(samples is not None, max_error, bits, optimize)
+    check_options(max_error, bits, optimize, target)
     check_metric(metric, samples, labels)
     with needs_extra("exporting a Transformers model"):
         from netwright.exporter._capture._transformers import _pipeline
@@ -67,6 +69,7 @@ def export(
         max_error=max_error,
         bits=bits,
         optimize=optimize,
+        target=target,
         metric=metric,
         labels=labels,
         outputs=None if outputs is None else names_in(outputs),

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from transformers import PreTrainedModel
 
 from netwright.errors import ArgumentError
@@ -12,6 +13,7 @@ from netwright.exporter._capture._transformers import _calls, _copy, _folder
 from netwright.exporter._capture._transformers._check import Check, Text, step_feeds
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._samples import Batch
+from netwright.exporter._capture._transformers._sampling import own_texts
 from netwright.exporter._capture._transformers._step import Feeds, decoder_graph, empty_cache
 from netwright.exporter._search._metrics import NextTokenKL
 from netwright.exporter._write._report import Report
@@ -41,12 +43,17 @@ def export_decoder(job: Job) -> Report:
         for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
         if mask.any()
     )
-    texts = (Text(ids, ids.new_ones(ids.shape), [], {}) for ids in rows)
-    batches = [step_feeds(text, 0, text.ids.shape[1], None) | empty(1) for text in texts]
+    batches = [_whole(ids) | empty(1) for ids in rows]
+    others = []
+    if not job.is_exact and job.options.bits != 16:
+        own = own_texts(job.model, graph, job.progress)
+        others = [_whole(torch.from_numpy(ids)) | empty(1) for ids in own]
+    if others and not batches:
+        job.notes.append("the samples are texts that the model wrote itself")
+        batches, others = others, []
     timed = _later_step(graph, _calls.longest(job.model, _TIMED_CONTEXT) - 1)
-    report = job.write(
-        graph, _folder.MODEL, batches, job.metric(NextTokenKL(), len(batches)), timed
-    )
+    metric = job.metric(NextTokenKL(), len(batches))
+    report = job.write(graph, _folder.MODEL, batches, metric, timed, others)
     job.progress("checking cached steps", 0, 1)
     check.run(job.session(_folder.MODEL), None, empty, is_exact=job.is_exact)
     return report
@@ -62,6 +69,10 @@ def traced_decoder(job: Job, model: PreTrainedModel, source: Batch, check: Check
         warnings.warn(gap, stacklevel=2)
     job.notes += gaps
     return graph
+
+
+def _whole(ids: torch.Tensor) -> Feeds:
+    return step_feeds(Text(ids, ids.new_ones(ids.shape), [], {}), 0, ids.shape[1], None)
 
 
 def _later_step(graph: ir.Model, past: int) -> Feeds:

@@ -25,13 +25,19 @@ PRODUCER = "netwright"  # marks the graphs that a later export may delete
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 
+def as_q8(name: str) -> str:
+    """Return the name under which transformers.js looks for a graph with `dtype: "q8"`."""
+    return name.replace(".onnx", "_quantized.onnx")
+
+
 @contextmanager
 def staging(
     directory: Path, model: PreTrainedModel, sources: Sequence[Path], notes: list[str]
 ) -> Iterator[Path]:
     """Yield an empty folder with `onnx/` in it. `sources` are the folders that were loaded."""
     check_outputs([directory], sources)
-    graphs = [directory / "onnx" / name for name in (MODEL, ENCODER, DECODER)]
+    names = MODEL, ENCODER, DECODER
+    graphs = [directory / "onnx" / name for name in (*names, *map(as_q8, names))]
     ours = [graph for graph in graphs if _is_ours(graph)]
     inputs = [file for folder in sources for file in folder.iterdir() if file.is_file()]
     if holds_model := bool(_weights_in(directory)):

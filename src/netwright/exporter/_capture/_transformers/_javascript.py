@@ -7,6 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from netwright.exporter._capture._transformers._folder import as_q8
 from netwright.exporter._capture._transformers._samples import Processor, tokenizer_of
 
 _VERSION = "4.3"
@@ -21,8 +22,9 @@ def describe(stage: Path, model: PreTrainedModel, processor: Processor | None) -
     config.architectures = [type(model).__name__]
     if getattr(config, "multi_query", False):  # with it, keys and values are fed as one tensor
         config.multi_query = False
-    # Without a dtype, a browser asks for model_quantized.onnx. Inputs and outputs are float32.
-    settings: dict[str, object] = {"dtype": "fp32"}
+    # The dtype only chooses among the graphs' names. Inputs and outputs are float32.
+    is_q8 = any(stage.glob(as_q8("onnx/*.onnx")))
+    settings: dict[str, object] = {"dtype": "q8" if is_q8 else "fp32"}
     if outside := [file.name.removesuffix("_data") for file in stage.glob("onnx/*.onnx_data")]:
         settings["use_external_data_format"] = dict.fromkeys(sorted(outside), 1)
     setattr(config, "transformers.js_config", settings)

@@ -18,6 +18,7 @@ from netwright.exporter._capture._transformers._step import Feeds
 from netwright.exporter._export import chosen_metric, export_graph
 from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import Metric, NextTokenKL
+from netwright.exporter._targets import TARGETS
 from netwright.exporter._write._report import Report
 
 _OPSET = 21  # the first with 4-bit tensors
@@ -62,25 +63,32 @@ class Job:
         batches: Sequence[Feeds],
         metric: Metric,
         timed: Feeds | None = None,
+        others: Sequence[Feeds] = (),
     ) -> Report:
         options = self.options
         graph.producer_name = _folder.PRODUCER
         report = export_graph(
             graph,
-            self.folder / name,
+            self._file(name),
             batches=batches,
+            others=others,
             timed=timed,
             metric=metric,
             max_error=options.max_error,
             bits=options.bits,
             optimize=options.optimize,
+            target=options.target,
             outputs=options.outputs,
             exclude=options.exclude,
             is_opset_fixed=options.opset is not None,
             progress=self.progress,
         )
-        _folder.name_data_file(self.folder / name)
+        _folder.name_data_file(self._file(name))
         return report
+
+    def _file(self, name: str) -> Path:
+        is_q8 = TARGETS[self.options.target].is_downloaded and not self.is_exact
+        return self.folder / (_folder.as_q8(name) if is_q8 else name)
 
     def with_options(self, **changes: Any) -> "Job":
         return replace(self, options=replace(self.options, **changes))
@@ -88,6 +96,6 @@ class Job:
     def session(self, graph: ir.Model | str) -> Session:
         """Load a graph, or a file that was written."""
         try:
-            return Session(self.folder / graph if isinstance(graph, str) else graph)
+            return Session(self._file(graph) if isinstance(graph, str) else graph)
         except GraphError as error:
             raise ExportError(f"{type(self.model).__name__} was traced, but {error}") from None

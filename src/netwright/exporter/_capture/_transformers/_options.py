@@ -14,6 +14,7 @@ class Options:
     max_error: float | None
     bits: int | None
     optimize: str
+    target: str
     metric: MetricFunction | Literal["accuracy"] | None
     labels: Iterable[Any] | None
     outputs: Sequence[str] | None

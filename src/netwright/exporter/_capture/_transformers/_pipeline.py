@@ -23,6 +23,7 @@ from netwright.exporter._capture._transformers._loading import _pretrained
 from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._capture._transformers._samples import Processor
 from netwright.exporter._capture._transformers._seq2seq import export_seq2seq
+from netwright.exporter._export import check_samples
 from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._write._report import Report
 
@@ -62,7 +63,9 @@ def export(
         stage = stack.enter_context(_folder.staging(directory, reference, sources, notes))
         batches = [] if samples is None else _samples.batches(reference, processor, samples, notes)
         job = Job(reference, processor, batches, options, stage / "onnx", progress, notes)
-        report = _exporter(job)(job)
+        if (exporter := _exporter(job)) is not export_decoder:
+            check_samples(bool(batches), options.max_error)
+        report = exporter(job)
         _javascript.describe(stage, reference, processor)
         notes += [*report.notes, *_advice(job)]
         notes += _javascript.obstacles(stage, reference, has_cache=options.outputs is None)
@@ -88,15 +91,8 @@ def _exporter(job: Job) -> Callable[[Job], Report]:
 def _advice(job: Job) -> Iterator[str]:
     if job.sentence and job.sentence.prompt:
         yield f"sentence-transformers puts {job.sentence.prompt!r} before each text; do so too"
-    if not job.model.can_generate():
-        return
-    if job.options.bits is not None and not job.batches:
+    if job.model.config.is_encoder_decoder and job.options.bits is not None and not job.batches:
         yield "give samples, such as 64 texts, to measure the error and to lower it"
-    if job.options.optimize == "speed":
-        yield (
-            'for a browser, export with optimize="size": in WebAssembly, weights that stay '
-            "quantised can decode far slower than float32"
-        )
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def export_seq2seq(job: Job) -> Report:
         part = job.with_options(max_error=share, exclude=excluded["decoder"])
         second = part.write(decoder, _folder.DECODER, feeds, job.metric(NextTokenKL(), 0), timed)
         written = _Pair(encoder_file, job.session(_folder.DECODER), empty(1))
-        errors = _errors(job, original, written, texts)
+        *errors, held_out = _errors(job, original, written, texts)
         if budget is None or max(errors) <= budget:
             break
     else:
@@ -98,7 +98,7 @@ def export_seq2seq(job: Job) -> Report:
         _both(first, second),
         max_error=budget,
         error=errors[0] if texts else None,
-        held_out_error=errors[1] if len(texts) > 1 and not job.is_exact else None,
+        held_out_error=held_out if second.held_out_error is not None else None,
     )
 
 
@@ -150,6 +150,7 @@ class _ThroughDecoder(NextTokenKL):
     """An encoder's error: the KL divergence that it causes in the float decoder."""
 
     can_divide_batches = False
+    allowance = None
 
     def __init__(self, original: _Pair, texts: Sequence[Text]) -> None:
         super().__init__(logits=_HIDDEN)
@@ -176,8 +177,9 @@ def _through_decoder(job: Job, original: _Pair, texts: Sequence[Text]) -> Metric
 
 
 def _errors(job: Job, original: _Pair, written: _Pair, texts: Sequence[Text]) -> list[float]:
-    """Return the error over all texts, and over those that tuning never saw."""
-    parts = range(len(texts)), NextTokenKL().split(len(texts))[1]
+    """Return the error over all texts, over those that validate, and over those held out."""
+    split = NextTokenKL().split(len(texts))
+    parts = range(len(texts)), split.validation, split.held_out
     if callable(function := job.options.metric):
         sides = [[pair.outputs(texts, n) for n in parts[0]] for pair in (original, written)]
         return [float(function(*([s[n] for n in p] for s in sides))) if p else 0.0 for p in parts]
@@ -243,6 +245,7 @@ def _both(encoder: Report, decoder: Report) -> Report:
     return replace(
         decoder,
         size=encoder.size + decoder.size,
+        gzipped_size=encoder.gzipped_size and encoder.gzipped_size + (decoder.gzipped_size or 0),
         original_size=encoder.original_size + decoder.original_size,
         estimated_error=None,
         output_errors={},

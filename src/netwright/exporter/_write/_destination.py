@@ -33,9 +33,10 @@ class Staged:
     commit: Callable[[], object]
 
 
-class Target:
+class Destination:
     def __init__(self, path: Path, source: Source) -> None:
-        self.path, self.source = path, source
+        self.path = path
+        self.source = source
 
     @staticmethod
     def check(path: Path, inputs: Sequence[Path]) -> None:
@@ -43,17 +44,21 @@ class Target:
         check_writable(path)
 
     def schemes(self, goal: Goal) -> list[type[Scheme]]:
-        return SCHEMES[goal.optimize]
+        kernels = goal.target.kernels | {None}
+        return [scheme for scheme in SCHEMES[goal.optimize] if scheme.kernel in kernels]
 
     def stage(self, proposal: Proposal, chosen: Mapping[Weight, Quantised], folder: Path) -> Staged:
         """Write the model with the chosen weights quantised."""
         result = proposal.candidates.rewritten(chosen) if chosen else copy_model(proposal.lossless)
         if chosen:
             _lossless.shrink(result)
+            for fuse in proposal.goal.target.fusions[proposal.goal.optimize]:
+                fuse(result)
         if self.source.was_bfloat16:
             _bfloat16.store_narrow(result)
         self._unname_nodes(result)
-        file, operators = folder / "model.onnx", operator_counts(result)
+        file = folder / "model.onnx"
+        operators = operator_counts(result)
         if not storage.fits_one_file(result):
             storage.write(result, file := folder / self.path.name)  # it names its data file
             written = storage.read(file)
@@ -72,7 +77,8 @@ class Target:
                     deterministic=True
                 )
                 if len(as_it_came) < len(data):
-                    data, operators = as_it_came, operator_counts(self.source.model)
+                    data = as_it_came
+                    operators = operator_counts(self.source.model)
         return Staged(file, file.write_bytes(data), operators, lambda: self._commit(file))
 
     def _commit(self, file: Path) -> None:

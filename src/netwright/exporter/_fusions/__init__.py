@@ -1,0 +1,1 @@
+"""Rewrites that change how a runtime runs a file, and not what it computes."""
