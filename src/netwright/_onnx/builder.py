@@ -14,7 +14,7 @@ from onnx.defs import OpSchema
 from netwright._onnx import arguments, inference
 from netwright._onnx.index import Index
 from netwright._onnx.types import Types, text, to_ir
-from netwright._onnx.walk import name_of, opset_of
+from netwright._onnx.walk import add_weight, name_of, opset_of
 from netwright._wording import suggestion
 from netwright.errors import GraphError
 
@@ -188,6 +188,13 @@ class ModelBuilder(Builder):
         if isinstance(tensor, ir.Value) and self.values.get(name_of(tensor)) is tensor:
             return tensor
         return self.index.value(tensor)
+
+    def add_weights(self) -> None:
+        """Put the constants that were made since the last call into the model."""
+        for name, value in self.values.items():
+            if value.const_value is not None and value.graph is None:
+                add_weight(self.index.model, value)
+                self.index.values[name] = value
 
     def _node_name(self, stem: str) -> str:
         return self.index.fresh(stem, self.index.nodes, self.nodes)

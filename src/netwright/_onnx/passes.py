@@ -29,7 +29,7 @@ def prune(model: ir.Model) -> None:
     """
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         _prune_graph(graph, is_main=graph is model.graph)
-    RemoveUnusedFunctionsPass()(model)
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
 
 
 def _prune_graph(graph: ir.Graph, *, is_main: bool) -> None:

@@ -17,7 +17,7 @@ from netwright._onnx.builder import ModelBuilder
 from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.passes import prune
 from netwright._onnx.types import Types
-from netwright._onnx.walk import add_weight, constant_of, detach, name_of
+from netwright._onnx.walk import constant_of, detach, name_of
 
 
 class Rewriter(ModelBuilder):
@@ -84,9 +84,7 @@ class Rewriter(ModelBuilder):
                 assert old.graph is not None
                 homes[node] = old.graph if homes.get(node, old.graph) is old.graph else model.graph
         fixed: set[ir.Value] = set()
-        for value in self.values.values():
-            if value.const_value is not None:
-                add_weight(model, value)
+        self.add_weights()
         for node in self.nodes.values():
             if node not in homes:
                 detach(node)

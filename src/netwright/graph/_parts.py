@@ -257,10 +257,7 @@ def move_in(init: ir.Model, predict: ir.Model, sources: dict[ir.Value, ir.Value]
         while weight.name in taken and weight not in sources.values():
             weight.name = f"{weight.name}_init"
         graph.register_initializer(weight)
-    if len(graph) and nodes:
-        graph.insert_before(graph[0], nodes)
-    else:
-        graph.extend(nodes)
+    graph.extend([*nodes, *graph])  # which moves its own nodes to the end
     for value, source in sources.items():
         value.replace_all_uses_with(source, replace_graph_outputs=True)
     graph.inputs[:] = [value for value in graph.inputs if value not in sources]

@@ -72,11 +72,11 @@ class Call:
     def build(self) -> Sequence[ir.Value]:
         schema = onnx.defs.get_schema(self.kind, self.new)
         known = {*schema.attributes, *(formal.name for formal in schema.inputs)}
-        keywords = {}
+        keywords: dict[str, Any] = {}
         for name, item in self.arguments.items():
             own = name if name in known else _RENAMED.get(name, name)
             if own in schema.attributes:
-                keywords[own] = self._attribute(name, schema.attributes[own].type.name)
+                keywords[own] = self._attribute(name, str(schema.attributes[own].type))
             elif own in known:
                 keywords[own] = item
             elif not self._is_neutral(name):
@@ -96,10 +96,9 @@ class Call:
     def _is_neutral(self, name: str) -> bool:
         neutral = _NEUTRAL.get(name, self._default(name))
         item = self.get(name)
-        is_empty = isinstance(item, np.ndarray) and not item.size
-        return (
-            name in _HARMLESS or is_empty or (item is not None and np.all(np.equal(item, neutral)))
-        )
+        if name in _HARMLESS or (isinstance(item, np.ndarray) and not item.size):
+            return True
+        return item is not None and bool(np.all(np.equal(item, neutral)))
 
     def _attribute(self, name: str, kind: str) -> object:
         if (item := self.get(name)) is None:

@@ -220,7 +220,7 @@ def _resize(call: Call) -> Outputs:
         return None
     if call.new < 13:
         for name in "roi", "scales":
-            call.arguments.setdefault(name, np.float32([]))
+            call.arguments.setdefault(name, np.empty(0, np.float32))
     elif isinstance(scales, np.ndarray) and not scales.size:
         del call.arguments["scales"]
     if call.old < 11:

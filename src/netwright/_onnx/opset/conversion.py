@@ -7,6 +7,7 @@ replaced by its definition. What cannot be written there is refused, naming the 
 import contextlib
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,7 +23,6 @@ from netwright._onnx.opset.changes import REVIEWED, RULES, VALUES
 from netwright._onnx.passes import drop_unused_constants, set_ir_version
 from netwright._onnx.types import Types
 from netwright._onnx.walk import (
-    add_weight,
     all_graphs,
     bodies,
     copy_model,
@@ -186,7 +186,8 @@ def _by_definition(op: ModelBuilder, node: ir.Node, old: int) -> list[ir.Value |
         if bodies(inner):
             raise GraphError("its definition has a loop")
         inputs = [value and known[name_of(value)] for value in inner.inputs]
-        made = op.node(inner.op_type, *inputs, _outputs=len(inner.outputs), **inner.attributes)
+        attributes: dict[str, Any] = dict(inner.attributes)
+        made = op.node(inner.op_type, *inputs, _outputs=len(inner.outputs), **attributes)
         known.update(zip(map(name_of, inner.outputs), made.outputs, strict=True))
     return [known.get(name_of(value)) for value in node.outputs]
 
@@ -200,10 +201,7 @@ def _replace(node: ir.Node, op: ModelBuilder, outputs: Sequence[ir.Value | None]
     assert node.graph is not None
     index = op.index
     sources = list(node.inputs)
-    for value in op.values.values():
-        if value.const_value is not None:
-            index.values[name_of(value)] = value
-            add_weight(index.model, value)
+    op.add_weights()
     index.insert(node.graph, node, list(op.nodes.values()))
     for old, new in zip(node.outputs, outputs, strict=False):
         if new is not None:

@@ -80,8 +80,8 @@ class Doubts:
         if kind == "MatMul" and pairs[1].origin > Origin.SIZES and not data.growing(-1):
             self._depths[node] = data.shape[-1]
         found = self._found[node] = []
-        for value in filter(None, (values[position] for position in rewritten)):
-            self._settle(value)
+        for position in rewritten:
+            self._settle(values[position])
         if node.domain or result.origin is Origin.FILE:
             return
         for position, value in enumerate(values):
@@ -94,12 +94,12 @@ class Doubts:
         if numbers := self._doubtful_attribute(node, data, result):
             found.append(Doubt(node, name_of(node), np.array(numbers)))
 
-    def _settle(self, value: ir.Value) -> None:
+    def _settle(self, value: ir.Value | None) -> None:
         """Forget the sizes that a tensor was filled to, now that its reader makes it longer."""
-        node = value.producer()
+        node = value.producer() if value else None
         if node is not None and node.op_type in (*_FILLING, "Cast", "Unsqueeze", "Reshape"):
             self._found.pop(node, None)
-            if node.inputs[0] is not None and node.op_type not in _FILLING:
+            if node.op_type not in _FILLING:
                 self._settle(node.inputs[0])
 
     def examine_output(self, value: ir.Value, pair: Pair) -> None:
@@ -167,17 +167,8 @@ class Doubts:
             return True
         forms: list[float] = [*self._totals]
         for n in self._sizes:
-            forms += [
-                n,
-                n - 1,
-                n**0.5,
-                (n - 1) ** 0.5,
-                math.log(n),
-                n / (n - 1),
-                n * n,
-                n * (n - 1),
-            ]
-            forms += [n + 1, n // 2, n / 2, 2 * n] if self.is_length else []
+            forms += [n, n - 1, n**0.5, (n - 1) ** 0.5, math.log(n), n / (n - 1)]
+            forms += [n + 1, n // 2, n / 2, 2 * n, n * n, n * (n - 1)] if self.is_length else []
         closeness = 1e-3 if array.itemsize == 2 else 1e-6
         return bool(np.isclose([[number], [1 / number]], forms, rtol=closeness, atol=0).any())
 

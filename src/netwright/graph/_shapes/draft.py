@@ -8,7 +8,7 @@ from netwright._onnx.builder import ModelBuilder
 from netwright._onnx.index import Index
 from netwright._onnx.passes import drop_unused_constants
 from netwright._onnx.types import Types
-from netwright._onnx.walk import add_weight, bodies, detach, is_used, name_of, reads
+from netwright._onnx.walk import bodies, detach, is_used, reads
 from netwright.graph._shapes.rewrites import Option
 
 
@@ -71,10 +71,7 @@ class Draft:
     def _place(self, reader: ir.Node) -> None:
         """Add the nodes that were built since the last call. Sizes go where all can read them."""
         main = self._model.graph
-        for value in self.op.values.values():
-            if value.const_value is not None and value.graph is None:
-                add_weight(self._model, value)
-                self.op.index.values[name_of(value)] = value
+        self.op.add_weights()
         for node in self.op.nodes.values():
             if node not in self._placed and all(v.graph is not None for v in reads(node)):
                 is_outer = all(value.graph is main for value in reads(node))

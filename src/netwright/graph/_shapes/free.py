@@ -87,7 +87,8 @@ def freed(model: ir.Model, request: Request) -> Freed:
         outcome = _with_followers(model, request, probe)
         if isinstance(outcome, Freed):
             return outcome
-    raise outcome.error
+        failure = outcome
+    raise failure.error
 
 
 def _with_followers(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
@@ -187,10 +188,10 @@ def _inputs(
     values = {name_of(value): value for value in model.graph.inputs}
     pairs = {}
     for name, axis in request.places:
-        arrays = old[name], new[name]
+        before, after = old[name], new[name]
         if request.is_batch:
-            arrays = tuple(old[name].take([0] * array.shape[axis], axis) for array in arrays)
-        pairs[values[name]] = Pair(*arrays, Origin.FREED)
+            before, after = (old[name].take([0] * a.shape[axis], axis) for a in (before, after))
+        pairs[values[name]] = Pair(before, after, Origin.FREED)
     for name, array in old.items():
         pairs.setdefault(values[name], Pair(array, array, Origin.FED))
     return pairs

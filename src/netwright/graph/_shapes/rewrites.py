@@ -257,10 +257,10 @@ class Rewrites:
             n: [a._replace(position=end + len(pair.shape)) for end, a in growing.items()]
             for n, pair in pairs.items()
         }
-        for place in (
-            sorted({0, first.position}) if kind not in BROADCASTING and self.is_batch else ()
-        ):
-            yield {n: [first._replace(position=place)] for n in pairs}
+        if kind not in BROADCASTING and self.is_batch:
+            others = [n for n in pairs if (kind, n) != ("ScatterND", 1)]
+            for place in sorted({0, first.position}):
+                yield {n: [first._replace(position=place)] for n in others}
 
     def _continued(self, ways: Iterator[dict[int, list[Axis]]]) -> Iterator[Option]:
         """Yield the node with its constants made as long as each way asks, where they can be."""
