@@ -4,7 +4,6 @@ Name tables as arguments to measure only those.
 """
 
 import itertools
-import re
 import sys
 import tarfile
 import tempfile
@@ -214,15 +213,6 @@ def reading() -> list[dict]:
     ]
 
 
-def read_tar(path: str) -> Iterator[dict[str, bytes]]:
-    """The manual's."""
-    with open(path, "rb") as file, tarfile.open(fileobj=file) as tar:
-        files = (member for member in tar if member.isfile())
-        for key, parts in itertools.groupby(files, lambda m: re.sub(r"\.[^/]*$", "", m.name)):
-            # A member's data follows its header. This is a tenth faster than extractfile.
-            yield {m.name[len(key) + 1 :]: tar.fileobj.read(m.size) for m in parts}
-
-
 def write_tars(folder: str, sample_bytes: int) -> list[str]:
     paths = [f"{folder}/{sample_bytes}-{number}.tar" for number in range(8)]
     for path in paths:
@@ -238,7 +228,7 @@ def tar_throughput() -> list[dict]:
         for size, workers in (1000, 0), (1000, 2), (50_000, 2):
             paths = write_tars(folder, size)
             theirs = webdataset.WebDataset(paths, shardshuffle=len(paths)).shuffle(1000)
-            ours = nw.data.Shards(paths, read_tar, sizes=[750] * len(paths), buffer=1000)
+            ours = nw.data.Shards(paths, sizes=[750] * len(paths), buffer=1000)
             options = {"num_workers": workers, "collate_fn": len}
             loaders = {
                 "webdataset": data.DataLoader(theirs, 64, **options),
@@ -282,7 +272,7 @@ TABLES = {
     "data-4-tar": lambda: {
         "title": "Samples from tar shards",
         "method": """An epoch of 8 local shards of 750 samples, in batches of 64, with a shuffle
-        buffer of 1,000 and no decoding. netwright reads with the manual's `read_tar`. Python's
+        buffer of 1,000 and no decoding. Python's
         `tarfile` takes nearly all of the time in both, and runs differ by about a tenth.""",
         "rows": tar_throughput(),
         "packages": ["torch", "webdataset"],
@@ -290,7 +280,8 @@ TABLES = {
     "data-5-reads": lambda: {
         "title": "Samples read for each sample delivered",
         "method": """Counted in `read`, over 4 ranks of 2 workers each, with batches of 64 and a
-        buffer of 1,000. To reach the middle of a shard, a worker reads it from its start. So a
+        buffer of 1,000. A `read` of your own cannot seek, so a worker runs it from the shard's
+        start. So a
         resume costs up to one shard and one buffer for each worker, however little is left. The
         ratio passes 2 when less than about that much is left, as with the six huge shards.""",
         "rows": reading(),

@@ -166,7 +166,7 @@ def late_resume(label: str, make: Callable, save: str, load: str, steps: int) ->
         getattr(second, load)(state)
         return next(iter(second))
 
-    resuming = min(cpu(resume)[0] for _ in range(3))
+    resuming = min(cpu(resume)[0] for _ in range(2))
     return {
         "Loader": label,
         "Reading that far, s": reading,

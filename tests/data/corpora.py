@@ -9,7 +9,7 @@ import tarfile
 import pyarrow
 import pyarrow.parquet
 
-SUFFIXES = ["jsonl", "jsonl.gz", "jsonl.zst", "txt", "csv", "parquet", "tar", "tar.gz"]
+SUFFIXES = ["jsonl", "jsonl.gz", "jsonl.zst", "txt", "csv", "parquet", "tar", "tar.gz", "tar.zst"]
 PAD = 1
 
 

@@ -9,8 +9,9 @@ import dataclasses
 import io
 import re
 import struct
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,15 +27,9 @@ _BYTES = (bytes, bytearray, memoryview)
 _PACKED = {int: "q", float: "d"}
 
 
-class Update:
-    """Takes the bytes of a digest."""
-
-    def __init__(self, previous: int, sampled: bool) -> None:
-        self.hasher = xxhash.xxh3_64(seed=previous)
-        self.sampled = sampled
-
-    def __call__(self, data: bytes) -> None:
-        self.hasher.update(data)
+class _Sink(NamedTuple):
+    update: Callable[[bytes], None]
+    sampled: bool
 
 
 def digest(value: object, previous: int = 0, *, sampled: bool = False) -> int:
@@ -42,9 +37,9 @@ def digest(value: object, previous: int = 0, *, sampled: bool = False) -> int:
 
     `sampled` gives the digest that release 0.2 stored, which reads only part of a large array.
     """
-    update = Update(previous, sampled)
-    _feed(update, value, _DEEPEST)
-    return update.hasher.intdigest() >> 1
+    hasher = xxhash.xxh3_64(seed=previous)
+    _feed(_Sink(hasher.update, sampled), value, _DEEPEST)
+    return hasher.intdigest() >> 1
 
 
 def attributes(value: object) -> dict[str, object]:
@@ -54,53 +49,53 @@ def attributes(value: object) -> dict[str, object]:
     return {name: item for part in parts if part for name, item in part.items()}
 
 
-def _feed(update: Update, value: object, depth: int) -> None:
+def _feed(sink: _Sink, value: object, depth: int) -> None:
     try:
-        _feed_contents(update, value, depth)
+        _feed_contents(sink, value, depth)
     except Exception:  # the user's own code, such as a repr; a check must not end the run
-        update(b"?")
+        sink.update(b"?")
 
 
-def _feed_contents(update: Update, value: object, depth: int) -> None:
+def _feed_contents(sink: _Sink, value: object, depth: int) -> None:
     if isinstance(value, str):
-        update(value.encode("utf-8", "surrogatepass") + b"\0")
+        sink.update(value.encode("utf-8", "surrogatepass") + b"\0")
     elif isinstance(value, _BYTES):
-        update(b"%d:" % len(value))
-        update(bytes(value))
+        sink.update(b"%d:" % len(value))
+        sink.update(bytes(value))
     elif value is None or type(value) in (int, float, bool):
-        update(b"%r," % (value,))
+        sink.update(b"%r," % (value,))
     elif isinstance(value, torch.Tensor):
-        _feed_tensor(update, value)
+        _feed_tensor(sink, value)
     elif not depth:
-        update(b"...")
+        sink.update(b"...")
     elif isinstance(value, (list, tuple)):
-        _feed_sequence(update, value, depth)
+        _feed_sequence(sink, value, depth)
     elif isinstance(value, (dict, Mapping)):
         for key in sorted(set(value.keys()) - _LOCATIONS, key=str):
-            _feed(update, key, depth - 1)
-            _feed(update, value[key], depth - 1)
-        update(b"}")
+            _feed(sink, key, depth - 1)
+            _feed(sink, value[key], depth - 1)
+        sink.update(b"}")
     elif isinstance(value, io.BytesIO):
-        _feed(update, value.getvalue(), depth)
+        _feed(sink, value.getvalue(), depth)
     elif isinstance(value, Set):
-        _feed(update, sorted(map(digest, value)), depth)
+        _feed(sink, sorted(map(digest, value)), depth)
     elif hasattr(type(value), "__array_interface__") or hasattr(type(value), "iloc"):
         # Also PIL's and pandas' objects. Others with `__array__` may stand for a whole file.
-        _feed_array(update, np.asarray(value), depth)
+        _feed_array(sink, np.asarray(value), depth)
     else:
-        _feed_object(update, value, depth)
+        _feed_object(sink, value, depth)
 
 
-def _feed_sequence(update: Update, items: list[object] | tuple[object, ...], depth: int) -> None:
-    update(b"[%d:" % len(items))
+def _feed_sequence(sink: _Sink, items: list[object] | tuple[object, ...], depth: int) -> None:
+    sink.update(b"[%d:" % len(items))
     if items and (code := _PACKED.get(type(items[0]))):
         with suppress(struct.error, TypeError):  # they are not all numbers that fit
-            return update(struct.pack(f"<{len(items)}{code}", *items))
+            return sink.update(struct.pack(f"<{len(items)}{code}", *items))
     for item in items:
-        _feed(update, item, depth - 1)
+        _feed(sink, item, depth - 1)
 
 
-def _feed_tensor(update: Update, tensor: torch.Tensor) -> None:
+def _feed_tensor(sink: _Sink, tensor: torch.Tensor) -> None:
     try:
         array = tensor.numpy()
     except (TypeError, RuntimeError):  # a device, layout or dtype that NumPy lacks, or a gradient
@@ -108,23 +103,23 @@ def _feed_tensor(update: Update, tensor: torch.Tensor) -> None:
             return
         plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
         array = plain.cpu().flatten().clone().view(torch.uint8).numpy()
-    _feed_array(update, array, 0)
+    _feed_array(sink, array, 0)
 
 
-def _feed_array(update: Update, array: np.ndarray, depth: int) -> None:
-    update(b"%r" % (array.shape,))
-    if update.sampled and array.size > _LARGEST_WHOLE:
+def _feed_array(sink: _Sink, array: np.ndarray, depth: int) -> None:
+    sink.update(b"%r" % (array.shape,))
+    if sink.sampled and array.size > _LARGEST_WHOLE:
         array = array.flat[:: array.size // _SAMPLED | 1]
     if array.dtype.hasobject or array.dtype.names:  # whose bytes hold addresses, or gaps
-        _feed(update, array.tolist(), depth)
+        _feed(sink, array.tolist(), depth)
     else:
-        update(array.tobytes())
+        sink.update(array.tobytes())
 
 
-def _feed_object(update: Update, value: object, depth: int) -> None:
+def _feed_object(sink: _Sink, value: object, depth: int) -> None:
     fields = {} if callable(value) else attributes(value)
     if public := {name: item for name, item in fields.items() if not name.startswith("_")}:
         # A sample may point back at its dataset, so other objects are entered only a little.
-        _feed(update, public, depth if dataclasses.is_dataclass(value) else min(depth, 3))
+        _feed(sink, public, depth if dataclasses.is_dataclass(value) else min(depth, 3))
     else:
-        _feed(update, _ADDRESS.sub("", repr(value)), 0)
+        _feed(sink, _ADDRESS.sub("", repr(value)), 0)

@@ -12,7 +12,7 @@ import numpy as np
 from netwright.data._order import derive_keys, random_bits
 from netwright.data._seeding import Seeder
 from netwright.data._streams._corpus import Corpus, Place, Window
-from netwright.data._streams._readers import END, FileReader, Mark, Reader
+from netwright.data._streams._readers import FileReader, Mark, Reader
 from netwright.errors import ArgumentError
 
 TOKEN = 8  # bytes
@@ -79,7 +79,7 @@ class Tokeniser:
         source, place = request
         corpus = self._corpora[source]
         if window.unit.is_range:
-            return corpus.open(window, place.lap).rest(), None
+            return corpus.open(window, place.lap).take(0, window.stop), None
         group = place.lap, place.part, place.unit
         if source not in self._groups or self._groups[source][0] != group:
             self._groups[source] = group, {}
@@ -89,23 +89,14 @@ class Tokeniser:
             reader = corpus.open(window, place.lap)
             unit = _Open(reader, None if isinstance(reader, FileReader) else Seeder())
         if unit.seeder is None:
-            samples = _between(unit.reader, window)
+            samples = unit.reader.take(window.first, window.stop)
         else:
             with unit.seeder.resumed():
                 if not unit.stop:
                     unit.seeder.seed(("shard", *corpus.key, place.lap, window.unit.shard))
-                samples = _between(unit.reader, window)
+                samples = unit.reader.take(window.first, window.stop)
         units[window.slot] = unit._replace(stop=window.stop)
         return samples, unit.reader.mark if len(samples) == window.stop - window.first else None
-
-
-def _between(reader: Reader, window: Window) -> list[object]:
-    samples = []
-    for index in range(window.first, window.stop):
-        if (sample := reader.get(index)) is END:
-            break
-        samples.append(sample)
-    return samples
 
 
 def _as_bytes(ids: Any) -> bytes:

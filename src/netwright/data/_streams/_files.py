@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from netwright._extras import needs_extra
 from netwright._io.storage import is_url, local, locate, remote
+from netwright._io.urls import without_secrets_of
 from netwright.data._order import MAX_SIZE
 from netwright.data._streams._formats import FORMATS, File, Format, RecordError
 from netwright.errors import ArgumentError, FileError, MissingFileError, NetwrightError
@@ -125,9 +126,10 @@ class DataFile:
             line = self._line_at(error.offset) + error.lines
             raise FileError(f"{self.path}, line {line:,}: {error}.") from None
         except Exception as error:  # each codec and format has exceptions of its own
+            cause = without_secrets_of(self.path, str(error)).rstrip(".")
             raise FileError(
-                f"{self.path} cannot be read: {error}. If the file is damaged, copy it again."
-            ) from error
+                f"{self.path} cannot be read: {cause}. If the file is damaged, copy it again."
+            ) from (None if is_url(self.path) else error)  # a client's error may show the URL
 
     def _line_at(self, offset: int) -> int:
         line = 1

@@ -177,7 +177,7 @@ def _tar(file: File, span: Span) -> Iterator[Block]:
         file.seek(span.start)
     sample: dict[str, object] = {}
     offset = 0
-    with tarfile.open(fileobj=file, mode="r|", tarinfo=_Member) as tar:
+    with tarfile.open(fileobj=file, mode="r:" if file.seekable() else "r|", tarinfo=_Member) as tar:
         while (member := tar.next()) is not None:
             tar.members.clear()  # type: ignore[attr-defined]
             folder, name = posixpath.split(member.name.removeprefix("./"))
@@ -191,7 +191,7 @@ def _tar(file: File, span: Span) -> Iterator[Block]:
                 if sample:
                     yield Block(offset, 1, [sample].copy)
                 sample = {"__key__": key}
-                offset = span.start + member.offset
+                offset = member.offset
             sample[suffix] = data = tar.fileobj.read(member.size)
             if len(data) < member.size:
                 raise tarfile.ReadError(f"it ends inside {member.name}")

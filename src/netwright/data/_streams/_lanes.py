@@ -14,12 +14,13 @@ import numpy as np
 from netwright.data._order import Key
 from netwright.data._seeding import Seeder
 from netwright.data._streams._partition import Catalogue, History, Layout, Stage
-from netwright.data._streams._readers import END, START, Mark, Reader
+from netwright.data._streams._readers import START, Mark, Reader
 from netwright.data._streams._shards import Shards
 
 Marks = tuple[list[int], ...]  # each is [shard, sample, byte]
 
 _BLOCK = 2048  # samples that are located at a time
+_MARKED = 16  # the fewest samples from one mark to the next
 
 
 class LaneId(NamedTuple):
@@ -28,6 +29,15 @@ class LaneId(NamedTuple):
     stages: tuple[Stage, ...]
     rank: int
     lane: int
+
+
+class _Run(NamedTuple):
+    """Samples that follow each other both in a lane and in a shard."""
+
+    offset: int  # in the lane
+    shard: int
+    start: int
+    stop: int
 
 
 class Lane:
@@ -44,29 +54,59 @@ class Lane:
         self.size = int(history.deal.sizes[self.number])
         self.mark: list[int] | None = None  # where the current window begins, if files can seek
         self._width = stage.buffer
-        self._walk = _Walk(dataset, history.layout.key, marks, stage.buffer)
+        self._stride = -(-_MARKED // stage.buffer) * stage.buffer
+        self._marks: deque[tuple[int, list[int]]] = deque()  # ahead, each with its offset
+        self._walk = _Walk(dataset, history.layout.key, marks)
         first = offset // stage.buffer * stage.buffer
-        self._order = _shuffled(history, self.number, first)
-        gone = set(itertools.islice(self._order, offset - first))
-        located = _located(history, self.number, first)
-        self._wanted = (item for item in located if item[0] not in gone)
+        self._order = itertools.chain.from_iterable(_shuffled(history, self.number, first))
+        self._runs = self._located(first, [*itertools.islice(self._order, offset - first)])
+        self._begun: _Run | None = None
         self._held: dict[int, object] = {}
 
     def take(self, count: int) -> list[object]:
         held = self._held
         stop = min(self.offset + count, self.size)
         window_end = -(-stop // self._width) * self._width
-        to_read = max(window_end - self.offset, self._width) - len(held)
+        ahead = min(self._width - len(held), 2 * count)  # after a resume, it fills up by degrees
+        to_read = max(window_end - self.offset - len(held), ahead)
         with self._walk.seeder.resumed():
-            self._walk.read(itertools.islice(self._wanted, to_read), held)
-            samples = [held.pop(item) for item in itertools.islice(self._order, count)]
+            self._read(to_read)
+            samples = [*map(held.pop, itertools.islice(self._order, count))]
             if len(samples) < count:
                 samples.append(self._padding())
         self.offset = stop
-        windows = self._walk.windows
-        while windows and windows[0][0] < stop:
-            self.mark = windows.popleft()[1]
+        while self._marks and self._marks[0][0] < stop:
+            self.mark = self._marks.popleft()[1]
         return samples
+
+    def _read(self, count: int) -> None:
+        while count > 0 and (run := self._begun or next(self._runs, None)):
+            offset, shard, start, stop = run
+            size = min(count, stop - start)
+            samples, mark = self._walk.read(shard, start, start + size)
+            self._held.update(enumerate(samples, offset))
+            if mark.offset and not offset % self._stride:
+                self._marks.append((offset, [shard, *mark]))
+            count -= size
+            rest = _Run(offset + size, shard, start + size, stop)
+            self._begun = rest if rest.start < stop else None
+
+    def _located(self, first: int, gone: list[int]) -> Iterator[_Run]:
+        """Yield the lane from an offset on, less those that were handed out already."""
+        for block in range(first, self.size, _BLOCK):
+            offsets = np.arange(block, min(block + _BLOCK, self.size), dtype=np.int64)
+            if gone and block < first + self._width:
+                offsets = np.setdiff1d(offsets, gone, assume_unique=True)
+            shards, indices = self._history.locate(offsets + self._history.deal.starts[self.number])
+            is_start = offsets % self._stride == 0
+            is_start[:1] = True
+            is_start[1:] |= (
+                (np.diff(offsets) > 1) | (np.diff(indices) != 1) | (np.diff(shards) != 0)
+            )
+            starts = np.flatnonzero(is_start)
+            stops = indices[starts] + np.diff(starts, append=len(offsets))
+            columns = offsets[starts], shards[starts], indices[starts], stops
+            yield from map(_Run._make, np.stack(columns, 1).tolist())
 
     def _padding(self) -> object:
         """Return one of the epoch's first samples, which are the cheapest to reach."""
@@ -75,25 +115,14 @@ class Lane:
         total = layout.catalogue.total
         position = (self.id.rank - (total - stage.start) % stage.ranks) % total
         shards, offsets = layout.locate(np.array([position]))
-        found: dict[int, object] = {}
-        self._walk.read(iter([(total, int(shards[0]), int(offsets[0]))]), found)
-        return found[total]
+        return self._walk.read(int(shards[0]), int(offsets[0]), int(offsets[0]) + 1)[0][0]
 
 
-def _shuffled(history: History, lane: int, first: int) -> Iterator[int]:
+def _shuffled(history: History, lane: int, first: int) -> Iterator[list[int]]:
     deal = history.deal
     step = max(1, _BLOCK // deal.stage.buffer) * deal.stage.buffer
     for start in range(first, int(deal.sizes[lane]), step):
-        yield from deal.shuffled(lane, start, start + step).tolist()
-
-
-def _located(history: History, lane: int, first: int) -> Iterator[tuple[int, int, int]]:
-    """Yield a lane's offsets in ascending order, each with its shard and its index in that."""
-    size = int(history.deal.sizes[lane])
-    for start in range(first, size, _BLOCK):
-        offsets = np.arange(start, min(start + _BLOCK, size), dtype=np.int64)
-        shards, indices = history.locate(offsets + history.deal.starts[lane])
-        yield from zip(offsets.tolist(), shards.tolist(), indices.tolist(), strict=True)
+        yield deal.shuffled(lane, start, start + step).tolist()
 
 
 class _Walk:
@@ -101,28 +130,23 @@ class _Walk:
 
     _reader: Reader
 
-    def __init__(self, dataset: Shards[object], key: Key, marks: Marks, width: int) -> None:
+    def __init__(self, dataset: Shards[object], key: Key, marks: Marks) -> None:
         self.seeder = Seeder()
-        self.windows: deque[tuple[int, list[int]]] = deque()  # where each begins, and its mark
         self._dataset = dataset
         self._key = key
         self._marks = marks
-        self._width = width
         self._shard = -1
-        self._next = self._size = 0
+        self._next = 0
 
-    def read(self, wanted: Iterator[tuple[int, int, int]], into: dict[int, object]) -> None:
-        for name, shard, index in wanted:
-            if index != self._next or shard != self._shard:
-                self._go_to(shard, index)
-            self._next = index + 1
-            if self._next == self._size or (sample := self._reader.get(index)) is END:
-                sample = self._dataset._sample(self._reader, shard, index)
-            into[name] = sample
-            if not name % self._width and self._reader.mark.offset:
-                self.windows.append((name, [shard, *self._reader.mark]))
-            if self._next == self._size:
-                self._check_empty_shards()
+    def read(self, shard: int, start: int, stop: int) -> tuple[list[object], Mark]:
+        if (shard, start) != (self._shard, self._next):
+            self._go_to(shard, start)
+        self._next = stop
+        samples = self._dataset._take(self._reader, shard, start, stop)
+        mark = self._reader.mark
+        if stop == self._dataset._counts[shard]:
+            self._check_empty_shards()
+        return samples, mark
 
     def _go_to(self, shard: int, index: int) -> None:
         marks = (Mark(*mark) for number, *mark in self._marks if number == shard)
@@ -130,7 +154,6 @@ class _Walk:
         if shard != self._shard or not mark.sample <= self._next <= index:
             self._reader = self._dataset._open(shard, mark=mark)  # closes the last, before the seed
             self._shard = shard
-            self._size = int(self._dataset._counts[shard])
             self.seeder.seed(("shard", *self._key, shard))
 
     def _check_empty_shards(self) -> None:
@@ -139,5 +162,5 @@ class _Walk:
         shard = (self._shard + 1) % len(sizes)
         while not sizes[shard]:
             self._go_to(shard, 0)
-            self._dataset._sample(self._reader, shard, 0)
+            self._dataset._take(self._reader, shard, 0, 0)
             shard = (shard + 1) % len(sizes)

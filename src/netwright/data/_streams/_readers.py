@@ -8,8 +8,6 @@ from netwright.data._order import MAX_SIZE
 from netwright.data._streams._files import DataFile
 from netwright.data._streams._formats import Block, Span
 
-END = object()
-
 
 class Mark(NamedTuple):
     """Where a file can be entered: the number of a sample, and the byte at which it begins."""
@@ -30,27 +28,24 @@ class FileReader:
         self._blocks = _blocks(file, span._replace(start=mark.offset or span.start))
         self._samples: list[object] = []
         self._first = self.seen = mark.sample
-        self.mark = mark  # at or before the last sample that was asked for
+        self.mark = mark  # at or before the start of the last `take`
+        self._block_mark = mark
 
-    def get(self, index: int) -> object:
-        """Return a sample, or `END`. No index may be lower than the one before."""
-        while index >= self.seen:
-            block = next(self._blocks, None)
-            if block is None:
-                return END
+    def take(self, start: int, stop: int) -> list[object]:
+        """Return the samples in a range, as far as there are any. Ranges must come in order."""
+        samples = self._samples[start - self._first : stop - self._first]
+        self.mark = self._block_mark
+        while self.seen < stop and (block := next(self._blocks, None)):
             self._first = self.seen
             self.seen += block.size
-            if index < self.seen:
-                with self._file.blamed():
-                    self._samples = block.decode()
-                if block.offset and self._file.codec is None:
-                    self.mark = Mark(self._first, block.offset)
-        return self._samples[index - self._first]
-
-    def rest(self) -> list[object]:
-        """Return all samples that are left."""
-        with self._file.blamed():
-            return [sample for block in self._blocks for sample in block.decode()]
+            if block.offset and self._file.codec is None:
+                self._block_mark = Mark(self._first, block.offset)
+            if self._first <= start:
+                self.mark = self._block_mark
+            with self._file.blamed():
+                self._samples = block.decode() if start < self.seen else []
+            samples += self._samples[max(0, start - self._first) : stop - self._first]
+        return samples
 
 
 def _blocks(file: DataFile, span: Span) -> Iterator[Block]:
@@ -64,24 +59,22 @@ class FunctionReader:
     mark = START
 
     def __init__(self, read: Callable[[Any], Iterable[object]], shard: object, name: str) -> None:
-        self._samples = enumerate(itertools.chain.from_iterable(_called(read, shard)), 1)
+        self._samples = itertools.chain.from_iterable(_called(read, shard))
         self._name = name
-        self._last: object = None
         self.seen = 0
 
-    def get(self, index: int) -> object:
+    def take(self, start: int, stop: int) -> list[object]:
+        samples: list[object] = []
         try:
-            if index >= self.seen:
-                for self.seen, self._last in self._samples:  # noqa: B020
-                    if index < self.seen:
-                        break
+            for _ in itertools.islice(self._samples, start - self.seen):
+                self.seen += 1
+            samples.extend(itertools.islice(self._samples, stop - start))
         except Exception as error:
-            error.add_note(f"Raised by read, after {self.seen:,} samples of {self._name}.")
+            count = self.seen + len(samples)
+            error.add_note(f"Raised by read, after {count:,} samples of {self._name}.")
             raise
-        return self._last if index < self.seen else END
-
-    def rest(self) -> list[object]:
-        return [sample for _, sample in self._samples]
+        self.seen += len(samples)
+        return samples
 
 
 def _called(read: Callable[[Any], Iterable[object]], shard: object) -> Iterator[Iterable[object]]:

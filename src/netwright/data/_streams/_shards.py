@@ -1,6 +1,7 @@
 """A dataset of shards in any format, and the check that each has the size it is said to have."""
 
 import copy
+import itertools
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,6 @@ from netwright.data._seeding import Seeder
 from netwright.data._streams._files import DataFile, in_threads, matching
 from netwright.data._streams._formats import Span
 from netwright.data._streams._readers import (
-    END,
     START,
     WHOLE,
     FileReader,
@@ -102,10 +102,10 @@ class Shards(IterableDataset[T_co]):
         share = slice(worker.id, None, worker.num_workers) if worker else slice(None)
         for number in range(len(self._shards))[share]:
             reader = self._open(number)
-            index = 0
-            while (sample := self._sample(reader, number, index)) is not END:
-                yield sample
-                index += 1
+            for index in itertools.count():
+                if not (samples := self._take(reader, number, index, index + 1)):
+                    break
+                yield from samples  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"Shards({len(self._shards):,} from {self._name(0)}, buffer={self._buffer})"
@@ -113,7 +113,7 @@ class Shards(IterableDataset[T_co]):
     def _sizes(self) -> Indices:
         for number in np.flatnonzero(self._counts == UNKNOWN).tolist():
             reader = self._open(number)
-            Seeder().call(("count",), reader.get, MAX_SIZE)
+            Seeder().call(("count",), reader.take, MAX_SIZE, MAX_SIZE)
             self._counts[number] = reader.seen
         return self._counts
 
@@ -129,19 +129,20 @@ class Shards(IterableDataset[T_co]):
             return FileReader(self._shards[number], span, mark)
         return FunctionReader(read, self._shards[number], self._name(number))
 
-    def _sample(self, reader: Reader, number: int, index: int) -> Any:
-        """Return a sample or `END`. The last comes only once the shard is known to end there."""
-        sample = reader.get(index)
+    def _take(self, reader: Reader, number: int, start: int, stop: int) -> list[object]:
+        """Return some samples. The last comes only once the shard is known to end there."""
+        samples = reader.take(start, stop)
         size = self._counts.item(number)
-        if size == UNKNOWN or (sample is not END and index + 1 < size):
-            return sample
-        if reader.get(size) is not END or reader.seen != size:
+        if size == UNKNOWN or stop - start == len(samples) < size - start:
+            return samples
+        reader.take(stop, stop + 1)
+        if reader.seen != size:
             found = f"more than {size:,}" if reader.seen > size else f"{reader.seen:,}"
             raise ArgumentError(
                 f"There are {found} samples for {self._name(number)}, but sizes[{number}] is "
                 f"{size:,}. Count that shard again, or replace it if it is damaged."
             )
-        return sample
+        return samples
 
     def _functions(self, name: str) -> dict[str, object]:
         """Return the user's readers, under names for messages."""
