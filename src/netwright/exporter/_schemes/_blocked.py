@@ -40,6 +40,8 @@ class Blocked(Scheme):
     kernel = "MatMulNBits"
     opset = 21
     has_common_losses = True
+    # 5 and 6 bits run as 8 do. Time alone would mix 4 and 8: a little faster, and much larger.
+    worth_of_size = 0.7
 
     def formats(self, weight: Weight) -> Sequence[Format]:
         if not self._is_worth_it or not _fits(weight):

@@ -78,6 +78,9 @@ class Scheme(ABC):
     # It is useless without statistics, so a lone batch calibrates, with none left to validate.
     requires_samples: ClassVar[bool] = False
 
+    # For speed, all of a model's float bytes count as this share of its float time.
+    worth_of_size: ClassVar[float] = 0.05
+
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
 

@@ -265,7 +265,8 @@ class NextTokenKL(Metric):
 
     name = "KL divergence of the next token"
     power = 1
-    allowance: float | None = 1.0
+    # A model's own texts are easier for it: on other kinds the error is half as high again.
+    allowance: float | None = 0.66
     aim, close_enough = 0.96, 0.9  # a tenth of it is worth under a tenth of a bit for each weight
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from netwright.exporter._capture._transformers._step import Feeds, decoder_graph
 from netwright.exporter._search._metrics import NextTokenKL
 from netwright.exporter._write._report import Report
 
+_OWN_SAMPLES = 24
 _TIMED_CONTEXT = 64  # tokens in the cache of the step whose time counts
 
 
@@ -50,7 +51,8 @@ def export_decoder(job: Job) -> Report:
         others = [_whole(torch.from_numpy(ids)) | empty(1) for ids in own]
     if others and not batches:
         job.notes.append("the samples are texts that the model wrote itself")
-        batches, others = others, []
+        batches = others[:_OWN_SAMPLES]
+        del others[:_OWN_SAMPLES]
     timed = _later_step(graph, _calls.longest(job.model, _TIMED_CONTEXT) - 1)
     metric = job.metric(NextTokenKL(), len(batches))
     report = job.write(graph, _folder.MODEL, batches, metric, timed, others)
