@@ -60,7 +60,7 @@ def minilm() -> Case:
     return Case(model, batches(sentences()[:256]), batches(sentences()[256:512]))
 
 
-def resnet() -> Case:
+def resnet(name: str = "microsoft/resnet-50") -> Case:
     import skimage
     from transformers import AutoModelForImageClassification
 
@@ -80,7 +80,7 @@ def resnet() -> Case:
         pixels = np.array(found, np.float32)[rng.permutation(count)]
         return [{"pixel_values": part} for part in np.split(pixels, count // 4)]
 
-    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    model = AutoModelForImageClassification.from_pretrained(name)
     seen = "astronaut coffee rocket hubble_deep_field camera brick ihc coins"
     samples, others = crops(seen, 64), crops("chelsea motorcycle_left retina grass moon", 40)
     return Case(model, samples, crops(seen, 64), unlike=others)
