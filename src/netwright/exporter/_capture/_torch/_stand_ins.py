@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,8 @@ def standing_in(module: nn.Module, opset: int) -> Iterator[None]:
         swap(F, "scaled_dot_product_attention", partial(_attention, F.scaled_dot_product_attention))
         for rank in 1, 2, 3:
             name = f"adaptive_avg_pool{rank}d"
-            swap(F, name, partial(_adaptive_pool, getattr(F, name), rank))
+            stock = getattr(F, name)
+            swap(F, name, wraps(stock)(partial(_adaptive_pool, stock, rank)))
         yield
 
 
