@@ -12,7 +12,7 @@ from tests.processes import finish
         "sharded",
         "late_difference",
         "fewer_and_more",
-        "tables",
+        pytest.param("tables", marks=pytest.mark.soak),
         "golden",
         pytest.param("two_dimensions", marks=pytest.mark.soak),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from netwright._io.threads import in_threads
 from netwright._state._internal import RunState, digest, finite, tree
 from netwright.errors import CheckpointError
 from netwright.store._internal import Contents
@@ -47,7 +48,9 @@ class Review:
                     self._weights[role, number] = worst
         places = {key: blocks.get(_address(tensor)) for key, tensor in presumed.items()}
         self._staged = {key: place for key, place in places.items() if place}
-        self._digests = {key: digest(presumed[key]) for key in places if key not in self._staged}
+        self._digests: dict[Any, str] = {}
+        live = [(key, presumed[key].nbytes) for key in places if key not in self._staged]
+        in_threads(lambda key: self._digests.update({key: digest(presumed[key])}), live)
 
     def __call__(self, contents: Contents, ranks: Any) -> None:
         found = ranks.each(partial(self._look, contents))
