@@ -26,7 +26,8 @@ def fork(folder, source, model, name="net", **options):
 def test_from_every_kind_of_run_and_of_checkpoint(tmp_path, driver):
     weights = train(driver, run := tmp_path / "run")
     for number, source in enumerate([run, nw.checkpoints(run)[-1].path]):
-        assert fork(tmp_path / str(number), source, model := Network()) == (0, True)
+        model = Network()
+        assert fork(tmp_path / str(number), source, model) == (0, True)
         assert_same(dict(model.state_dict()), weights)
         assert nw.checkpoints(tmp_path / str(number))[0].origin["step"] == 8
     assert fork(tmp_path / "0", run, Network()) == (1, False)

@@ -54,7 +54,7 @@ class Driver:
         self._store = store
         self._life_in = life_in
         self._callback = callback
-        self._saver = None if self._trainer.fast_dev_run else saver_of(trainer)
+        self._saver = None if vars(trainer)["fast_dev_run"] else saver_of(trainer)
         self._saved_at: int | None = None  # in batches, once training has begun
         self.has_loaded = False
         self._is_owed = False  # a save that must wait for the epoch's end
