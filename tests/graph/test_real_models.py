@@ -50,7 +50,7 @@ def test_every_edit_in_a_row(kind, dynamo, tmp_path):
     for name, tensor in batch.items():
         edited.set_shape(name, ["N", *tensor.shape[1:]])
     edited.to_opset(14)
-    node = next(node for node in edited.ir.graph if node.op_type == "Add")
+    node = next(node for node in reversed(edited.ir.graph) if node.op_type == "Add")  # of floats
     edited.replace(node, lambda op, a, b: op.Sum(b, a))
     axes = ",".join(map(str, edited.ir.graph.outputs[0].shape))
     head = net(
