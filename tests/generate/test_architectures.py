@@ -90,7 +90,9 @@ def test_a_decoder(tmp_path, node, kind, options):
 def test_a_branch_on_a_length_is_kept(tmp_path, condition):
     model = models.branching(condition)
     nw.integrations.transformers.export(model, tmp_path)
-    inputs = models.tokenizer()(["a prompt of some length"], return_tensors="pt")
+    inputs = models.tokenizer()(
+        ["a prompt of some length", "padded"], padding=True, return_tensors="pt"
+    )
     models.assert_same_decoding(tmp_path, model, inputs)
 
 
@@ -99,7 +101,10 @@ def test_a_branch_too_far_out_to_run_is_kept(tmp_path):
     nw.integrations.transformers.export(model, tmp_path)
     ids = torch.randint(200, (1, 2046))
     models.assert_same_decoding(
-        tmp_path, model, {"input_ids": ids, "attention_mask": ids * 0 + 1}, 6
+        tmp_path,
+        model,
+        {"input_ids": ids, "attention_mask": (torch.arange(2046) > 0).long()[None]},
+        6,
     )
 
 
@@ -113,7 +118,7 @@ def test_an_encoder_decoder(tmp_path, kind):
     )
     model = models.randomised(transformers.AutoModelForSeq2SeqLM.from_config(config))
     model.generation_config.forced_eos_token_id = None
-    nw.integrations.transformers.export(model, tmp_path)
+    assert "If" not in nw.integrations.transformers.export(model, tmp_path).operators
     inputs = models.tokenizer()(["a longer one", "short"], padding=True, return_tensors="pt")
     models.assert_same_decoding(tmp_path, model, inputs)
 

@@ -5,7 +5,7 @@ every sample and at other sizes. The module, and torch's RNG state, are left as 
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import onnx_ir as ir
@@ -34,6 +34,7 @@ def capture(
     output_names: Sequence[str] | None,
     opset: int | None,
     outputs: Sequence[str] | None,
+    matters: Callable[[Mapping[str, int]], bool] | None,
 ) -> Captured:
     if not samples:
         raise ArgumentError(
@@ -58,7 +59,7 @@ def capture(
         trace = partial(
             _script.trace, call, axes=axes, output_names=names, opset=opset or _trace.OLDEST_OPSET
         )
-        paths = Paths(trace, call.input_names, axes, batches, takes)
+        paths = Paths(trace, call.input_names, axes, batches, takes, matters)
         cautions = list(_label_notes(paths.first, outputs or names))
         model = paths.joined(outputs or names)
         cautions += [*paths.gaps, *_compared(model, call, batches, paths.probes())]

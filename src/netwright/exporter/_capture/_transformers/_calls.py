@@ -1,6 +1,7 @@
 """How a model of Transformers is called, read from its signature and its config."""
 
 import inspect
+from collections.abc import Mapping
 
 from torch import nn
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
@@ -64,3 +65,12 @@ def longest(model: PreTrainedModel, at_most: int) -> int:
 
 def has_dynamic_rope(model: PreTrainedModel) -> bool:
     return "'dynamic'" in str(getattr(model.config.get_text_config(), "rope_parameters", None))
+
+
+def has_positions(model: PreTrainedModel, sizes: Mapping[str, int]) -> bool:
+    """Say whether a text is within the config's length.
+
+    Some models grow their table past it. That branch would hide every layer from the quantiser.
+    """
+    length = sizes.get("sequence_length", 0) + sizes.get("past_sequence_length", 0)
+    return length == longest(model, length)

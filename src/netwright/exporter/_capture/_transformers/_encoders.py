@@ -1,6 +1,7 @@
 """Export a model that is called once: an encoder, with or without a head."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import onnx_ir as ir
 from torch import nn
@@ -8,7 +9,7 @@ from torch import nn
 from netwright._onnx.distance import distance
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._torch import capture_module
-from netwright.exporter._capture._transformers import _copy, _folder, _samples
+from netwright.exporter._capture._transformers import _calls, _copy, _folder, _samples
 from netwright.exporter._capture._transformers._check import TOLERANCE, feeds_of
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._loading import _sentences
@@ -73,7 +74,12 @@ def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.
     samples = [{**batch, "return_dict": True} for batch in batches]
     shapes = axes if job.options.dynamic_shapes is None else job.options.dynamic_shapes
     net, _, notes = capture_module(
-        encoder, samples, dynamic_shapes=shapes, opset=job.opset, outputs=job.options.outputs
+        encoder,
+        samples,
+        dynamic_shapes=shapes,
+        opset=job.opset,
+        outputs=job.options.outputs,
+        matters=partial(_calls.has_positions, job.model) if main == "input_ids" else None,
     )
     job.notes += notes
     return net.ir

@@ -79,7 +79,9 @@ def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor], opset: i
     samples = [list(example.values())]
     listed = dynamic_axes(list(example), samples, axes)
     tracer = partial(trace, step, axes=listed, output_names=outputs, opset=opset)
-    paths = Paths(tracer, list(example), listed, samples, step.takes)
+    paths = Paths(
+        tracer, list(example), listed, samples, step.takes, partial(_calls.has_positions, model)
+    )
     symbols = {axis.label: axis.symbol for axis in listed}
     steps = [
         (sizes[symbols["past_sequence_length"]], sizes[symbols["sequence_length"]])

@@ -38,6 +38,7 @@ class Paths:
     """The paths for all `samples`, and for as many other sizes as can be traced.
 
     `takes` says whether the module accepts a batch. `gaps` tells where the file will not.
+    `matters` gets sizes by their labels, and says whether to look for a path there.
     """
 
     def __init__(
@@ -47,11 +48,13 @@ class Paths:
         axes: Sequence[Axis],
         samples: Sequence[Batch],
         takes: Callable[[Batch], bool],
+        matters: Callable[[Mapping[str, int]], bool] | None = None,
     ) -> None:
         self._trace = trace
         self._names = names
         self._axes = axes
         self._takes = takes
+        self._matters = matters
         self.gaps: list[str] = []
         example = _axes.traceable(samples, axes)
         self._paths = [self._traced(example)]
@@ -151,7 +154,8 @@ class Paths:
         tries: Counter[tuple[Boolean, ...]] = Counter()
         for base in self._paths:  # it grows meanwhile
             for sizes in (s for group in self._groups for s in self._neighbours(base, group)):
-                if self._covers(sizes):
+                labelled = {axis.label: sizes[axis.symbol] for axis in self._axes}
+                if self._covers(sizes) or (self._matters and not self._matters(labelled)):
                     continue
                 broken = tuple(guard for path in self._paths for guard in path.guards.broken(sizes))
                 is_own = not all(holds(guard, sizes) for guard in base.guards.own)
