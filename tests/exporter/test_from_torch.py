@@ -102,6 +102,7 @@ def test_a_transformers_model_keeps_one_tied_weight_and_axes_that_vary(path):
         torch.testing.assert_close(run(path, *unseen.values()), {"logits": logits})
 
 
+@pytest.mark.soak
 def test_a_collator_s_batches_go_through_a_bfloat16_model_under_peft(path):
     import peft
     from transformers import Qwen2Config, Qwen2ForCausalLM
@@ -177,6 +178,7 @@ def test_packed_sequences_ignore_their_padding(path):
         torch.testing.assert_close(tuple(run(path, *unseen).values()), model(*unseen))
 
 
+@pytest.mark.soak
 def test_a_streaming_decoder_from_one_sample_of_batch_one(path):
     """Its states have the batch second, its code calls len(), and its decoder looks at its mask."""
 
@@ -199,6 +201,7 @@ def test_a_streaming_decoder_from_one_sample_of_batch_one(path):
     torch.testing.assert_close(tuple(run(path, *unseen).values()), model(*unseen))
 
 
+@pytest.mark.soak
 def test_another_path_at_size_one_is_in_the_file_with_the_same_weights(path):
     class Streaming(nn.Linear):
         def forward(self, x):
@@ -247,7 +250,7 @@ class Gate(nn.Module):
         return y * scale if x.sum() > 0 else -y
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")
 def test_torchscript_keeps_its_branches(path):
     model = torch.jit.script(Gate())
     nw.export(model, path, samples=[{"x": torch.ones(2, 4)}])

@@ -62,6 +62,12 @@ def test_a_branch_on_a_size_is_in_the_file(path, function, shapes):
     assert "MatMul" in [node.op_type for node in onnx.load(path).graph.node], "it is shared"
 
 
+def test_global_pooling_takes_any_image(path):
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d((1, 1)))
+    nw.export(model, path, samples=[torch.randn(2, 1, 5, 4), torch.randn(2, 1, 6, 4)])
+    assert_right(path, model, (1, 1, 31))
+
+
 def test_a_test_that_changes_nothing_leaves_no_trace(path):
     model = dense_then(lambda h: h.clone() if h.shape[0] > 1 else h.contiguous())
     nw.export(model, path, samples=[torch.randn(3, 4)])

@@ -57,6 +57,7 @@ def test_float16_is_widened_where_its_kernel_overflows(tmp_path):
     assert list(differences(cases, torch.float16, tmp_path / "model.onnx")) == []
 
 
+@pytest.mark.soak
 def test_our_translations_take_dynamic_axes(tmp_path):
     cases = ["x.logcumsumexp(1)", "x.diagonal(1)", "x.scatter_reduce(1, k, y, 'mean')", "k.sum(1)"]
     shapes = {name: {0: "rows", 1: "columns"} for name in "xykms"}

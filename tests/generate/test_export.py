@@ -216,6 +216,7 @@ def test_a_wrong_graph_leaves_an_earlier_export_alone(exported, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
+@pytest.mark.soak
 def test_a_saved_adapter_replaces_an_earlier_export_from_the_command_line(exported, tmp_path, cli):
     for part in models.decoder("gpt2"), TOKENIZER:
         part.save_pretrained(tmp_path / "base")
