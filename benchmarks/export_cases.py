@@ -16,6 +16,18 @@ Batch = dict[str, np.ndarray]
 Outputs = list[dict[str, np.ndarray]]
 
 
+_TIMM_NAMES = [
+    (r"^conv1", "resnet.embedder.embedder.convolution"),
+    (r"^bn1", "resnet.embedder.embedder.normalization"),
+    (r"^layer(\d)", lambda found: f"resnet.encoder.stages.{int(found[1]) - 1}.layers"),
+    (r"conv(\d)", lambda found: f"layer.{int(found[1]) - 1}.convolution"),
+    (r"bn(\d)", lambda found: f"layer.{int(found[1]) - 1}.normalization"),
+    (r"downsample\.0", "shortcut.convolution"),
+    (r"downsample\.1", "shortcut.normalization"),
+    (r"^fc", "classifier.1"),
+]
+
+
 def relative_l2(expected: Outputs, actual: Outputs) -> float:
     name = next(iter(expected[0]))
     apart = sum(np.square(e[name] - a[name]).sum() for e, a in zip(expected, actual, strict=True))
@@ -60,9 +72,30 @@ def minilm() -> Case:
     return Case(model, batches(sentences()[:256]), batches(sentences()[256:512]))
 
 
-def resnet(name: str = "microsoft/resnet-50") -> Case:
-    import skimage
+def resnet18() -> Case:
+    """timm's weights, which are harder to quantise than most, in Transformers' architecture."""
+    from safetensors.torch import load_file
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
+    model = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
+    weights = {}
+    for name, tensor in load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")).items():
+        for old, new in _TIMM_NAMES:
+            name = re.sub(old, new, name)
+        weights[name] = tensor
+    model.load_state_dict(weights)
+    return _on_photos(model.eval())
+
+
+def resnet() -> Case:
     from transformers import AutoModelForImageClassification
+
+    return _on_photos(AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"))
+
+
+def _on_photos(model: object) -> Case:
+    import skimage
 
     rng = np.random.default_rng(0)
     folder = Path(skimage.__file__).parent / "data"
@@ -80,7 +113,6 @@ def resnet(name: str = "microsoft/resnet-50") -> Case:
         pixels = np.array(found, np.float32)[rng.permutation(count)]
         return [{"pixel_values": part} for part in np.split(pixels, count // 4)]
 
-    model = AutoModelForImageClassification.from_pretrained(name)
     seen = "astronaut coffee rocket hubble_deep_field camera brick ihc coins"
     samples, others = crops(seen, 64), crops("chelsea motorcycle_left retina grass moon", 40)
     return Case(model, samples, crops(seen, 64), unlike=others)

@@ -148,6 +148,14 @@ TABLES = {
         [for_speed(0.03), {"max_error": 0.03}],
         timed_batches=800,
     ),
+    "resnet18": Table(
+        "ResNet-18",
+        """timm/resnet18.a1_in1k, on the same photos as ResNet-50. The budget is half of
+        `quantize_static`'s error.""",
+        [STATIC],
+        [for_speed((0.5, STATIC))],
+        timed_batches=1,
+    ),
 }
 
 
