@@ -18,7 +18,8 @@ import onnx_ir as ir
 
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import name_of
-from netwright.exporter._schemes._chains import (
+from netwright.exporter._schemes._cost import Convolution, pass_time
+from netwright.exporter._schemes._integer._chains import (
     SELECTING,
     Step,
     connected,
@@ -26,8 +27,7 @@ from netwright.exporter._schemes._chains import (
     find_steps,
     in_integers,
 )
-from netwright.exporter._schemes._cost import Convolution, pass_time
-from netwright.exporter._schemes._integers import (
+from netwright.exporter._schemes._integer._codes import (
     STRENGTHS,
     Grid,
     IntegerCodes,

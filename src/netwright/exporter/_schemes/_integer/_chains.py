@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx.walk import constant_of, name_of
-from netwright.exporter._schemes._integers import MOST_COLUMNS, fixed_array, only_reader
+from netwright.exporter._schemes._integer._codes import MOST_COLUMNS, fixed_array, only_reader
 from netwright.exporter._schemes._workload import Workload
 
 # Each treats channels apart and commutes with a positive factor, so smoothing passes through it.

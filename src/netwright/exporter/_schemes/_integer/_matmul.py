@@ -22,9 +22,9 @@ import onnx_ir as ir
 
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import name_of
-from netwright.exporter._schemes._activations import may_be_rectified, normalised
 from netwright.exporter._schemes._cost import NODE, pass_time, product_time
-from netwright.exporter._schemes._integers import (
+from netwright.exporter._schemes._integer._activations import may_be_rectified, normalised
+from netwright.exporter._schemes._integer._codes import (
     MOST_COLUMNS,
     STRENGTHS,
     Grid,

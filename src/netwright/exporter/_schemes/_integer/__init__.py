@@ -1,0 +1,1 @@
+"""The schemes that compute in 8-bit integers."""
