@@ -20,7 +20,9 @@ test: $(VENV)/.has-test
 soak: $(VENV)/.has-test
 	$(BIN)/pytest -m soak $(ARGS)
 
+# TorchRec asks for CUDA's FBGEMM, so the bench extra has its other needs.
 bench: $(VENV)/.has-bench
+	$(BIN)/python -m pip install --quiet --no-deps "torchrec==1.9.*"
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
