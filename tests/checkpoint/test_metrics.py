@@ -100,3 +100,11 @@ def test_the_first_rank_that_has_metrics_counts(tmp_path):
     (script := tmp_path / "train.py").write_text(ON_RANKS)
     finish(script, tmp_path / "run", ranks=2)
     assert listed(tmp_path / "run") == {1: {"loss": 1}, 2: {"loss": 2}, 4: {}}
+
+
+def test_a_metric_that_keep_best_does_not_know_is_pointed_out(tmp_path):
+    with (
+        nw.Checkpointer(tmp_path, {"count": {"n": 0}}, keep_best=("los", "min", 1)) as checkpoints,
+        pytest.warns(UserWarning, match=r"ranks by 'los', but the first metrics are \['loss'\]"),
+    ):
+        checkpoints.step(metrics={"loss": 1.0})

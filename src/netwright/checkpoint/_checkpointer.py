@@ -1,5 +1,6 @@
 """Save a run as it goes, and continue it where it stopped."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from datetime import timedelta
@@ -89,6 +90,7 @@ class Checkpointer:
         )
         self._fork = None if start_from is None else Fork(self._life, start_from, reset, take)
         self._metrics: dict[str, float] = {}  # of the last step
+        self._awaited = keep_best and keep_best[0]  # until the first metrics come
         self._written: set[str] = set()
         self._origin: dict[str, object] = {}
         self._stack: ExitStack | None = None
@@ -193,7 +195,16 @@ class Checkpointer:
             return life.save(name, steps=steps, about=about, metrics=metrics, in_step=False)
 
     def _agreed(self, metrics: dict[str, float]) -> dict[str, float]:
-        return next(filter(None, self._life.group.each(lambda: metrics)), {})
+        agreed = next(filter(None, self._life.group.each(lambda: metrics)), {})
+        if agreed and self._awaited:
+            if self._awaited not in agreed:
+                warnings.warn(
+                    f"keep_best ranks by {self._awaited!r}, but the first metrics are "
+                    f"{[*agreed]}. A checkpoint without it is pruned like any other.",
+                    stacklevel=2,
+                )
+            self._awaited = None
+        return agreed
 
     def _may_replace(self, name: str, steps: int) -> bool:
         """Protect a named checkpoint from a replay of earlier steps, and from NaN weights."""
