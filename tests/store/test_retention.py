@@ -93,6 +93,22 @@ def test_pruning_spares_what_a_copy_needs_until_the_copy_goes(tmp_path, name, re
     assert steps(tmp_path) == [6]
 
 
+@pytest.mark.parametrize(("kind", "incremental"), [("steps", 0), ("steps", 1), ("trainer", 0)])
+def test_pruning_spares_what_a_link_leads_to_until_the_link_goes(tmp_path, kind, incremental):
+    table, link = np.zeros((2000, 8)), tmp_path / "best.safetensors"
+    files = {"notes.txt": b"kept"} if kind == "trainer" else None
+    with running(tmp_path, kind, keep=1, incremental=incremental) as save:
+        for step in range(6):
+            table[: 9 if step < 3 else None] += 1
+            name = os.path.basename(save(step, {"table": table}, files=files))
+            if step == 2:
+                link.symlink_to(f"{name}/notes.txt" if files else name)
+        assert link.read_bytes() == b"kept" if files else nw.load(link)["table"].sum() == 3 * 9 * 8
+        link.unlink()
+        save(6, {"table": table + 1}, files=files)
+    assert steps(tmp_path) == [6]
+
+
 @pytest.mark.parametrize(
     "retention", [{"keep": None}, {"keep": 1000}, {"keep": 2, "every": 1, "best": ("x", "min", 2)}]
 )

@@ -199,6 +199,16 @@ def names(folder: str) -> list[str]:
         return os.listdir(folder or ".")
 
 
+def linked(folder: str) -> set[str]:
+    """Return the names in a folder that its symbolic links lead to, or into."""
+    if is_url(folder):
+        return set()
+    home = os.path.realpath(folder)
+    with local(folder, "read"), os.scandir(folder) as entries:
+        targets = [Path(os.path.realpath(link)) for link in filter(os.DirEntry.is_symlink, entries)]
+    return {path.name for t in targets for path in (t, *t.parents) if str(path.parent) == home}
+
+
 def look_up(path: str) -> Listed | None:
     """Return what `listing` would say of one path, or None if there is nothing."""
     if is_url(path):

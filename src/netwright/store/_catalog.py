@@ -1,14 +1,14 @@
 """A live run's own record of its checkpoints, by which it prunes them.
 
-The directory is listed once, and a save then looks only at the few checkpoints whose fate is still
-open. So it costs the same however many are kept.
+The headers are read once. A save then looks only at the few checkpoints whose fate is still open,
+and for links before it removes one. So it costs nearly the same however many are kept.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 from netwright._io import storage
@@ -72,6 +72,7 @@ class Catalog:
         wanted = {checkpoint.name for checkpoint in (*self.best, *sound)}.union(retention.spared)
         older = [*islice(self.stored.values(), max(0, len(self.stored) - (retention.keep or 1)))]
         copies_need = cache(self._bases_of_copies)
+        linked = cache(partial(storage.linked, self._directory.place))
         for checkpoint in reversed(older):
             name = checkpoint.name
             if name in wanted:
@@ -83,7 +84,7 @@ class Catalog:
             is_needed = name in self._dependents and (
                 self._dependents[name] or name in copies_need()
             )
-            if not is_needed and self._remove(name):
+            if not is_needed and name not in linked() and self._remove(name):
                 self._dependents[checkpoint.base] -= 1
                 del self.stored[name]
 
