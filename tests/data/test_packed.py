@@ -109,7 +109,7 @@ def check_a_random_history(seed, folder):
 
 
 @pytest.mark.usefixtures("inline_workers")
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 100), marks=pytest.mark.soak)])
 def test_no_token_is_lost_or_repeated_on_drawn_files_and_topologies(seeds, tmp_path):
     for seed in seeds:
         check_a_random_history(seed, tmp_path)

@@ -9,8 +9,6 @@ from tests.data import trainer_runs
 from tests.data.trainer_runs import RUNS, SIZE, in_trainer
 from tests.processes import finish
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 def indices(batches):
     return [int(sample) for batch in batches for sample in batch]
@@ -46,9 +44,14 @@ def test_two_ranks_resume_and_share_each_epoch_and_the_trainer_goes_on_alone(
         assert sorted(seen[:SIZE]) == sorted(seen[SIZE:]) == list(range(SIZE))
 
 
-def test_the_checkpointer_refuses_to_go_on_alone_if_the_ranks_had_rngs_of_their_own(two_ranks):
+def test_the_checkpointer_goes_on_alone_only_inexactly_if_the_ranks_had_rngs_of_their_own(
+    two_ranks,
+):
     with pytest.raises(nw.NetwrightError, match="collate_fn.rng"):
         trainer_runs.in_checkpointer(two_ranks / "run", 9)
+    first, second = (json.loads((two_ranks / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    rest = trainer_runs.in_checkpointer(two_ranks / "run", 9, exact=False)
+    assert sorted(indices(first + second + rest)) == list(range(SIZE))
 
 
 @pytest.mark.parametrize("kind", ["shards", "mixture", "tokens"])

@@ -94,7 +94,7 @@ def in_trainer(kind, folder, step=None):
             return sampler_of(kind) or super()._get_train_sampler(dataset)
 
     args = transformers.TrainingArguments(
-        folder / "resumed" if step else folder,
+        folder / f"from-{step}" if step else folder,
         per_device_train_batch_size=2 if dist.is_initialized() else 4,
         train_sampling_strategy=kind if kind == "group_by_length" else "random",
         num_train_epochs=2,
@@ -107,11 +107,11 @@ def in_trainer(kind, folder, step=None):
     return model.seen
 
 
-def in_checkpointer(folder, stop):
+def in_checkpointer(folder, stop, exact=True):
     """Shards again, with a collate function that has an RNG of its own on each rank."""
     rng, seen = random.Random(dist.get_rank() if dist.is_initialized() else 0), []
     loader = nw.DataLoader(dataset_of("shards"), 2, collate_fn=lambda b: rng.sample(b, len(b)))
-    with nw.Checkpointer(folder, {"loader": loader}) as checkpoints:
+    with nw.Checkpointer(folder, {"loader": loader}, exact=exact) as checkpoints:
         for batch in loader.batches(stop):
             seen.append([sample["input_ids"][0] for sample in batch])
             checkpoints.step()

@@ -12,7 +12,7 @@ NAMES = [
 class Prepared:
     """A loader that `Accelerator.prepare` hands back as it is, and that knows when it has."""
 
-    _was_prepared = False
+    _was_prepared: bool
 
     @property
     def _is_accelerate_prepared(self) -> bool:

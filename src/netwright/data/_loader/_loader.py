@@ -176,6 +176,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
             self._source.sampler if isinstance(self._source, OwnSampler) else counter
         )
         self._plain_cursor = Cursor()
+        self._was_prepared = False  # by Accelerate
         self._before_last: tuple[Progress, States] | None = None  # the batch handed out last
         self._is_unread = False
         self._last_step: Step[object] | None = None
