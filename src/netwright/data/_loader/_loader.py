@@ -290,12 +290,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
             state = self._source.merged(_states.least_advanced(ranks, exact))
         self.load_state_dict(state, exact=exact, amend=amended)
 
-    @staticmethod
-    def _comparable(state: Mapping[str, Any]) -> dict[str, object]:
-        """Return a state without its marks, which only speed a resume up and depend on ranks."""
-        bookmarks = [it and {**it, "marks": None} for it in state["bookmarks"]]
-        return {**state, "bookmarks": bookmarks}
-
     @property
     def _drawn(self) -> int:
         """How many batches or steps have been handed out in all epochs."""
