@@ -89,6 +89,8 @@ def _exporter(job: Job) -> Callable[[Job], Report]:
 
 
 def _advice(job: Job) -> Iterator[str]:
+    if job.sentence and "message" in job.sentence.text_settings.get("modality_config", ()):
+        yield "sentence-transformers puts each text through the chat template; do so too"
     if job.sentence and job.sentence.prompt:
         yield f"sentence-transformers puts {job.sentence.prompt!r} before each text; do so too"
     if job.model.config.is_encoder_decoder and job.options.bits is not None and not job.batches:

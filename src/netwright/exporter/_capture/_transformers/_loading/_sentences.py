@@ -92,6 +92,7 @@ class Steps(nn.Module):
         whole = settings(folder / "config_sentence_transformers.json")
         if not config.get("include_prompt", True) and any(whole.get("prompts", {}).values()):
             raise _unknown("pooling that skips the prompt's tokens", folder)
+        self.text_settings = settings(self.encoder_folder / "sentence_bert_config.json")
         self.width = whole.get("truncate_dim")
         self.prompt = whole.get("prompts", {}).get(whole.get("default_prompt_name"))
         places = [pooling, *(place for _, place in rest)]
@@ -103,7 +104,7 @@ class Steps(nn.Module):
         """Make the model return the vector too, and the tokenizer follow the folder's settings."""
         model.sentence = self
         model.register_forward_hook(_with_vector, with_kwargs=True)
-        config = settings(self.encoder_folder / "sentence_bert_config.json")
+        config = self.text_settings
         if tokenizer is None:
             return
         tokenizer.model_max_length = config.get("max_seq_length") or tokenizer.model_max_length
