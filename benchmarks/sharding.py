@@ -1,4 +1,4 @@
-"""A training step of sharded tables beside TorchRec's, on 1, 2 and 4 gloo ranks.
+"""A training step of sharded tables beside TorchRec's, on 2 and 4 gloo ranks.
 
 TorchRec asks for CUDA's FBGEMM, so install it with `pip install --no-deps torchrec==1.9.*`.
 """
@@ -22,10 +22,11 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, t
 from torchrec.distributed.types import ShardingPlan
 
 import netwright as nw
-from benchmarks.embedding import HUGE_PAGES, KEEP_MEMORY, ROWS, draw
+from benchmarks.embedding import CRITEO, HUGE_PAGES, KEEP_MEMORY, draw
 from benchmarks.harness import interleave, peak_memory, publish
 
 WIDTH = 64
+ROWS = [min(rows, 500_000) for rows in CRITEO]
 SHAPES = {f"table{number}": (rows, WIDTH) for number, rows in enumerate(ROWS)}
 BATCHES = [(256, 1), (1024, 1), (4096, 1), (1024, 10)]  # a rank's bags, and the ids in each
 TURNS = 4
@@ -107,7 +108,7 @@ def inputs(bags: int, length: int, shapes: dict = SHAPES) -> tuple[list[dict], t
 
 
 def on_rank(rank: int, ranks: int, folder: Path) -> None:
-    torch.set_num_threads(max(1, 2 // ranks))
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=ranks, rank=rank)
     small = {"table0": (100, WIDTH)}
     ours(*sharded(small), *inputs(16, 1, small))()  # loads the kernels
@@ -139,7 +140,7 @@ def on_rank(rank: int, ranks: int, folder: Path) -> None:
 
 def main() -> None:
     rows = []
-    for ranks in 1, 2, 4:
+    for ranks in 2, 4:
         with tempfile.TemporaryDirectory() as folder:
             arguments = ranks, Path(folder)
             torch.multiprocessing.start_processes(on_rank, arguments, ranks, start_method="fork")
@@ -159,7 +160,7 @@ def main() -> None:
         "sharding-1-torchrec",
         title="Sharded tables: a step beside TorchRec",
         method=f"""Lookup, backward pass and row-wise Adagrad for 26 tables of width {WIDTH}, with
-        the rows of Criteo's features up to a million ({sum(ROWS) * WIDTH * 4 / 1e9:.1f} GB) and
+        the rows of Criteo's features up to 500,000 ({sum(ROWS) * WIDTH * 4 / 1e9:.1f} GB) and
         Zipf ids of exponent 1.1. TorchRec shards table-wise, updates inside its backward pass, and
         gets its ids already joined. All ranks share two cores, and talk through gloo. Both sides
         run on huge pages, with an allocator that keeps freed memory. Memory is the largest growth
