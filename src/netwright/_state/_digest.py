@@ -10,6 +10,7 @@ import torch
 import xxhash
 
 from netwright._private.torch import local_of, sparse_parts
+from netwright._state._tree import walk
 
 
 def digest(value: object, inspect: Callable[[object], None] = lambda _: None) -> str:
@@ -31,6 +32,11 @@ def form_of(tensor: Any) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A wrapper subclass has none, nor has what FSDP has gathered and freed, or a view of it."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+
+
 def _of_tensor(tensor: torch.Tensor) -> str:
     if tensor.is_meta:
         return digest(None)
@@ -40,11 +46,13 @@ def _of_tensor(tensor: torch.Tensor) -> str:
         return _of_tensor(tensor.dequantize())
     if tensor.layout is not torch.strided:
         return digest(sparse_parts(tensor.to_sparse_coo()))
+    if not has_memory(tensor):
+        inside = [value for _, value in walk(vars(tensor)) if isinstance(value, torch.Tensor)]
+        return digest(inside) if inside else xxhash.xxh3_64_hexdigest(b"")
     dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
     hashed = xxhash.xxh3_64()
-    size = dense.nbytes if dense.data_ptr() else 0  # FSDP frees the storage of what it gathered
     # `Tensor.numpy` would keep the storage from being resized ever after.
-    hashed.update((ctypes.c_char * size).from_address(dense.data_ptr()))
+    hashed.update((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
     return hashed.hexdigest()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from netwright._private.torch import local_of
+from netwright._state._digest import has_memory
 from netwright._state._holdings import Holdings
 from netwright._state._objects import _optimizers
 
@@ -39,7 +40,7 @@ def weights(held: Holdings) -> dict[str, torch.Tensor]:
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return is_plain and bool(tensor.data_ptr())
+    return is_plain and has_memory(tensor)
 
 
 def masks(held: Holdings) -> dict[str, int]:
