@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -189,3 +191,14 @@ def test_telemetry_is_off_unless_the_user_chose_otherwise(choice, expected):
     environment |= {"ORT_DISABLE_TELEMETRY": choice} if choice else {}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert output.split() == expected.split()
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_url_never_becomes_a_local_path(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(proto("g (float[2] x) => (float[2] y) { y = Relu(x) }"), "a.onnx")
+    for write in nw.Net.load("a.onnx").save, partial(nw.export, "a.onnx"):
+        for url in "s3://bucket/b.onnx", "s3://bucket/folder":
+            with pytest.raises(ArgumentError, match=f"{url} is a URL"):
+                write(kind(url))
+    assert os.listdir() == ["a.onnx"]

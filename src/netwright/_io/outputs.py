@@ -27,7 +27,7 @@ from netwright._io.files import (
     temporary_name,
 )
 from netwright._io.locks import BusyError, locked
-from netwright._io.storage import is_url, locate
+from netwright._io.storage import local_path
 from netwright.errors import ArgumentError, FileError
 
 _LOCK = "writing.lock"
@@ -90,9 +90,7 @@ def writing_folder(
     arrive last, so that a kill leaves no mix of old and new that loads. New files are as private
     as those that are replaced, and as those in `like`.
     """
-    if is_url(url := locate(folder)):
-        raise ArgumentError(f"{url} is a URL. Write a local folder, and then upload it.")
-    target = Path(os.path.realpath(folder))
+    target = Path(os.path.realpath(local_path(folder)))
     home = next(path for path in (target, *target.parents) if path.exists())
     if not home.is_dir():
         raise FileError(

@@ -85,6 +85,13 @@ def locate(path: StrPath) -> str:
     return place
 
 
+def local_path(path: StrPath) -> Path:
+    """Return an output that can only be local. Pathlib alone would make a folder of a URL."""
+    if is_url(place := locate(path)):
+        raise ArgumentError(f"{place} is a URL. Write to a local path, and then upload that.")
+    return Path(place)
+
+
 def is_url(path: str) -> bool:
     return _URL.match(path) is not None
 

@@ -7,6 +7,7 @@ from xxhash import xxh3_128_digest
 
 from netwright._io.files import StrPath, replacing
 from netwright._io.outputs import writing_folder
+from netwright._io.storage import local_path
 from netwright._onnx import storage
 from netwright._onnx.index import Index
 from netwright.caffe2 import _complete, _netdef
@@ -100,7 +101,7 @@ def save(net: Net, directory: StrPath) -> None:
     """
     require_caffe2(net, "Net.save")
     model = net.ir
-    path = Path(directory)
+    path = local_path(directory)
     if path.suffix.lower() == ".onnx":
         raise ArgumentError(
             f"{path} would hold Caffe2 under an ONNX name. Give a folder, or convert the net with "

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright._io.files import StrPath, check_writable
+from netwright._io.storage import local_path
 from netwright._onnx import storage
 from netwright.errors import ArgumentError
 from netwright.exporter._capture._source import (
@@ -91,7 +92,7 @@ def export(
     check_options(max_error, bits, optimize, target)
     check_samples(samples is not None, max_error)
     check_metric(metric, samples, labels)
-    path = Path(path)
+    path = local_path(path)
     if path.suffix.lower() == ".onnx":
         check_writable(path)
     for_torch = TorchOptions(

@@ -13,6 +13,7 @@ import onnx_ir
 
 from netwright._io.files import StrPath
 from netwright._io.outputs import check_outputs
+from netwright._io.storage import local_path
 from netwright._onnx import agreement, storage
 from netwright._onnx import feeds as _feeds
 from netwright._onnx import opset as _opset
@@ -320,7 +321,7 @@ class Net:
         Index(self._model)  # refuses a cycle made through `ir`
         sources = filter(Path.is_file, storage.files_of(self._model))
         check_outputs([path], [file for file in sources if not storage.starts_as_onnx(file)])
-        storage.write(self._model, path)
+        storage.write(self._model, local_path(path))
 
     def to_proto(self) -> onnx.ModelProto:
         """Return a new ModelProto that holds all its weights itself."""

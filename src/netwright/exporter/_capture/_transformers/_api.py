@@ -1,11 +1,11 @@
 """`export`, which imports Transformers only when it is called."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from netwright._extras import needs_extra
 from netwright._io.files import StrPath
+from netwright._io.storage import local_path
 from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._export import check_metric, check_options, names_in
 from netwright.exporter._search._evaluator import Progress
@@ -77,4 +77,4 @@ def export(
         dynamic_shapes=dynamic_shapes,
         opset=opset,
     )
-    return _pipeline.export(model, Path(directory), processor, samples, options, progress)
+    return _pipeline.export(model, local_path(directory), processor, samples, options, progress)
