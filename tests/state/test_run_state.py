@@ -18,8 +18,10 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
 import netwright as nw
+from netwright._state._internal import RunState, Saved
 from netwright.errors import ArchiveError, CheckpointError
 from netwright.parallel import _rng
+from netwright.parallel._internal import Group
 from tests.compare import assert_same
 
 PROGRAMS = []
@@ -317,6 +319,25 @@ def averages_scalers_and_reparametrised_layers():
         step = yield [model.state_dict(), average.state_dict(), scaler.state_dict()]
 
 
+@program
+def tensors_that_are_registered_on_the_way():
+    model = layers()
+    model.total = None
+    model.register_parameter("shift", None)
+    optimizer = torch.optim.Adam(model.parameters())
+    step = yield {"model": model, "optimizer": optimizer}
+    while True:
+        if step == 1:
+            del model.total
+            model.register_buffer("total", torch.zeros(2, dtype=torch.int64))
+            model.shift, model[2].gain = nn.Parameter(torch.randn(2)), nn.Parameter(torch.randn(()))
+            optimizer.add_param_group({"params": [model.shift, model[2].gain], "lr": 0.1})
+        if step:
+            descend(lambda x: model(x) * model[2].gain + model.shift, optimizer)
+            model.total += step
+        step = yield [model.state_dict(), [name for name, _ in model.named_parameters()]]
+
+
 def run(folder, build, stops):
     for stop in stops:
         torch.manual_seed(0)
@@ -373,6 +394,26 @@ def test_what_cannot_be_put_back_is_refused_or_reported(tmp_path):
         state["pool"].append(layers())  # a restart would have no module to load it into
 
 
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda model: model.append(nn.Linear(2, 2)),
+        lambda model: model.register_parameter("tied", model[0].weight),
+        lambda model: parametrizations.weight_norm(model[3]),
+    ],
+)
+def test_what_a_restart_cannot_add_to_a_model_is_reported_at_the_save(tmp_path, grow):
+    with nw.Checkpointer(tmp_path, {"model": (model := layers())}) as checkpoints:
+        grow(model)
+        with pytest.warns(UserWarning, match="The run has (added|taken).* model"):
+            checkpoints.save()
+    with pytest.raises(CheckpointError, match="Unexpected key"):
+        nw.Checkpointer(tmp_path, {"model": layers()}).__enter__()
+    grow(rebuilt := layers())
+    with nw.Checkpointer(tmp_path, {"model": rebuilt}, amend=["model"]):
+        assert_same(rebuilt.state_dict(), model.state_dict())
+
+
 def test_the_generators_of_other_accelerators(monkeypatch):
     """No such device is at hand, so two CPU generators stand behind torch's functions."""
     xpu, mps = torch.Generator(), torch.Generator()
@@ -416,3 +457,11 @@ def test_a_forked_child_can_still_be_terminated(tmp_path):
         child.terminate()
         child.join()
     assert child.exitcode == -signal.SIGTERM
+
+
+def test_a_warning_hides_the_password_of_its_checkpoint():
+    state, group = RunState({"log": {}}), Group()
+    stored = state.gather(state.capture(), group)
+    stored["netwright"]["environment"] = {**stored["netwright"]["environment"], "torch": "1.0"}
+    with pytest.warns(UserWarning, match=r"ada:\*\*\*@host"):
+        state.restore(Saved.read("sftp://ada:secret@host/run", stored.get, 0), group)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ class Loading:
     def _adapt_modules(self, names: Collection[str]) -> None:
         """If the saved run was built alike, any other shape or dtype is its own work."""
         alike = {*names} - {change.subject.entry for change in self._restart.changes}
+        for place, added in self._saved.layout.get("added", {}).items():
+            if self._held.entry_of.get(place) in alike:
+                module = self._held.modules[place]
+                near = chain(module.parameters(), self._held.tensors.values(), [torch.empty(0)])
+                _modules.declare(module, added, next(near).device)
         for path, part in self._held.each_part() if self._saved.settings else ():
             state = _tree.at(self._saved.states, path) if isinstance(part, nn.Module) else None
             if path[0] in alike and isinstance(state, Mapping):

@@ -20,6 +20,7 @@ from netwright._state._kinds import KINDS
 from netwright._state._kinds._fsdp import reshard
 from netwright._state._loading import Loading
 from netwright._state._objects import _optimizers
+from netwright._state._objects._growth import Growth
 from netwright._state._ranks import _placement
 from netwright._state._ranks._pieces import Assembly, Fetch
 from netwright._state._ranks._placement import PER_RANK, SAME, Parts, Splitter
@@ -56,6 +57,7 @@ class RunState:
         self._ddp = ddp
         held = self._sharded_holdings()
         self._settings = Settings(held)
+        self._growth = Growth(held.modules)
         self._kinds = [kind(held) for kind in KINDS]
         self._first_rng = digest(torch.get_rng_state())
         self._was_alike: dict[Keys, bool] = {}
@@ -96,6 +98,7 @@ class RunState:
             "in_step": in_step,
             "masks": self.masks,
             "groups": {n: _optimizers.describe(o, names) for n, o in held.optimizers.items()},
+            "added": self._growth.added(held.modules),
             "moved": {name: each for name, each in moved.items() if each},
             "removed": {name: each for name, each in removed.items() if each},
         }

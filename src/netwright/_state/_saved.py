@@ -14,6 +14,7 @@ from netwright._state import _tree
 from netwright._state._dtensors import Sharding
 from netwright._state._entries import RESERVED, States
 from netwright._state._environment import Environment
+from netwright._state._objects._growth import Added
 from netwright._state._objects._optimizers import Groups
 from netwright._state._ranks._placement import PER_RANK, SAME
 from netwright._state._tree import Keys
@@ -52,6 +53,7 @@ class Layout(TypedDict, total=False):
     in_step: bool
     masks: dict[str, int]
     groups: dict[str, Groups]
+    added: Added
     moved: dict[str, _tree.Moves]
     removed: dict[str, dict[Keys, list[object]]]
 

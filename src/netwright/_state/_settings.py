@@ -16,11 +16,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from netwright._private.torch import buffer_slots, parameter_slots, persistent_buffers
 from netwright._state import _tree
 from netwright._state._digest import form_of
 from netwright._state._holdings import Holdings, package_of
-from netwright._state._objects import _optimizers, _schedulers
+from netwright._state._objects import _modules, _optimizers, _schedulers
 from netwright._state._saved import Saved
 from netwright._state._tree import Keys, dotted
 
@@ -170,16 +169,13 @@ def _subjects(held: Holdings) -> dict[str, Subject]:
 def _of_module(module: nn.Module) -> Iterator[tuple[str, object]]:
     cls = getattr(module, "cls_to_become", None) or type(module)
     yield "class", cls.__name__.removeprefix("FSDP")
-    tensors = parameter_slots(module) | {
-        name: buffer_slots(module)[name] for name in persistent_buffers(module)
-    }
+    tensors = _modules.tensors_of(module)
     if any(map(is_lazy, tensors.values())):
         return
     for name in getattr(cls, "__constants__", ()):
         yield name, vars(module).get(name)
     for name, tensor in tensors.items():
-        if tensor is not None:
-            yield from _of_tensor(f"{name}.", tensor)
+        yield from _of_tensor(f"{name}.", tensor)
 
 
 def _of_tensor(prefix: str, tensor: Any) -> Iterator[tuple[str, object]]:

@@ -10,7 +10,14 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
-from netwright._private.torch import VERSIONS, WRAPPED, buffer_slots, child_slots, parameter_slots
+from netwright._private.torch import (
+    VERSIONS,
+    WRAPPED,
+    buffer_slots,
+    child_slots,
+    parameter_slots,
+    persistent_buffers,
+)
 from netwright._state import _dtensors
 from netwright._state._digest import form_of
 
@@ -43,6 +50,12 @@ def submodules(name: str, root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         inside = wrapped_key(module)
         children = reversed(child_slots(module).items())
         stack += [(name if key == inside else f"{name}.{key}", child) for key, child in children]
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and persistent buffers that a module has itself."""
+    buffers = {name: buffer_slots(module)[name] for name in persistent_buffers(module)}
+    return {name: t for name, t in (parameter_slots(module) | buffers).items() if t is not None}
 
 
 def _speller(module: nn.Module) -> Callable[[str], str]:
@@ -109,6 +122,18 @@ def adapt(module: nn.Module, saved: Mapping[str, Any]) -> None:
         elif name in buffer_slots(owner):
             device = next(module.parameters(), value).device
             setattr(owner, name, torch.empty_like(value, device=device))
+
+
+def declare(module: nn.Module, added: Mapping[str, bool], device: torch.device) -> None:
+    """Register empty tensors for `adapt` to shape. `added` says which are parameters."""
+    for name, is_parameter in added.items():
+        if name not in tensors_of(module):
+            vars(module).pop(name, None)
+            empty = torch.empty(0, device=device)
+            if is_parameter:
+                module.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+            else:
+                module.register_buffer(name, empty)
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[str, Any]:
