@@ -21,7 +21,9 @@ from torch.distributed.tensor import DTensor, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 import netwright as nw
+from netwright._state._internal import digest
 from netwright.errors import CheckpointError
+from netwright.store._chains._chain import Chain
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", ".*torch.jit")
@@ -399,6 +401,37 @@ def tables():
         found = on_ranks(count, *jobs(stop - (stop > 6)), *jobs(stop))
         assert [each[0] for each in found[:2]] == [each[0] for each in before]
         before = found[2:]
+
+
+def from_one_process():
+    """Tables that one process has saved whole are read a few rows at a time."""
+
+    def build():
+        sizes = {"dealt": (9001, 32), "hashed": (9003, 32)}
+        model = nw.EmbeddingBagCollection(sizes, sparse=True, hashed=["hashed"])
+        if dist.get_world_size() > 1:
+            nw.embedding.shard(model)
+        updates = nw.embedding.SparseAdam(model.parameters())
+        yield {"model": model, "optimizer": updates}
+        while True:
+            model({name: torch.randint(9001, (9, 2)) for name in sizes}).square().sum().backward()
+            updates.step()
+            yield
+
+    def job():
+        sizes, read = [0], Chain.read
+
+        def noting(chain, targets, **options):
+            sizes.extend(map(len, targets.values()))
+            read(chain, targets, **options)
+
+        Chain.read = noting
+        return digest(train("run", build, 3, whole=True, incremental=True)), max(sizes)
+
+    (((saved, _),),) = on_ranks(1, job)
+    for restored, largest in on_ranks(2, job)[0]:
+        assert restored == saved
+        assert 0 < largest < 9001 * 32
 
 
 MOMENTUM = functools.partial(torch.optim.SGD, momentum=0.9)

@@ -13,6 +13,7 @@ from tests.processes import finish
         "late_difference",
         "fewer_and_more",
         pytest.param("tables", marks=pytest.mark.soak),
+        "from_one_process",
         "golden",
         pytest.param("two_dimensions", marks=pytest.mark.soak),
     ],

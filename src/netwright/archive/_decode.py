@@ -54,6 +54,7 @@ class Decoder:
         items: Its root, or items further in.
         options: How to load.
         overrides: Codecs to use before those of the registry.
+        given: Objects that stand for some nodes, whose bytes are then not read.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Decoder:
         items: Sequence[Item],
         options: Options,
         overrides: Mapping[str, Codec] | None = None,
+        given: Mapping[int, object] | None = None,
     ) -> None:
         self._reader = reader
         self._nodes = reader.nodes
@@ -72,7 +74,9 @@ class Decoder:
             self._overrides[SHARDED] = _parts(SHARDED, lambda items: merge(build_sharded(items)))
         everything = len(items) == 1 and items[0] is reader.root
         self._wanted = range(len(self._nodes)) if everything else reachable(self._nodes, items)
-        self._objects: dict[int, object] = {}
+        self._objects: dict[int, object] = dict(given or {})
+        if given:
+            self._wanted = [index for index in self._wanted if index not in given]
         self._codecs: dict[str, tuple[Codec, int]] = {}
         self._attributes: list[tuple[int, int]] = []  # tensors, and their dicts
         forms = set()

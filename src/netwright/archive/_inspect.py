@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypedDict, cast
 
 import numpy as np
@@ -53,9 +53,11 @@ class Inspector(Reader):
         super().__init__(source)
         self._as_whole_arrays = _AS_ARRAYS._replace(merge=merge)
 
-    def build(self, item: Item, options: Options = _AS_ARRAYS) -> Any:
+    def build(
+        self, item: Item, options: Options = _AS_ARRAYS, given: Mapping[int, object] | None = None
+    ) -> Any:
         with collector_paused():
-            return Decoder(self, [item], options).decode()[0]
+            return Decoder(self, [item], options, given=given).decode()[0]
 
     def split_tensors(self) -> dict[int, Sharded]:
         """Return the tensors that lie in other files, by node."""

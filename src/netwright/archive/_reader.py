@@ -1,7 +1,7 @@
 """An open archive and its checked node table. A plain safetensors file is given a table."""
 
 from collections.abc import Collection, Hashable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from netwright._io.storage import DamageError
 from netwright.archive._file._container import Entry
@@ -65,6 +65,23 @@ class Reader:
             shown = ", ".join(map(repr, [*items][:20])) + (", ..." if len(items) > 20 else "")
             raise ArchiveError(f"{self.path} has no key {key!r}. Its keys are: {shown}.")
         return items[key]
+
+    def unwrap(self, item: Any, child: str) -> None:
+        """Make a state dict that of its only child, with the versions in its `_metadata`."""
+        tag, body = self.nodes[item[0]]
+        assert isinstance(body, list)
+        head = body[: MAPPINGS[tag]]
+        kept = [
+            part
+            for key, value in (self.mapping(item) or {}).items()
+            if f"{key}.".startswith(f"{child}.")
+            for part in (f"{key}"[len(child) + 1 :], value)
+        ]
+        self.nodes[item[0]] = tag, head + kept
+        for attributes in head:
+            versions = (self.mapping(attributes) or {}).get("_metadata")
+            if self.mapping(versions):
+                self.unwrap(versions, child)
 
     def _checked_table(self) -> Table:
         if self.source.table is None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from netwright._io.urls import redacted
-from netwright._state._internal import GRADIENTS, RunState, Saved
+from netwright._state._internal import GRADIENTS, RunState, Saved, is_dtensor
 from netwright.archive._internal import Options, Piece, Sharded, Snapshot
 from netwright.checkpoint._review import Review
 from netwright.errors import CheckpointError
@@ -72,20 +72,24 @@ def read(
     with Archive(path) as archive:
         about = _about(archive)
         state.check_names(Saved(path, {}, None, about), reset, amend)
-        devices = {tensor.device for tensor in state.holdings().tensors.values()}
+        tensors = state.holdings().tensors.values()
+        devices = {tensor.device for tensor in tensors}
         here = partial(_device_here, devices, group.size > 1 or about["world_size"] > 1)
         roots = {name: entry.root for name, entry in state.entries.items()}
+        is_split_now = about["world_size"] == 1 < group.size and any(map(is_dtensor, tensors))
 
         def get(key: str) -> object:
             is_copied = isinstance(roots.get(key), torch.nn.Module | torch.optim.Optimizer)
             options = Options("cpu" if is_copied or key == GRADIENTS else here)
+            if is_split_now and (is_copied or key == GRADIENTS):
+                return archive.load_lazily(key, options)
             return archive.load(key, options, merge=False)
 
         def fetch(sharded: Sharded, window: Any, target: torch.Tensor) -> None:
             archive.shards.fill(target, sharded, window.ranges)
 
         saved = Saved.read(redacted(path), get, group.rank, skip=reset)
-        if archive.is_sharded:
+        if archive.is_sharded or is_split_now:
             state.assemble(saved, Sharded, fetch)
     return saved
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -11,12 +11,13 @@ import numpy as np
 from netwright._io.kinds import ARCHIVE_SUFFIX, INDEX, TRAINER_INDEX
 from netwright._io.storage import DamageError, is_folder, join, listing, look_up, split
 from netwright.archive._internal import Inspector, Options, extract
-from netwright.errors import MissingFileError
+from netwright.errors import ArchiveError, MissingFileError
 from netwright.store._chains._chain import Chain
 from netwright.store._chains._link import NOTE
 from netwright.store._shards import Shards
 
 FILES = f"{NOTE}files"  # the digests of the files that a framework wrote
+_PLAIN = Options(as_numpy=True, keep_unknown=True)
 _STOCK_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 
 
@@ -62,7 +63,10 @@ class Archive(ExitStack):
             elif self.is_sharded and (files := listing(self.path, _STOCK_WEIGHTS.__contains__)):
                 reader = self.shards.open(max(files))[1]
                 return reader, reader.root
-        return self.reader, self.reader.select(key)
+        item = self.reader.select(key)
+        if not f"{key}".startswith("netwright") and self._is_under_ddp(key, item):
+            self.reader.unwrap(item, "module")
+        return self.reader, item
 
     def load(
         self, key: Hashable = None, options: Options | None = None, *, merge: bool = True
@@ -73,6 +77,11 @@ class Archive(ExitStack):
             options = options._replace(merge=partial(self.shards.merge, options=options))
         reader, item = self.select(key)
         return reader.build(item, options)
+
+    def load_lazily(self, key: Hashable, options: Options) -> Any:
+        """Build one key with a `Sharded` for each split or large tensor, for `shards` to read."""
+        reader, item = self.select(key)
+        return reader.build(item, options, self.shards.stand_ins(self.chain, reader, item))
 
     def parts(self) -> list[Chain]:
         """Return its file, or its index and the files that hold its tensors."""
@@ -136,6 +145,18 @@ class Archive(ExitStack):
         notes.pop(FILES, None)
         blocks = cast(Chain, reader.source).blocks()
         extract(reader, item, blocks, notes, values).store(path, self.files())
+
+    def _is_under_ddp(self, key: Hashable, item: Any) -> bool:
+        """Version 2 left DDP in a model's keys, but not in the names of optimized parameters."""
+        keys = [*map(str, self.reader.mapping(item) or ())]
+        if not (keys and all(name.startswith("module.") for name in keys)):
+            return False
+        with suppress(ArchiveError, LookupError, TypeError, AttributeError):
+            if self.load("netwright", _PLAIN)["version"] == 2:
+                optimizers = self.load("netwright.layout", _PLAIN)["groups"].values()
+                names = {name for each in optimizers for row in each["names"] for name in row}
+                return any(f"{key}.{name.removeprefix('module.')}" in names for name in keys)
+        return False
 
     def _open(self) -> Chain:
         try:

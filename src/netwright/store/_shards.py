@@ -28,6 +28,8 @@ from netwright.store._chains._link import BASE, SHARD
 if TYPE_CHECKING:
     from torch import Tensor
 
+_LARGE = 1 << 20  # bytes
+
 
 def seal(folder: str) -> dict[str, str]:
     """Make the files that a framework wrote in a folder durable, and return their digests."""
@@ -95,6 +97,27 @@ class Shards(ExitStack):
             reader = Inspector(chain)
             self._files[file] = chain, reader, reader.mapping(reader.root) or {}
         return self._files[file]
+
+    def stand_ins(self, chain: Chain, reader: Inspector, item: Any) -> dict[int, Sharded]:
+        """Return, by node, a `Sharded` for each large tensor in nested dicts of the index."""
+        items = self._files.setdefault("", (chain, reader, {}))[2]
+        found = {}
+        seen = set()
+        queue = [item]
+        for item in queue:
+            if type(item) is not list or item[0] in seen:
+                continue
+            seen.add(item[0])
+            queue += (reader.mapping(item) or {}).values()
+            if reader.type_of(item) == "torch.Tensor" and reader.plain_entry(item) is not None:
+                facts = reader.facts(item)
+                if facts["bytes"] >= _LARGE:
+                    shape = facts["shape"]
+                    key = str(item[0])
+                    items[key] = item
+                    piece = Piece("", key, [0] * len(shape), shape)
+                    found[item[0]] = Sharded(facts["dtype"], shape, [piece])
+        return found
 
     def find(self, piece: Piece, dtype: str) -> tuple[Chain, Inspector, Any]:
         """Return a piece's file and its item there, checked to be a tensor of its sizes."""
