@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from omegaconf import DictConfig, OmegaConf
 
 import netwright as nw
+from netwright._state import _environment
 from netwright.errors import ArgumentError, CheckpointError
 from netwright.integrations._stock_lightning import adopt
 from netwright.integrations.lightning import ArchiveIO, load_from_checkpoint
@@ -440,6 +441,18 @@ class Plain(Model):
 
 def test_freezing_in_hooks_resumes(tmp_path):
     assert differing(tmp_path, kind=Thawing) == []
+
+
+def test_a_warning_hides_the_password_of_its_checkpoint(monkeypatch):
+    folder = "memory://ada:tangerine@host/warned"
+    options = {"save": lambda _: [callbacks.ModelCheckpoint(folder, save_last=True)]}
+    fit(None, max_epochs=1, **options)
+    other = {**_environment.describe(), "torch": "9.0"}
+    monkeypatch.setattr(_environment, "describe", lambda: other)
+    with pytest.warns(UserWarning, match="was saved with|is not empty") as caught:
+        fit(None, "last", max_epochs=2, **options)
+    (ours,) = (str(each.message) for each in caught if "was saved with" in str(each.message))
+    assert ours.startswith("memory://ada:***@host/warned")
 
 
 def test_other_versions(tmp_path, monkeypatch):

@@ -18,10 +18,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
 import netwright as nw
-from netwright._state._internal import RunState, Saved
 from netwright.errors import ArchiveError, CheckpointError
 from netwright.parallel import _rng
-from netwright.parallel._internal import Group
 from tests.compare import assert_same
 
 PROGRAMS = []
@@ -457,11 +455,3 @@ def test_a_forked_child_can_still_be_terminated(tmp_path):
         child.terminate()
         child.join()
     assert child.exitcode == -signal.SIGTERM
-
-
-def test_a_warning_hides_the_password_of_its_checkpoint():
-    state, group = RunState({"log": {}}), Group()
-    stored = state.gather(state.capture(), group)
-    stored["netwright"]["environment"] = {**stored["netwright"]["environment"], "torch": "1.0"}
-    with pytest.warns(UserWarning, match=r"ada:\*\*\*@host"):
-        state.restore(Saved.read("sftp://ada:secret@host/run", stored.get, 0), group)

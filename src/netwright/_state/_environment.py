@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from netwright._io.urls import redacted
-
 Environment = Mapping[str, str | int]
 
 _FRAMEWORKS = "lightning", "transformers", "accelerate"
@@ -38,8 +36,8 @@ def warn_of_changes(source: str, saved: Environment) -> None:
     changes = [f"{k} {saved[k]} (now {now[k]})" for k in saved if now.get(k, saved[k]) != saved[k]]
     if changes:
         warnings.warn(
-            f"{redacted(source)} was saved with {', '.join(changes)}. The run continues, but may "
-            "round differently from an unbroken one. For the same bits, resume it as it was saved.",
+            f"{source} was saved with {', '.join(changes)}. The run continues, but may round "
+            "differently from an unbroken one. For the same bits, resume it as it was saved.",
             stacklevel=2,
         )
 

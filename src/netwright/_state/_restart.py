@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from torch import nn
 from torch.optim import Optimizer
 
-from netwright._io.urls import redacted
 from netwright._private.torch import buffer_slots
 from netwright._state import _tree
 from netwright._state._entries import is_reserved
@@ -126,8 +125,8 @@ class Restart:
             )
         if (names := tied(Tie.DATA)) and not rank():
             warnings.warn(
-                f"{redacted(self.saved.source)}: {names} {cause} Each rank takes its own, and a "
-                "new one takes rank 0's. What a lost rank held stays in the checkpoints.",
+                f"{self.saved.source}: {names} {cause} Each rank takes its own, and a new one "
+                "takes rank 0's. What a lost rank held stays in the checkpoints.",
                 stacklevel=3,
             )
 

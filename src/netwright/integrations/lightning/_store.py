@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from netwright._io.urls import redacted
 from netwright._private.lightning import Insides, lottery_tickets
 from netwright._state._internal import GRADIENTS, RunState, Saved, optimizers
 from netwright.errors import CheckpointError
@@ -154,7 +155,7 @@ class Store:
     def read(self, checkpoint: dict[str, Any], rank: int) -> tuple[Saved, Place]:
         """Return this rank's state, and round the checkpoint's counters up to a clean point."""
         ours = checkpoint[KEY]
-        source = str(self._trainer.ckpt_path)
+        source = redacted(str(self._trainer.ckpt_path))
         if ours["version"] > VERSION:
             raise CheckpointError(f"{source} is from a later netwright. Upgrade it.")
         if "adopted" in ours:
