@@ -79,8 +79,9 @@ def resnet18() -> Case:
 
     sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
     model = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
+    file = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     weights = {}
-    for name, tensor in load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")).items():
+    for name, tensor in load_file(file).items():
         for old, new in _TIMM_NAMES:
             name = re.sub(old, new, name)
         weights[name] = tensor

@@ -85,7 +85,7 @@ def test_a_run_works_on_a_mount_without_locks_modes_or_folder_syncs(tmp_path, mo
         os, "fsync", lambda fd: unsupported() if stat.S_ISDIR(os.fstat(fd).st_mode) else fsync(fd)
     )
     for stop in 2, 4:
-            assert count_to(tmp_path, stop, keep=1).resumed == (stop == 4)
+        assert count_to(tmp_path, stop, keep=1).resumed == (stop == 4)
     monkeypatch.setattr(os, "fsync", refusing(errno.EIO))
     with pytest.raises(FileError, match="Input/output error"):
         nw.save(1, tmp_path / "file")

@@ -23,8 +23,10 @@ __all__ = [
 class NetwrightError(Exception):
     """The base of every refusal."""
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
+    def __init__(self, *args: object, **details: str) -> None:
+        super().__init__(
+            *(redacted(arg) if isinstance(arg, str) else arg for arg in args), **details
+        )
 
 
 class ArgumentError(NetwrightError, ValueError):

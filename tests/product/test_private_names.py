@@ -15,8 +15,8 @@ from netwright import _private
 SOURCE = Path(netwright.__file__).parent
 LIBRARIES = [module.name for module in pkgutil.iter_modules(_private.__path__)]
 TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in SOURCE.rglob("*.py")}
-# Python's documentation lists these.
-PUBLIC = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
+# Python's documentation lists these, and `_typeshed` is for type checkers alone.
+PUBLIC = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace", "_typeshed"}
 
 
 def is_there(place):
@@ -42,7 +42,8 @@ def test_no_release_has_moved_a_private_name(library):
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in PUBLIC
+    is_ours = name.startswith("_netwright")
+    return name.startswith("_") and not (name.endswith("__") or name in PUBLIC or is_ours)
 
 
 def our_names():

@@ -50,7 +50,8 @@ def squared_distance(expected: object, actual: object) -> tuple[float, float]:
 
     Another shape, or a NaN or an infinity in a new place, is infinitely far.
     """
-    left, right = _leaves(expected), _leaves(actual)
+    left = _leaves(expected)
+    right = _leaves(actual)
     if [array.shape for array in left] != [array.shape for array in right]:
         return np.inf, 1.0
     difference = reference = 0.0
@@ -60,13 +61,15 @@ def squared_distance(expected: object, actual: object) -> tuple[float, float]:
             reference = reference + a.size
             continue
         wide = np.complex128 if a.dtype.kind == "c" else np.float64
-        a, b = a.ravel(), b.ravel()
+        a = a.ravel()
+        b = b.ravel()
         for start in range(0, a.size, 1 << 16):  # in pieces that stay in the cache
             x, y = (array[start : start + (1 << 16)].astype(wide) for array in (a, b))
             if not (finite := np.isfinite(x)).all():
                 if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
                     return np.inf, 1.0
-                x, y = x[finite], y[finite]
+                x = x[finite]
+                y = y[finite]
             y = y - x
             difference += np.einsum("i,i", y, y.conj()).real
             reference += np.einsum("i,i", x, x.conj()).real

@@ -113,7 +113,8 @@ class Rewriter(ModelBuilder):
             new = self._copy(graph, new)
         if old.is_graph_output():
             graph.outputs[:] = [new if value is old else value for value in graph.outputs]
-            new.type, new.shape = old.type, old.shape
+            new.type = old.type
+            new.shape = old.shape
         if old.is_initializer() or not old.is_graph_input():
             self.index.rename(old, self.index.fresh(f"{name}_before"))
             self.index.rename(new, name)

@@ -18,6 +18,7 @@ from netwright._onnx import storage
 from netwright._onnx.proto import serde
 from netwright._onnx.proto.external import StoredTensor
 from netwright._onnx.walk import tensor_slots
+from netwright._private.onnxruntime import drop_source
 from netwright.errors import GraphError
 
 _FOLDER_OPTION = "session.model_external_initializers_file_folder_path"
@@ -58,7 +59,7 @@ class Session:
             )
         except Exception as error:  # its errors share no other base
             raise GraphError(f"ONNX Runtime cannot load the net: {_reason(error)}") from None
-        self._session._model_bytes = None  # a second copy of the weights, kept only to reload
+        drop_source(self._session)
         self.outputs = self._session.get_outputs()
         ends = (*self._session.get_inputs(), *self.outputs)
         self._is_unusual = any(_UNUSUAL_TYPE.fullmatch(end.type) for end in ends)

@@ -57,7 +57,8 @@ class Types:
         def put_back() -> None:
             self._known = known
             for value, kind, shape in declared:
-                value.type, value.shape = kind, shape
+                value.type = kind
+                value.shape = shape
 
         return put_back
 
@@ -76,7 +77,8 @@ class Types:
         found = {value: to_ir(self.of(value)) for value in values}
         self._complete(found, found)
         for value, (kind, shape) in found.items():
-            value.type, value.shape = kind, shape
+            value.type = kind
+            value.shape = shape
 
     def recheck(self, readers: Iterable[ir.Node], old: onnx.TypeProto, new: onnx.TypeProto) -> None:
         """Follow a change of type through the net: update what is declared, or refuse.
@@ -107,7 +109,8 @@ class Types:
         self._complete(updates, outputs)
         for value, (kind, shape) in updates.items():
             if value.type is not None or value.is_graph_output():
-                value.type, value.shape = kind, shape
+                value.type = kind
+                value.shape = shape
         self._known = inferred
 
     def _downstream(self, readers: Iterable[ir.Node]) -> dict[ir.Value, None]:
@@ -188,7 +191,8 @@ def _exposing(model: ir.Model, outputs: Sequence[ir.Value], types: Declarations)
     values = ir.convenience.create_value_mapping(copy.graph)
     for value, (kind, shape) in types.items():
         if (twin := values.get(name_of(value))) is not None:
-            twin.type, twin.shape = kind, shape
+            twin.type = kind
+            twin.shape = shape
     copy.graph.outputs[:] = [values[name_of(value)] for value in outputs]
     prune(copy)
     return copy

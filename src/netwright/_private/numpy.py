@@ -21,7 +21,8 @@ def spare_normal() -> dict[str, object]:
     seeding a batch. So it is shown a generator of four words instead.
     """
     legacy = global_random_state()
-    real, legacy._bit_generator = legacy._bit_generator, _SMALL
+    real = legacy._bit_generator
+    legacy._bit_generator = _SMALL
     try:
         state = legacy.get_state(legacy=False)
     finally:

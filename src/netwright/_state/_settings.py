@@ -75,7 +75,8 @@ class Change:
         return is_chosen and not _OF_THE_START.search(self.key) and not self.is_of_the_rank
 
     def __str__(self) -> str:
-        saved, built = self.saved, self.built
+        saved = self.saved
+        built = self.built
         if self.key == GROUPS:
             saved = [group for group in self.saved if group not in self.built] or self.saved
             built = [group for group in self.built if group not in self.saved] or self.built

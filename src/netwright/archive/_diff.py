@@ -37,7 +37,8 @@ def differences(
             if (left[0], right[0]) in seen:
                 continue
             seen.add((left[0], right[0]))
-        ours, theirs = a.children(left), b.children(right)
+        ours = a.children(left)
+        theirs = b.children(right)
         types = [t.replace(SHARDED, "torch.Tensor") for t in (a.type_of(left), b.type_of(right))]
         if key is not None and not depth and a.mapping(left) and b.mapping(right):
             for children in ours or {}, theirs or {}:
@@ -57,15 +58,18 @@ def differences(
 def _leaf_difference(
     a: Inspector, left: Item, b: Inspector, right: Item
 ) -> tuple[str, float | None] | None:
-    ours, theirs = a.facts(left), b.facts(right)
+    ours = a.facts(left)
+    theirs = b.facts(right)
     for key in ("dtype", "shape", "value", "hex", "requires_grad"):
-        x, y = ours.get(key), theirs.get(key)
+        x = ours.get(key)
+        y = theirs.get(key)
         if repr(x) != repr(y):
             what = f"{x!r:.60} against {y!r:.60}"
             if key == "value" and _is_number(x) and _is_number(y):
                 return what, abs(x - y)  # type: ignore[operator]
             return f"{key} {what}", None
-    first, second = a.data(left), b.data(right)
+    first = a.data(left)
+    second = b.data(right)
     if first is None or second is None:
         return None
     if first.shape != second.shape or first.dtype != second.dtype:

@@ -94,7 +94,8 @@ class _Check:
         found = self._kill_and_resume(3, runs, report, resize=is_resized)
         if is_resized and found and report.kills:
             # Only a run on the same ranks tells whether their number is the cause.
-            again, steady = Runs(first, second), replace(report)
+            again = Runs(first, second)
+            steady = replace(report)
             if not (on_same := self._kill_and_resume(4, again, steady, resize=False)):
                 return _with(report, "differs", found, _rank_causes.of_resize(runs, found))
             runs = again

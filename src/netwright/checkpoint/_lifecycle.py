@@ -316,7 +316,8 @@ class Lifecycle:
             self.say(f"{error} The checkpoint is taken again.")
             self._was_finite = False
             self._is_late = True
-        message, self._writer.non_finite = self._writer.non_finite, None
+        message = self._writer.non_finite
+        self._writer.non_finite = None
         if message is not None:
             self._was_finite = False
             self._report_non_finite(message)

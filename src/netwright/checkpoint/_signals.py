@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import traceback
-from typing import Self
+from typing import Any, Self
 
 
 class Termination:
@@ -18,8 +18,9 @@ class Termination:
     def __init__(self, *, take_over: bool = True) -> None:
         """With `take_over`, a handler that the program has for SIGTERM is put aside meanwhile."""
         self.requested = False
-        self._take_over, self._pid = take_over, os.getpid()
-        self._before: dict[int, signal._HANDLER] = {}
+        self._take_over = take_over
+        self._pid = os.getpid()
+        self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():

@@ -99,7 +99,8 @@ def diff(
     \b
     Example: netwright diff model.onnx small.onnx --samples batch.npz
     """
-    kind, other = _readable_kind(a), _readable_kind(b)
+    kind = _readable_kind(a)
+    other = _readable_kind(b)
     if kind != other:
         raise ArgumentError(
             f"{a} is {DESCRIPTIONS[kind]}, but {b} is {DESCRIPTIONS[other]}. "

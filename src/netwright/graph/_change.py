@@ -135,7 +135,8 @@ class Change:
         readers = list(dict.fromkeys(node for swap in swaps for node, _ in swap.uses))
         changes = []
         for old, new, _, _ in swaps if self.is_onnx else ():
-            before, after = self.types.of(old), self.types.of(new)
+            before = self.types.of(old)
+            after = self.types.of(new)
             if not is_harmless(before, after, readers) and _original(old) is not _original(new):
                 changes.append((before, after))
                 self.types.infer_once()
@@ -146,7 +147,8 @@ class Change:
                 self.undo.callback(node.replace_input_with, position, old)
             if is_output:
                 self.set_ends(graph.outputs, [new if v is old else v for v in graph.outputs])
-                new.type, new.shape = old.type, old.shape
+                new.type = old.type
+                new.shape = old.shape
         if not in_order:
             self._sort()
         if changes:

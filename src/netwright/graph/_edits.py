@@ -117,7 +117,8 @@ def replace_input(
     new = change.own(change.build(build, fresh))
     fixed = None
     if change.is_onnx:
-        before, after = change.types.of(old), change.types.of(new)
+        before = change.types.of(old)
+        after = change.types.of(new)
         if types.contradict(types.to_ir(before), types.to_ir(after)):
             raise GraphError(
                 f"the function gives {types.text(after)}, but the net reads {types.text(before)}"
@@ -323,7 +324,8 @@ def set_weight(change: Change, name: str | ir.Value, array: np.ndarray) -> None:
             f"it is {old.dtype.numpy()}, and the array is {new.dtype.numpy()}. "
             f"Convert the array with astype({old.dtype.numpy().name!r})."
         )
-    before, after = inference.tensor_type(old), inference.tensor_type(new)
+    before = inference.tensor_type(old)
+    after = inference.tensor_type(new)
     harmless = not change.is_onnx or is_harmless(before, after, value.consumers())
     if not harmless:
         change.types.infer_once()

@@ -75,7 +75,8 @@ def _in_one_opset(first: ir.Model, second: ir.Model) -> tuple[ir.Model, ir.Model
         models.append(model)
     for domain in (first.opset_imports.keys() & second.opset_imports.keys()) - {"", "ai.onnx"}:
         older, newer = sorted(models, key=lambda model: model.opset_imports[domain])
-        low, high = older.opset_imports[domain], newer.opset_imports[domain]
+        low = older.opset_imports[domain]
+        high = newer.opset_imports[domain]
         for node in (node for graph in all_graphs(older) for node in graph if low < high):
             is_local = node.op_identifier() in older.functions
             if node.domain == domain and not is_local and not _is_unchanged(node, low, high):

@@ -46,7 +46,8 @@ def converted(model: ir.Model, opset: int) -> ir.Model:
     result = copy_model(model)
     if opset_of(model) == opset:
         return result
-    old, new = opset_of(model) or int(opset), int(opset)
+    old = opset_of(model) or int(opset)
+    new = int(opset)
 
     def must_change(function: ir.Function) -> bool:
         nodes = list(function.all_nodes())
@@ -208,7 +209,8 @@ def _replace(node: ir.Node, op: ModelBuilder, outputs: Sequence[ir.Value | None]
             op.types.note(new, op.types.of(old))
             new.name = old.name
             new.doc_string = old.doc_string
-            new.type, new.shape = old.type, old.shape
+            new.type = old.type
+            new.shape = old.shape
             new.meta.update(old.meta)
             new.metadata_props.update(old.metadata_props)
             old.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -110,7 +110,8 @@ class Container:
                 left = entry.size
                 while left:
                     piece = piece or next(stream)
-                    part, piece = piece[:left], piece[left:]
+                    part = piece[:left]
+                    piece = piece[left:]
                     digest.update(part)
                     left -= len(part)
                 self.compare(entry, digest)

@@ -104,7 +104,8 @@ class Layout:
                 digest = xxhash.xxh3_64()
                 for chunk in self.blocks[index].chunks():
                     while len(chunk) > _STEP:
-                        piece, chunk = chunk[:_STEP], chunk[_STEP:]
+                        piece = chunk[:_STEP]
+                        chunk = chunk[_STEP:]
                         digest.update(piece)
                         file.write(piece)
                         flushed = _start_writeback(file, flushed)

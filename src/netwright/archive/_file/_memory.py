@@ -103,7 +103,8 @@ class View:
         self.size = math.prod(shape) * itemsize
         self.is_plain = strides == dense_strides(shape, itemsize)
         low, high = (0, self.size) if self.is_plain else extent(shape, strides, itemsize)
-        self.start, self.stop = address + low, address + high
+        self.start = address + low
+        self.stop = address + high
 
     @property
     def order(self) -> Shape:
@@ -169,7 +170,8 @@ class Planner:
                 self._store_alone([view])
 
     def _store_together(self, group: list[View]) -> None:
-        start, stop = min(view.start for view in group), max(view.stop for view in group)
+        start = min(view.start for view in group)
+        stop = max(view.stop for view in group)
         for base in group:
             covers = (base.start, base.stop) == (start, stop) and base.resolved is None
             if covers and base.is_dense and not any(_misaligned(view, start) for view in group):

@@ -67,7 +67,8 @@ def _range(call: Call, like: Quantised | None) -> tuple[float, int]:
         if stated != like[1:] and not _is_dnnlowp(call):
             raise UnsupportedError("a Y_scale or Y_zero_point other than its input's")
         return like[1:]
-    scale, zero_point = call.get("Y_scale", 1.0), call.get("Y_zero_point", 0)
+    scale = call.get("Y_scale", 1.0)
+    zero_point = call.get("Y_zero_point", 0)
     if not _is_dnnlowp(call):
         return scale, zero_point
     if call["Y_scale"] is None:

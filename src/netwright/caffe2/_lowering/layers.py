@@ -20,7 +20,8 @@ def fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value
 
 @lowers("MatMul", 2, axis_a=int, axis_b=int, trans_a=FLAG, trans_b=FLAG)
 def _matmul(g: Emitter, call: Call, a: Value, b: Value) -> Value:
-    a, b = g.matrix(a, call.get("axis_a", 1)), g.matrix(b, call.get("axis_b", 1))
+    a = g.matrix(a, call.get("axis_a", 1))
+    b = g.matrix(b, call.get("axis_b", 1))
     return g.MatMul(_flipped(g, a, call["trans_a"]), _flipped(g, b, call["trans_b"]))
 
 

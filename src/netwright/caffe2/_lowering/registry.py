@@ -64,7 +64,8 @@ class Operator:
     required: Sequence[str]
 
     def inputs_text(self) -> str:
-        low, high = self.inputs[0], self.inputs[-1]
+        low = self.inputs[0]
+        high = self.inputs[-1]
         return count_text(low, "input") if low == high else f"{low} to {high} inputs"
 
     def problems(self, node: ir.Node) -> Iterator[str]:

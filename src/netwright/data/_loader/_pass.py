@@ -80,7 +80,8 @@ class Pass:
         loader = self._loader
         loader._before_batch()
         if loader._last_step is not None:
-            step, loader._last_step = loader._last_step, None
+            step = loader._last_step
+            loader._last_step = None
             step._check_used()
         if self._failure is not None:
             raise self._failure
@@ -148,7 +149,8 @@ class Pass:
         return progress._replace(copies=Copies(tuple(self._states), number % len(self._states)))
 
     def _release(self) -> None:
-        started, self._started = self._started, None
+        started = self._started
+        self._started = None
         self._over = True
         if self._last_batch is not None:
             self._last_batch.close()

@@ -90,7 +90,8 @@ class ThirdParty:
     def chosen_epoch(self) -> int | None:
         """Return the epoch that the caller has set on the iterable since we last looked."""
         epoch = getattr(self._epoch_holders[-1], "epoch", None) if self._epoch_holders else None
-        seen, self._epoch_seen = self._epoch_seen, epoch
+        seen = self._epoch_seen
+        self._epoch_seen = epoch
         return epoch if isinstance(epoch, int) and epoch != seen else None
 
     def state(self) -> object:
@@ -205,7 +206,8 @@ class Reading:
         if self._is_first:
             self._firsts += map(digest, items[:_TELLING])
         if third_party.stateful:
-            before, self._state = self._state, third_party.state()
+            before = self._state
+            self._state = third_party.state()
             if third_party.first_draw is None and not self._items:
                 after = pickle.dumps(self._state)  # only ever compared, never loaded or stored
                 third_party.first_draw = _FirstDraw(self._epoch, count, before, after)

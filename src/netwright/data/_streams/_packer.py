@@ -118,7 +118,8 @@ class Feed:
         if best == sizes[0]:
             return self.cut(room)
         number = self._index + sizes.index(best)
-        document, self._documents[number] = self._documents[number], b""
+        document = self._documents[number]
+        self._documents[number] = b""
         self._reach = max(self._reach, number)
         self._advance(best, 1)
         return document

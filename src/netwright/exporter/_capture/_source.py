@@ -133,7 +133,8 @@ def keeping(source: Source, outputs: Sequence[str]) -> Source:
                 f"outputs has {name!r}, which is no output. {suggestion(name, names)}"
             )
     model = with_outputs(source.model, outputs)
-    notes, needed = list(source.notes), ancestors(model.graph.outputs)
+    notes = list(source.notes)
+    needed = ancestors(model.graph.outputs)
     was_needed = set(map(name_of, ancestors(source.model.graph.outputs)))
     unused = [v for v in feeds.real_inputs(model) if v not in needed and v.name in was_needed]
     for value in unused:

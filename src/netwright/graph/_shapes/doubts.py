@@ -282,7 +282,8 @@ def _is_far(position: int, axis: Axis) -> bool:
 
 def _pads_to_a_size(data: Pair, pads: Sequence[int]) -> bool:
     """Padding at the end, or up to a round size, is usually what the length falls short by."""
-    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    before = pads[: len(pads) // 2]
+    after = pads[len(pads) // 2 :]
     if len(before) != len(data.shape):
         return any(pads) and bool(data.axes)
     ends = [(axis.old, before[axis.position], after[axis.position]) for axis in data.axes]

@@ -188,7 +188,8 @@ def _inputs(
     values = {name_of(value): value for value in model.graph.inputs}
     pairs = {}
     for name, axis in request.places:
-        before, after = old[name], new[name]
+        before = old[name]
+        after = new[name]
         if request.is_batch:
             before, after = (old[name].take([0] * a.shape[axis], axis) for a in (before, after))
         pairs[values[name]] = Pair(before, after, Origin.FREED)

@@ -131,7 +131,8 @@ def by_row(array: np.ndarray, axis: Axis) -> np.ndarray:
     """Return an array with the batch as a first axis of its own, and its last axis as it is."""
     outer = axis.spans[0].outer
     rows = array.shape[axis.position] * axis.spans[0].old // axis.old
-    before, after = array.shape[: axis.position], array.shape[axis.position + 1 :]
+    before = array.shape[: axis.position]
+    after = array.shape[axis.position + 1 :]
     parted = array.reshape(*before, outer, rows, axis.old // axis.spans[0].old // outer, *after)
     return np.moveaxis(parted, axis.position + 1, 0)
 

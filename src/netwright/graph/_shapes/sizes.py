@@ -99,7 +99,8 @@ def shape_of(contents: object) -> Shape:
 
 
 def grown_axes(old: object, new: object) -> list[Axis]:
-    before, after = shape_of(old), shape_of(new)
+    before = shape_of(old)
+    after = shape_of(new)
     sizes = zip(before, after, strict=True) if len(before) == len(after) else ()
     return [Axis(position, a, b) for position, (a, b) in enumerate(sizes) if a != b]
 

@@ -176,7 +176,8 @@ class Driver:
             )
         self._is_cut = is_cut
         if requeue:
-            number, self._requeue_signal = self._requeue_signal, 0
+            number = self._requeue_signal
+            self._requeue_signal = 0
             self._requeue(number, None)
 
     def _ends_early(self) -> bool:

@@ -187,7 +187,8 @@ class Fit:
             self._store.loaders.all[number].load_state_dict(state)
 
     def _start_batches(self, original: Method, fetcher: Any) -> None:
-        resumed, self._resumed = self._resumed, None
+        resumed = self._resumed
+        self._resumed = None
         loaders = self._store.loaders
         if resumed is not None:
             self._refetch(fetcher, *resumed)

@@ -99,7 +99,8 @@ def _apply(
         table.put(np.concatenate(rows, dtype=np.intp) - first, as_rows(scratch[:used], width))
 
     for cursor in cursors:
-        start, stop = cursor.bounds[number], cursor.bounds[number + 1]
+        start = cursor.bounds[number]
+        stop = cursor.bounds[number + 1]
         if not (size := (stop - start) * width):
             continue
         if used + size > len(scratch):

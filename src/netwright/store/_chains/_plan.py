@@ -77,7 +77,8 @@ def plan(
 
     # Each way out is judged by the room that it makes for each byte that it writes.
     before = load(nearest)
-    best, gain = Plan(None), before / full
+    best = Plan(None)
+    gain = before / full
     is_rebasable = oldest_kept is not None and nearest <= oldest_kept < len(chain) - 1
     if oldest_kept is not None and is_rebasable and before < 2 and load(nearest, oldest_kept) < 0.7:
         best = Plan(nearest, oldest_kept)
@@ -88,5 +89,6 @@ def plan(
             break
         own = (before - load(deeper)) / max(1, size(deeper))
         if own > gain and load(deeper) <= 1 - room:
-            best, gain = Plan(deeper), own
+            best = Plan(deeper)
+            gain = own
     return best

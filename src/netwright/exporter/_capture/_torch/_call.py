@@ -93,7 +93,8 @@ class FlatCall(nn.Module):
         parameters = self._signature.parameters
         if any(map(_is_packed, pytree.tree_leaves(batch, _is_packed))):
             raise ArgumentError(f"{where} holds {_PACKED}")
-        args, kwargs = [], {}
+        args = []
+        kwargs = {}
         if not isinstance(batch, Mapping):
             args = list(batch) if isinstance(batch, tuple | list) else [batch]
         elif set(batch) == set(self._given_names) and not set(batch) <= set(parameters):

@@ -80,7 +80,8 @@ def full_precision() -> Iterator[None]:
 
     For eager calls only: `torch.export` reads the older flags, which refuse to be mixed with these.
     """
-    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    cudnn = torch.backends.cudnn
+    mkldnn = torch.backends.mkldnn
     with substituting() as substitute:
         for owner, names in (
             (torch.backends.cuda, ["matmul"]),

@@ -86,7 +86,8 @@ def _open_clip(node: ir.Node) -> None:
 
 def _widen(node: ir.Node) -> None:
     """Compute in float32 and round the result, as PyTorch does where code asks for bfloat16."""
-    narrow, wide = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+    narrow = ir.DataType.BFLOAT16
+    wide = ir.DataType.FLOAT
     if node.op_type == "Cast" or bodies(node):
         return
     inputs = [(n, v) for n, v in enumerate(node.inputs) if v is not None and v.dtype == narrow]
