@@ -24,9 +24,8 @@ class NetwrightError(Exception):
     """The base of every refusal."""
 
     def __init__(self, *args: object, **details: str) -> None:
-        super().__init__(
-            *(redacted(arg) if isinstance(arg, str) else arg for arg in args), **details
-        )
+        safe = (redacted(arg) if isinstance(arg, str) else arg for arg in args)
+        super().__init__(*safe, **details)
 
 
 class ArgumentError(NetwrightError, ValueError):

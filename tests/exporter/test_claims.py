@@ -74,13 +74,15 @@ def test_an_estimate_reads_many_rows_or_is_left_out(body, has_estimate, tmp_path
 
 
 def test_what_was_skipped_has_a_note(tmp_path, monkeypatch):
-    text = "g (float[N,F] x) => (float[N,96] y) { y = MatMul(x, w) }"
-    model = with_weights(text, {"w": normal(64, 96)})
+    text = "g (float[N,F] x) => (float[N,96] y) { rows = Reshape(x, shape)  y = MatMul(rows, w) }"
+    model = with_weights(text, {"w": normal(64, 96), "shape": np.array([0, 64])})
     assert "was not estimated" in export(model, tmp_path, bits=8)[0].notes[0]
     assert not export(model, tmp_path, bits=8, samples=batches(8))[0].notes
 
     few = {"samples": batches(4), "metric": lambda e, a: np.abs(e[0]["y"] - a[0]["y"]).mean()}
-    assert "too few batches" in export(model, tmp_path, max_error=0.02, **few)[0].notes[0]
+    notes = export(model, tmp_path, max_error=0.02, **few)[0].notes
+    assert "no batch was held out" in notes[0]
+    assert "too few batches" in notes[1]
 
     monkeypatch.setattr(_moments, "MOST_COLUMNS", 63)
     monkeypatch.setattr(_codes, "FOLDING_LIMIT", 1000)
