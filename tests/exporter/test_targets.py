@@ -118,11 +118,11 @@ def test_a_small_file_loads_in_little_more_memory_than_float32(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"bits": 4}, {"bits": 16}, {"bits": 4, "optimize": "speed"}])
-def test_a_file_for_the_web_has_no_float16_and_its_download_is_reported(tmp_path, options):
+def test_a_file_for_the_web_has_no_16_bit_types_and_its_download_is_reported(tmp_path, options):
     path = tmp_path / "web.onnx"
     report = nw.export(encoder(tmp_path / "float.onnx"), path, target="web", **options)
     types = {tensor.data_type for tensor in onnx.load(path).graph.initializer}
-    assert onnx.TensorProto.FLOAT16 not in types
+    assert types.isdisjoint([onnx.TensorProto.FLOAT16, onnx.TensorProto.INT16])
     assert report.gzipped_size == pytest.approx(len(gzip.compress(path.read_bytes(), 6)), rel=0.01)
     assert "gzipped" in str(report)
 

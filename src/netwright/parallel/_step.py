@@ -34,6 +34,9 @@ class Step(Generic[Batch]):
     Attributes:
         size: The number of batches in the step, on all ranks together. An epoch's last step may
             have fewer than the others, and then some ranks may have none.
+
+    >>> [step.size for step in nw.DataLoader(range(10), batch_size=2, micro_batches=3)]
+    [3, 2]
     """
 
     _latest: ClassVar["weakref.ref[Step[Any]] | None"] = None

@@ -38,7 +38,7 @@ class Folded(Scheme):
         found = [self.format(weight, bits, block) for bits in range(2, 9) for block in _BLOCKS]
         found += [self.format(weight, bits, block) for bits in (9, 10, 12) for block in (None, 64)]
         half = [Format(self, 16)] if self._fits_half(weight) else []
-        return [*dict.fromkeys(found), self.format(weight, 16), *half]
+        return [*dict.fromkeys([*found, self.format(weight, 16)]), *half]
 
     def fixed(self, weight: Weight, bits: int) -> Format | None:
         if bits == 16 and self._fits_half(weight):
@@ -47,6 +47,7 @@ class Folded(Scheme):
 
     def format(self, weight: Weight, bits: int, block: int | None = None) -> Format:
         """Return the format whose blocks are closest to `block` and divide a row."""
+        bits = bits if self.workload.target.has_16_bit_types else min(bits, 12)
         unit = 1 if weight.is_transposed or bits in (8, 16) else 8  # packed codes come in eights
         sizes = [] if block is None else range(block // 2, 2 * block)
         fitting = [size for size in sizes if not weight.columns % size and not size % unit]
@@ -69,7 +70,7 @@ class Folded(Scheme):
         return self.size(weight, format) + weight.tensor.nbytes * (not is_packed)
 
     def _fits_half(self, weight: Weight) -> bool:
-        if not self.workload.target.has_float16 or weight.tensor.dtype.itemsize <= 2:
+        if not self.workload.target.has_16_bit_types or weight.tensor.dtype.itemsize <= 2:
             return False
         matrix = weight.matrix()
         return bool(2**-10 < max(matrix.max(), -matrix.min()) < 6e4)
@@ -166,7 +167,9 @@ def _searched(matrix: np.ndarray, format: Format) -> np.ndarray:
 
 
 def _has_half_scales(format: Format, columns: int) -> bool:
-    return format.scheme.workload.target.has_float16 and (format.bits < 8 or format.block < columns)
+    return format.scheme.workload.target.has_16_bit_types and (
+        format.bits < 8 or format.block < columns
+    )
 
 
 def _stored(scales: np.ndarray, format: Format) -> np.ndarray:

@@ -22,8 +22,8 @@ class Target:
     fusions: Mapping[str, Sequence[Fusion]]
     # It finds integer layers by the QuantizeLinear and DequantizeLinear around float ones.
     needs_qdq: bool = False
-    # Whether a file may hold float16 tensors that its source lacks.
-    has_float16: bool = True
+    # Whether a file may hold float16 or int16 tensors that its source lacks.
+    has_16_bit_types: bool = True
     # The bytes that a loaded model must fit in.
     memory: int | None = None
     # Its files are downloaded, so the report gives their compressed size.

@@ -1,7 +1,8 @@
 """onnxruntime-web and transformers.js: fast in WebAssembly, and right on WebGPU.
 
 WebAssembly has no fast MatMulNBits. WebGPU hands the integer operators to WebAssembly, and takes
-float16 only on devices with the `shader-f16` feature.
+float16 only on devices with the `shader-f16` feature. The build that transformers.js loads has no
+int16.
 """
 
 from netwright.exporter._fusions._loading import dequantise_in_turns
@@ -15,7 +16,7 @@ WEB = Target(
     kernels=frozenset({"MatMulInteger", "QLinearConv"}),
     integer_cost=0.45,
     fusions={"size": _FUSIONS, "speed": _FUSIONS},
-    has_float16=False,
+    has_16_bit_types=False,
     memory=2**32,
     is_downloaded=True,
 )
