@@ -20,11 +20,12 @@ from netwright.parallel._tree import nodes_within
 
 MICRO_BATCHES = 8
 # Width, layers, rows in a micro-batch, and rounds of timing.
-MODELS = {"small": (64, 2, 4, 101), "large": (512, 8, 2, 7)}
+MODELS = {"small": (64, 2, 4, 101), "large": (512, 4, 4, 7)}
 
 
 def loss_of(model, ids):
-    return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+    logits = model(ids[:, :-1], torch.arange(LENGTH).expand(len(ids), -1))
+    return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
 
 
 def measure(width: int, layers: int, rows: int, rounds: int) -> dict[str, float]:
@@ -79,7 +80,7 @@ def step_times() -> None:
         "accumulate-1-step",
         title="A training step",
         method=f"""The GPT of `examples/small_gpt.py`, in {MICRO_BATCHES} micro-batches of 256
-        tokens (small) or 128 (large), with clipping and AdamW. On one rank the peer is a plain
+        tokens, with clipping and AdamW. On one rank the peer is a plain
         accumulation loop; on more it is DDP with `no_sync` and `gradient_as_bucket_view`. Each
         rank has one thread and talks over gloo, and four ranks share the two cores.""",
         rows=rows,

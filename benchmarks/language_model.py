@@ -26,7 +26,7 @@ from benchmarks.harness import interleave, peak_memory, publish
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGETS = 0.05, 0.15
-OTHERS = "distilbert/distilgpt2", "openai-community/gpt2"
+OTHERS = ("distilbert/distilgpt2",)
 CONTEXTS = 64, 1024
 KINDS = {"like the samples": texts.ALIKE} | texts.OTHER
 HEADLINE = "KL, other text"
