@@ -178,6 +178,7 @@ def test_the_cause_may_lie_on_another_rank(tmp_path):
 
 
 @pytest.mark.parametrize("example", ["with_lightning.py", "with_transformers.py"])
+@pytest.mark.soak
 def test_in_a_trainer(tmp_path, example):
     options = {"options": ("--steps", 2), "preload": "frameworks", "cwd": tmp_path}
     assert check(EXAMPLES / example, **options).stdout.startswith("exact for 2 steps")

@@ -111,6 +111,7 @@ def test_the_file_takes_the_ids_that_the_module_takes(tmp_path, options, toleran
                 session.run(None, feeds | {name: wrong})
 
 
+@pytest.mark.soak
 def test_large_tables_go_through_files_and_give_the_same_bytes(tmp_path, monkeypatch):
     samples = [(RAW[:n, None], RAW[:n, None] % 301, RAW[:n] % 301) for n in range(60, 68)]
     nw.export(Scorer(), tmp_path / "float.onnx", samples=samples)

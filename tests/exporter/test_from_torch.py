@@ -84,6 +84,7 @@ def test_nested_outputs_are_named_by_their_place(path):
     torch.testing.assert_close(run(path, x), expected)
 
 
+@pytest.mark.soak
 def test_a_transformers_model_keeps_one_tied_weight_and_axes_that_vary(path):
     from transformers import BatchEncoding, GPT2Config, GPT2LMHeadModel
 

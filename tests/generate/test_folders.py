@@ -172,6 +172,7 @@ def photo(height, width):
     )
 
 
+@pytest.mark.soak
 def test_square_photos_on_the_command_line_give_a_file_for_any_photo(tmp_path, cli):
     model, processor = resnet()
     saved(tmp_path / "in", model, processor)

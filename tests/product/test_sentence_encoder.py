@@ -34,6 +34,7 @@ def check_files(example, folder, error):
     return sum(n.op_type == "MatMulInteger" for n in onnx.load(folder / "fast.onnx").graph.node)
 
 
+@pytest.mark.soak
 def test_minilm_is_pooled_and_computes_in_integers(tmp_path, example):
     text = tmp_path / "sentences.txt"
     text.write_text("\n".join(example["read_sentences"](None)[:64]), encoding="utf-8")
