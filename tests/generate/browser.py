@@ -32,7 +32,7 @@ def in_browser(folder, **job):
 
     class Handler(SimpleHTTPRequestHandler):
         def translate_path(self, path):
-            _, root, rest = path.partition("?")[0].split("/", 2)
+            root, _, rest = path.partition("?")[0].lstrip("/").partition("/")
             return str({"models": Path(folder).parent}.get(root, HERE) / rest)
 
         def do_POST(self):
