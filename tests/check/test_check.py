@@ -77,8 +77,12 @@ def test_the_scripts_own_results_are_as_they_were(tmp_path, preload):
     ("mistake", "verdict", "step", "entry", "cause"),
     [
         ("enumerate", "differs", 4, "model.0.weight", "plain variable"),
-        ("torch loader", "differs", 4, "model.0.weight", "torch DataLoader"),
-        ("late", "differs", 4, "model.0.weight", "Code after step() changes `gain`"),
+        pytest.param(
+            "torch loader", "differs", 4, "model.0.weight", "torch DataLoader", marks=SOAK
+        ),
+        pytest.param(
+            "late", "differs", 4, "model.0.weight", "Code after step() changes `gain`", marks=SOAK
+        ),
         pytest.param(
             "reseeding",
             "differs",
@@ -87,8 +91,15 @@ def test_the_scripts_own_results_are_as_they_were(tmp_path, preload):
             "before the batch loop changes the global",
             marks=SOAK,
         ),
-        ("noise", "differs", 4, "model.0.weight", "generator `noise`"),
-        ("average", "differs", 4, "average.module.0.weight", "averaged model `average`"),
+        pytest.param("noise", "differs", 4, "model.0.weight", "generator `noise`", marks=SOAK),
+        pytest.param(
+            "average",
+            "differs",
+            4,
+            "average.module.0.weight",
+            "averaged model `average`",
+            marks=SOAK,
+        ),
         pytest.param(
             "slow scheduler", "differs", 18, "scheduler.last_epoch", "`scheduler`", marks=SOAK
         ),
@@ -119,6 +130,7 @@ def test_a_mistake_is_found_and_named(tmp_path, mistake, verdict, step, entry, c
     assert cause in report["cause"]
 
 
+@pytest.mark.soak
 def test_a_mistake_beyond_the_last_step_gets_a_note(tmp_path):
     report = json.loads(
         check(SCRIPT, tmp_path, "scheduler", options=("--json", "--steps", 2)).stdout
@@ -159,6 +171,7 @@ def test_ctrl_c_leaves_no_process(tmp_path):
         assert survivors(tmp_path) == []
 
 
+@pytest.mark.soak
 def test_under_torchrun(tmp_path):
     result = check(
         *TORCHRUN, SCRIPT, tmp_path / "run", options=("--json", "--steps", 2), status=None
@@ -207,6 +220,7 @@ def test_the_next_number_of_ranks_follows_each_kill(tmp_path, wrapper):
         pytest.param("ddp", "enumerate", "log.steps", "`index`", marks=SOAK),
     ],
 )
+@pytest.mark.soak
 def test_what_depends_on_the_ranks_is_named(tmp_path, wrapper, mistake, entry, cause):
     report = json.loads(on_ranks(tmp_path, "1,3", wrapper, mistake, status=1).stdout)
     assert (report["verdict"], report["step"]) == ("differs", 4), report

@@ -61,6 +61,7 @@ def test_sigterm_to_one_rank_stops_all_and_other_world_sizes_go_on(tmp_path):
         assert seen | set(saved["netwright.rank.1"]["state"]["log"]["seen"]) == set(range(96))
 
 
+@pytest.mark.soak
 def test_shards_resume_on_other_world_sizes_and_merge(tmp_path, cli):
     options = "--fsdp", "--epochs", 1, "--incremental"
     finish(TRAIN, tmp_path / "two", *options, "--stop", 12, ranks=2)

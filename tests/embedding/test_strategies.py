@@ -53,6 +53,7 @@ def test_every_16_bit_value_is_read_and_rounded_as_in_pytorch(dtype):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.soak
 def test_float16_on_a_processor_without_instructions_for_it():
     code = (
         "import torch, tests.embedding.test_strategies as tests\n"
@@ -118,7 +119,12 @@ def test_kernels_run_in_a_forked_worker():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 @pytest.mark.parametrize(
-    "check", ["interpreted", "compiled", pytest.param("soak", marks=pytest.mark.soak)]
+    "check",
+    [
+        "interpreted",
+        pytest.param("compiled", marks=pytest.mark.soak),
+        pytest.param("soak", marks=pytest.mark.soak),
+    ],
 )
 def test_triton(check):
     environment = os.environ | {"TRITON_INTERPRET": str(int(check != "compiled"))}

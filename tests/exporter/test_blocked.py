@@ -75,6 +75,7 @@ def test_a_budget_on_kl_holds_on_unseen_tokens(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
+@pytest.mark.soak
 def test_a_packed_tied_table_keeps_its_error_in_webassembly(tmp_path):
     report, [batch] = export(path := tmp_path / "a.onnx", bits=5), texts(1)
     expected = nw.Net(MODEL).run(batch)["logits"]

@@ -127,6 +127,7 @@ def test_a_collator_s_batches_go_through_a_bfloat16_model_under_peft(path):
     torch.testing.assert_close(run(path, *unseen.values())["logits"], expected.logits)
 
 
+@pytest.mark.soak
 def test_a_padded_causal_encoder_is_right_at_every_position(path):
     class Encoder(nn.Module):
         def __init__(self):
@@ -150,6 +151,7 @@ def test_a_padded_causal_encoder_is_right_at_every_position(path):
     torch.testing.assert_close(tuple(run(path, *unseen).values()), model(*unseen))
 
 
+@pytest.mark.soak
 def test_packed_sequences_ignore_their_padding(path):
     class Tagger(nn.Module):
         def __init__(self):

@@ -10,6 +10,7 @@ from tests.operator_cases import run
 
 
 @pytest.mark.parametrize("part", range(2))
+@pytest.mark.soak
 def test_onnxs_operator_cases_keep_their_outputs_and_never_grow(part):
     cases = operator_cases.cases()[11 * part :: 23]
     assert (

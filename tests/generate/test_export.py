@@ -88,11 +88,19 @@ def exported(tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "t5"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "t5",
+        *(pytest.param(name, marks=pytest.mark.soak) for name in DECODERS if name != "llama"),
+    ],
+)
 def test_a_left_padded_batch_decodes_as_in_pytorch(exported, name):
     models.assert_same_decoding(*exported(name), PADDED)
 
 
+@pytest.mark.soak
 def test_whisper_decodes_as_in_pytorch(exported):
     models.assert_same_decoding(*exported("whisper"), {"input_features": torch.randn(2, 80, 100)})
 
@@ -131,6 +139,7 @@ def test_an_encoder_takes_any_batch(exported):
     torch.testing.assert_close(torch.from_numpy(logits), model(**PADDED).logits)
 
 
+@pytest.mark.soak
 def test_transformers_js_generates_the_same_tokens(exported, node):
     chat = {"role": "user", "content": "Hi"}
     jobs = [("decoder", name, PROMPTS, PADDED) for name in DECODERS]
@@ -154,7 +163,7 @@ def test_transformers_js_generates_the_same_tokens(exported, node):
 def test_the_manual_s_javascript_generates_the_same_tokens(exported, node):
     folder, model = exported("llama")
     page = (HERE.parents[1] / "docs/language-models.md").read_text(encoding="utf-8")
-    page = re.sub(r'"(models/)?chat', f'"{folder}', page)
+    page = re.sub(r'"(models/)?chat', f'"{folder}', page).replace("_quantized.onnx", ".onnx")
     pipeline, loop = re.findall(r"```js\n(.*?)```", page, re.DOTALL)
 
     chat = [{"role": "user", "content": "What is 2 plus 2?"}]
@@ -189,6 +198,7 @@ def test_a_budget_is_the_kl_divergence_over_real_tokens(tmp_path):
     assert 0 < measured(TEXTS[32:]) < 0.022
 
 
+@pytest.mark.soak
 def test_an_encoder_decoder_s_budget_covers_both_files(tmp_path):
     model, rows = models.t5(), [TOKENIZER(text, return_tensors="pt") for text in TEXTS[:16]]
     samples = [{**row, "labels": row.input_ids[:, :8]} for row in rows]
@@ -208,6 +218,7 @@ def test_an_encoder_decoder_s_budget_covers_both_files(tmp_path):
     }
 
 
+@pytest.mark.soak
 def test_a_wrong_graph_leaves_an_earlier_export_alone(exported, tmp_path):
     shutil.copytree(exported("gpt2")[0], tmp_path, dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}

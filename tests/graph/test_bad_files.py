@@ -70,6 +70,7 @@ def check(seed, folder):
 @pytest.mark.parametrize(
     "seeds", [range(16), pytest.param(range(16, 2000), marks=pytest.mark.soak)]
 )
+@pytest.mark.soak
 def test_mutated_files(seeds, tmp_path, capsys):
     for seed in seeds:
         check(seed, tmp_path)

@@ -104,6 +104,7 @@ def test_complete_names_each_mismatch():
         nw.Net.complete(init, predict)
 
 
+@pytest.mark.soak
 def test_surgery_on_a_sample_of_onnx_operator_tests():
     sample = [c for n, c in enumerate(operator_cases.cases()) if n % 12 == 0 or "loop" in c.name]
     assert sum(operator_cases.check(case, operator_cases.check_surgery) for case in sample) > 200

@@ -20,6 +20,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("with_fsdp.py", ["--steps", 40], 2, "step-000000004.safetensors"),
     ],
 )
+@pytest.mark.soak
 def test_a_killed_run_ends_with_the_same_weights(example, options, ranks, checkpoint, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     command = [EXAMPLES / example, *options, "--out"]

@@ -350,6 +350,7 @@ def test_accelerate(tmp_path):
     trainer_runs.check_accelerate(tmp_path)
 
 
+@pytest.mark.soak
 def test_two_ranks(tmp_path):
     printed = finish(trainer_runs.__file__, tmp_path, ranks=2)
     assert printed.count("stopped 143 checkpoint-2 checkpoint-3") == 4

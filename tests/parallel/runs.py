@@ -304,9 +304,10 @@ if __name__ == "__main__":
     found = {}
     if sys.argv[1:] == ["slow"]:
         found |= {name: run() for name, run in SLOW_RUNS.items()}
+    elif sys.argv[1:] == ["misuses"]:
+        found |= {name: raised(misuse) for name, misuse in MISUSES.items()}
+        found["afterwards"] = train()
     else:
-        if ranks() == 2:  # first, so that the runs show that nothing is left broken
-            found |= {name: raised(misuse) for name, misuse in MISUSES.items()}
         runs = RUNS | (GROUP_RUNS if dist.is_initialized() else {})
         found |= {name: run() for name, run in runs.items()}
     if not dist.is_initialized() or dist.get_rank() == 0:

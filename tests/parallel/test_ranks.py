@@ -25,17 +25,15 @@ def assert_same(found, alone):
 
 
 def test_any_number_of_ranks_ends_on_the_bits_of_one_process():
-    assert_same(results(2), results(0))
-    assert_same(results(4), results(0))  # it does not divide six, and idles in the last step
-    assert results(2)["mixed-precision"] == results(4)["mixed-precision"]
+    assert_same(results(3), results(0))  # one of them idles in an epoch's last step
     assert results(0)["dense plain"] != results(0)["edited"]
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("ranks", [1, 3, 5, 6])
+@pytest.mark.parametrize("ranks", [1, 2, 4, 5, 6])
 def test_the_other_numbers_of_ranks(ranks):
     assert_same(results(ranks), results(0))
-    assert results(ranks)["mixed-precision"] == results(2)["mixed-precision"]
+    assert results(ranks)["mixed-precision"] == results(3)["mixed-precision"]
 
 
 @pytest.mark.soak
@@ -56,4 +54,5 @@ def test_what_would_differ_is_refused_on_every_rank():
         "short sum": "got 2 values, and this rank has 3",
     }
     for misuse, words in expected.items():
-        assert all(words in (message or "") for message in results(2)[misuse]), misuse
+        assert all(words in (message or "") for message in results(2, "misuses")[misuse]), misuse
+    assert results(2, "misuses")["afterwards"] == results(0)["dense plain"]

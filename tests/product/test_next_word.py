@@ -18,6 +18,7 @@ def command(text, out, workers=0):
     return EXAMPLE, text, "--out", out, "--workers", workers
 
 
+@pytest.mark.soak
 def test_a_killed_run_ships_the_bytes_of_an_unbroken_one(tmp_path):
     clean, windows = tmp_path / "clean.txt", tmp_path / "from Windows é.txt"
     clean.write_text(TEXT, encoding="utf-8")

@@ -31,6 +31,7 @@ def test_the_shipped_scorer_beats_popularity(tmp_path):
     assert after == pytest.approx(before, abs=1.5)
 
 
+@pytest.mark.soak
 def test_killed_and_resumed_on_other_ranks_it_ships_the_bytes_of_one_process(tmp_path):
     def command(name):
         return EXAMPLE, tmp_path / "a.csv", "--out", tmp_path / name, "--epochs", 40

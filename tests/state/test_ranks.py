@@ -10,10 +10,10 @@ from tests.processes import finish
     [
         "data_parallel",
         "sharded",
-        "late_difference",
-        "fewer_and_more",
+        pytest.param("late_difference", marks=pytest.mark.soak),
+        pytest.param("fewer_and_more", marks=pytest.mark.soak),
         pytest.param("tables", marks=pytest.mark.soak),
-        "from_one_process",
+        pytest.param("from_one_process", marks=pytest.mark.soak),
         "golden",
         pytest.param("two_dimensions", marks=pytest.mark.soak),
     ],

@@ -63,6 +63,7 @@ def run_in_wasm(paths, feeds):
     return json.loads(subprocess.check_output(command, input=json.dumps(tensors), text=True))
 
 
+@pytest.mark.soak
 def test_every_precision_runs_in_webassembly(tmp_path):
     torch.manual_seed(0)
     samples = [batch(16) for _ in range(8)]
