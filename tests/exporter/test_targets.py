@@ -172,3 +172,11 @@ def test_portable_files_agree_in_openvino(tmp_path):
 def test_an_unknown_target_is_refused(tmp_path):
     with pytest.raises(ArgumentError, match="'cpu', 'web', 'portable'"):
         nw.export(layers(tmp_path / "float.onnx", 1, 16), tmp_path / "a.onnx", target="gpu")
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_no_float16_is_left_once_a_file_is_loaded(tmp_path, bits):
+    nw.export(encoder(tmp_path / "float.onnx"), path := tmp_path / "small.onnx", bits=bits)
+    as_run(path)
+    loaded = onnx.load_model_from_string(path.with_suffix(".optimised").read_bytes())
+    assert onnx.TensorProto.FLOAT16 not in {weight.data_type for weight in loaded.graph.initializer}

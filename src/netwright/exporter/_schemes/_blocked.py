@@ -352,5 +352,6 @@ class _Nodes:
         else:
             zeros = floats(self._constant("zeros", blocks.zeros, ids), 1)
             values = op.Sub(floats(self._unpacked(ids), self.block), zeros)
-        values = op.Mul(values, floats(self._constant("scales", blocks.scales, ids), 1))
+        scales = op.Cast(self._constant("scales", blocks.scales), to="float32")  # at load
+        values = op.Mul(values, op.Reshape(op.Gather(scales, ids), [-1, columns // self.block, 1]))
         return op.Reshape(values, op.Concat(op.Shape(ids), [columns], axis=0), allowzero=1)

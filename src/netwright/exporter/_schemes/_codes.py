@@ -82,7 +82,7 @@ def add_dequantisers(
         weight = quantised.weight
         readers = net.consumers(weight.name)
         is_table = len(weight.lookups) == len(readers) and None not in map(ranks.get, readers)
-        if is_table and keeps_packed(weight):
+        if is_table and quantised.format.block and keeps_packed(weight):
             for node in readers:
                 build = partial(nodes.build, quantised, node.inputs[1], ranks[node] or 0)
                 net.reroute(node.outputs[0], build)
@@ -106,8 +106,11 @@ class _Nodes:
 
         def stored(part: str, array: np.ndarray) -> ir.Value:
             if (weight, part) not in self._shared:
-                value = self._shared[weight, part] = op.constant(np.ascontiguousarray(array), "q")
+                value = op.constant(np.ascontiguousarray(array), "q")
                 self.names[value] = f"{weight.name}.{part}"
+                # Widened at load: WebGPU runs nothing in float16 without `shader-f16`.
+                is_half = array.dtype == np.float16
+                self._shared[weight, part] = op.Cast(value, to="float32") if is_half else value
             value = self._shared[weight, part]
             return value if ids is None else op.Gather(value, ids)
 
@@ -118,9 +121,8 @@ class _Nodes:
         shape = weight.tensor.shape.numpy()
         dtype = weight.tensor.dtype
         if not quantised.format.block:
-            result: ir.Value = op.Cast(
-                stored("half", weight.array(quantised.codes).astype(np.float16)), to=dtype
-            )
+            result: ir.Value = stored("half", weight.array(quantised.codes).astype(np.float16))
+            result = result if dtype == ir.DataType.FLOAT else op.Cast(result, to=dtype)
         else:
             codes, scales = quantised.in_stored_order()
             if bits in (8, 16):
@@ -143,8 +145,7 @@ class _Nodes:
                     result = op.Cast(reduce(op.Add, parts), to="float32")
                 else:
                     result = op.Sum(*parts) if len(parts) > 1 else parts[0]
-            scale = stored("scales", scales)
-            result = op.Mul(result, op.Cast(scale, to="float32") if scales.itemsize < 4 else scale)
+            result = op.Mul(result, stored("scales", scales))
             if codes.size > weight.tensor.size:
                 result = reshaped(result, (*view[:-1], view[-1] + -view[-1] % 8))
                 last = len(view) - 1 + (0 if ids is None else rank - 1)

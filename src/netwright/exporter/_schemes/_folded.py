@@ -66,7 +66,8 @@ class Folded(Scheme):
         return packed + scales + (3 + 3 * format.bits.bit_count()) * _NODE_BYTES
 
     def memory(self, weight: Weight, format: Format) -> int:
-        is_packed = len(weight.lookups) == len(weight.uses) and self.keeps_packed(weight)
+        is_table = format.block and len(weight.lookups) == len(weight.uses)
+        is_packed = is_table and self.keeps_packed(weight)
         return self.size(weight, format) + weight.tensor.nbytes * (not is_packed)
 
     def _fits_half(self, weight: Weight) -> bool:
