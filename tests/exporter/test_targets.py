@@ -90,13 +90,14 @@ def test_a_file_for_speed_avoids_the_slow_fusion_and_stays_small_when_optimised(
     assert size < 1.1 * report.size
 
 
-def test_weights_that_are_dequantised_in_turns_are_all_folded(tmp_path):
-    original = layers(tmp_path / "float.onnx", 12, 512)
+@pytest.mark.parametrize(("count", "width"), [(12, 512), (4, 768)])
+def test_weights_that_are_dequantised_in_turns_are_all_folded(tmp_path, count, width):
+    original = layers(tmp_path / "float.onnx", count, width)
     report = nw.export(original, path := tmp_path / "small.onnx", bits=6)
     assert report.operators["If"] > 4
     assert as_run(path)[0].keys() <= {"MatMul", "Relu", "FusedMatMul", "Gemm", "FusedGemm"}
     nw.export(original, plain := tmp_path / "plain.onnx", bits=6, target="portable")
-    batches = normal(3, 512, count=1)
+    batches = normal(3, width, count=1)
     assert distance(outputs(plain, batches), outputs(path, batches)) == 0
 
 

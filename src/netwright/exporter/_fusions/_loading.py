@@ -17,17 +17,15 @@ from netwright._onnx.walk import computed_from_inputs, name_of, opset_of
 _TURNS = 8
 _NEXT_SHARE = 0.94  # each turn has less room than the last, whose floats stay
 _FEWEST_BYTES = 2**20
-_STORED = {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16}
+_CODES = {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16}
+_SCALES = {ir.DataType.FLOAT16, ir.DataType.FLOAT}
 _UNFOLDED = {"DequantizeLinear", "Shape"}
 
 
 def dequantise_in_turns(model: ir.Model) -> None:
     dynamic = computed_from_inputs(model.graph)
-    parts: dict[ir.Value, list[tuple[ir.Value, ir.Node]]] = {}  # by the weight that they become
-    for stored in model.graph.initializers.values():
-        if stored.const_value is not None and stored.const_value.dtype in _STORED:
-            for node in _folded_readers(stored, dynamic) if _size(stored) > 4096 else ():
-                parts.setdefault(_result(node.outputs[0], dynamic), []).append((stored, node))
+    parts = _by_weight(model, dynamic, _CODES)
+    scales = _by_weight(model, dynamic, _SCALES)
     sizes = {weight: sum(_size(stored) for stored, _ in own) for weight, own in parts.items()}
     total = sum(sizes.values())
     if total < _FEWEST_BYTES or len(parts) < 2 or opset_of(model) < 11:
@@ -47,6 +45,22 @@ def dequantise_in_turns(model: ir.Model) -> None:
             done += sizes[weight]
             for stored, node in parts[weight] if turn else ():
                 op.replace(stored, op.Expand(stored, gate), consumers=[node])
+            if 2 * len(parts) <= _TURNS:  # there are turns enough to scale in one of its own
+                gate = _next_gate(op, gate, unknown)
+                for stored, node in scales.get(weight, ()):
+                    op.replace(stored, op.Expand(stored, gate), consumers=[node])
+
+
+def _by_weight(
+    model: ir.Model, dynamic: set[ir.Value], dtypes: set[ir.DataType]
+) -> dict[ir.Value, list[tuple[ir.Value, ir.Node]]]:
+    """Return stored tensors of these types with their readers, by the weight they become."""
+    found: dict[ir.Value, list[tuple[ir.Value, ir.Node]]] = {}
+    for stored in model.graph.initializers.values():
+        if stored.const_value is not None and stored.const_value.dtype in dtypes:
+            for node in _folded_readers(stored, dynamic) if _size(stored) > 2048 else ():
+                found.setdefault(_result(node.outputs[0], dynamic), []).append((stored, node))
+    return found
 
 
 def _size(stored: ir.Value) -> int:
