@@ -45,9 +45,7 @@ if args.fsdp:
 
     fully_shard(model)
 elif parallel:
-    model = nn.parallel.DistributedDataParallel(
-        model, find_unused_parameters=dist.get_world_size() > 2
-    )
+    model = nn.parallel.DistributedDataParallel(model)
 torch.manual_seed(1 + rank), np.random.seed(rank), random.seed(rank)
 loader = nw.DataLoader(Augmented(), 4, shuffle=True, seed=0, num_workers=args.workers)
 optimizer = torch.optim.AdamW(model.parameters())

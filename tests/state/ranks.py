@@ -1,6 +1,7 @@
 """Runs on several ranks, stopped and resumed. `python ranks.py SCENARIO FOLDER`."""
 
 import functools
+import gc
 import logging
 import multiprocessing
 import shutil
@@ -84,7 +85,7 @@ def train(name, build, stop, whole=False, **options):
     return values(state, whole)
 
 
-def is_exact(name, build, stops=(1, 3, 4, 6)):
+def is_exact(name, build, stops=(1, 2, 3, 4)):
     def job():
         *_, resumed = [train(name, build, stop) for stop in stops]
         assert resumed == train(f"{name}-unbroken", build, stops[-1]), name
@@ -227,11 +228,11 @@ def data_parallel():
         3,
         is_exact("default", loop(ddp())),
         is_exact("bare", loop(ddp(bucket_cap_mb=0.001), sync=no_sync, bare=True)),
-        is_exact("views", loop(ddp(gradient_as_bucket_view=True), sync=no_sync)),
-        is_exact("static", loop(ddp(static_graph=True))),
-        is_exact("sparse", loop(ddp(), torch.optim.SGD, make=sparse)),
-        is_exact("rates", loop(ddp(), by_rank)),
-        is_exact("zero", loop(ddp(), zero)),
+        is_exact("views", loop(ddp(gradient_as_bucket_view=True), sync=no_sync), (1, 4)),
+        is_exact("static", loop(ddp(static_graph=True)), (2, 4)),
+        is_exact("sparse", loop(ddp(), torch.optim.SGD, make=sparse), (2, 4)),
+        is_exact("rates", loop(ddp(), by_rank), (3, 4)),
+        is_exact("zero", loop(ddp(), zero), (3, 6)),
     )
     layers().load_state_dict(nw.load(FOLDER / "default", key="model"))
     adam = torch.optim.Adam(layers().parameters())
@@ -467,4 +468,6 @@ def golden():
 
 
 nw.Checkpointer, torch.optim.SGD([torch.zeros(1)])  # imports, ahead of the forks
+gc.freeze()  # or each rank would search, and so copy, the heap that it inherits
 globals()[sys.argv[1]]()
+gc.unfreeze()

@@ -18,6 +18,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
 import netwright as nw
+from netwright._state._kinds import _slots
 from netwright.errors import ArchiveError, CheckpointError
 from netwright.parallel import _rng
 from tests.compare import assert_same
@@ -246,6 +247,29 @@ def attributes_at_any_depth():
         yield [model.state_dict(), model.hidden.detach()]
 
 
+class Steered(nn.Linear):
+    """It makes a generator for each device, and is steered by a list, as a LightningModule."""
+
+    def __init__(self):
+        super().__init__(3, 1)
+        self.generators, self.losses = {}, []
+
+    def training_step(self, inputs):
+        generator = self.generators.setdefault(inputs.device, torch.Generator())
+        loss = self(inputs).square().mean() * torch.rand((), generator=generator)
+        self.losses.append(loss.item())
+        return loss / max(self.losses)
+
+
+@program
+def generators_by_device_and_lists_that_steer():
+    optimizer = torch.optim.SGD((model := Steered()).parameters(), 0.1)
+    yield {"model": model, "optimizer": optimizer}
+    while True:
+        descend(model.training_step, optimizer)
+        yield [model.state_dict(), model.losses]
+
+
 class Sharp(torch.optim.Optimizer):
     """As sharpness-aware minimisation is written: its state dict lacks the base's moments."""
 
@@ -356,6 +380,12 @@ def test_a_resumed_program_ends_as_an_unbroken_one(tmp_path, build):
         nw.load(tmp_path / name / "step-000000006.safetensors") for name in ("killed", "whole")
     )
     assert_same(*(file["netwright.layout"] for file in files))
+
+
+def test_the_helpers_of_an_installed_model_are_restored(tmp_path, monkeypatch):
+    monkeypatch.setattr(_slots, "_INSTALLED", (__file__,))
+    resumed = run(tmp_path / "killed", attributes_at_any_depth, [2, 4])
+    assert_same(resumed, run(tmp_path / "whole", attributes_at_any_depth, [4]))
 
 
 def test_compile_never_shows_in_a_file_and_may_come_and_go(tmp_path):

@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import time
 from contextlib import suppress
+from copy import deepcopy
 
 import pytest
 import torch
@@ -186,10 +188,95 @@ def test_what_a_run_sets_by_hand_is_no_change_of_the_script(tmp_path, amend):
 
 
 def test_what_differs_at_each_start_is_restored(tmp_path):
-    first = {"run_id": "a1", "started": 1.7e9, "seed": 123, "best": 0.5}
-    train(tmp_path, built(about=dict(first)), 2)
-    second = {"run_id": "b2", "started": 1.8e9, "seed": 456, "best": 0}
-    assert train(tmp_path, built(about=second), 2)["about"] == first
+    def about(number):
+        run = {"run_id": f"a{number}", "launched": time.time() - 9 + number, "seed": number}
+        return run | {"epochs": 3, "logger": dict(run)}
+
+    first = train(tmp_path, built(about=about(1)), 2)["about"]
+    assert train(tmp_path, built(about=about(2)), 2)["about"] == first
+
+
+def restart(folder, before, after, **options):
+    for config in before, after:
+        with nw.Checkpointer(folder, {"config": config}, **options):
+            pass
+    return after
+
+
+@pytest.mark.parametrize(
+    ("key", "before", "after"),
+    [
+        ("weight_decay", 0.1, 0),
+        ("max_steps", 100, -1),
+        ("tokens", 2e9, 4e10),
+        ("decay_start", 10, 20),
+        ("pad_id", 1, 2),
+        ("mixup", False, True),
+        ("clip", 1.0, None),
+        ("loss", "l1", "huber"),
+        ("rank", 8, 16),
+        (7, 0.5, 0.25),
+    ],
+)
+def test_an_edited_value_is_never_overruled(tmp_path, key, before, after):
+    old, new = ({"inner": {"lr": 0.1, key: value}} for value in (before, after))
+    with pytest.raises(CheckpointError, match=f"{key} was {before}, and is now {after}"):
+        restart(tmp_path, old, new)
+    with nw.Checkpointer(tmp_path, {"config": new}, amend=["config"]):
+        assert new == {"inner": {"lr": 0.1, key: after}}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"lr": 0.1, "out": "/tmp/a"}, {"lr": 0.1, "out": "/tmp/b"}),
+        ({"lr": 0.1, "held_out": [3, 1]}, {"lr": 0.1, "held_out": [2, 7]}),
+        ({"count": 5, "best": 0.5}, {"count": 0, "best": float("inf")}),
+    ],
+)
+def test_a_value_that_may_be_made_at_each_start_is_restored_aloud(tmp_path, before, after):
+    assert restart(tmp_path / "amended", before, deepcopy(after), amend=["config"]) == after
+    assert restart(tmp_path / "inexact", before, deepcopy(after), exact=False) == before
+    with pytest.warns(UserWarning, match=r"(?s) was .*, and is now .*amend=\['config'\]"):
+        assert restart(tmp_path / "exact", before, after) == before
+
+
+def test_a_new_run_id_does_not_hide_what_the_run_did_to_a_module_beside_it(tmp_path):
+    def state(run_id):
+        return {"all": {"run_id": run_id, "norm": nn.BatchNorm1d(2)}}
+
+    with nw.Checkpointer(tmp_path, first := state("a")):
+        first["all"]["norm"].running_mean = torch.ones(5)
+    with nw.Checkpointer(tmp_path, second := state("b")):
+        assert second["all"]["norm"].running_mean.tolist() == [1] * 5
+
+
+class Stateless:
+    """As timm's schedulers are written: no LRScheduler, and told the epoch by the script."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.rates = [g.setdefault("initial_lr", g["lr"]) for g in optimizer.param_groups]
+        optimizer.param_groups[0]["lr"] = 1e-5  # of the warm-up
+
+    def state_dict(self):
+        return {"rates": self.rates}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_an_amended_rate_goes_on_from_where_another_librarys_scheduler_stood(tmp_path):
+    def by_epoch(state, step):
+        if step % 4 == 0:
+            state["optimizer"].param_groups[0]["lr"] = state["epochs"].rates[0] / (2 + step)
+
+    def run(stop, lr):
+        state = built(lr=lr)
+        state["epochs"] = Stateless(state["optimizer"])
+        return rate(train(tmp_path, state, stop, by_epoch, amend=["optimizer"]))
+
+    assert [run(2, lr=1.0), run(4, lr=0.5), run(6, lr=0.5)] == [1 / 2, 0.5 / 2, 0.5 / 6]
 
 
 def by_layer(model):

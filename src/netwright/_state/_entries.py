@@ -1,7 +1,7 @@
 """The entries of a run's state: the user's objects, by name."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -90,7 +90,7 @@ class Entry:
         saved: object,
         moved: _tree.Moves,
         removed: Mapping[Keys, list[object]] | None,
-        load: Callable[[Keys, Stateful, object], None],
+        load: _tree.Load,
     ) -> None:
         """Restore the object. What the script has added to it since the save stays."""
         if _tree.is_stateful(self.root):

@@ -4,8 +4,6 @@ Weights are the parameters of modules and optimizers. Buffers, gradients and sco
 infinities by design, and so may a parameter that has one from the start, such as a mask.
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import nn
 
@@ -31,7 +29,7 @@ def weights(held: Holdings) -> dict[str, torch.Tensor]:
     trained = {id(p) for each in held.optimizers.values() for p in _optimizers.parameters_of(each)}
     found = {
         name: local_of(tensor)
-        for name, tensor in held.distinct().items()
+        for name, tensor in held.distinct.items()
         if (isinstance(tensor, nn.Parameter) or id(tensor) in trained)
         and not nn.parameter.is_lazy(tensor)
     }
@@ -47,7 +45,3 @@ def masks(held: Holdings) -> dict[str, int]:
     """Return the worst that each weight holds, for those that are not finite."""
     found = {name: worst(tensor) for name, tensor in weights(held).items()}
     return {name: level for name, level in found.items() if level}
-
-
-def first_in(held: Holdings, allowed: Mapping[str, int]) -> str | None:
-    return next((n for n, level in masks(held).items() if level > allowed.get(n, FINITE)), None)

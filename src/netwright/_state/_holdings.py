@@ -12,6 +12,7 @@ from netwright._private.torch import parameter_slots
 from netwright._state import _tree
 from netwright._state._entries import Entry
 from netwright._state._objects import _modules, _optimizers
+from netwright._state._saved import OPTIMIZERS
 from netwright._state._tree import Keys, dotted
 
 _FRAMEWORKS = {"torch", "netwright", "accelerate", "transformers", "peft", "torchmetrics"}
@@ -32,35 +33,42 @@ class Holdings:
 
     Attributes:
         parts: What a walk of each entry finds.
+        by_path: The same, by the entry's name and the keys that lead to each.
         modules: Every module and submodule, without the wrappers of DDP and `torch.compile`.
         ddp: The DDP wrappers, by the name of a module in them.
         optimizers: Every optimizer, without the wrapper that is around it.
         wrappers: The optimizers of other classes than the frameworks', as they are.
         nested: The optimizers that only an attribute of another object leads to.
+        path_of: Where in a checkpoint each optimizer's state dict is.
         tensors: Everything that can have a gradient. A shared tensor comes under each of its
             names: a module's first, and an optimizer's number for it last.
-        entry_of: The entry that each of these names lies in.
+        names: Each tensor's first name, by its id.
+        distinct: Each tensor once, under that name.
+        entry_of: The entry that each module and optimizer lies in.
     """
 
     def __init__(
         self, entries: Collection[Entry], ddp: Collection[DistributedDataParallel] = ()
     ) -> None:
         self.parts = {entry.name: entry.parts() for entry in entries}
+        self.by_path: dict[Keys, Any] = {}
+        for name, parts in self.parts.items():
+            self.by_path |= {(name, *keys): part for keys, part in parts.items()}
         self.modules: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.wrappers: dict[str, Optimizer] = {}
         self.nested: dict[str, Optimizer] = {}
-        self.entry_of: dict[str, str] = {}
+        self.path_of: dict[str, Keys] = {}
+        self.entry_of: dict[str, Any] = {}
         self._ddp = dict.fromkeys(ddp)
         self._loose: dict[str, torch.Tensor] = {}
-        named = [(path[0], dotted(*path), part) for path, part in self.each_part()]
-        for entry, name, part in named:
-            self._add(str(entry), name, part)
-        self._seen = {id(part) for _, _, part in named}
-        self._seen |= set(map(id, (*self.modules.values(), *self.optimizers.values())))
-        for entry, name, part in named:
+        for path, part in self.by_path.items():
+            self._add(path, part)
+        known = *self.by_path.values(), *self.modules.values(), *self.optimizers.values()
+        self._seen = set(map(id, known))
+        for path, part in self.by_path.items():
             if _tree.is_stateful(part) and not isinstance(part, nn.Module):
-                self._look_inside(str(entry), name, part)
+                self._look_inside(path, part)
         self.tensors: dict[str, torch.Tensor] = {
             f"{name}.{key}": parameter
             for name, module in self.modules.items()
@@ -72,13 +80,8 @@ class Holdings:
         for name, optimizer in self.optimizers.items():
             for number, parameter in enumerate(_optimizers.parameters_of(optimizer)):
                 self.tensors[f"{name}.{number}"] = parameter
-        self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
-        self._distinct = {n: t for n, t in self.tensors.items() if self._names[id(t)] == n}
-
-    def each_part(self) -> Iterator[tuple[Keys, Any]]:
-        """Yield each part with its entry's name and the keys that lead to it."""
-        for name, parts in self.parts.items():
-            yield from (((name, *keys), part) for keys, part in parts.items())
+        self.names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+        self.distinct = {n: t for n, t in self.tensors.items() if self.names[id(t)] == n}
 
     @property
     def ddp(self) -> dict[str, DistributedDataParallel]:
@@ -90,62 +93,54 @@ class Holdings:
                 found[name] = wrapper
         return found
 
-    def names(self) -> dict[int, str]:
-        """Return each tensor's first name, by its id."""
-        return self._names
-
     def stable_names(self) -> dict[int, str]:
         """Return names that do not depend on the order in which shared tensors were declared."""
         ranked = sorted(self._own_names, reverse=True)
-        return self.names() | {id(self.tensors[name]): name for name in ranked}
+        return self.names | {id(self.tensors[name]): name for name in ranked}
 
-    def distinct(self) -> dict[str, torch.Tensor]:
-        """Return each tensor once, under its first name."""
-        return self._distinct
-
-    def _add(self, entry: str, name: str, value: object) -> None:
+    def _add(self, path: Keys, value: object) -> None:
         if isinstance(value, nn.Module):
-            for place, module in _modules.submodules(name, value):
+            for place, module in _modules.submodules(dotted(*path), value):
                 if isinstance(module, DistributedDataParallel):
                     self._ddp[module] = None
                 elif _modules.wrapped_key(module) is None:
                     self.modules[place] = module
-                    self.entry_of[place] = entry
+                    self.entry_of[place] = path[0]
         elif isinstance(value, torch.Tensor) and value.is_leaf:
-            self._loose[name] = value
+            self._loose[dotted(*path)] = value
         elif isinstance(value, Optimizer):
-            self.optimizers[name] = _optimizers.inner(value) or value
+            place = dotted(*path)
+            self.optimizers[place] = _optimizers.inner(value) or value
+            self.entry_of[place] = path[0]
+            self.path_of[place] = path
             if not is_framework(type(value)):
-                self.wrappers[name] = value
-        else:
-            return
-        self.entry_of[name] = entry
+                self.wrappers[place] = value
 
-    def _look_inside(self, entry: str, name: str, owner: Any) -> None:
+    def _look_inside(self, path: Keys, owner: Any) -> None:
         """Add what a learner, say, or a wrapping optimizer has among its attributes."""
         if is_framework(type(owner)) or hasattr(owner, "last_epoch"):
             return
-        for key, value in getattr(owner, "__dict__", {}).items():
-            for keys, found in _objects_in(value):
-                place = dotted(name, key, *keys)
-                # A wrapper that has no state of its own passes on that of the optimizer in it.
-                is_inner = self.optimizers.get(name) is found
-                is_apart = is_inner and found.state is not getattr(owner, "state", found.state)
-                if id(found) in self._seen and not is_apart:
-                    continue
-                self._seen.add(id(found))
-                self._add(entry, place, found)
-                if isinstance(found, Optimizer):
-                    self.nested[place] = found
-                    self._look_inside(entry, place, found)
+        for keys, found in _objects_in(owner):
+            # A wrapper that has no state of its own passes on that of the optimizer in it.
+            is_inner = self.optimizers.get(dotted(*path)) is found
+            is_apart = is_inner and found.state is not getattr(owner, "state", found.state)
+            if id(found) in self._seen and not is_apart:
+                continue
+            self._seen.add(id(found))
+            self._add(path + keys, found)
+            if isinstance(found, Optimizer):
+                place = dotted(*path, *keys)
+                self.nested[place] = found
+                self.path_of[place] = OPTIMIZERS, place
+                self._look_inside(path + keys, found)
 
 
-def _objects_in(value: object) -> Iterator[tuple[Keys, Any]]:
-    """Yield a module, optimizer or parameter, or those that a container is of."""
-    if isinstance(value, nn.Module | Optimizer | nn.Parameter):
-        yield (), value
-    elif isinstance(value, dict | list | tuple):
+def _objects_in(owner: object) -> Iterator[tuple[Keys, Any]]:
+    """Yield the attributes that are a module, optimizer or parameter, or a container of such."""
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, nn.Module | Optimizer | nn.Parameter):
+            yield (name,), value
         for key, item in _tree.children(value):
             if not isinstance(item, nn.Module | Optimizer):
-                return
-            yield (key,), item
+                break
+            yield (name, key), item

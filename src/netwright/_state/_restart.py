@@ -10,13 +10,11 @@ from torch.optim import Optimizer
 
 from netwright._private.torch import buffer_slots
 from netwright._state import _tree
-from netwright._state._entries import is_reserved
+from netwright._state._changes import FROZEN, OF_THE_RANK, Change
 from netwright._state._holdings import Holdings, package_of
 from netwright._state._saved import ATTRIBUTES, OPTIMIZERS, Saved
-from netwright._state._settings import FROZEN, Change
 from netwright._state._tree import Keys
-from netwright._wording import suggestion
-from netwright.errors import ArgumentError, CheckpointError
+from netwright.errors import CheckpointError
 from netwright.parallel._internal import rank, world_size
 
 _MOST_SHOWN = 8
@@ -65,37 +63,42 @@ class Restart:
     def refusal(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.saved.source}: {cause}")
 
-    def script_wins(self, change: Change) -> bool:
-        is_refrozen = self.forked and change.key.endswith(FROZEN)
-        return change.subject.entry in self.amend or change.is_of_the_rank or is_refrozen
+    def changes_at(self, place: str) -> dict[str, Change]:
+        return {change.key: change for change in self.changes if change.place == place}
 
-    def check_names(self, entries: Collection[str], reset: Collection[str]) -> None:
-        names = {name for name in self.saved.about["names"] if not is_reserved(name)}
-        for name in {*reset} - names - {*entries}:
-            raise ArgumentError(
-                f"reset names {name!r}, which is neither in state nor in {self.saved.source}. "
-                + suggestion(name, entries)
-            )
-        if differing := (names ^ {*entries}) - {*reset, *self.amend}:
-            raise CheckpointError(
-                f"{self.saved.source} holds {sorted(names)}, but state has {sorted(entries)}. Give "
-                f"the same names, or pass amend={sorted(differing)} to go on with these. With "
-                "start_from, list the names that differ in reset."
-            )
+    def script_wins(self, change: Change) -> bool:
+        if change.subject.entry in self.amend:
+            return True
+        if change.stored is None:
+            return self.forked and change.key.endswith(FROZEN)
+        if OF_THE_RANK.match(str(change.key)):
+            return self.is_resized or change.key != "rank"  # which may be an adapter's
+        # A scheduler that is not torch's lists the learning rates of its optimizer.
+        optimizer = getattr(change.subject.object, "optimizer", None)
+        rates = (c for c in self.changes if c.subject.object is optimizer and c.key[:3] == "lr ")
+        return isinstance(change.built, list) and any(rates)
 
     def check_settings(self) -> None:
-        meant = [c for c in self.changes if c.is_meant and (self.exact or not c.is_plain)]
-        refused = [change for change in meant if not self.script_wins(change)]
-        if not refused:
-            return
-        replaced = {change.place for change in refused if change.key == "class"}
-        shown = [c for c in refused if c.key == "class" or c.place not in replaced]
+        """Refuse what the script has changed and not amended. Warn where that is in doubt."""
+        lost = [c for c in self.changes if not (self.script_wins(c) or c.is_expected)]
+        lost = [change for change in lost if self.exact or change.stored is None]
+        if refused := [change for change in lost if change.is_edit]:
+            is_plain = all(change.stored for change in refused)
+            other_way = " exact=False restores the saved ones." if is_plain else ""
+            raise self.refusal(f"{self._describe(refused, 'Build it as before, or')}{other_way}")
+        if lost:
+            message = self._describe(lost, "The saved values are restored. If you changed them,")
+            warnings.warn(f"{self.saved.source}: {message}", stacklevel=2)
+
+    def _describe(self, changes: list[Change], way_on: str) -> str:
+        replaced = {change.place for change in changes if change.key == "class"}
+        shown = [c for c in changes if c.key == "class" or c.place not in replaced]
         lines = "".join(f"  {change}\n" for change in shown[:_MOST_SHOWN])
         lines += f"  and {len(shown) - _MOST_SHOWN} more\n" if len(shown) > _MOST_SHOWN else ""
-        names = sorted({change.subject.entry for change in refused} | {*self.amend})
-        raise self.refusal(
+        names = sorted({change.subject.entry for change in changes} | {*self.amend})
+        return (
             f"the script builds its state otherwise than the saved run did.\n{lines}"
-            f"Build it as before, or pass amend={names} to go on with the new settings."
+            f"{way_on} pass amend={names} to go on with the new settings."
         )
 
     def check_ranks(self, ties: dict[str, Tie]) -> None:
@@ -134,12 +137,11 @@ class Restart:
 def ties(saved: Saved, held: Holdings) -> dict[str, Tie]:
     """Judge each entry that differed among the saved ranks, if their number is another now."""
     found = dict.fromkeys(saved.ranks, Tie.NONE)
-    parts = dict(held.each_part())
     buffers = {f"{n}.{key}" for n, module in held.modules.items() for key in buffer_slots(module)}
     for path in saved.differing:
         name = str(path[0])
         if name in found and name not in saved.about.get("shared", ()):
-            found[name] = max(found[name], _tie(path, parts, buffers))
+            found[name] = max(found[name], _tie(path, held.by_path, buffers))
     return found
 
 

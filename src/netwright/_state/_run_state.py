@@ -14,17 +14,17 @@ from torch.nn.parallel import DistributedDataParallel
 from netwright._private.torch import is_flattened
 from netwright._state import _environment, _finite, _tree
 from netwright._state._digest import digest
-from netwright._state._entries import RESERVED, Entry, States, checked
+from netwright._state._entries import RESERVED, Entry, States, checked, is_reserved
 from netwright._state._holdings import Holdings
 from netwright._state._kinds import KINDS
 from netwright._state._kinds._fsdp import reshard
-from netwright._state._loading import Loading
 from netwright._state._objects import _optimizers
 from netwright._state._objects._growth import Growth
 from netwright._state._ranks import _placement
 from netwright._state._ranks._pieces import Assembly, Fetch
 from netwright._state._ranks._placement import PER_RANK, SAME, Parts, Splitter
 from netwright._state._restart import Restart, Tie, ties
+from netwright._state._restore import Restore
 from netwright._state._saved import (
     DEPARTED,
     LAYOUT,
@@ -38,7 +38,16 @@ from netwright._state._saved import (
 from netwright._state._settings import Settings
 from netwright._state._tree import Keys
 from netwright._warmup import warm_up
-from netwright.parallel._internal import Group, RngState, capture_rng, reseed_rng, restore_rng
+from netwright._wording import suggestion
+from netwright.errors import ArgumentError, CheckpointError
+from netwright.parallel._internal import (
+    Group,
+    RngState,
+    capture_rng,
+    keep_threads,
+    reseed_rng,
+    restore_rng,
+)
 
 
 class RunState:
@@ -78,7 +87,8 @@ class RunState:
 
     def first_non_finite(self) -> str | None:
         """Name a weight of this rank that is not finite, though it was when the run began."""
-        return _finite.first_in(self.holdings(), self.masks)
+        levels = _finite.masks(self.holdings())
+        return next((name for name in levels if levels[name] > self.masks.get(name, 0)), None)
 
     def capture(self, *, skip: Collection[str] = (), in_step: bool = True) -> States:
         """Return this rank's state but for the RNG's. It shares its tensors with the run.
@@ -90,14 +100,13 @@ class RunState:
         held = self._sharded_holdings()
         self.weights = _finite.weights(held)
         entries = self.entries.items()
-        names = held.names()
         moved = {name: _tree.moves(entry.start, held.parts[name]) for name, entry in entries}
         removed = {name: entry.removed() for name, entry in entries}
         layout: Layout = {
             "settings": self._settings.record(),
             "in_step": in_step,
             "masks": self.masks,
-            "groups": {n: _optimizers.describe(o, names) for n, o in held.optimizers.items()},
+            "groups": {n: _optimizers.describe(o, held.names) for n, o in held.optimizers.items()},
             "added": self._growth.added(held.modules),
             "moved": {name: each for name, each in moved.items() if each},
             "removed": {name: each for name, each in removed.items() if each},
@@ -109,11 +118,9 @@ class RunState:
             | {LAYOUT: layout}
         )
 
-    def gather(
-        self, states: States, group: Group, *, everywhere: bool = False, rng: RngState | None = None
-    ) -> States:
+    def gather(self, states: States, group: Group, *, rng: RngState | None = None) -> States:
         """Like `divide`, for a checkpoint of one file."""
-        return self.divide(states, group, everywhere=everywhere, rng=rng)[0]
+        return self.divide(states, group, rng=rng)[0]
 
     def divide(
         self,
@@ -136,8 +143,8 @@ class RunState:
             rng: An earlier RNG state to store.
         """
         held = self.holdings() if group.size > 1 else Holdings([])
-        places = [*held.each_part(), *(((OPTIMIZERS, n), o) for n, o in held.nested.items())]
-        shares = [(*p, "state") for p, o in places if _optimizers.share_of(o) and p[0] in states]
+        paths = (held.path_of[n] for n, o in held.optimizers.items() if _optimizers.share_of(o))
+        shares = [(*path, "state") for path in paths if path[0] in states]
         was_alike = self._was_alike if presume and not everywhere else {}
         parts = _placement.place(states, group, split, shares, was_alike)
         if everywhere and not parts.has_files:  # no rank has rank 0's tensors to refer to
@@ -158,14 +165,15 @@ class RunState:
             for path, share in of_rank.pop("shares").items():
                 own[path] |= share
         first, *others = [of_rank["generators"] for of_rank in ranks] or [{}]
+        roots = {name: entry.root for name, entry in self.entries.items() if name in differing}
         about: About = {
             "version": VERSION,
             "world_size": group.size,
             "names": [*states],
             "per_rank": [*map(str, differing)],
             "placement": parts.placement,
-            "sharded": [n for n in states if n in differing and _is_flat(self._root(n))],
-            "shared": [n for n in states if n in differing and _is_shared(self._root(n))],
+            "sharded": [name for name in roots if _is_flat(roots[name])],
+            "shared": [name for name in roots if _is_shared(roots[name])],
             "same_rng": [k for k in first if all(other.get(k) == first[k] for other in others)],
             "has_departed": bool(self._departed),
             "environment": _environment.describe(),
@@ -176,9 +184,6 @@ class RunState:
     def distrust(self, path: Keys) -> None:
         """Compare a tensor before each save from now on: it was presumed alike, and was not."""
         self._was_alike[path] = False
-
-    def _root(self, name: str) -> object:
-        return self.entries[name].root if name in self.entries else None
 
     def assemble(self, saved: Saved, kind: type, fetch: Fetch) -> None:
         """Replace each instance of `kind` in what was read by a tensor."""
@@ -216,41 +221,55 @@ class RunState:
         """
         held = self.holdings(reset)
         names = [name for name in self.entries if name not in reset]
-        restart = Restart(saved, amend, exact, forked, self._settings.changes(saved, names))
-        restart.draws_alike = saved.first_rng == self._first_rng
-        restart.spared = self._spared(held, reset)
+        restart = Restart(
+            saved,
+            amend,
+            exact,
+            forked,
+            changes=self._settings.changes(saved, names),
+            draws_alike=saved.first_rng == self._first_rng,
+            spared=self._spared(held, names),
+        )
         tied = ties(saved, held)
-        kinds = [kind for kind in self._kinds if kind.name in saved.states]
-        stored = {kind: saved.states[kind.name] for kind in kinds}
+        stored = {k: saved.states[k.name] for k in self._kinds if k.name in saved.states}
 
         def check() -> None:
             restart.check_ranks(tied)
             restart.check_settings()
-            for kind in kinds:
-                kind.check(held, stored[kind], restart)
+            for kind, value in stored.items():
+                kind.check(held, value, restart)
 
         group.own(check)
-        for kind in kinds:
+        for kind in stored:
             if kind.name in saved.ranks:
                 stored[kind] = kind.merge(stored[kind], saved.ranks[kind.name])
             kind.prepare(held, stored[kind], restart)
-        loading = Loading(self.entries, restart)
-        loading.run([name for name in names if name in saved.states])
-        loading.nested(names)
+        entries = Restore(self.entries, restart)
+        entries.run([name for name in names if name in saved.states])
+        entries.nested(names)
         held = self.holdings(reset)
-        for kind in kinds:
-            kind.write(held, stored[kind], restart)
+        for kind, value in stored.items():
+            kind.write(held, value, restart)
         lost = {r: {n: state[n] for n in _kept(state, tied)} for r, state in saved.lost.items()}
         self._departed = saved.departed + [{"rank": r, "state": s} for r, s in lost.items() if s]
         self.masks = saved.layout.get("masks", self.masks)
-        if saved.rng is not None:
-            self._restore_rng(saved.rng, restart, group.rank)
-        if not group.rank and not reset:
-            _environment.warn_of_changes(saved.source, saved.about.get("environment", {}))
+        self._restore_process(restart, group.rank, is_whole=not reset)
 
     def check_names(self, saved: Saved, reset: Collection[str], amend: Collection[str]) -> None:
         """Refuse a checkpoint of other entries than these."""
-        Restart(saved, amend).check_names(self.entries, reset)
+        own = set(self.entries)
+        names = {name for name in saved.about["names"] if not is_reserved(name)}
+        for name in {*reset} - names - own:
+            raise ArgumentError(
+                f"reset names {name!r}, which is neither in state nor in {saved.source}. "
+                + suggestion(name, own)
+            )
+        if differing := (names ^ own) - {*reset, *amend}:
+            raise CheckpointError(
+                f"{saved.source} holds {sorted(names)}, but state has {sorted(own)}. Give the same "
+                f"names, or pass amend={sorted(differing)} to go on with these. With start_from, "
+                "list the names that differ in reset."
+            )
 
     def load_entries(
         self, saved: Saved, names: Collection[str], amend: Collection[str] = ()
@@ -259,26 +278,33 @@ class RunState:
         names = [name for name in names if name in saved.states]
         restart = Restart(saved, amend, changes=self._settings.changes(saved, names))
         restart.check_settings()
-        Loading(self.entries, restart).run(names)
+        Restore(self.entries, restart).run(names)
 
-    def _spared(self, held: Holdings, reset: Collection[str]) -> set[int]:
-        left = self.holdings(self.entries.keys() - set(reset))
+    def _spared(self, restored: Holdings, names: Collection[str]) -> set[int]:
+        left = self.holdings(without=names)
         spared = {id(p) for module in left.modules.values() for p in module.parameters(False)}
-        spared |= {id(part) for _, part in left.each_part()}
-        return spared | set(map(id, left.tensors.values())) - set(map(id, held.tensors.values()))
+        return spared | set(map(id, left.by_path.values())) | (left.names.keys() - restored.names)
 
-    def _restore_rng(self, rng: RngState, restart: Restart, rank: int) -> None:
-        """A new rank gets streams of its own, but for those that all ranks are to have alike."""
-        restore_rng(rng)
-        if not restart.is_new_rank:
-            return
+    def _restore_process(self, restart: Restart, rank: int, *, is_whole: bool) -> None:
+        """Restore the RNG state and the number of threads."""
         about = restart.saved.about
-        parts = (part for _, part in self.holdings().each_part())
+        environment = about.get("environment", {})
+        parts = self.holdings().by_path.values()
         has_steps = any(getattr(part, "micro_batches", None) for part in parts)
-        alike = about.get("same_rng", ()) if has_steps or about["world_size"] > 1 else ()
-        reseed_rng(rng, rank)
-        mixed: Any = {**capture_rng(), **{k: v for k, v in rng.items() if k in alike}}
-        restore_rng(mixed)
+        # On another number of ranks, the same threads give the same bits only in micro-batches.
+        is_comparable = is_whole and restart.exact and (has_steps or not restart.is_resized)
+        if is_comparable and "threads" in environment:
+            keep_threads(int(environment["threads"]))
+        if is_whole and not rank:
+            _environment.warn_of_changes(restart.saved.source, environment)
+        if (rng := restart.saved.rng) is None:
+            return
+        restore_rng(rng)
+        if restart.is_new_rank:  # it gets streams of its own, but for those that all have alike
+            alike = about.get("same_rng", ()) if has_steps or about["world_size"] > 1 else ()
+            reseed_rng(rng, rank)
+            mixed: Any = {**capture_rng(), **{k: v for k, v in rng.items() if k in alike}}
+            restore_rng(mixed)
 
 
 def _kept(lost: States, tied: Mapping[str, Tie]) -> list[str]:

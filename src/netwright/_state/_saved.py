@@ -88,7 +88,7 @@ class Saved:
     def read(
         cls, source: str, get: Callable[[str], Any], rank: int, skip: Collection[str] = ()
     ) -> "Saved":
-        """Pick a rank's part from what `RunState.gather` gave. `get(key)` reads one key of it."""
+        """Pick a rank's part from what `RunState.divide` gave. `get(key)` reads one key of it."""
         get = functools.cache(get)
         about: About = get(RESERVED)
         if about["version"] > VERSION:
@@ -134,6 +134,10 @@ class Saved:
     def settings(self) -> dict[str, dict[str, Any]]:
         """Each object's, by its name. Before version 3 there were none."""
         return self.layout.get("settings", {})
+
+    def groups(self, place: str) -> Groups | None:
+        """Return which tensors an optimizer had, if the checkpoint says."""
+        return self.layout.get("groups", {}).get(place)
 
     @property
     def differing(self) -> list[Keys]:

@@ -3,11 +3,10 @@
 What a run does to them afterwards, such as setting the learning rate at each step, is its state.
 """
 
+import inspect
 import math
-import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,71 +16,22 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from netwright._state import _tree
+from netwright._state._changes import (
+    FROZEN,
+    GROUPS,
+    OF_THE_RANK,
+    OF_THE_START,
+    Change,
+    Subject,
+    Values,
+)
 from netwright._state._digest import form_of
 from netwright._state._holdings import Holdings, package_of
 from netwright._state._objects import _modules, _optimizers, _schedulers
 from netwright._state._saved import Saved
-from netwright._state._tree import Keys, dotted
-
-Values = dict[str, Any]
-GROUPS = "parameter groups"
-FROZEN = "requires_grad"
+from netwright._state._tree import dotted
 
 _MOST_SETTINGS = 1000  # a container with more items is data
-# Numbers under such names differ from start to start in a script that nobody has edited.
-_OF_THE_START = re.compile(r"seed|(^|_)(time|start|started|resume|port|pid|id)(_|$)", re.I)
-_OF_THE_RANK = re.compile(r"^_?(local_|global_|node_)?(rank|world_size|num_replicas)$")
-
-
-@dataclass
-class Subject:
-    """An object with settings. `path` leads to it, if its state has them by the same names."""
-
-    entry: str
-    object: Any
-    values: Values
-    path: Keys | None = None
-
-
-@dataclass
-class Change:
-    """A setting that the script builds otherwise than the saved run's did."""
-
-    place: str
-    subject: Subject
-    key: str
-    saved: Any
-
-    @property
-    def built(self) -> Any:
-        return self.subject.values[self.key]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is a value in a container or in a user's object, which may be no setting."""
-        return self.subject.path is not None and self.key != "class"
-
-    @property
-    def is_of_the_rank(self) -> bool:
-        return self.is_plain and bool(_OF_THE_RANK.match(self.key))
-
-    @property
-    def is_meant(self) -> bool:
-        """Whether somebody has chosen the value. A placeholder or a start time is restored."""
-        if not self.is_plain:
-            return True
-        is_number = {type(self.saved), type(self.built)} <= {int, float}
-        is_chosen = is_number and self.built not in (0, -1) and abs(self.built) < 1e9
-        return is_chosen and not _OF_THE_START.search(self.key) and not self.is_of_the_rank
-
-    def __str__(self) -> str:
-        saved = self.saved
-        built = self.built
-        if self.key == GROUPS:
-            saved = [group for group in self.saved if group not in self.built] or self.saved
-            built = [group for group in self.built if group not in self.saved] or self.built
-        return f"{self.place}: {self.key} was {saved!s:.300}, and is now {built!s:.300}"
-
 
 # For objects that were in a run of this process: their settings as built, and as it left them.
 _LEFT: dict[int, tuple[Callable[[], object], Values, Values]] = {}
@@ -118,17 +68,22 @@ class Settings:
             if subject is None or subject.entry not in entries or subject.values == recorded:
                 continue
             for key, value in recorded.items():
-                if not _is_same(value, subject.values.get(key, value)):
-                    found.append(Change(place, subject, key, value))
-        return [c for c in found if not c.is_plain or stored_key(c, saved) is not None]
+                built = subject.values.get(key, value)
+                if _is_same(value, built):
+                    continue
+                if subject.path is None or key == "class":
+                    found.append(Change(place, subject, key, value, built))
+                elif stored := _as_built(_tree.at(saved.states, subject.path), key, value):
+                    found.append(Change(place, subject, key, value, built, stored))
+        return found
 
 
-def stored_key(change: Change, saved: Saved) -> tuple[dict[Any, Any], str] | None:
-    """Find a plain value in the saved state, if the saved run had left it as it was built."""
-    members = _tree.members(_tree.at(saved.states, change.subject.path or ())) or {}
-    for key in change.key, change.key.lstrip("_"):
-        if key in members and _is_same(_plain(members[key]), change.saved):
-            return members, key
+def _as_built(state: object, key: object, built: object) -> tuple[Values, object] | None:
+    """Find a plain value in a saved state. One that the run has changed is no setting."""
+    members = _tree.members(state) or {}
+    for name in key, str(key).lstrip("_"):
+        if name in members and _is_same(_plain(members[name]), built):
+            return members, name
     return None
 
 
@@ -139,7 +94,7 @@ def group_name(group: Mapping[str, Any], names: Mapping[int, str]) -> str:
 
 def _subjects(held: Holdings) -> dict[str, Subject]:
     found = {}
-    for path, part in held.each_part():
+    for path, part in held.by_path.items():
         if isinstance(part, nn.Module | Optimizer):
             continue
         subject = Subject(str(path[0]), part, {})
@@ -153,14 +108,14 @@ def _subjects(held: Holdings) -> dict[str, Subject]:
             subject.values["class"] = type(part).__name__
             subject.path = path
         elif len(members := _tree.members(part) or {}) <= _MOST_SETTINGS:
-            subject.values = _values(members.items())
-            subject.values.pop("class", None)
+            own = ((k, v) for k, v in members.items() if k != "class" and not isinstance(v, dict))
+            subject.values = _values(own)
             subject.path = path
         if subject.values:
             found[dotted(*path)] = subject
     for place, module in held.modules.items():
         found[place] = Subject(held.entry_of[place], module, _values(_of_module(module)))
-    names = held.stable_names() if held.optimizers else {}
+    names = held.stable_names()
     for place, optimizer in held.optimizers.items():
         values = _values(_of_optimizer(optimizer, held.wrappers.get(place), names))
         found[place] = Subject(held.entry_of[place], optimizer, values)
@@ -206,25 +161,21 @@ def _of_optimizer(
         name = group_name(group, names)
         yield from ((f"{key} {name}", value) for key, value in values.items())
     if wrapper is not None:
-        numbers = {k: v for k, v in vars(wrapper).items() if type(v) in (int, float)}
-        yield from ((k, v) for k, v in numbers.items() if k in _arguments(wrapper))
-
-
-def _arguments(value: object) -> Collection[str]:
-    code = getattr(type(value).__init__, "__code__", None)
-    names = () if code is None else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return [name for name in names if not (_OF_THE_START.search(name) or _OF_THE_RANK.match(name))]
+        for name in inspect.signature(type(wrapper).__init__).parameters:
+            is_chosen = not (OF_THE_START.search(name) or OF_THE_RANK.match(name))
+            if is_chosen and type(value := vars(wrapper).get(name)) in (int, float):
+                yield name, value
 
 
 def _values(items: Iterable[tuple[object, object]]) -> Values:
-    plain = ((key, _plain(value)) for key, value in items if isinstance(key, str))
+    plain = ((key, _plain(value)) for key, value in items if type(key) in (str, int))
     return {key: value for key, value in plain if value is not ...}
 
 
 def _plain(value: object) -> object:
     """Return a setting as plain values, or an ellipsis for any other object."""
-    if isinstance(value, np.number | torch.Tensor) and math.prod(value.shape) == 1:
-        return ... if isinstance(value, nn.Parameter) or not _is_local(value) else value.item()
+    if isinstance(value, np.number) or (type(value) is torch.Tensor and not value.is_meta):
+        return value.item() if math.prod(value.shape) == 1 else ...
     if isinstance(value, dict) and not _tree.is_stateful(value):
         value = [*value.items()] if len(value) <= _MOST_SETTINGS else ...
     if isinstance(value, list | tuple):
@@ -232,10 +183,6 @@ def _plain(value: object) -> object:
         items = [*map(_plain, value)] if is_names or len(value) <= _MOST_SETTINGS else [...]
         return ... if ... in items else items
     return value if type(value) in _tree.SCALARS else ...
-
-
-def _is_local(value: object) -> bool:
-    return isinstance(value, np.number) or (type(value) is torch.Tensor and not value.is_meta)
 
 
 def _is_same(a: object, b: object) -> bool:

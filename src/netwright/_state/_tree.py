@@ -22,6 +22,8 @@ from netwright._state import _dtensors
 
 Keys = tuple[object, ...]
 Moves = Mapping[Keys, Keys | None]
+# Gives an object its saved value in place, and says whether it can then stand for that.
+Load = Callable[[Keys, Any, Any], bool]
 
 GENERATORS = (
     torch.Generator,
@@ -54,11 +56,9 @@ def is_namespace(value: object) -> bool:
 
 def children(value: object) -> Iterable[tuple[object, object]]:
     """Return a container's keys and items. Anything else has none."""
-    if isinstance(value, dict):
-        return value.items()
     if isinstance(value, list | tuple | deque):
         return enumerate(value)
-    return vars(value).items() if is_namespace(value) else ()
+    return (members(value) or {}).items()
 
 
 def members(value: object) -> dict[Any, Any] | None:
@@ -119,17 +119,16 @@ def substitute(root: object, new: Mapping[int, object]) -> object:
     return result
 
 
-def _with_items(container: object, items: Mapping[object, object]) -> object:
+def _with_items(container: Any, items: Mapping[object, object]) -> object:
     """Make `items` the content of a container, or of a new one if it is a tuple."""
     if isinstance(container, tuple):
         return tuple.__new__(type(container), items.values())
-    if isinstance(container, list | deque):
+    if (mapping := members(container)) is None:
         container.clear()
         container.extend(items.values())
     else:
-        mapping: dict[Any, object] = container if isinstance(container, dict) else vars(container)
         mapping.clear()
-        for key, item in items.items():
+        for key, item in items.items():  # a Counter's `update` would add
             mapping[key] = item
     return container
 
@@ -147,19 +146,14 @@ def moves(start: Mapping[Keys, object], now: Mapping[Keys, object]) -> Moves:
     }
 
 
-def fill(
-    start: Mapping[Keys, object],
-    saved: object,
-    moved: Moves,
-    load: Callable[[Keys, Stateful, object], None],
-) -> object:
+def fill(start: Mapping[Keys, object], saved: object, moved: Moves, load: Load) -> object:
     """Give the objects that a walk found at the `start` their saved values, and return the root.
 
     Args:
         start: The program's own objects.
         saved: What was stored. It is used up.
         moved: What `moves` said when it was stored.
-        load: Gives a stateful object its state dict.
+        load: Is called for each of those objects.
     """
 
     def own_at(keys: Keys) -> object:
@@ -168,14 +162,7 @@ def fill(
         return start[keys] if own is None and is_stateful(start.get(keys)) else own
 
     nodes = list(walk(saved, lambda keys, _: is_stateful(own_at(keys))))
-    kept: dict[int, object] = {}
-    for keys, node in nodes:
-        own = own_at(keys)
-        if is_stateful(own) and type(own) is not type(node):
-            load(keys, own, node)
-            kept[id(node)] = own
-        elif _fill_one(own, node):
-            kept[id(node)] = own
+    kept = {id(node): own_at(keys) for keys, node in nodes if load(keys, own_at(keys), node)}
 
     def resolve(node: object) -> object:
         if id(node) not in kept and isinstance(node, tuple):
@@ -192,7 +179,7 @@ def fill(
     return resolve(saved)
 
 
-def _fill_one(own: object, saved: object) -> bool:
+def fill_value(own: object, saved: object) -> bool:
     """Copy all but a container's items into `own`, and say whether it can stand for `saved`."""
     if isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor):
         return fill_tensor(own, saved)

@@ -40,7 +40,7 @@ def of_state(state: RunState, skip: Collection[str], *, whole: bool = False) -> 
     for name, value in [*states.items(), *extras]:
         for place, leaf in () if name.startswith("netwright") else _leaves(name, value):
             found[place] = _fingerprint(_joined(leaf) if whole else leaf)
-    frozen = (name for name, t in state.holdings().distinct().items() if not t.requires_grad)
+    frozen = (name for name, t in state.holdings().distinct.items() if not t.requires_grad)
     return found | {f"{name}.requires_grad": "False" for name in frozen}
 
 
@@ -121,7 +121,7 @@ class _Search:
         weights += [t for m in held.modules.values() for t in m.buffers(recurse=False)]
         self._memory = set(map(_address, weights))
         self._updated = set(map(id, held.tensors.values()))
-        self._shapes = Counter(t.shape for t in held.distinct().values() if _is_trained(t))
+        self._shapes = Counter(t.shape for t in held.distinct.values() if _is_trained(t))
 
     def describe(self, name: str, value: object) -> Variable | None:
         if id(value) in self._covered or id(optimizers.inner(value)) in self._covered:

@@ -126,7 +126,7 @@ class Checkpointer:
             metrics: Save a checkpoint that holds these numbers. Of several ranks, the first's.
         """
         self._check_open("step")
-        self._metrics = {} if metrics is None else _arguments.metrics(metrics)
+        self._metrics = {} if metrics is None else self._checked(metrics)
         self.steps += 1
         self._open_step.end()
         self._life.step(self._save_step, steps=self.steps, due=bool(self._metrics))
@@ -145,7 +145,7 @@ class Checkpointer:
         """
         self._check_open("save")
         file = None if name is None else self._life.directory.named(name)
-        return self._save(file, _arguments.metrics(metrics or {}))
+        return self._save(file, self._checked(metrics or {}))
 
     def _check_open(self, method: str) -> None:
         if self._stack is None:
@@ -180,7 +180,7 @@ class Checkpointer:
 
     def _save_step(self) -> None:
         about = {"finished": False, **self._origin}
-        self._life.save(about=about, metrics=self._agreed(self._metrics), meanwhile=True)
+        self._life.save(about=about, metrics=self._metrics, meanwhile=True)
 
     def _save(self, name: str | None, metrics: dict[str, float], *, finished: bool = False) -> str:
         """Save wherever the script is, which may be within a step."""
@@ -190,21 +190,20 @@ class Checkpointer:
         if name is not None and not self._may_replace(name, steps):
             return life.directory.path(name)
         about = {"finished": finished, **self._origin}
-        metrics = self._agreed(metrics)
         with nullcontext() if is_trained else self._open_step.unread():
             return life.save(name, steps=steps, about=about, metrics=metrics, in_step=False)
 
-    def _agreed(self, metrics: dict[str, float]) -> dict[str, float]:
-        agreed = next(filter(None, self._life.group.each(lambda: metrics)), {})
-        if agreed and self._awaited:
-            if self._awaited not in agreed:
+    def _checked(self, given: Mapping[str, SupportsFloat]) -> dict[str, float]:
+        metrics = _arguments.metrics(given)
+        if metrics and self._awaited:
+            if self._awaited not in metrics:
                 warnings.warn(
                     f"keep_best ranks by {self._awaited!r}, but the first metrics are "
-                    f"{[*agreed]}. A checkpoint without it is pruned like any other.",
-                    stacklevel=2,
+                    f"{[*metrics]}. A checkpoint without it is pruned like any other.",
+                    stacklevel=3,
                 )
             self._awaited = None
-        return agreed
+        return metrics
 
     def _may_replace(self, name: str, steps: int) -> bool:
         """Protect a named checkpoint from a replay of earlier steps, and from NaN weights."""

@@ -21,20 +21,20 @@ _ABOUT = "netwright"
 def take(
     state: RunState,
     group: Group,
-    about: Mapping[str, object],
+    capture: Callable[[], dict[str, object]],
+    about: Mapping[str, Any],
     *,
+    metrics: Mapping[str, float] | None = None,
     extra: Callable[[], Mapping[str, object]] = dict,
-    skip: Collection[str] = (),
-    in_step: bool = False,
     everywhere: bool = False,
     presume: bool = False,
     was_finite: bool = False,
 ) -> Contents:
     """Gather the state from all ranks. The snapshots still refer to the tensors' memory.
 
-    With `presume`, ranks that have always agreed on a large tensor compare it in the background,
-    and the write fails with `DivergedError` if they agree no more. With `was_finite`, only the
-    weights that have changed are searched for NaNs.
+    With `presume`, and unless there are metrics, ranks that have always agreed on a large tensor
+    compare it in the background, and the write fails with `DivergedError` if they agree no more.
+    With `was_finite`, only the weights that have changed are searched for NaNs.
     """
 
     def split(dtype: str, shape: list[int], pieces: list[Any]) -> Sharded:
@@ -43,21 +43,29 @@ def take(
             dtype, shape, [Piece(f, key, [*w.offsets], [*w.sizes], w.step) for f, key, w in files]
         )
 
-    def capture() -> str:
-        states.update(state.capture(skip=skip, in_step=in_step))
-        return secrets.token_hex(4)
+    def begin() -> tuple[str, Mapping[str, float] | None]:
+        states.update(capture())
+        return secrets.token_hex(4), metrics
 
     def snapshots() -> dict[str, Snapshot]:
+        whole.update(extra())  # it may draw random numbers, so it comes after the capture
         found = {"shard": Snapshot(parts.boxes)} if parts.has_files else {}
         return found | ({"archive": Snapshot(whole)} if everywhere or not group.rank else {})
 
     states: dict[str, object] = {}
-    token = group.each(capture)[0]
+    (token, *_), given = zip(*group.each(begin), strict=True)
+    agreed = next(filter(None, given), {})
+    presume = presume and not agreed
     whole, parts = state.divide(states, group, split, presume=presume, everywhere=everywhere)
     whole[_ABOUT] |= about
-    if extra is not dict:
-        whole |= group.own(extra)  # it may draw random numbers, so it comes after the capture
-    contents = Contents(group.own(snapshots), 0, token)
+    contents = Contents(
+        group.own(snapshots),
+        step=about["steps"],
+        token=token,
+        metrics=agreed,
+        finished=about.get("finished", False),
+        origin=about.get("origin"),
+    )
     contents.review = Review(contents, state, parts.presumed, was_finite=was_finite)
     return contents
 
@@ -72,18 +80,19 @@ def read(
     with Archive(path) as archive:
         about = _about(archive)
         state.check_names(Saved(path, {}, None, about), reset, amend)
-        tensors = state.holdings().tensors.values()
+        held = state.holdings()
+        tensors = held.tensors.values()
         devices = {tensor.device for tensor in tensors}
         here = partial(_device_here, devices, group.size > 1 or about["world_size"] > 1)
-        roots = {name: entry.root for name, entry in state.entries.items()}
         is_split_now = about["world_size"] == 1 < group.size and any(map(is_dtensor, tensors))
 
         def get(key: str) -> object:
-            is_copied = isinstance(roots.get(key), torch.nn.Module | torch.optim.Optimizer)
-            options = Options("cpu" if is_copied or key == GRADIENTS else here)
-            if is_split_now and (is_copied or key == GRADIENTS):
-                return archive.load_lazily(key, options)
-            return archive.load(key, options, merge=False)
+            root = held.by_path.get((key,))
+            if key != GRADIENTS and not isinstance(root, torch.nn.Module | torch.optim.Optimizer):
+                return archive.load(key, Options(here), merge=False)
+            if is_split_now:
+                return archive.load_lazily(key, Options("cpu"))
+            return archive.load(key, Options("cpu"), merge=False)
 
         def fetch(sharded: Sharded, window: Any, target: torch.Tensor) -> None:
             archive.shards.fill(target, sharded, window.ranges)

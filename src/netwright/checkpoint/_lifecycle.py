@@ -23,7 +23,7 @@ from netwright.checkpoint._omissions import Omissions, ddp_wrappers
 from netwright.checkpoint._review import DivergedError
 from netwright.checkpoint._signals import Termination
 from netwright.errors import CheckpointError
-from netwright.parallel._internal import Group, keep_threads
+from netwright.parallel._internal import Group
 from netwright.store._internal import Contents, Directory, Retention, Writer, retried
 
 T = TypeVar("T")
@@ -155,8 +155,6 @@ class Lifecycle:
         self, saved: Saved, steps: int, *, reset: Collection[str] = (), forked: bool = False
     ) -> None:
         """Put a run back, and only then set aside the checkpoints that `find` passed over."""
-        if self.exact and not reset:
-            self._restore_threads(saved)
         restore = partial(self.state.restore, saved, self.group, reset=reset, forked=forked)
         self.group.own(partial(restore, exact=self.exact, amend=self.amend))
         self.group.first(lambda: list(map(self.directory.set_aside, self._passed_over)))
@@ -241,7 +239,6 @@ class Lifecycle:
         steps: int | None = None,
         about: Mapping[str, Any] | None = None,
         metrics: Mapping[str, float] | None = None,
-        extra: Mapping[str, object] | None = None,
         fill: Callable[[], Mapping[str, object] | None] | None = None,
         skip: Collection[str] = (),
         in_step: bool = True,
@@ -253,10 +250,9 @@ class Lifecycle:
             name: By default that of the step.
             steps: The step, if that is not `self.steps`.
             about: The driver's facts about the run, to store under "netwright".
-            metrics: For the header. Rank 0's count.
-            extra: More keys for the archive.
+            metrics: For the header. Those of the first rank that has some count.
             fill: Has a framework write its files in the checkpoint's folder. It may return more
-                keys too.
+                keys for the archive.
             skip: Entries whose state dicts the framework stores.
             in_step: Whether a training step has just ended, with no validation since.
             meanwhile: Whether training goes on while a copy of the state is written.
@@ -265,30 +261,26 @@ class Lifecycle:
         self._is_late = False
         steps = self.steps if steps is None else steps
         file = name or self.directory.name_of(steps)
-        about = {"steps": steps, **(about or {})}
 
         def filled() -> Mapping[str, object]:
-            if fill is not None:
-                self.on_writers(partial(self.directory.clear, file))
-            return {**(extra or {}), **((fill and fill()) or {})}
+            if fill is None:
+                return {}
+            self.on_writers(partial(self.directory.clear, file))
+            return fill() or {}
 
         everywhere = self._writes is not None
-        is_kept = bool(metrics) or not steps % (self.retention.every or math.inf)
+        is_kept = not steps % (self.retention.every or math.inf)
         contents = _contents.take(
             self.state,
             self.group,
-            about,
+            partial(self.state.capture, skip=skip, in_step=in_step),
+            {"steps": steps, **(about or {})},
+            metrics=metrics,
             extra=filled,
-            skip=skip,
-            in_step=in_step,
             everywhere=everywhere,
             presume=meanwhile and not is_kept,
             was_finite=self._was_finite,
         )
-        contents.step = steps
-        contents.metrics = metrics or {}
-        contents.finished = about.get("finished", False)
-        contents.origin = about.get("origin")
         self._writer.retention = self.retention
         self._writer.begin(file, contents, meanwhile=meanwhile)
         self._was_finite = True
@@ -306,7 +298,7 @@ class Lifecycle:
 
     def rehearse(self) -> None:
         """Refuse a state that cannot be saved now, and not at the first save."""
-        _contents.take(self.state, self.group, {})
+        _contents.take(self.state, self.group, self.state.capture, {"steps": 0})
 
     def wait(self) -> None:
         """Return once the last write is durable. Raise its error, or that it was not finite."""
@@ -354,14 +346,6 @@ class Lifecycle:
         """Log once for all ranks."""
         if not self.group.rank:
             log.info("%s", message)
-
-    def _restore_threads(self, saved: Saved) -> None:
-        """On another number of ranks, the same threads give the same bits only in micro-batches."""
-        threads = saved.about.get("environment", {}).get("threads")
-        parts = (part for _, part in self.state.holdings().each_part())
-        is_same = saved.about["world_size"] == self.group.size
-        if threads and (is_same or any(getattr(part, "micro_batches", None) for part in parts)):
-            keep_threads(int(threads))
 
     def _refuse(self, omission: str | None, save: Save | None = None) -> None:
         """Raise if any rank has found an omission. After the first step, `save` the work first."""

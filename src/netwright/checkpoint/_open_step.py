@@ -24,8 +24,7 @@ class OpenStep:
             ]
             ends = trained[:1] + trained[-1:]
             self._hooks += [p.register_post_accumulate_grad_hook(self._count) for p in ends]
-        parts = (part for parts in held.parts.values() for part in parts.values())
-        self._loaders: list[Any] = [part for part in parts if hasattr(type(part), "_unread")]
+        self._loaders = [part for part in held.by_path.values() if hasattr(type(part), "_unread")]
         self._passes = 0
         self._fewest = 0  # in any step that had some
         self.end()

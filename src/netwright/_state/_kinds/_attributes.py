@@ -132,7 +132,8 @@ def _write(owner: Any, key: Any, value: Any, note: _Note, parts: Mapping[Keys, o
         return
     if "constant" in note and "moved" in note:  # it may stand for several that were equal
         value = _copied(value, None)
-    value = _tree.fill(parts, value, note.get("moved", {}), lambda *_: None)
+    moved = note.get("moved", {})
+    value = _tree.fill(parts, value, moved, lambda _, own, saved: _tree.fill_value(own, saved))
     if isinstance(target, dict) or (isinstance(target, list) and key < len(target)):
         target[key] = value
 

@@ -62,27 +62,13 @@ def _rehearse(ddp: DistributedDataParallel, parameters: list[tuple[torch.Tensor,
     before = [parameter.grad for parameter, _ in parameters]
     with torch.enable_grad():
         # Autograd takes the latest operation first.
-        ends = [_Zero.apply(*each) for each in reversed(parameters)]  # type: ignore[no-untyped-call]
+        ends = [_no_rows(p) if is_sparse else p.sum() for p, is_sparse in reversed(parameters)]
     ddp.reducer.prepare_for_backward([])
-    torch.autograd.backward(ends)
+    torch.autograd.backward(ends, [*map(torch.zeros_like, ends)])
     for (parameter, _), gradient in zip(parameters, before, strict=True):
         parameter.grad = gradient
     private.settle_buckets(ddp)
 
 
-class _Zero(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, parameter: torch.Tensor, is_sparse: bool) -> torch.Tensor:
-        context.save_for_backward(parameter)
-        context.is_sparse = is_sparse
-        return parameter.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(context: Any, *_: Any) -> tuple[torch.Tensor, None]:
-        (parameter,) = context.saved_tensors
-        if not context.is_sparse:
-            return torch.zeros_like(parameter), None
-        rows = parameter.new_zeros((1, 0), dtype=torch.int64)
-        return torch.sparse_coo_tensor(
-            rows, parameter.detach()[:0], parameter.shape, check_invariants=False
-        ), None
+def _no_rows(table: torch.Tensor) -> torch.Tensor:
+    return torch.embedding(table, table.new_zeros(0, dtype=torch.int64), sparse=True)

@@ -26,7 +26,7 @@ class Flags(Kind):
         if restart.forked or restart.amend:
             kept |= frozen(saved["start"]) ^ frozen(self._start)
         still = frozen(saved["flags"])
-        for tensor in held.distinct().values():
+        for tensor in held.distinct.values():
             wanted = id(tensor) not in still
             can_train = tensor.is_floating_point() or tensor.is_complex()
             if id(tensor) not in kept and tensor.requires_grad != wanted and can_train:
@@ -46,6 +46,6 @@ class Flags(Kind):
 
 def _flags(held: Holdings) -> dict[str, list[str]]:
     return {
-        "frozen": [name for name, tensor in held.distinct().items() if not tensor.requires_grad],
+        "frozen": [name for name, tensor in held.distinct.items() if not tensor.requires_grad],
         "evaluating": [name for name, module in held.modules.items() if not module.training],
     }

@@ -19,12 +19,12 @@ class Fsdp(Kind):
 
     def read(self, held: Holdings) -> dict[str, object]:
         groups = dict(_groups(held))
-        names = held.names() if groups else {}
         gradients = {}
         layouts = {}
         for group in groups.values():
             for parameter, gradient in private.unreduced_gradients(group):
-                gradients[name := names[id(parameter)]] = private.local_of(gradient)
+                name = held.names[id(parameter)]
+                gradients[name] = private.local_of(gradient)
                 if _dtensors.is_dtensor(gradient):  # of tensor parallelism
                     layouts[name] = _dtensors.sharding_of(gradient)
         states = {
@@ -74,6 +74,6 @@ def reshard(held: Holdings) -> bool:
 
 def _groups(held: Holdings) -> Iterator[tuple[str, Any]]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    for name, module in held.modules.items() if fsdp else ():
+    for name, module in held.modules.items():
         if fsdp and isinstance(module, fsdp.FSDPModule):
             yield from ((f"{name}.{n}", g) for n, g in enumerate(private.fsdp_groups(module)))

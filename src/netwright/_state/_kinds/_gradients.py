@@ -21,7 +21,7 @@ class Gradients(Kind):
 
     def read(self, held: Holdings) -> dict[str, torch.Tensor]:
         found = {}
-        for name, tensor in held.distinct().items():
+        for name, tensor in held.distinct.items():
             if (gradient := tensor.grad) is None:
                 continue
             if _dtensors.is_dtensor(gradient) and local_of(gradient).is_sparse:
@@ -41,7 +41,7 @@ class Gradients(Kind):
     def write(self, held: Holdings, saved: Mapping[str, torch.Tensor], restart: Restart) -> None:
         owners = (key.removesuffix(_ROWS).removesuffix(_GRAD) for key in saved)
         found = dict(zip((id(held.tensors.get(n)) for n in owners), saved.values(), strict=True))
-        for tensor in held.distinct().values():
+        for tensor in held.distinct.values():
             if id(tensor) in restart.spared:
                 continue
             if (gradient := found.get(id(tensor))) is None:

@@ -1,11 +1,13 @@
 """Find the plain data that modules and optimizers lead to, at any depth of the user's objects."""
 
+import dis
 import functools
 import sys
 import sysconfig
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -70,14 +72,15 @@ class Slots:
         self.owners: dict[str, object] = {}
         self._held = held
         self._start = start
-        self._names = held.names()
+        self._names = held.names
         roots = held.modules | held.wrappers
         # The older FSDP leaves views of its memory in the modules, and frees that.
         self._has_views = any(map(is_flattened, held.tensors.values()))
-        self._seen = {id(part) for _, part in held.each_part() if not isinstance(part, tuple)}
+        self._seen = {id(part) for part in held.by_path.values() if not isinstance(part, tuple)}
         self._seen |= {*map(id, (*roots.values(), *held.optimizers.values())), *self._names}
         for module in held.modules.values():
             self._seen.update(map(id, buffer_slots(module).values()))
+        self._packages = {package_of(type(root)) for root in roots.values()}
         self._queue: deque[tuple[str, str, Any]] = deque()
         for name, root in roots.items():
             self._search(held.entry_of[name], name, root, _attributes(root))
@@ -112,7 +115,7 @@ class Slots:
                     self.owners[dotted(name, key)] = value
                 if not _is_log(owner, slot):
                     self.found.append(slot)
-            elif _is_open(value):
+            elif _is_open(value, self._packages):
                 self._seen.add(id(value))
                 self._queue.append(
                     (entry, dotted(name, *key[1:] if type(key) is tuple else [key]), value)
@@ -131,7 +134,7 @@ class Slots:
                 if id(node) in self._seen:
                     raise _NotPlain
                 slot.is_running = True
-            elif not _is_plain(node):
+            elif not _is_plain(node) and (type(node) is not torch.device or node is value):
                 raise _NotPlain
 
         value: Any = slot.value
@@ -187,18 +190,26 @@ def _items(owner: Any) -> Iterable[tuple[object, object]]:
 def _is_users(cls: type, key: str, value: object) -> bool:
     """Say whether a private attribute is the user's, and not one of a framework's base class."""
     is_state = isinstance(value, torch.Tensor) or _tree.is_generator(value)
-    return key in _words(cls) or (is_state and package_of(cls) != "netwright")
+    is_named = any(key in code.co_names for code in _methods(cls))
+    return is_named or (is_state and package_of(cls) != "netwright")
 
 
 @functools.lru_cache(maxsize=1024)
-def _words(cls: type) -> frozenset[str]:
-    """Return the names that the methods of a class use, but for those of the frameworks."""
+def _methods(cls: type) -> list[CodeType]:
+    """Return the code of a class's methods, but for those of the frameworks."""
     methods = (m for base in cls.__mro__ if not is_framework(base) for m in vars(base).values())
     functions = (getattr(method, "fset", None) or method for method in methods)
     codes = [getattr(getattr(f, "__wrapped__", f), "__code__", None) for f in functions]
     for code in codes:
         codes += [c for c in getattr(code, "co_consts", ()) if isinstance(c, CodeType)]
-    return frozenset(name for code in codes if code is not None for name in code.co_names)
+    return [*filter(None, codes)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_read(cls: type) -> set[str]:
+    """Name the attributes that a class's methods load, other than to append to them."""
+    pairs = (pair for code in _methods(cls) for pair in pairwise(dis.get_instructions(code)))
+    return {a.argval for a, b in pairs if a.opname == "LOAD_ATTR" and b.argval != "append"}
 
 
 def _is_storable(array: Any) -> bool:
@@ -214,18 +225,20 @@ def _is_plain(node: object) -> bool:
     return type(node) in _PLAIN or type(node).__module__.startswith("numpy")
 
 
-def _is_open(value: object) -> bool:
-    """Say whether to look inside a value. An installed library's object is its own business."""
+def _is_open(value: object, packages: Collection[str]) -> bool:
+    """Say whether to look inside a value: not that of a library, unless the modules are its own."""
     if isinstance(value, dict | list | tuple | nn.Module | SimpleNamespace):
         return True
     cls = type(value)
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    is_foreign = is_framework(cls) or file.startswith(_INSTALLED)
+    is_library = file.startswith(_INSTALLED) and package_of(cls) not in packages
+    is_foreign = is_framework(cls) or is_library
     is_data = isinstance(value, torch.utils.data.Dataset | torch.utils.data.Sampler | type)
     return hasattr(value, "__dict__") and not is_foreign and not is_data
 
 
 def _is_log(owner: object, slot: Slot) -> bool:
-    """Recognise a LightningModule's list of plain values, which records what this process did."""
+    """Recognise a LightningModule's list that it only appends to: a log of this process."""
     is_list = isinstance(slot.value, list) and not slot.has_tensors and not slot.is_running
-    return is_list and hasattr(owner, "training_step")
+    cls: type = type(owner)
+    return is_list and hasattr(cls, "training_step") and slot.key not in _attributes_read(cls)

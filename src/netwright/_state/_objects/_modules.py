@@ -22,7 +22,7 @@ from netwright._state import _dtensors
 from netwright._state._digest import form_of
 
 
-def plain(key: str) -> str:
+def plain(key: Any) -> Any:
     """Return a dotted name as it would be without `torch.compile` at any depth."""
     if not isinstance(key, str) or not any(part in key for part in WRAPPED):
         return key
@@ -33,8 +33,7 @@ def wrapped_key(module: nn.Module) -> str | None:
     """Return the name of the module inside a wrapper, or None if it is no wrapper."""
     if isinstance(module, DistributedDataParallel | DataParallel):
         return "module"
-    children = child_slots(module)
-    return next((key for key in WRAPPED if key in children), None) if children else None
+    return next((key for key in WRAPPED if key in child_slots(module)), None)
 
 
 def submodules(name: str, root: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NotRequired, TypedDict
 
 import torch
@@ -31,10 +33,12 @@ class Amendment:
     Attributes:
         regrouped: The ids of the parameters that it has added, dropped or put in another group.
         kept: For each group's number, the settings that stay as they are.
+        settled: The ids of the optimizer and its scheduler, if they take no saved state.
     """
 
     regrouped: set[int] = field(default_factory=set)
     kept: dict[int, set[str]] = field(default_factory=dict)
+    settled: set[int] = field(default_factory=set)
 
 
 def inner(value: object) -> Optimizer | None:
@@ -109,19 +113,16 @@ def write(
     if not is_standard:
         wrapper.load_state_dict(saved)
         return
-    flat = [parameter for row in rows for parameter in row]
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    facts: Mapping[str, Any] = groups or {}
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
     states = {}
     uncast = set()
-    for place, (number, parameter) in enumerate(zip(numbers, flat, strict=True)):
+    for place, (number, parameter) in enumerate(zip(numbers, chain(*rows), strict=True)):
         if (state := saved["state"].pop(number, None)) is None or parameter is None:
             continue
-        states[id(parameter)] = state
-        if not groups or facts["dtypes"][place] == parameter.dtype:
+        was_whole = groups and "sharded" in groups and not groups["sharded"][place]
+        states[id(parameter)] = _split_as(parameter, state) if was_whole else state
+        if not groups or groups["dtypes"][place] == parameter.dtype:
             uncast.add(id(parameter))
-        if not facts.get("sharded", {place: True})[place]:
-            states[id(parameter)] = _split_as(parameter, state)
     settings = _regroup(optimizer, saved["param_groups"], rows, amendment)
     if (share := share_of(optimizer)) is not None:
         for group, values in zip(optimizer.param_groups, settings, strict=True):
@@ -198,20 +199,17 @@ def _load(
                 loaded = optimizer.state[parameter]
                 optimizer.state[parameter] = _uncast(loaded, states[id(parameter)])
 
-    if not takes_load_hooks(optimizer):
-        wrapper.load_state_dict(saved)
-        return
-    with optimizer.register_load_state_dict_post_hook(mend, prepend=True):
+    hook = optimizer.register_load_state_dict_post_hook
+    with hook(mend, prepend=True) if takes_load_hooks(optimizer) else nullcontext():
         wrapper.load_state_dict(saved)
 
 
-def _uncast(loaded: object, saved: object) -> object:
+def _uncast(loaded: Any, saved: object) -> object:
     """Undo `load_state_dict`'s cast to the parameter's dtype, which also garbles strings."""
     if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if isinstance(loaded, dict) and isinstance(saved, dict):
         return {key: _uncast(value, saved.get(key, value)) for key, value in loaded.items()}
     if type(loaded) in (list, tuple) and isinstance(saved, list | tuple):
-        assert isinstance(loaded, list | tuple)
         return type(loaded)(map(_uncast, loaded, saved))
     return saved if isinstance(saved, str) else loaded

@@ -51,7 +51,7 @@ def _numbers(function: Callable[..., object], seen: set[int]) -> Iterator[tuple[
     if inspect.isfunction(function):
         code = function.__code__
         words = [*code.co_names, *code.co_consts]
-        if not function.__module__.startswith(("torch.", "transformers.")):
+        if not str(function.__module__).startswith(("torch.", "transformers.")):
             yield "numbers", [value for value in code.co_consts if isinstance(value, int | float)]
         known |= {n: p.default for n, p in inspect.signature(function).parameters.items()} | known
         with suppress(ValueError):  # a variable that it reads is not set yet

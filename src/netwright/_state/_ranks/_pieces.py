@@ -1,7 +1,7 @@
 """Make tensors of what was stored in pieces. A rank reads only the windows that it holds."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from netwright._state._dtensors import Sharding, Window
 from netwright._state._holdings import Holdings
 from netwright._state._objects import _modules, _optimizers
 from netwright._state._ranks._placement import PER_RANK
-from netwright._state._saved import GRADIENTS, OPTIMIZERS, Saved
-from netwright._state._tree import Keys, dotted
+from netwright._state._saved import GRADIENTS, Saved
+from netwright._state._tree import Keys
 
 # Fills a tensor with a window of one that lies in pieces, and that has a `dtype` and a `shape`.
 Fetch = Callable[[Any, Window, torch.Tensor], None]
@@ -49,22 +49,19 @@ class Assembly:
     def _parameters_by_place(self) -> Iterator[tuple[Keys, object]]:
         held = self._held
         yield from (((GRADIENTS, f"{name}.grad"), t) for name, t in held.tensors.items())
-        places = [(path, dotted(*path), part) for path, part in held.each_part()]
-        places += [((OPTIMIZERS, place), place, part) for place, part in held.nested.items()]
-        for path, place, part in places:
-            if (optimizer := _optimizers.inner(part)) is None:
-                continue
-            groups = self._saved.layout.get("groups", {}).get(place)
-            rows = _optimizers.members(optimizer, groups, held.tensors)
+        for place, optimizer in held.optimizers.items():
+            rows = _optimizers.members(optimizer, self._saved.groups(place), held.tensors)
             share = _optimizers.share_of(optimizer)
             own = {*map(id, _optimizers.parameters_of(share or optimizer))}
             for number, parameter in enumerate(p for row in rows for p in row):
-                yield (*path, "state", number), parameter
+                path = *held.path_of[place], "state", number
+                yield path, parameter
                 if share is not None and id(parameter) not in own:
-                    self._others.add((*path, "state", number))
+                    self._others.add(path)
 
     def _tensor(self, path: Keys, pieces: Any, tensors: Mapping[Keys, object]) -> torch.Tensor:
-        outer = [_plain(path[:stop]) for stop in range(len(path), 0, -1)]
+        plain = tuple(map(_modules.plain, path))
+        outer = [plain[:stop] for stop in range(len(path), 0, -1)]
         if not self._others.isdisjoint(outer):
             return torch.empty(0)
         how = self._saved.unusual.get(path)
@@ -87,7 +84,7 @@ class Assembly:
 
     def _is_read_in_place(self, path: Keys, own: Any, pieces: Any) -> bool:
         """A large shard gets no second copy. After damage, the next checkpoint overwrites it."""
-        root = self._held.parts.get(str(path[0]), {}).get(())
+        root = self._held.by_path.get(path[:1])
         fits = form_of(own) == f"{pieces.dtype} {[*pieces.shape]}"
         is_large = local_of(own).nbytes >= _LARGEST_COPIED
         return fits and is_large and isinstance(root, torch.nn.Module | torch.optim.Optimizer)
@@ -110,10 +107,6 @@ class Assembly:
         if tensor.numel():
             self._fetch(pieces, window, tensor)
         return tensor
-
-
-def _plain(keys: Collection[object]) -> Keys:
-    return tuple(_modules.plain(key) if isinstance(key, str) else key for key in keys)
 
 
 def _has_shape(tensor: torch.Tensor, shape: list[int]) -> bool:

@@ -8,6 +8,7 @@ else it is per rank. A rank's state names each tensor that it has in common with
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -120,27 +121,28 @@ def place(
     return parts
 
 
+@dataclass
 class _Spot:
-    """One place in the state, and what each rank holds there."""
+    """One place in the state, and what each rank holds there: a `_Leaf`, or None."""
 
-    def __init__(
-        self, path: Keys, key: str, leaves: list[_Leaf | None], rank: int, parts: Parts
-    ) -> None:
-        self._path = path
-        self._key = key
-        self._leaves: list[Any] = leaves
-        self._rank = rank
-        self._parts = parts
-        self._distinct = distinct = {leaf for leaf in leaves if leaf is not None}
-        self.is_alike = (
-            None not in leaves
+    path: Keys
+    key: str  # in the ranks' own files
+    leaves: list[Any]
+    rank: int
+    parts: Parts
+
+    @cached_property
+    def is_alike(self) -> bool:
+        distinct = set(self.leaves)
+        return (
+            None not in distinct
             and len({leaf.form for leaf in distinct}) == 1
             and len({leaf.window for leaf in distinct}) == len(distinct)
         )
 
     def needs_files(self) -> bool:
-        first = self._leaves[0]
-        return any(leaf.window or (leaf.is_large and leaf != first) for leaf in self._distinct)
+        held = filter(None, self.leaves)
+        return any(leaf.window or (leaf.is_large and leaf != self.leaves[0]) for leaf in held)
 
     def stand_in(self, value: object, split: Splitter | None) -> object:
         """Return what replaces this rank's value, if anything does."""
@@ -148,25 +150,25 @@ class _Spot:
             return None
         if _dtensors.is_dtensor(value):
             return None if split is None else self._sharded(value, split)
-        owner = self._leaves.index(leaf := self._leaves[self._rank])
+        owner = self.leaves.index(leaf := self.leaves[self.rank])
         if not owner:
-            return self._same() if self._rank else None
+            return self._same() if self.rank else None
         if split is not None and leaf.is_large:
-            self._parts.unusual[self._path] = PER_RANK
+            self.parts.unusual[self.path] = PER_RANK
             return self._pieces(value, [*value.shape], {owner: Window.whole(value.shape)}, split)
         is_view = value.layout is torch.strided and not _is_whole_storage(value)
         return value.detach().clone() if is_view else None  # or all its storage would be sent
 
     def _sharded(self, value: Any, split: Splitter) -> object:
         mesh = value.device_mesh
-        peers = range(len(self._leaves)) if self.is_alike else mesh.mesh.flatten().tolist()
-        held = {rank: self._leaves[rank] for rank in peers if all(self._leaves[rank].window.sizes)}
+        peers = range(len(self.leaves)) if self.is_alike else mesh.mesh.flatten().tolist()
+        held = {rank: self.leaves[rank] for rank in peers if all(self.leaves[rank].window.sizes)}
         owners = {leaf: rank for rank, leaf in reversed(held.items())}
         windows = {rank: leaf.window for leaf, rank in reversed(owners.items())}
         shape = [*value.shape]
         sharding = _dtensors.sharding_of(value)
         is_partial = any(placement.is_partial() for placement in value.placements)
-        is_common = mesh.size() == len(self._leaves) or (self.is_alike and not is_partial)
+        is_common = mesh.size() == len(self.leaves) or (self.is_alike and not is_partial)
         if is_partial or len(set(windows.values())) < len(windows):
             layers: Counter[Window] = Counter()
             windows = {}
@@ -175,24 +177,24 @@ class _Spot:
                 windows[rank] = window.in_stack(layers[window])
                 layers[window] += 1
             shape.insert(0, _dtensors.layer_of(mesh, value.placements)[1])
-            self._parts.unusual[self._path] = sharding
+            self.parts.unusual[self.path] = sharding
         if is_common and (self.is_alike or is_partial):
-            self._parts.placement[self._path] = sharding
+            self.parts.placement[self.path] = sharding
         elif not is_common:
-            self._parts.placement[self._path] = PER_RANK
+            self.parts.placement[self.path] = PER_RANK
         stand_in = self._pieces(local_of(value), shape, windows, split)
-        return self._same() if is_common and self._rank else stand_in
+        return self._same() if is_common and self.rank else stand_in
 
     def _pieces(
         self, local: torch.Tensor, shape: list[int], windows: dict[int, Window], split: Splitter
     ) -> object:
-        if self._rank in windows:
-            self._parts.boxes[self._key] = local.detach().view(windows[self._rank].sizes)
-        pieces = [(rank, self._key, window) for rank, window in windows.items()]
+        if self.rank in windows:
+            self.parts.boxes[self.key] = local.detach().view(windows[self.rank].sizes)
+        pieces = [(rank, self.key, window) for rank, window in windows.items()]
         return split(str(local.dtype).removeprefix("torch."), shape, pieces)
 
     def _same(self) -> Keys:
-        return (SAME, *self._path[1:])
+        return (SAME, *self.path[1:])
 
 
 def _is_whole_storage(tensor: torch.Tensor) -> bool:
