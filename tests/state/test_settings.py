@@ -5,6 +5,7 @@ import functools
 import time
 from contextlib import suppress
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,6 +93,15 @@ def bound(length):
     return lambda o: lr_scheduler.LambdaLR(o, functools.partial(decay, length=length))
 
 
+def configured(length):
+    config = {"length": length, "run": time.perf_counter()}
+
+    def factor(step, settings):
+        return 1 - step / settings["length"]
+
+    return lambda o: lr_scheduler.LambdaLR(o, lambda step: factor(step, config))
+
+
 def chained(length):
     return lambda o: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o), cosine(length)(o)], [2]
@@ -123,6 +133,7 @@ CHANGES = [
     ({"scheduler": cosine(9)}, {"scheduler": linear(9)}, "scheduler", "is now LambdaLR"),
     ({"ema": Average(0.9)}, {"ema": Average(0.5)}, "ema", "decay was 0.9, and is now 0.5"),
     ({"args": {"steps": 10}}, {"args": {"steps": 20}}, "args", "steps was 10, and is now 20"),
+    ({"c": {"to": torch.half}}, {"c": {"to": torch.float}}, "c", "was float16, and is now float32"),
     ({}, {"extra": {}}, "extra", "but state has"),
 ]
 
@@ -148,7 +159,7 @@ def test_a_change_is_refused_until_it_is_amended(tmp_path, first, second, name, 
     assert again.get("args", {"steps": 20}) == {"steps": 20}
 
 
-@pytest.mark.parametrize("schedule", [cosine, linear, bound, chained, one_cycle])
+@pytest.mark.parametrize("schedule", [cosine, linear, bound, configured, chained, one_cycle])
 def test_an_amended_schedule_is_the_new_one_at_the_same_step(tmp_path, schedule):
     train(tmp_path / "run", built(scheduler=schedule(10)), 4)
     with pytest.raises(CheckpointError, match=r"was 10, and is now 20|was \["):
@@ -159,6 +170,12 @@ def test_an_amended_schedule_is_the_new_one_at_the_same_step(tmp_path, schedule)
     unbroken = train(tmp_path / "unbroken", built(scheduler=schedule(20), lr=0.2), 8)
     assert rate(resumed) == rate(unbroken)
     assert [state["step"] for state in resumed["optimizer"].state.values()] == [8] * 4
+
+
+def test_a_schedule_is_not_changed_by_fields_that_it_does_not_read(tmp_path):
+    for stop in 2, 4:
+        state = train(tmp_path, built(scheduler=configured(8)), stop)
+    assert rate(state) == 0.05
 
 
 def test_an_amended_rate_keeps_the_reductions_so_far(tmp_path):
@@ -229,7 +246,7 @@ def test_an_edited_value_is_never_overruled(tmp_path, key, before, after):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ({"lr": 0.1, "out": "/tmp/a"}, {"lr": 0.1, "out": "/tmp/b"}),
+        ({"lr": 0.1, "out": "/tmp/a"}, {"lr": 0.1, "out": Path("/tmp/b")}),
         ({"lr": 0.1, "held_out": [3, 1]}, {"lr": 0.1, "held_out": [2, 7]}),
         ({"count": 5, "best": 0.5}, {"count": 0, "best": float("inf")}),
     ],

@@ -5,7 +5,7 @@ from typing import Any
 
 from netwright._state import _tree
 from netwright._state._changes import GROUPS, Change
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._objects import _optimizers, _schedulers
 from netwright._state._objects._optimizers import Amendment
 from netwright._state._restart import Restart
@@ -13,7 +13,7 @@ from netwright._state._settings import group_name
 from netwright._state._tree import dotted
 
 
-def amend(place: str, held: Holdings, restart: Restart) -> Amendment:
+def amend(place: str, held: Inventory, restart: Restart) -> Amendment:
     """Decide for one optimizer. This may step its scheduler, or alter the saved state."""
     optimizer = held.optimizers[place]
     changes = restart.changes_at(place)
@@ -44,7 +44,7 @@ def amend(place: str, held: Holdings, restart: Restart) -> Amendment:
 
 def _reschedule(
     place: str,
-    held: Holdings,
+    held: Inventory,
     restart: Restart,
     amendment: Amendment,
     ratios: Mapping[int, float],

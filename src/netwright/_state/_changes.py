@@ -24,7 +24,7 @@ OF_THE_START = re.compile(
 )
 OF_THE_RANK = re.compile(r"^_?(local_|global_|node_)?(rank|world_size|num_replicas)$")
 _WORD = re.compile(r"[A-Za-z_-]*\d{0,2}")  # "cosine" or "bf16", and no path, date or hash
-_BLANKS = None, 0, -1, math.inf, -math.inf, "", []
+_BLANKS: tuple[object, ...] = None, 0, -1, math.inf, -math.inf, "", []
 _DAY = 86_400
 
 

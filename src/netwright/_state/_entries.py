@@ -61,7 +61,7 @@ class Entry:
         self.name = name
         self.root = root
         self.start = self.parts()
-        self.items = {keys: _items(part) for keys, part in self.start.items() if _items(part)}
+        self.items = {keys: items for keys, part in self.start.items() if (items := _items(part))}
 
     def parts(self) -> dict[Keys, object]:
         return dict(_tree.walk(self.root))
@@ -111,7 +111,7 @@ class Entry:
 def _items(part: Any) -> dict[object, object]:
     """Return what a script may add to a container: any key, or an object at a list's end."""
     if isinstance(part, list):
-        numbered = enumerate(part)
+        numbered = ((n, item) for n, item in enumerate(part) if type(item) not in _tree.SCALARS)
         return {n: v for n, v in numbered if _tree.is_stateful(v) or isinstance(v, nn.Parameter)}
     return {} if _tree.is_stateful(part) else dict(_tree.members(part) or {})
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from netwright._private.torch import local_of
 from netwright._state._digest import has_memory
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._objects import _optimizers
 
 FINITE, INFINITE, NAN = range(3)
@@ -24,7 +24,7 @@ def worst(tensor: torch.Tensor) -> int:
     return NAN if ends.isnan().any() else INFINITE if ends.isinf().any() else FINITE
 
 
-def weights(held: Holdings) -> dict[str, torch.Tensor]:
+def weights(held: Inventory) -> dict[str, torch.Tensor]:
     """Return this rank's part of each."""
     trained = {id(p) for each in held.optimizers.values() for p in _optimizers.parameters_of(each)}
     found = {
@@ -41,7 +41,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return is_plain and has_memory(tensor)
 
 
-def masks(held: Holdings) -> dict[str, int]:
+def masks(held: Inventory) -> dict[str, int]:
     """Return the worst that each weight holds, for those that are not finite."""
     found = {name: worst(tensor) for name, tensor in weights(held).items()}
     return {name: level for name, level in found.items() if level}

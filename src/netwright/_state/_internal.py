@@ -5,7 +5,7 @@ from netwright._state import _tree as tree
 from netwright._state._digest import digest
 from netwright._state._dtensors import is_dtensor
 from netwright._state._entries import checked, state_dict
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._objects import _optimizers as optimizers
 from netwright._state._run_state import RunState
 from netwright._state._saved import ATTRIBUTES, GRADIENTS, Saved
@@ -13,7 +13,7 @@ from netwright._state._saved import ATTRIBUTES, GRADIENTS, Saved
 __all__ = [
     "ATTRIBUTES",
     "GRADIENTS",
-    "Holdings",
+    "Inventory",
     "RunState",
     "Saved",
     "checked",

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from netwright._private.torch import buffer_slots
 from netwright._state import _tree
 from netwright._state._changes import FROZEN, OF_THE_RANK, Change
-from netwright._state._holdings import Holdings, package_of
+from netwright._state._inventory import Inventory, package_of
 from netwright._state._saved import ATTRIBUTES, OPTIMIZERS, Saved
 from netwright._state._tree import Keys
 from netwright.errors import CheckpointError
@@ -134,7 +134,7 @@ class Restart:
             )
 
 
-def ties(saved: Saved, held: Holdings) -> dict[str, Tie]:
+def ties(saved: Saved, held: Inventory) -> dict[str, Tie]:
     """Judge each entry that differed among the saved ranks, if their number is another now."""
     found = dict.fromkeys(saved.ranks, Tie.NONE)
     buffers = {f"{n}.{key}" for n, module in held.modules.items() for key in buffer_slots(module)}

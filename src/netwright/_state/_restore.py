@@ -13,7 +13,7 @@ from netwright._state import _tree
 from netwright._state._amendment import amend
 from netwright._state._digest import form_of
 from netwright._state._entries import Entry
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._objects import _modules, _optimizers
 from netwright._state._objects._optimizers import Amendment
 from netwright._state._restart import Restart
@@ -27,7 +27,7 @@ class Restore:
 
     def __init__(self, entries: Mapping[str, Entry], restart: Restart) -> None:
         self._entries = entries
-        self._held = Holdings(entries.values())
+        self._held = Inventory(entries.values())
         self._restart = restart
         self._saved = restart.saved
         self._amendments: dict[int, Amendment] = {}
@@ -75,7 +75,7 @@ class Restore:
             state = _tree.at(self._saved.states, path) if isinstance(part, nn.Module) else None
             if path[0] in alike and isinstance(state, Mapping):
                 _modules.adapt(part, state)
-        self._held = Holdings(self._entries.values())
+        self._held = Inventory(self._entries.values())
 
     @contextmanager
     def _naming(self, name: str) -> Iterator[None]:

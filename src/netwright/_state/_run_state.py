@@ -15,7 +15,7 @@ from netwright._private.torch import is_flattened
 from netwright._state import _environment, _finite, _tree
 from netwright._state._digest import digest
 from netwright._state._entries import RESERVED, Entry, States, checked, is_reserved
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._kinds import KINDS
 from netwright._state._kinds._fsdp import reshard
 from netwright._state._objects import _optimizers
@@ -64,7 +64,7 @@ class RunState:
         warm_up()
         self.entries = {name: Entry(name, root) for name, root in checked(state).items()}
         self._ddp = ddp
-        held = self._sharded_holdings()
+        held = self._resharded_inventory()
         self._settings = Settings(held)
         self._growth = Growth(held.modules)
         self._kinds = [kind(held) for kind in KINDS]
@@ -75,19 +75,19 @@ class RunState:
         self.weights: dict[str, torch.Tensor] = {}  # this rank's, at the last capture
 
     def close(self) -> None:
-        self._settings.close(self.holdings())
+        self._settings.close(self.inventory())
 
-    def holdings(self, without: Collection[str] = ()) -> Holdings:
+    def inventory(self, without: Collection[str] = ()) -> Inventory:
         entries = [entry for name, entry in self.entries.items() if name not in without]
-        return Holdings(entries, self._ddp)
+        return Inventory(entries, self._ddp)
 
-    def _sharded_holdings(self) -> Holdings:
-        held = self.holdings()
-        return self.holdings() if reshard(held) else held
+    def _resharded_inventory(self) -> Inventory:
+        held = self.inventory()
+        return self.inventory() if reshard(held) else held
 
     def first_non_finite(self) -> str | None:
         """Name a weight of this rank that is not finite, though it was when the run began."""
-        levels = _finite.masks(self.holdings())
+        levels = _finite.masks(self.inventory())
         return next((name for name in levels if levels[name] > self.masks.get(name, 0)), None)
 
     def capture(self, *, skip: Collection[str] = (), in_step: bool = True) -> States:
@@ -97,7 +97,7 @@ class RunState:
             skip: Entries whose state dicts somebody else stores.
             in_step: Whether a training step has just ended, with no validation since.
         """
-        held = self._sharded_holdings()
+        held = self._resharded_inventory()
         self.weights = _finite.weights(held)
         entries = self.entries.items()
         moved = {name: _tree.moves(entry.start, held.parts[name]) for name, entry in entries}
@@ -142,7 +142,7 @@ class RunState:
             everywhere: Whether every rank's dict is whole, or only rank 0's.
             rng: An earlier RNG state to store.
         """
-        held = self.holdings() if group.size > 1 else Holdings([])
+        held = self.inventory() if group.size > 1 else Inventory([])
         paths = (held.path_of[n] for n, o in held.optimizers.items() if _optimizers.share_of(o))
         shares = [(*path, "state") for path in paths if path[0] in states]
         was_alike = self._was_alike if presume and not everywhere else {}
@@ -187,7 +187,7 @@ class RunState:
 
     def assemble(self, saved: Saved, kind: type, fetch: Fetch) -> None:
         """Replace each instance of `kind` in what was read by a tensor."""
-        held = self.holdings()
+        held = self.inventory()
         assembly = Assembly(saved, held, kind, fetch)
         own = {name: partial(e.read, held.parts[name]) for name, e in self.entries.items()}
         tied = ties(saved, held)
@@ -219,7 +219,7 @@ class RunState:
             exact: Whether to refuse what cannot continue as it was.
             amend: Entries whose settings are the script's.
         """
-        held = self.holdings(reset)
+        held = self.inventory(reset)
         names = [name for name in self.entries if name not in reset]
         restart = Restart(
             saved,
@@ -247,7 +247,7 @@ class RunState:
         entries = Restore(self.entries, restart)
         entries.run([name for name in names if name in saved.states])
         entries.nested(names)
-        held = self.holdings(reset)
+        held = self.inventory(reset)
         for kind, value in stored.items():
             kind.write(held, value, restart)
         lost = {r: {n: state[n] for n in _kept(state, tied)} for r, state in saved.lost.items()}
@@ -280,8 +280,8 @@ class RunState:
         restart.check_settings()
         Restore(self.entries, restart).run(names)
 
-    def _spared(self, restored: Holdings, names: Collection[str]) -> set[int]:
-        left = self.holdings(without=names)
+    def _spared(self, restored: Inventory, names: Collection[str]) -> set[int]:
+        left = self.inventory(without=names)
         spared = {id(p) for module in left.modules.values() for p in module.parameters(False)}
         return spared | set(map(id, left.by_path.values())) | (left.names.keys() - restored.names)
 
@@ -289,7 +289,7 @@ class RunState:
         """Restore the RNG state and the number of threads."""
         about = restart.saved.about
         environment = about.get("environment", {})
-        parts = self.holdings().by_path.values()
+        parts = self.inventory().by_path.values()
         has_steps = any(getattr(part, "micro_batches", None) for part in parts)
         # On another number of ranks, the same threads give the same bits only in micro-batches.
         is_comparable = is_whole and restart.exact and (has_steps or not restart.is_resized)

@@ -7,6 +7,8 @@ import inspect
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from netwright._state._changes import (
     Values,
 )
 from netwright._state._digest import form_of
-from netwright._state._holdings import Holdings, package_of
+from netwright._state._inventory import Inventory, package_of
 from netwright._state._objects import _modules, _optimizers, _schedulers
 from netwright._state._saved import Saved
 from netwright._state._tree import dotted
@@ -40,7 +42,7 @@ _LEFT: dict[int, tuple[Callable[[], object], Values, Values]] = {}
 class Settings:
     """The settings of all that a run holds, by the same names."""
 
-    def __init__(self, held: Holdings) -> None:
+    def __init__(self, held: Inventory) -> None:
         self.subjects = _subjects(held)
         for subject in self.subjects.values():
             reference, built, left = _LEFT.get(id(subject.object), (lambda: None, {}, {}))
@@ -48,7 +50,7 @@ class Settings:
                 values = subject.values
                 values |= {k: built[k] for k in built if k in left and left[k] == values.get(k)}
 
-    def close(self, held: Holdings) -> None:
+    def close(self, held: Inventory) -> None:
         """Note what the run has made of the settings, lest the next one blame the script."""
         for key, (reference, _, _) in [*_LEFT.items()]:
             if not isinstance(reference, weakref.ref) or reference() is None:
@@ -92,7 +94,7 @@ def group_name(group: Mapping[str, Any], names: Mapping[int, str]) -> str:
     return f"in the group of {min((names[id(p)] for p in group['params']), default='nothing')}"
 
 
-def _subjects(held: Holdings) -> dict[str, Subject]:
+def _subjects(held: Inventory) -> dict[str, Subject]:
     found = {}
     for path, part in held.by_path.items():
         if isinstance(part, nn.Module | Optimizer):
@@ -176,12 +178,16 @@ def _plain(value: object) -> object:
     """Return a setting as plain values, or an ellipsis for any other object."""
     if isinstance(value, np.number) or (type(value) is torch.Tensor and not value.is_meta):
         return value.item() if math.prod(value.shape) == 1 else ...
+    if isinstance(value, Enum | torch.dtype):
+        return str(value).rpartition(".")[2]
     if isinstance(value, dict) and not _tree.is_stateful(value):
         value = [*value.items()] if len(value) <= _MOST_SETTINGS else ...
     if isinstance(value, list | tuple):
         is_names = all(type(item) is str for item in value)
         items = [*map(_plain, value)] if is_names or len(value) <= _MOST_SETTINGS else [...]
         return ... if ... in items else items
+    if isinstance(value, PurePath):
+        return str(value)
     return value if type(value) in _tree.SCALARS else ...
 
 

@@ -40,7 +40,7 @@ def of_state(state: RunState, skip: Collection[str], *, whole: bool = False) -> 
     for name, value in [*states.items(), *extras]:
         for place, leaf in () if name.startswith("netwright") else _leaves(name, value):
             found[place] = _fingerprint(_joined(leaf) if whole else leaf)
-    frozen = (name for name, t in state.holdings().distinct.items() if not t.requires_grad)
+    frozen = (name for name, t in state.inventory().distinct.items() if not t.requires_grad)
     return found | {f"{name}.requires_grad": "False" for name in frozen}
 
 
@@ -113,7 +113,7 @@ class _Search:
     """Tells what kind of state a variable is, unless the run's state covers it."""
 
     def __init__(self, state: RunState) -> None:
-        self.held = held = state.holdings()
+        self.held = held = state.inventory()
         parts = [part for parts in held.parts.values() for part in parts.values()]
         self._covered = set(map(id, [*parts, *held.modules.values(), *held.optimizers.values()]))
         weights = [t for t in parts if isinstance(t, torch.Tensor)]

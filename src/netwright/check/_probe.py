@@ -92,7 +92,7 @@ class Probe:
         self._between: Fingerprints = {}
         self._loaders = {
             tree.dotted(name, *keys): part
-            for name, parts in state.holdings().parts.items()
+            for name, parts in state.inventory().parts.items()
             for keys, part in parts.items()
             if isinstance(part, DataLoader) and hasattr(part, "_before_batch")
         }
@@ -156,7 +156,7 @@ class Probe:
         if is_whole:  # a loader may keep its position by rank, and its effect shows in the weights
             own = tuple(f"{name}." for name in self._loaders)
             state = {name: value for name, value in state.items() if not name.startswith(own)}
-        tensors = self._state.holdings().tensors.values()
+        tensors = self._state.inventory().tensors.values()
         record: Record = {
             "event": event,
             "step": steps,

@@ -30,12 +30,13 @@ class Checkpointer:
             random number generators, and dicts, lists, tuples and namespaces that hold any of
             these and plain values. All are restored in place.
         every: Save after this many steps, or this much time. None saves only on SIGTERM, on
-            a clean exit and when asked.
+            a clean exit and when asked. A save takes as much host memory as the state.
         exact: Refuse a run that is known not to resume bit for bit. False accepts it.
         amend: Names in `state` whose settings, such as a learning rate, are the script's and not
-            the checkpoint's. Their running state continues. Without it, a change is refused.
+            the checkpoint's. Their running state continues, and a new schedule is taken to the
+            same step. It can stay in the script.
         keep: How many of the newest checkpoints to keep, or None for all. The newest one whose
-            weights are finite is always kept.
+            weights are finite is always kept, and so is one that a symbolic link beside it names.
         keep_every: Never prune a checkpoint whose step is a multiple of this.
         keep_best: Never prune the best by a metric: `("loss", "min", 3)`. NaN is never best.
         start_from: A checkpoint, or another run's directory, to restore while `directory` has no
@@ -103,7 +104,7 @@ class Checkpointer:
             life.track(self._entries)
             life.rehearse()
             self._resume()
-            self._open_step = stack.enter_context(closing(OpenStep(life.state.holdings())))
+            self._open_step = stack.enter_context(closing(OpenStep(life.state.inventory())))
             life.begin(self.steps)
             stack.push(self._finish)
             self._stack = stack.pop_all()
@@ -120,7 +121,7 @@ class Checkpointer:
         """Count a step, and save in the background if a checkpoint is due.
 
         Call it last in the loop's body. After a SIGTERM, or a SIGUSR1 that the program does not
-        handle, it saves, and exits with status 143.
+        handle, it saves, and exits with status 143. A failed write is raised by the next call.
 
         Args:
             metrics: Save a checkpoint that holds these numbers. Of several ranks, the first's.

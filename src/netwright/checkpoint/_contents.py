@@ -54,7 +54,7 @@ def take(
 
     states: dict[str, object] = {}
     (token, *_), given = zip(*group.each(begin), strict=True)
-    agreed = next(filter(None, given), {})
+    agreed: Mapping[str, float] = next(filter(None, given), {})
     presume = presume and not agreed
     whole, parts = state.divide(states, group, split, presume=presume, everywhere=everywhere)
     whole[_ABOUT] |= about
@@ -80,7 +80,7 @@ def read(
     with Archive(path) as archive:
         about = _about(archive)
         state.check_names(Saved(path, {}, None, about), reset, amend)
-        held = state.holdings()
+        held = state.inventory()
         tensors = held.tensors.values()
         devices = {tensor.device for tensor in tensors}
         here = partial(_device_here, devices, group.size > 1 or about["world_size"] > 1)

@@ -90,7 +90,7 @@ class Omissions:
 
     def at_entry(self) -> str | None:
         """Note what exists, and find a schedule that is about to begin."""
-        held = self._state.holdings()
+        held = self._state.inventory()
         parts = (part for parts in held.parts.values() for part in parts.values())
         self._loaders: list[Any] = [part for part in parts if _is_our_loader(part)]
         own: list[Any] = [*held.optimizers.values()]
@@ -225,7 +225,7 @@ class _Saved:
     """What the open runs put back on a resume."""
 
     def __init__(self) -> None:
-        self._held = [run._state.holdings() for run in Omissions._open]
+        self._held = [run._state.inventory() for run in Omissions._open]
         entries = (parts for held in self._held for parts in held.parts.values())
         self.parts = [part for parts in entries for part in parts.values()]
         self._modules = [module for held in self._held for module in held.modules.values()]

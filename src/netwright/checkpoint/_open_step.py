@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from netwright._state._internal import Holdings, optimizers
+from netwright._state._internal import Inventory, optimizers
 
 
 class OpenStep:
     """Counts backward passes, at the first and the last parameter that each optimizer trains."""
 
-    def __init__(self, held: Holdings) -> None:
+    def __init__(self, held: Inventory) -> None:
         self._hooks = []
         for optimizer in held.optimizers.values():
             trained = [

@@ -15,7 +15,7 @@ from netwright._private.torch import buffer_slots
 from netwright._state import _tree
 from netwright._state._digest import form_of
 from netwright._state._entries import RESERVED
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind
 from netwright._state._kinds._slots import Slot, Slots, is_metric
 from netwright._state._restart import Restart
@@ -34,12 +34,12 @@ class _Note(TypedDict, total=False):
 class Attributes(Kind):
     name = ATTRIBUTES
 
-    def __init__(self, held: Holdings) -> None:
+    def __init__(self, held: Inventory) -> None:
         self._start = {slot.place: slot for slot in Slots(held, {}).found}
         self._parts = {place: dict(_tree.walk(s.value)) for place, s in self._start.items()}
         self._forms = {place: _form(slot.value) for place, slot in self._start.items()}
 
-    def read(self, held: Holdings) -> dict[str, object]:
+    def read(self, held: Inventory) -> dict[str, object]:
         found: dict[str, Any] = {}
         notes = {}
         constants: dict[object, object] = {}
@@ -68,7 +68,7 @@ class Attributes(Kind):
             note["is_buffer"] = True
         return note
 
-    def check(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def check(self, held: Inventory, saved: Any, restart: Restart) -> None:
         """Refuse tensors that the script builds otherwise, or take them out of `saved`."""
         differing = {path[1:3] for path in restart.saved.differing if path[0] == self.name}
         for place, note in saved.get(RESERVED, {}).items():
@@ -104,7 +104,7 @@ class Attributes(Kind):
                     stacklevel=2,
                 )
 
-    def write(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def write(self, held: Inventory, saved: Any, restart: Restart) -> None:
         notes: Mapping[Keys, _Note] = saved.pop(RESERVED, {})
         slots = Slots(held, self._start)
         for name, values in saved.items():

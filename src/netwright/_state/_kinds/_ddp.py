@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from netwright._private import torch as private
 from netwright._state._entries import RESERVED
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind
 from netwright._state._restart import Restart
 
@@ -20,7 +20,7 @@ from netwright._state._restart import Restart
 class Ddp(Kind):
     name = f"{RESERVED}.ddp"
 
-    def __init__(self, held: Holdings) -> None:
+    def __init__(self, held: Inventory) -> None:
         self._orders: dict[str, list[int]] = {}
         for ddp in filter(_regroups, held.ddp.values()):
             # It would take a rehearsed pass for its one graph, so it gets fixed buckets instead.
@@ -28,7 +28,7 @@ class Ddp(Kind):
                 private.queue_all_buckets(ddp)
                 private.settle_buckets(ddp)
 
-    def read(self, held: Holdings) -> dict[str, object]:
+    def read(self, held: Inventory) -> dict[str, object]:
         found: dict[str, object] = {}
         for name, ddp in held.ddp.items():
             if name not in self._orders and _regroups(ddp) and private.settle_buckets(ddp):
@@ -37,7 +37,7 @@ class Ddp(Kind):
             found[name] = {"broadcasts": ddp.require_forward_param_sync, "order": order}
         return found
 
-    def prepare(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def prepare(self, held: Inventory, saved: Any, restart: Restart) -> None:
         for name, ddp in held.ddp.items():
             order = saved.get(name, {}).get("order")
             if not order or restart.is_resized or private.settle_buckets(ddp):
@@ -46,7 +46,7 @@ class Ddp(Kind):
                 _rehearse(ddp, [parameters[number] for number in order])
                 self._orders[name] = order
 
-    def write(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def write(self, held: Inventory, saved: Any, restart: Restart) -> None:
         for name, ddp in held.ddp.items():
             if name in saved:
                 ddp.require_forward_param_sync = saved[name]["broadcasts"]

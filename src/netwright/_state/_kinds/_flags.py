@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind
 from netwright._state._restart import Restart
 from netwright._state._saved import FLAGS
@@ -11,13 +11,13 @@ from netwright._state._saved import FLAGS
 class Flags(Kind):
     name = FLAGS
 
-    def __init__(self, held: Holdings) -> None:
+    def __init__(self, held: Inventory) -> None:
         self._start = _flags(held)
 
-    def read(self, held: Holdings) -> dict[str, object]:
+    def read(self, held: Inventory) -> dict[str, object]:
         return {"start": self._start, "flags": _flags(held)}
 
-    def write(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def write(self, held: Inventory, saved: Any, restart: Restart) -> None:
         def frozen(flags: Any) -> set[int]:
             return {id(held.tensors.get(name)) for name in flags["frozen"]}
 
@@ -33,7 +33,7 @@ class Flags(Kind):
                 tensor.requires_grad_(wanted)
         self._write_modes(held, saved, in_step=restart.saved.layout["in_step"])
 
-    def _write_modes(self, held: Holdings, saved: Any, *, in_step: bool) -> None:
+    def _write_modes(self, held: Inventory, saved: Any, *, in_step: bool) -> None:
         """Outside a step, a whole model in evaluation mode is only being validated."""
         evaluating = set(saved["flags"]["evaluating"])
         for name in set(saved["start"]["evaluating"]) ^ evaluating:
@@ -44,7 +44,7 @@ class Flags(Kind):
                 held.modules[name].training = name not in evaluating
 
 
-def _flags(held: Holdings) -> dict[str, list[str]]:
+def _flags(held: Inventory) -> dict[str, list[str]]:
     return {
         "frozen": [name for name, tensor in held.distinct.items() if not tensor.requires_grad],
         "evaluating": [name for name, module in held.modules.items() if not module.training],

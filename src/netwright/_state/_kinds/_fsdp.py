@@ -7,7 +7,7 @@ from typing import Any
 from netwright._private import torch as private
 from netwright._state import _dtensors
 from netwright._state._entries import RESERVED
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind, mean_of
 from netwright._state._restart import Restart
 
@@ -17,7 +17,7 @@ _REDUCED = private.FSDP_GROUP_STATE[-1]  # under HSDP, the sum over one replica'
 class Fsdp(Kind):
     name = f"{RESERVED}.fsdp"
 
-    def read(self, held: Holdings) -> dict[str, object]:
+    def read(self, held: Inventory) -> dict[str, object]:
         groups = dict(_groups(held))
         gradients = {}
         layouts = {}
@@ -36,7 +36,7 @@ class Fsdp(Kind):
     def merge(self, own: Any, ranks: Sequence[Any]) -> Any:
         return own | {"gradients": mean_of([each["gradients"] for each in ranks])}
 
-    def check(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def check(self, held: Inventory, saved: Any, restart: Restart) -> None:
         is_reduced = any(state[_REDUCED] is not None for state in saved.get("groups", {}).values())
         if restart.is_resized and (is_reduced or saved.get("layouts")):
             raise restart.refusal(
@@ -44,7 +44,7 @@ class Fsdp(Kind):
                 f"Resume on {restart.saved.about['world_size']} ranks until the optimizer steps."
             )
 
-    def write(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def write(self, held: Inventory, saved: Any, restart: Restart) -> None:
         names = {id(held.tensors.get(name)): name for name in saved.get("gradients", ())}
         for place, group in _groups(held):
             for key, value in saved.get("groups", {}).get(place, {}).items():
@@ -64,7 +64,7 @@ class Fsdp(Kind):
                 parameter.grad = saved["gradients"][name].to(parameter)
 
 
-def reshard(held: Holdings) -> bool:
+def reshard(held: Inventory) -> bool:
     """Give the modules back their sharded parameters, and say whether there are any such."""
     groups = [group for _, group in _groups(held)]
     for group in groups:
@@ -72,7 +72,7 @@ def reshard(held: Holdings) -> bool:
     return bool(groups)
 
 
-def _groups(held: Holdings) -> Iterator[tuple[str, Any]]:
+def _groups(held: Inventory) -> Iterator[tuple[str, Any]]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for name, module in held.modules.items():
         if fsdp and isinstance(module, fsdp.FSDPModule):

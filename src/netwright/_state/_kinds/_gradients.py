@@ -7,7 +7,7 @@ import torch
 
 from netwright._private.torch import local_of, sharded_like, sparse_parts
 from netwright._state import _dtensors, _tree
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind, mean_of
 from netwright._state._restart import Restart
 from netwright._state._saved import GRADIENTS
@@ -19,7 +19,7 @@ _ROWS = ".grad.rows"  # of a sharded table: the sparse gradient of those that th
 class Gradients(Kind):
     name = GRADIENTS
 
-    def read(self, held: Holdings) -> dict[str, torch.Tensor]:
+    def read(self, held: Inventory) -> dict[str, torch.Tensor]:
         found = {}
         for name, tensor in held.distinct.items():
             if (gradient := tensor.grad) is None:
@@ -38,7 +38,7 @@ class Gradients(Kind):
                 means[key] = sum(others, first).coalesce()
         return means
 
-    def write(self, held: Holdings, saved: Mapping[str, torch.Tensor], restart: Restart) -> None:
+    def write(self, held: Inventory, saved: Mapping[str, torch.Tensor], restart: Restart) -> None:
         owners = (key.removesuffix(_ROWS).removesuffix(_GRAD) for key in saved)
         found = dict(zip((id(held.tensors.get(n)) for n in owners), saved.values(), strict=True))
         for tensor in held.distinct.values():

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._restart import Restart
 
 
@@ -19,21 +19,21 @@ class Kind(ABC):
 
     name: ClassVar[str]  # begins with "netwright."
 
-    def __init__(self, held: Holdings) -> None:  # noqa: B027
+    def __init__(self, held: Inventory) -> None:  # noqa: B027
         """Note how things begin, if only changes are to be stored."""
 
     @abstractmethod
-    def read(self, held: Holdings) -> Mapping[str, object]:
+    def read(self, held: Inventory) -> Mapping[str, object]:
         """Return values that an archive holds. Tensors need not be copies."""
 
     @abstractmethod
-    def write(self, held: Holdings, saved: Any, restart: Restart) -> None:
+    def write(self, held: Inventory, saved: Any, restart: Restart) -> None:
         """Put back what `read` gave. The entries have their state dicts already."""
 
-    def check(self, held: Holdings, saved: Any, restart: Restart) -> None:  # noqa: B027
+    def check(self, held: Inventory, saved: Any, restart: Restart) -> None:  # noqa: B027
         """Raise `restart.refusal` if that would go wrong. Nothing has been restored yet."""
 
-    def prepare(self, held: Holdings, saved: Any, restart: Restart) -> None:  # noqa: B027
+    def prepare(self, held: Inventory, saved: Any, restart: Restart) -> None:  # noqa: B027
         """Do what must come before the entries are restored. No rank has refused."""
 
     def merge(self, own: Any, ranks: Sequence[Any]) -> Any:

@@ -25,7 +25,7 @@ from netwright._private.torch import (
 )
 from netwright._state import _dtensors, _tree
 from netwright._state._digest import digest, form_of
-from netwright._state._holdings import Holdings, is_framework, package_of
+from netwright._state._inventory import Inventory, is_framework, package_of
 from netwright._state._tree import Keys, dotted
 
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
@@ -67,7 +67,7 @@ class Slots:
         owners: The modules, objects and containers that have them, by name.
     """
 
-    def __init__(self, held: Holdings, start: Mapping[Keys, Slot]) -> None:
+    def __init__(self, held: Inventory, start: Mapping[Keys, Slot]) -> None:
         self.found: list[Slot] = []
         self.owners: dict[str, object] = {}
         self._held = held

@@ -22,7 +22,7 @@ from netwright._state import _dtensors
 from netwright._state._digest import form_of
 
 
-def plain(key: Any) -> Any:
+def plain(key: str) -> str:
     """Return a dotted name as it would be without `torch.compile` at any depth."""
     if not isinstance(key, str) or not any(part in key for part in WRAPPED):
         return key

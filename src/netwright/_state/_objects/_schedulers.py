@@ -30,40 +30,48 @@ def settings(scheduler: LRScheduler) -> Iterator[tuple[str, object]]:
             if isinstance(item, LRScheduler):
                 yield from ((f"{key}.{number}.{k}", v) for k, v in settings(item))
             elif callable(item):
-                yield from ((f"{key}.{number}.{k}", v) for k, v in _numbers(item, set()))
+                yield from ((f"{key}.{number}.{k}", v) for k, v in _numbers(item))
         if key.lstrip("_") not in _RUNNING:
             yield key, value
 
 
-def _numbers(function: Callable[..., object], seen: set[int]) -> Iterator[tuple[str, object]]:
-    """Yield the numbers that a function has been given, reads or spells out. It is not called."""
+def _numbers(function: Callable[..., object]) -> Iterator[tuple[str, object]]:
+    """Yield what a function reads. Of a configuration, that is the fields which its code names."""
+    words: set[object] = set()
+    for name, value in [*_variables(function, words, set())]:
+        members = _tree.members(value) or getattr(value, "__dict__", {})
+        if any(isinstance(key, str) for key in members):
+            yield from ((f"{name}.{key}", members[key]) for key in members if key in words)
+        else:
+            yield name, value
+
+
+def _variables(function: Any, words: set[object], seen: set[int]) -> Iterator[tuple[str, object]]:
+    """Yield what a function and those it calls are given or refer to, and note their `words`."""
     if id(function) in seen:
         return
     seen.add(id(function))
     known: dict[str, Any] = {}
-    words: list[object] = []
     if isinstance(function, functools.partial):
         known = {f"args.{n}": v for n, v in enumerate(function.args)} | function.keywords
-        yield from _numbers(function.func, seen)
+        yield from _variables(function.func, words, seen)
     elif inspect.ismethod(function) or not inspect.isroutine(function):
         known = {"self": getattr(function, "__self__", function)}
         function = getattr(function, "__func__", type(function).__call__)
     if inspect.isfunction(function):
         code = function.__code__
-        words = [*code.co_names, *code.co_consts]
+        words.update(code.co_names, code.co_consts)
         if not str(function.__module__).startswith(("torch.", "transformers.")):
             yield "numbers", [value for value in code.co_consts if isinstance(value, int | float)]
-        known |= {n: p.default for n, p in inspect.signature(function).parameters.items()} | known
+        known = {n: p.default for n, p in inspect.signature(function).parameters.items()} | known
         with suppress(ValueError):  # a variable that it reads is not set yet
             variables = inspect.getclosurevars(function)
             known |= {**variables.globals, **variables.nonlocals}
     for name, value in known.items():
-        members = _tree.members(value) or getattr(value, "__dict__", {})
         if inspect.isfunction(value) or isinstance(value, functools.partial):
-            yield from ((f"{name}.{k}", v) for k, v in _numbers(value, seen))
+            yield from ((f"{name}.{k}", v) for k, v in _variables(value, words, seen))
         elif not inspect.ismodule(value):
             yield name, value
-            yield from ((f"{name}.{word}", members[word]) for word in words if word in members)
 
 
 def replay(scheduler: LRScheduler, saved: object) -> bool:

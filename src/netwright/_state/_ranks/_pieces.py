@@ -10,7 +10,7 @@ from netwright._private.torch import local_of
 from netwright._state import _dtensors, _tree
 from netwright._state._digest import form_of
 from netwright._state._dtensors import Sharding, Window
-from netwright._state._holdings import Holdings
+from netwright._state._inventory import Inventory
 from netwright._state._objects import _modules, _optimizers
 from netwright._state._ranks._placement import PER_RANK
 from netwright._state._saved import GRADIENTS, Saved
@@ -25,7 +25,7 @@ _LARGEST_COPIED = 8 << 20  # bytes
 class Assembly:
     """Lays each tensor out as the run's own tensor in the same place, or as its parameter."""
 
-    def __init__(self, saved: Saved, held: Holdings, kind: type, fetch: Fetch) -> None:
+    def __init__(self, saved: Saved, held: Inventory, kind: type, fetch: Fetch) -> None:
         self._saved = saved
         self._held = held
         self._kind = kind
@@ -59,7 +59,7 @@ class Assembly:
                 if share is not None and id(parameter) not in own:
                     self._others.add(path)
 
-    def _tensor(self, path: Keys, pieces: Any, tensors: Mapping[Keys, object]) -> torch.Tensor:
+    def _tensor(self, path: Any, pieces: Any, tensors: Mapping[Keys, object]) -> torch.Tensor:
         plain = tuple(map(_modules.plain, path))
         outer = [plain[:stop] for stop in range(len(path), 0, -1)]
         if not self._others.isdisjoint(outer):

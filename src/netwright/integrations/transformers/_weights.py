@@ -48,7 +48,7 @@ class Weights:
         """Return the archive's keys for the modules, given the files that are in `folder`."""
         states = self.now()  # only now, since peft's saving runs a prompt encoder, which may move
         in_files = _tensors_in(folder)
-        trained = {n for n, t in self._state.holdings().tensors.items() if t.requires_grad}
+        trained = {n for n, t in self._state.inventory().tensors.items() if t.requires_grad}
         as_built: Digests = {name: {} for name in states}
         keys: dict[str, Any] = {AS_BUILT: as_built}
         for name, tensors in states.items():
@@ -80,7 +80,7 @@ class Weights:
         is_second = name != "model" and isinstance(module, transformers.PreTrainedModel)
         if not (is_second or _has_adapter(module)):
             return
-        parameters = self._state.holdings().tensors
+        parameters = self._state.inventory().tensors
         is_loaded = any(map(is_pretrained, module.parameters()))
         for key, tensor in tensors.items():
             own = parameters.get(f"{name}.{key}")

@@ -28,7 +28,7 @@ def is_framework(cls: type) -> bool:
     return package_of(cls) in _FRAMEWORKS
 
 
-class Holdings:
+class Inventory:
     """What the entries hold at one moment, by names that are the same in every process.
 
     Attributes:
