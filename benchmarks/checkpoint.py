@@ -1,16 +1,13 @@
 """How long a checkpoint holds up training, and sharded ones, beside torch's own.
 
-Name `stall`, `costs`, `sharded` or `incremental` as arguments to measure only those.
+Name `stall`, `ranks` or `incremental` as arguments to measure only those.
 """
 
-import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
-import timeit
 import warnings
 from pathlib import Path
 
@@ -24,7 +21,6 @@ from torch.distributed.fsdp import fully_shard
 import netwright as nw
 from benchmarks.harness import interleave, publish
 
-RELEASE = "cba9271"  # 0.2.0, which compared 16 values of each tensor among ranks
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
@@ -91,68 +87,42 @@ def stall(folder: Path) -> None:
     )
 
 
-def measure_costs(folder: Path) -> None:
-    """Print what a `step()` takes with and without a save, in whichever netwright is imported."""
-    model = model_of(7)
-    wrapped = model
-    if "RANK" in os.environ:
-        dist.init_process_group("gloo")
-        wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    loader = nw.DataLoader(torch.randn(64, 2500), 2)
-    state = {"model": wrapped, "optimizer": optimizer, "loader": loader}
-    stalls = []
-    with nw.Checkpointer(folder / "saving", state, every=1, keep=1) as checkpoints:
-        for batch in loader.batches(9):
-            getattr(checkpoints, "_life", checkpoints)._writer.wait()
-            wrapped(batch).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            if dist.is_initialized():
-                dist.barrier()
-            stalls.append(timeit.timeit(checkpoints.step, number=1))
-    with nw.Checkpointer(folder / "saving", state, every=10**9, keep=1) as checkpoints:
-        between = min(timeit.repeat(checkpoints.step, number=300, repeat=7)) / 300
-    if not int(os.environ.get("RANK", 0)):
-        print(json.dumps([statistics.median(stalls[2:]), between]))
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def costs(folder: Path) -> None:
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], check=True, capture_output=True)
-    subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
-    rows = []
-    for ranks, launcher in (1, []), (2, TORCHRUN):
-        found = []
-        for path in folder / "src", Path(nw.__file__).parents[1]:
-            command = [sys.executable, *launcher, "-m", "benchmarks.checkpoint", "--costs", folder]
-            environment = os.environ | {"PYTHONPATH": str(path)}
-            found.append(json.loads(subprocess.check_output(command, env=environment)))
-            shutil.rmtree(folder / "saving")
-        for action, old, new in zip(("Saving", "Between saves"), *found, strict=True):
-            row = {"0.2.0, ms": old * 1e3, "Now, ms": new * 1e3, "Shorter ×": old / new}
-            rows.append({"`step()`": action, "Ranks": str(ranks)} | row)
-    publish(
-        "checkpoint-1-stall-since",
-        title="What exactness costs",
-        method="""A `step()` on a model and its AdamW moments, 525 MB, alone and under DDP. Release
-        0.2.0 compared 16 values of each tensor among ranks. Now all bytes are digested.""",
-        rows=rows,
-        packages=["torch"],
-    )
-
-
-def sharded(folder: Path) -> None:
-    dist.init_process_group("gloo")
-    model, mesh = model_of(7), init_device_mesh("cpu", (2,))
-    for part in *model, model:
-        fully_shard(part, mesh=mesh)
+def with_moments(model: torch.nn.Module) -> dict:
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.randn(2, 2500)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    state = {"model": model, "optimizer": optimizer}
+    return {"model": model, "optimizer": optimizer}
+
+
+def replicated(folder: Path) -> dict[str, float]:
+    state = with_moments(torch.nn.parallel.DistributedDataParallel(model_of(7)))
+    stager = DefaultStager(StagingOptions(False, False, False, False))
+    group = dist.new_group(backend="gloo")
+    saving = []
+
+    def stock() -> None:
+        states = {name: entry.state_dict() for name, entry in state.items()}
+        options = {"async_stager": stager, "process_group": group}
+        saving.append(dcp.async_save(states, checkpoint_id=folder / "async", **options))
+
+    def wait() -> None:
+        while saving:
+            saving.pop().result()
+        checkpoints._life.wait()
+        dist.barrier()
+
+    with nw.Checkpointer(folder / "ddp", state, every=1, keep=1) as checkpoints:
+        seconds = interleave({"stock": stock, "ours": checkpoints.step}, before=wait, warmup=2)
+        wait()
+    return seconds
+
+
+def sharded(folder: Path) -> tuple[dict[str, float], ...]:
+    model, mesh = model_of(7), init_device_mesh("cpu", (2,))
+    for part in *model, model:
+        fully_shard(part, mesh=mesh)
+    state = with_moments(model)
 
     def read() -> dict:
         return {name: entry.state_dict() for name, entry in state.items()}
@@ -169,33 +139,40 @@ def sharded(folder: Path) -> None:
             entry.load_state_dict(found[name])
 
     with nw.Checkpointer(folder / "run", state, keep=1) as checkpoints:
-        saves, loads = (
-            interleave({"stock": stock, "ours": ours}, before=dist.barrier, rounds=11, warmup=2)
+        return tuple(
+            interleave({"stock": stock, "ours": ours}, before=dist.barrier, rounds=7)
             for stock, ours in ((stock_save, checkpoints.save), (stock_load, checkpoints._resume))
         )
+
+
+def on_two_ranks(folder: Path) -> None:
+    dist.init_process_group("gloo")
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+    actions = "DDP: the loop's stall", "FSDP2: save", "FSDP2: load"
+    seconds = replicated(folder), *sharded(folder)
     if dist.get_rank() == 0:
         publish(
             "checkpoint-2-sharded",
-            title="FSDP2",
-            method="""A model and its AdamW moments, 525 MB, on two gloo ranks. Each rival
-            writes a new checkpoint, fsyncs it and removes the old one; ours is `save()`.
-            Loading is the restore that entering does, with checksums, into new tensors so that
-            damage leaves the run untouched; `dcp.load` overwrites the existing ones.""",
+            title="Two ranks",
+            method="""A model and its AdamW moments, 525 MB, on two gloo ranks, timed on rank 0. The
+            stall is that of `step()`, which compares all bytes among the ranks, and of
+            `dcp.async_save` with its buffers reused. A save writes a checkpoint, fsyncs it and
+            removes the old one. A load reads from the page cache, and ours verifies checksums.""",
             rows=[
                 {
                     "Action": name,
-                    "`dcp`, s": s["stock"],
-                    "netwright, s": s["ours"],
+                    "`dcp`, ms": s["stock"] * 1e3,
+                    "netwright, ms": s["ours"] * 1e3,
                     "Faster ×": s["stock"] / s["ours"],
                 }
-                for name, s in (("Save", saves), ("Load", loads))
+                for name, s in zip(actions, seconds, strict=True)
             ],
             packages=["torch"],
         )
     dist.destroy_process_group()
 
 
-def launch_sharded(folder: Path) -> None:
+def launch_ranks(folder: Path) -> None:
     subprocess.run([sys.executable, *TORCHRUN, "-m", "benchmarks.checkpoint", folder], check=True)
 
 
@@ -204,17 +181,10 @@ def launch_incremental(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--costs"]:
-        measure_costs(Path(sys.argv[2]))
-    elif "RANK" in os.environ:
-        sharded(Path(sys.argv[1]))
+    if "RANK" in os.environ:
+        on_two_ranks(Path(sys.argv[1]))
     else:
-        tables = {
-            "stall": stall,
-            "costs": costs,
-            "sharded": launch_sharded,
-            "incremental": launch_incremental,
-        }
+        tables = {"stall": stall, "ranks": launch_ranks, "incremental": launch_incremental}
         for table in sys.argv[1:] or tables:
             with tempfile.TemporaryDirectory() as scratch:
                 tables[table](Path(scratch))

@@ -1,8 +1,8 @@
 """Count one-step resumes that differ from an unbroken run, with and without the MKL warm-up.
 
 The race shows only on Intel processors, with two threads really running: use an idle machine.
-`python -m benchmarks.first_call SECONDS` counts for that long. Elsewhere it prints its counts, and
-leaves the stored result alone.
+`python -m benchmarks.first_call SECONDS` counts for that long. On other processors it only prints
+its counts, and leaves the stored result alone.
 """
 
 import gc
@@ -20,6 +20,8 @@ import torch._dynamo  # the first optimizer would import it in every process
 import netwright as nw
 from benchmarks.harness import publish
 from netwright._state import _environment, _run_state
+
+IS_INTEL = "Intel" in str(_environment.describe()["processor"])
 
 
 def train(folder: Path, stop: int, *, save: bool = False) -> int:
@@ -54,7 +56,7 @@ def forked(work: Callable[[], int], *, warm: bool = True) -> int:
         return int(result.read())
 
 
-def main(seconds: float = 80) -> None:
+def main(seconds: float = 80 if IS_INTEL else 2) -> None:
     with tempfile.TemporaryDirectory() as name:
         nw.save(torch.empty(0), Path(name, "empty"))  # imports what each trial would have to
         nw.load(Path(name, "empty"))
@@ -68,7 +70,7 @@ def main(seconds: float = 80) -> None:
                 found = forked(lambda: train(Path(name, "killed"), 2), warm=warm)
                 differing[warm] += found != expected
     gc.unfreeze()  # or Triton's bindings report all their objects as leaked
-    if "Intel" not in str(_environment.describe()["processor"]):
+    if not IS_INTEL:
         print(
             f"Of {trials} resumes, {differing[False]} differ cold and {differing[True]} warmed up."
         )
