@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import json
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from netwright.errors import ArchiveError
 from tests.archive.test_registry import Config
 from tests.archive.test_values import VALUES
 from tests.compare import assert_same
+from tests.store.runs import command
 
 
 def test_inspect_shows_a_tree_and_prints_names_as_text(cli, path):
@@ -25,9 +25,7 @@ def test_inspect_shows_a_tree_and_prints_names_as_text(cli, path):
     assert "bfloat16 [20, 50]" in printed
     assert "2.0 kB" in printed
     assert len(printed.splitlines()) < 20
-    items = {
-        item["path"]: item for item in json.loads(cli("inspect", path, "--json").stdout)["items"]
-    }
+    items = {item["path"]: item for item in command("inspect", path, "--json")["items"]}
     assert items['state["config"].rate']["value"] == 0.1
     assert "same_as" in items['state["model"]["tied"]']
 
@@ -39,30 +37,43 @@ def test_verify_names_the_damage(cli, path):
     assert "'weight'" in cli("verify", path, status=1).stderr
 
 
-def test_diff_gives_the_first_place_and_the_largest_difference(cli, tmp_path):
+def test_diff_gives_the_first_place_and_the_largest_difference(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
     nan = torch.tensor([float("nan")])
     nw.save({"nan": nan, "step": 1, "w": torch.zeros(4), "v": torch.zeros(2), "old": 1}, a)
     nw.save({"nan": nan, "step": 90, "w": torch.eye(4)[0] / 4, "v": torch.ones(2) * 2, "old": 1}, b)
-    assert "equal" in cli("diff", a, a).stdout
-    assert "1 of 4 elements differ, by up to 0.25" in cli("diff", a, b, status=1).stdout
-    report = json.loads(cli("diff", a, b, "--json", status=1).stdout)
+    assert "equal" in command("diff", a, a)
+    assert "1 of 4 elements differ, by up to 0.25" in command("diff", a, b, status=1)
+    report = command("diff", a, b, "--json", status=1)
     assert report["first"]["path"] == 'state["step"]'
     assert (report["largest"]["path"], report["largest"]["largest"]) == ('state["v"]', 2)
 
 
-def test_diff_does_not_expand_what_the_file_stores_once(cli, tmp_path):
+def test_diff_goes_by_a_sets_members_a_tensors_attributes_and_exact_integers(tmp_path):
+    for name, members, count in ("a", [0, 8, 1], 2**60), ("b", [8, 0], 2**60 + 1):
+        tensor = torch.tensor([count])
+        tensor.owner = name
+        nw.save({"seen": set(members), "count": tensor}, tmp_path / name)
+    found = command("diff", tmp_path / "a", tmp_path / "b", "--json", status=1)["differences"]
+    assert [(own["path"], own["largest"]) for own in found] == [
+        ('state["seen"]{1}', None),
+        ('state["count"]', 1),
+        ('state["count"].__dict__["owner"]', None),
+    ]
+
+
+def test_diff_does_not_expand_what_the_file_stores_once(tmp_path):
     for name, values in ("a", np.eye(600, dtype="f")), ("b", np.eye(600, dtype="f")[::-1]):
         nw.save(np.broadcast_to(values, (10**7, 600, 600)), tmp_path / name)
-    printed = cli("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
+    printed = command("diff", tmp_path / "a", tmp_path / "b", status=1)
     assert "12,000,000,000 of 3,600,000,000,000 elements differ" in printed
 
 
-def test_convert_goes_both_ways(cli, path, tmp_path):
+def test_convert_goes_both_ways(path, tmp_path):
     state = {"model": torch.nn.Linear(2, 2).state_dict(), "step": 3}
     torch.save(state, tmp_path / "in.pt")
-    cli("convert", tmp_path / "in.pt", "-o", path, preload="torch")
-    cli("convert", path, "-o", tmp_path / "out.pt", preload="torch")
+    command("convert", tmp_path / "in.pt", "-o", path)
+    command("convert", path, "-o", tmp_path / "out.pt")
     assert_same(nw.load(path), state)
     assert_same(torch.load(tmp_path / "out.pt"), state)
 

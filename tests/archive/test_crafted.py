@@ -151,7 +151,7 @@ CASES = {
     "two integers": lambda: [["Fraction", ["1e999999999", 1]]],
     "bits at most": lambda: [["range", [0, [1], 3]], ["int", "f" * 100_000]],
     "is no": lambda: [["numpy.scalar", ["U500000000", 1]]],
-    "no shape": lambda: [["numpy.objects", [[1]]], ["tuple", ["text", 10**12]]],
+    "Expected `int`": lambda: [["numpy.objects", [[1]]], ["tuple", ["text", 10**12]]],
     "immutable objects only": lambda: [["list", [[1]]], ["frozenset", [[2]]], ["tuple", [[1]]]],
     "impossible body": lambda: [["list", [[1], [2]]], *2 * [["bytes", {"data": 0}]]],
     "no such type": lambda: [["torch.Module", []]],
@@ -173,6 +173,12 @@ def test_what_would_not_load_is_not_saved(path):
         queue = collections.deque([queue])
     with pytest.raises(ArchiveError, match=r'state\["queue"\] cannot be saved: it is nested'):
         nw.save({"queue": queue}, path)
+    alike = range(0, 2000 * (2**61 - 1), 2**61 - 1)
+    for value in set(alike), dict.fromkeys(alike), collections.Counter(alike):
+        with pytest.raises(ArchiveError, match="cannot be saved: .*same hash"):
+            nw.save(value, path)
+    with pytest.raises(ArchiveError, match="cannot be saved: .*64 axes"):
+        nw.save(torch.ones([1] * 70), path)
 
 
 @pytest.mark.parametrize(

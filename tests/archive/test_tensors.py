@@ -64,6 +64,17 @@ def test_kinds_of_tensor(round_trip, mmap):
     assert all(loaded[name].data_ptr() % 16 == 0 for name in strided)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
+def test_a_sparse_tensor_that_saves_also_loads(round_trip, path):
+    unsorted = torch.sparse_csr_tensor([0, 2, 4], [1, 0, 2, 1], [1.0, 2.0, 3.0, 4.0], (2, 3))
+    for tensor in unsorted, unsorted.t():  # as a product of two such tensors is
+        assert torch.equal(round_trip(tensor).to_dense(), tensor.to_dense())
+    assert round_trip(unsorted).col_indices().tolist() == [1, 0, 2, 1]
+    unsorted.col_indices()[2] = 3
+    with pytest.raises(ArchiveError, match="cannot be saved: its indices are invalid"):
+        nw.save(unsorted, path)
+
+
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
 def test_quantized_meta_attributes_and_generators(round_trip):
     generator, tagged = torch.Generator().manual_seed(3), nn.Parameter(torch.ones(2))

@@ -21,6 +21,7 @@ from netwright.store._chains._shared_base import SharedBase
 from netwright.store._internal import Archive
 from tests.archive.crafted import with_metadata
 from tests.compare import assert_same
+from tests.store.runs import running
 
 
 def steps_in(folder):
@@ -84,7 +85,9 @@ def kill_at(count, patch):
         patch.setattr(owner, name, guarded(getattr(owner, name)))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(3, 12))]
+)
 def test_any_history_of_saves_changes_kills_and_restarts(tmp_path, seed):
     """The model is a dict of deep copies, by step."""
     rng, model, durable, most = random.Random(seed), {0: fresh()}, 0, 0
@@ -180,6 +183,18 @@ def test_when_everything_changes_the_files_are_ordinary(tmp_path, every):
             checkpoints.step()
             checkpoints.save()
     assert [needs(tmp_path / name) for name in steps_in(tmp_path)] == [0, 0, 0]
+
+
+def test_a_tensor_that_comes_back_changed_or_unchanged_is_written(tmp_path):
+    """Its old copy in memory outlasts the checkpoint that lacks it."""
+    table, gradient = np.zeros((200_000, 8)), np.zeros(90_000)
+    with running(tmp_path, keep=None, incremental=True) as save:
+        for step in range(6):
+            gradient[0] = step > 3
+            state = {"table": table} | ({} if step % 2 else {"gradient": gradient})
+            path = save(step, state)
+            assert_same(nw.load(path), state)
+            assert bool(needs(path)) == bool(step)
 
 
 def add_rows(folder, stop):

@@ -104,6 +104,20 @@ def test_convert_takes_any_key_of_any_file(tmp_path):
     assert (tmp_path / "a.SAFETENSORS").stat().st_size < 1000
 
 
+def test_keys_that_are_no_text_and_arrays_of_records_are_not_lost(tmp_path):
+    run, out = tmp_path / "run", tmp_path / "out.safetensors"
+    odd = {"w": torch.ones(2), (1, 2): torch.ones(3), "table": np.ones(2, [("a", "f4")])}
+    with running(run) as save:
+        for step in 1, 2, 3:
+            save(step, {"model": {7: torch.tensor(step / 2)}, "odd": odd})
+    command("convert", run, "--key", "odd", "-o", out)
+    assert_same(nw.load(out), odd)
+    command("average", run, "-o", out)
+    assert nw.load(out) == {7: 1}
+    with pytest.raises(ArgumentError, match="no flat dict"):
+        command("average", run, "--key", "odd", "-o", out)
+
+
 def test_average_refuses_what_has_no_mean_and_destroys_nothing(tmp_path):
     paths = write_run(run := tmp_path / "run", "steps")
     out = tmp_path / "out.safetensors"

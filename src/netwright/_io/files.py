@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from netwright.errors import FileError, MissingFileError, NetwrightError
@@ -22,38 +23,51 @@ StrPath = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.nw-tmp", re.DOTALL)
 _STALE_SECONDS = 24 * 3600  # no live save, on any machine, leaves its file untouched for so long
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
-_next_sweep = 0.0
+# What mounts answer that cannot sync a folder.
+_NO_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
+_NO_SYNC |= {errno.EBADF, errno.EACCES, errno.EPERM}
 
 
 class EmptyFileError(FileError):
     """A file has no bytes, as after a crash or on a full disk."""
 
 
-def read_head(path: StrPath, size: int = 64) -> bytes:
-    """Return a file's first bytes, refusing what cannot be a file of any format of ours."""
+@contextmanager
+def local(path: StrPath, action: str) -> Iterator[None]:
+    """Turn what the system refuses to do to a local path into a `FileError`."""
     try:
-        mode = os.stat(path).st_mode
-        if not stat.S_ISREG(mode):
-            kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or device"
-            raise FileError(f"{path} is {kind}, not a file. Give the path of a file.")
-        with open(path, "rb") as file:
-            head = file.read(max(size, len(_LFS_POINTER)))
+        yield
     except NetwrightError:
         raise
-    except FileNotFoundError:
-        raise MissingFileError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and action == "read":
+            raise MissingFileError(f"{path} does not exist. Check the path.") from None
+        remedy = "Check the path and its permissions."
+        if action == "written":
+            remedy = "Any old file is unchanged; free some space or choose another path."
         raise FileError(
-            f"{path} cannot be read: {error.strerror}. Check the path and its permissions."
+            f"{path} cannot be {action}: {error.strerror or error}. {remedy}"
         ) from error
+
+
+def read_head(path: StrPath) -> bytes:
+    """Return a file's first bytes, refusing what cannot be a file of any format of ours."""
+    with local(path, "read"):
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise FileError(f"{path} is {_no_file(path)}, not a file. Give the path of a file.")
+        with open(path, "rb") as file:
+            head = file.read(64)
     if not head:
         raise EmptyFileError(f"{path} is empty. Save or copy it again.")
     if head.startswith(_LFS_POINTER):
         raise FileError(
             f"{path} is a Git LFS pointer, not the file it stands for. Run `git lfs pull`."
         )
-    return head[:size]
+    return head
+
+
+def _no_file(path: StrPath) -> str:
+    return "a folder" if os.path.isdir(path) else "a pipe or device"
 
 
 def check_writable(path: StrPath) -> None:
@@ -63,12 +77,12 @@ def check_writable(path: StrPath) -> None:
         raise MissingFileError(
             f"{path} cannot be written: the folder {target.parent} does not exist. Create it first."
         )
-    exists = os.path.exists(target)
-    if exists and not target.is_file():
-        kind = "a folder" if target.is_dir() else "a pipe or device"
-        raise FileError(f"{path} cannot be written: it is {kind}. Give the path of a file.")
+    if os.path.exists(target) and not target.is_file():
+        raise FileError(
+            f"{path} cannot be written: it is {_no_file(path)}. Give the path of a file."
+        )
     # A rename would replace a read-only file without complaint, so ask about the file too.
-    for place in (target.parent, target) if exists else (target.parent,):
+    for place in filter(os.path.exists, (target.parent, target)):
         if not os.access(place, os.W_OK):
             raise FileError(
                 f"{path} cannot be written: {place} is read-only. "
@@ -87,9 +101,9 @@ def replacing(path: StrPath, like: Iterable[StrPath] = ()) -> Iterator[Path]:
     check_writable(path)
     target = Path(os.path.realpath(path))
     temporary = target.with_name(temporary_name(target.name))
-    _remove_stale_temporaries(target.parent)
+    _remove_stale_temporaries(target.parent, hour=time.time() // 3600)
     try:
-        with explaining_failure(path):
+        with local(path, "written"):
             temporary.touch(shared_mode([target, *like]), exist_ok=False)
             copy_permissions(target, temporary)
             yield temporary
@@ -98,22 +112,6 @@ def replacing(path: StrPath, like: Iterable[StrPath] = ()) -> Iterator[Path]:
             sync_folder(target.parent)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def explaining_failure(path: StrPath) -> Iterator[None]:
-    """Turn the system's errors while `path` is written into a `FileError`."""
-    try:
-        yield
-    except NetwrightError:
-        raise
-    except OSError as error:
-        refusal = FileError(
-            f"{path} cannot be written: {error.strerror or error}. Any old file is unchanged; "
-            "free some space or choose another path."
-        )
-        refusal.errno = error.errno
-        raise refusal from error
 
 
 def shared_mode(files: Iterable[StrPath]) -> int:
@@ -146,19 +144,14 @@ def is_temporary(name: str) -> bool:
     return _TEMPORARY.fullmatch(name) is not None
 
 
-def _remove_stale_temporaries(folder: Path) -> None:
-    global _next_sweep
-    if (now := time.monotonic()) < _next_sweep:
-        return
-    began = time.thread_time()
+@lru_cache
+def _remove_stale_temporaries(folder: Path, hour: float) -> None:
+    """Look once an hour, or filling a folder with many files would take quadratic time."""
     with suppress(OSError):
         for name in filter(is_temporary, os.listdir(folder)):
             with suppress(OSError):
                 if time.time() - (folder / name).lstat().st_mtime > _STALE_SECONDS:
                     (folder / name).unlink()
-    # Filling a folder with many files would otherwise take quadratic time.
-    spent = time.thread_time() - began
-    _next_sweep = now + 50 * spent if spent > 0.0002 else 0.0
 
 
 def sync_file(path: StrPath) -> None:
@@ -173,7 +166,7 @@ def sync_folder(folder: StrPath) -> None:
     try:
         _sync(folder, os.O_RDONLY)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED | {errno.EBADF, errno.EACCES, errno.EPERM}:
+        if error.errno not in _NO_SYNC:
             raise
 
 
@@ -187,7 +180,7 @@ def _sync(path: StrPath, flags: int) -> None:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
                 return
             except OSError as error:
-                if error.errno not in _UNSUPPORTED:
+                if error.errno not in _NO_SYNC:
                     raise
         os.fsync(descriptor)
     finally:

@@ -19,8 +19,8 @@ from netwright._io.files import (
     StrPath,
     check_writable,
     copy_permissions,
-    explaining_failure,
     is_temporary,
+    local,
     shared_mode,
     sync_file,
     sync_folder,
@@ -96,7 +96,7 @@ def writing_folder(
         raise FileError(
             f"{folder} cannot be written as a folder: {home} is a file. Choose another path."
         )
-    with explaining_failure(folder), _scratch(home) as scratch:
+    with local(folder, "written"), _scratch(home) as scratch:
         stage = scratch / "new"
         stage.mkdir()
         yield stage

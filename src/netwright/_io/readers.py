@@ -5,10 +5,12 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import BinaryIO
+from io import FileIO
 
-from netwright._io.files import read_head
-from netwright._io.storage import ChangedError, is_url, local, modified, remote
+import numpy as np
+
+from netwright._io.files import local, read_head
+from netwright._io.storage import ChangedError, is_url, modified, remote
 from netwright.errors import FileError
 
 
@@ -16,7 +18,6 @@ class LocalFile:
     """A file that threads can read at once while it is open. Later, each read opens it anew."""
 
     step = 1 << 20  # read at a time: the bytes are still in the cache when they are hashed
-    is_near = True  # a small read costs little
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -50,10 +51,7 @@ class LocalFile:
             with self.held():
                 return self.read_into(offset, buffer)
         while buffer:
-            try:
-                count = self._read_some(offset, buffer)
-            except OSError as error:
-                raise FileError(f"{self._path} cannot be read: {error}. Check the disk.") from error
+            count = self._read_some(offset, buffer)
             if not count:
                 raise ChangedError(f"{self._path} shrank while it was read. Load it again.")
             offset += count
@@ -71,30 +69,30 @@ class LocalFile:
     def close(self) -> None:
         self._file.close()
 
-    def _open(self) -> BinaryIO:
+    def _open(self) -> FileIO:
         if not os.path.isfile(self._path):  # opening a pipe would block
             read_head(self._path)  # which explains what it is
         with local(self._path, "read"):
-            return open(self._path, "rb", buffering=0)
+            return FileIO(self._path)
 
     def _is_same(self, status: os.stat_result) -> bool:
         return (status.st_size, status.st_mtime_ns) == (self.size, self._status.st_mtime_ns)
 
     def _read_some(self, offset: int, buffer: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [buffer], offset)
-        with self._lock:
-            self._file.seek(offset)
-            data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        try:
+            if hasattr(os, "preadv"):
+                return os.preadv(self._file.fileno(), [buffer], offset)
+            with self._lock:
+                self._file.seek(offset)
+                return self._file.readinto(buffer)
+        except OSError as error:
+            raise FileError(f"{self._path} cannot be read: {error}. Check the disk.") from error
 
 
 class RemoteFile:
     """An object that is read by ranges. A listing may have told its size already."""
 
     step = 32 << 20
-    is_near = False
 
     def __init__(self, url: str, size: int | None = None) -> None:
         self._url = url
@@ -134,10 +132,8 @@ def open_file(path: str, size: int | None = None) -> LocalFile | RemoteFile:
     return RemoteFile(path, size) if is_url(path) else LocalFile(path)
 
 
-def pieces(file: LocalFile | RemoteFile, start: int, stop: int) -> Iterator[memoryview]:
-    """Yield a range of a file in constant memory. Each piece is valid until the next."""
-    buffer = memoryview(bytearray(min(file.step, stop - start)))
-    for offset in range(start, stop, file.step):
-        piece = buffer[: stop - offset]
-        file.read_into(offset, piece)
-        yield piece
+def read_range(file: LocalFile | RemoteFile, start: int, stop: int) -> memoryview:
+    """Return some bytes of a file, or fewer if it ends before `stop`."""
+    buffer = np.empty(min(stop, file.size) - start, np.uint8).data
+    file.read_into(start, buffer)
+    return buffer

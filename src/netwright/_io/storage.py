@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from netwright._extras import needs_extra
-from netwright._io.files import StrPath, replacing, sync_folder, temporary_name
+from netwright._io.files import StrPath, local, replacing, sync_folder, temporary_name
 from netwright._io.kinds import INDEX, TRAINER_INDEX
 from netwright._io.urls import redacted, without_secrets_of
 from netwright.errors import (
@@ -28,8 +28,6 @@ from netwright.errors import (
     MissingFileError,
     NetwrightError,
 )
-
-T = TypeVar("T")
 
 # These show an object only once its upload is complete; elsewhere it is renamed into place.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
@@ -155,32 +153,9 @@ def remote(url: str, action: str) -> Iterator[tuple[Any, str]]:
             refusal.__context__ = None
 
 
-@contextmanager
-def local(path: str, action: str) -> Iterator[None]:
-    """Turn what the system refuses to do to a local path into a `FileError`."""
-    try:
-        yield
-    except NetwrightError:
-        raise
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(
-            f"{path} cannot be {action}: {error.strerror}. "
-            "Check the path, its permissions and the free space."
-        ) from error
-
-
 def is_folder(path: str) -> bool:
-    """Say whether a path is a folder. A URL that leads nowhere is a `MissingFileError`."""
-    if not is_url(path):
-        return os.path.isdir(path)
-    with remote(path, "read") as (filesystem, key):
-        try:
-            return bool(filesystem.info(key)["type"] == "directory")
-        except PermissionError:  # a policy for "run/*" does not cover "run"
-            if filesystem.isdir(key):
-                return True
-            raise
+    item = look_up(path)
+    return item is not None and item.is_folder
 
 
 def listing(folder: str, wanted: Callable[[str], object] = bool) -> dict[str, Listed]:
@@ -225,9 +200,7 @@ def look_up(path: str) -> Listed | None:
                 return _listed(filesystem.info(key))
             return Listed(True, 0, None) if filesystem.isdir(key) else None
     with local(path, "read"), suppress(FileNotFoundError, NotADirectoryError):
-        status = os.lstat(path)
-        if stat.S_ISLNK(status.st_mode) and os.path.exists(path):
-            status = os.stat(path)
+        status = os.stat(path, follow_symlinks=os.path.exists(path))  # a link may lead nowhere
         return Listed(stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
     return None
 
@@ -263,7 +236,8 @@ def remove(path: str) -> None:
     if is_url(path):
         with remote(path, "removed") as (filesystem, key), suppress(FileNotFoundError):
             is_tree = filesystem.isdir(key)
-            for file in sorted(filesystem.find(key), key=_is_index)[::-1] if is_tree else [key]:
+            files = filesystem.find(key) if is_tree else [key]
+            for file in sorted(files, key=_is_index, reverse=True):
                 filesystem.rm_file(file)
             if is_tree:
                 remove_if_empty(path)
@@ -276,7 +250,7 @@ def remove(path: str) -> None:
         if _renamed(path, doomed):
             shutil.rmtree(doomed)
             return
-        for name in sorted(os.listdir(path), key=_is_index)[::-1]:
+        for name in sorted(os.listdir(path), key=_is_index, reverse=True):
             remove(join(path, name))
         remove_if_empty(path)
 
@@ -335,7 +309,7 @@ def _move(filesystem: Any, old: str, new: str) -> None:
         filesystem.mv(old, new)
 
 
-def store(path: str, write: Callable[[Path], T], like: Iterable[str] = ()) -> T:
+def store(path: str, write: Callable[[Path], None], like: Iterable[str] = ()) -> None:
     """Let `write` fill a local file, which then takes the place of `path` whole.
 
     A new local file is as private as those in `like`.
@@ -345,16 +319,15 @@ def store(path: str, write: Callable[[Path], T], like: Iterable[str] = ()) -> T:
             with replacing(path, like) as temporary:
                 return write(temporary)
         except OSError as error:
-            if error.errno is None or not _only_uploads(split(path)[0]):
+            if error.__cause__ is None or not _only_uploads(split(path)[0]):
                 raise
     with tempfile.TemporaryDirectory() as folder, local(path, "written"):
         upload = Path(folder, "upload")
-        result = write(upload)
+        write(upload)
         if is_url(path):
             _upload(upload, path)
         else:
             _copy(upload, path)
-    return result
 
 
 def _copy(old: StrPath, new: str) -> None:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 _LARGE = 1 << 20  # bytes
 
 
-def in_threads(work: Callable[[T], None], jobs: Collection[tuple[T, int]]) -> None:
+def in_threads(work: Callable[[T], object], jobs: Collection[tuple[T, int]]) -> None:
     """Do jobs, each with its size. Small ones hold the interpreter's lock, and gain nothing."""
     large = [job for job, size in jobs if size >= _LARGE]
     if len(large) < 2:

@@ -1,7 +1,7 @@
 """Build the objects that a node table describes, without recursion and with cycles."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from typing import NoReturn, cast
 
 from netwright.archive._file._arrays import Arrays, Options
@@ -13,6 +13,7 @@ from netwright.archive._table import (
     SHARDED,
     Body,
     Item,
+    children_first,
     reachable,
     references,
 )
@@ -79,13 +80,9 @@ class Decoder:
             self._wanted = [index for index in self._wanted if index not in given]
         self._codecs: dict[str, tuple[Codec, int]] = {}
         self._attributes: list[tuple[int, int]] = []  # tensors, and their dicts
-        forms = set()
         for index in self._wanted:  # before any byte is read, so that a refusal comes at once
-            tag, body = self._nodes[index]
-            if tag not in ARRAY_TAGS and (form := (tag, type(body) is list)) not in forms:
-                if (tag, not form[1]) in forms:
-                    raise reader.malformed(f"{tag!r} is both a leaf and a branch")
-                forms.add(form)
+            tag = self._nodes[index][0]
+            if tag not in self._codecs and tag not in ARRAY_TAGS:
                 self._codecs[tag] = self._codec(index)
         self._arrays = Arrays(reader, (self._nodes[index] for index in self._wanted), options)
 
@@ -110,11 +107,10 @@ class Decoder:
                     objects[index] = items if tag == "list" else self._branch(tag, items)
             except Exception as error:
                 self._refuse(index, error)
-        if shared:
-            self._build_shared(shared)
+        self._build_shared(shared)
         for tensor, attributes in self._attributes:
             vars(objects[tensor]).update(cast(dict[str, object], objects[attributes]))
-        return [objects[item[0]] if type(item) is list else item for item in self._roots]
+        return self._objects_of(self._roots)
 
     def _codec(self, index: int) -> tuple[Codec, int]:
         tag, body = self._nodes[index]
@@ -123,39 +119,29 @@ class Decoder:
         if name.startswith("torch.") and name not in self._overrides:
             add_torch_types()
         codec = self._overrides.get(name) or BY_NAME.get(name)
+        is_branch = type(body) is list
         if name not in USERS_CLASSES and (codec or name.startswith(RESERVED_PREFIXES)):
-            if codec is None or version != 1 or isinstance(codec, Branch) != (type(body) is list):
+            if codec is None or version != 1 or isinstance(codec, Branch) != is_branch:
                 raise self._reader.refusal(
                     index, f"this netwright has no such type as {tag!r}. Upgrade netwright."
                 )
             return codec, version
         if codec is None:
             cause = f"its type, {name!r}, is not registered. Import the code that registers it"
-        elif version > codec.version:
-            cause = (
-                f"it is version {version} of {name!r}, which is registered at version "
-                f"{codec.version}. Use the newer code that saved it"
-            )
-        elif version < codec.version and codec.upgrade is None:
-            cause = (
-                f"it is version {version} of {name!r}, which is registered at version "
-                f"{codec.version}. Register it with an upgrade function"
-            )
-        elif isinstance(codec, Branch) != (type(body) is list):
-            how = "register_class" if type(body) is list else "register_leaf"
+        elif version > codec.version or (version < codec.version and codec.upgrade is None):
+            cause = f"it is version {version} of {name!r}, which is registered at version "
+            if version > codec.version:
+                cause += f"{codec.version}. Use the newer code that saved it"
+            else:
+                cause += f"{codec.version}. Register it with an upgrade function"
+        elif isinstance(codec, Branch) != is_branch:
+            how = "register_class" if is_branch else "register_leaf"
             cause = f"{name!r} was registered with {how} when it was saved. Do that again"
         else:
             return codec, version
         if not self._options.keep_unknown:
             raise self._reader.refusal(index, f"{cause}, or pass unknown='keep'.")
-        return placeholder_codec(name, version, is_leaf=type(body) is not list), version
-
-    @contextlib.contextmanager
-    def _building(self, index: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._refuse(index, error)
+        return placeholder_codec(name, version, is_leaf=not is_branch), version
 
     def _refuse(self, index: int, error: Exception) -> NoReturn:
         """Say where building failed. An error of the user's own code is never taken for damage."""
@@ -185,64 +171,46 @@ class Decoder:
     def _build_shared(self, indices: list[int]) -> None:
         """Build the nodes that lead to a shared node or into a cycle, each after its items."""
         objects = self._objects
-        order = self._children_first(indices)
-        shells = set()
+        nodes = self._nodes
+        unvisited = dict.fromkeys(indices, True)
+        order = [*children_first(nodes, indices[::-1], lambda index: unvisited.pop(index, False))]
         for index in order:
-            codec = self._codecs[self._nodes[index][0]][0]
+            codec = self._codecs[nodes[index][0]][0]
             if isinstance(codec, Branch) and codec.shell is not None:
                 objects[index] = codec.shell()
-                shells.add(index)
-        hashed = [index for index in order if index in shells and self._is_hashed(index)]
-        lenient = set(hashed)
-        waiting: dict[int, list[tuple[int, Iterator[tuple[int, int]]]]] = {}
+        hashed = []
+        waiting: dict[int, list[tuple[int, Iterator[int]]]] = {}
         for first in order:
-            ready = [(first, references(self._nodes[first]))]
+            ready = [(first, iter(references(nodes[first])))]
             while ready:
                 index, unchecked = ready.pop()
-                missing = next((i for _, i in unchecked if i not in objects), None)
-                if missing is not None:
+                if (missing := next(filterfalse(objects.__contains__, unchecked), -1)) >= 0:
                     waiting.setdefault(missing, []).append((index, unchecked))
                     continue
-                with self._building(index):
-                    if index not in shells:
-                        objects[index] = self._branch(self._nodes[index][0], self._items(index))
-                        ready += waiting.pop(index, [])
-                    else:
-                        with contextlib.suppress(*[AttributeError] * (index in lenient)):
-                            self._fill(index)
+                is_hashed = index in objects and list in map(type, hashed_items(nodes[index]))
+                if is_hashed:
+                    hashed.append(index)
+                self._complete(index, is_tentative=is_hashed)
+                ready += waiting.pop(index, [])
         if waiting:
             raise self._reader.malformed("a cycle passes through immutable objects only")
         # A key in a cycle gets its fields, and so its hash, only after it was put in.
         for index in hashed:
-            with self._building(index):
-                self._fill(index)
+            self._complete(index)
 
-    def _children_first(self, indices: list[int]) -> list[int]:
-        unvisited = set(indices)
-        order = []
-        for start in reversed(indices):
-            if start not in unvisited:
-                continue
-            unvisited.remove(start)
-            stack = [(start, references(self._nodes[start]))]
-            while stack:
-                child = next((i for _, i in stack[-1][1] if i in unvisited), None)
-                if child is None:
-                    order.append(stack.pop()[0])
-                else:
-                    unvisited.remove(child)
-                    stack.append((child, references(self._nodes[child])))
-        return order
+    def _complete(self, index: int, *, is_tentative: bool = False) -> None:
+        """Fill a node's shell, or build one that has none."""
+        tag, body = self._nodes[index]
+        items = self._objects_of(cast(list[Item], body))
+        codec, version = self._codecs[tag]
+        try:
+            if index in self._objects and isinstance(codec, Branch) and codec.fill is not None:
+                codec.fill(self._objects[index], codec.current(items, version))
+            else:
+                self._objects[index] = self._branch(tag, items)
+        except Exception as error:
+            if not (is_tentative and isinstance(error, AttributeError)):
+                self._refuse(index, error)
 
-    def _is_hashed(self, index: int) -> bool:
-        return any(type(key) is list for key in hashed_items(self._nodes[index]))
-
-    def _items(self, index: int) -> list[object]:
-        body = self._nodes[index][1]
-        return [self._objects[item[0]] if type(item) is list else item for item in body]
-
-    def _fill(self, index: int) -> None:
-        codec, version = self._codecs[self._nodes[index][0]]
-        assert isinstance(codec, Branch)
-        assert codec.fill is not None
-        codec.fill(self._objects[index], codec.current(self._items(index), version))
+    def _objects_of(self, items: Sequence[Item]) -> list[object]:
+        return [self._objects[item[0]] if type(item) is list else item for item in items]

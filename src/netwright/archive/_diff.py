@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from netwright.archive._file._memory import memory_at, slabs
+from netwright.archive._file._memory import memory_at, opaque, slabs
 from netwright.archive._inspect import Inspector
 from netwright.archive._table import SHARDED, Item, spell
 
 _COMPARED = 1 << 22  # elements at a time
 _MOST_REPEATS = 1 << 28  # elements that overlapping windows may add
+_WIDE: dict[str, type] = {"c": complex, "i": np.longdouble, "u": np.longdouble}
 
 
 class Difference(NamedTuple):
@@ -51,8 +52,11 @@ def differences(
                 yield from (Difference(spell([*steps, k]), f"only in the {side}") for k in only)
             common = [step for step in ours if step in theirs]
             stack.extend((depth + 1, s, ours[s], theirs[s]) for s in reversed(common))
-        elif ours is None and theirs is None and (found := _leaf_difference(a, left, b, right)):
-            yield Difference(spell(steps), *found)
+        elif ours is None and theirs is None:
+            if found := _leaf_difference(a, left, b, right):
+                yield Difference(spell(steps), *found)
+            if a.attributes(left) or b.attributes(right):
+                stack.append((depth + 1, ".__dict__", a.attributes(left), b.attributes(right)))
 
 
 def _leaf_difference(
@@ -107,12 +111,13 @@ def _compare(first: np.ndarray, second: np.ndarray) -> tuple[int, float | None]:
     """Count the elements whose bits differ, and find the largest distance between numbers."""
     count = 0
     largest = None
-    bits = f"u{first.itemsize}" if first.itemsize in (1, 2, 4, 8) else f"V{first.itemsize}"
+    bits = opaque(first.itemsize)
+    wide = _WIDE.get(first.dtype.kind, float)
     for x, y in zip(slabs(first, _COMPARED), slabs(second, _COMPARED), strict=True):
         differ = x.view(bits) != y.view(bits)
         count += int(differ.sum())
         if differ.any() and np.can_cast(x.dtype, np.complex128):
             with np.errstate(invalid="ignore", over="ignore"):
-                gaps = np.abs(x[differ].astype(np.complex128) - y[differ].astype(np.complex128))
+                gaps = np.abs(x[differ].astype(wide) - y[differ].astype(wide))
             largest = max(largest or 0.0, float(np.where(np.isnan(gaps), np.inf, gaps).max()))
     return count, largest

@@ -14,17 +14,14 @@ from netwright.archive._file._memory import Planner, View
 from netwright.archive._limits import LimitError, check_limits
 from netwright.archive._table import Body, Node, Table, path_to, step
 from netwright.archive._types._builtins import for_class
+from netwright.archive._types._python import MOST_COLLISIONS
 from netwright.archive._types._registry import BY_CLASS, Branch, Leaf, Unsavable
 from netwright.errors import ArchiveError
 
 _LONGEST_TEXT = 4096  # in the table; anything longer is an entry
 _LONGEST_HEX = 64
 _LONGEST_PREFIX = 256  # of an entry's name, or deep nesting would make the header quadratic
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def _is_unicode(text: str) -> bool:
-    return not _SURROGATE.search(text)
+_surrogate = re.compile("[\ud800-\udfff]").search
 
 
 class Snapshot:
@@ -49,9 +46,9 @@ class Snapshot:
         """Return a hash that equal snapshots share."""
         return Layout.standalone(self.table, self.blocks, {}).digest()
 
-    def write(self, path: str, like: Iterable[str] = ()) -> int:
-        """Write a file that stands alone, and return its size."""
-        return Layout.standalone(self.table, self.blocks, self.notes).store(path, like)
+    def write(self, path: str, like: Iterable[str] = ()) -> None:
+        """Write a file that stands alone."""
+        Layout.standalone(self.table, self.blocks, self.notes).store(path, like)
 
 
 class _Encoder:
@@ -105,7 +102,7 @@ class _Encoder:
                 position += 1
                 cls = type(value)
                 if cls is str:
-                    if len(value) <= _LONGEST_TEXT and (value.isascii() or _is_unicode(value)):
+                    if len(value) <= _LONGEST_TEXT and (value.isascii() or not _surrogate(value)):
                         continue
                 elif cls is int:
                     if value.bit_length() <= 64:
@@ -126,7 +123,7 @@ class _Encoder:
                 return
             obj = objects[parent]
             cls = type(obj)
-            if cls is dict:
+            if cls is dict and len(obj) <= MOST_COLLISIONS:
                 items = reduce(iadd, obj.items(), [])
                 nodes.append(("dict", items))
             elif cls is list or cls is tuple:
@@ -185,9 +182,7 @@ class _Encoder:
             parent = self._parents[node]
             prefix = f"{self._paths[parent][-_LONGEST_PREFIX:]}." if parent else ""
             self._paths[node] = prefix + step(self._nodes[parent], self._positions[node])[1]
-        return self._unique((self._paths[index] if index else "state") + suffix)
-
-    def _unique(self, wanted: str) -> str:
+        wanted = (self._paths[index] if index else "state") + suffix
         name = wanted
         while name in self._names:
             self._names[wanted] += 1

@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypedDict, cast
 
 import numpy as np
@@ -16,7 +16,8 @@ from netwright.archive._types._pieces import Sharded
 from netwright.archive._types._registry import BY_NAME, Branch, Codec, Leaf
 
 _AS_ARRAYS = Options(mmap=True, as_numpy=True, keep_unknown=True)
-_VIEW_FIELDS = "hex", "shape", "offset", "conj", "neg"
+_TENSORS = {*ARRAY_TAGS, SHARDED}
+_VIEW_FIELDS = "hex", "shape", "strides", "offset", "conj", "neg"
 # Unlike the arrays and dicts of framework="numpy", these can be keys wherever torch's types can.
 _STAND_INS: dict[str, Codec] = {
     name: Branch(name=name, split=iter, build=lambda _: object())
@@ -65,22 +66,32 @@ class Inspector(Reader):
         found = Decoder(self, [[number] for number in numbers], _AS_ARRAYS).decode()
         return dict(zip(numbers, cast(list[Sharded], found), strict=True))
 
+    def tensors(self, item: Item) -> dict[Hashable, Item]:
+        """Return the tensors and arrays of a state dict, but for arrays of records."""
+        return {
+            key: own
+            for key, own in (self.mapping(item) or {}).items()
+            if self.type_of(own) in _TENSORS and not self.facts(own)["dtype"].startswith(("[", "{"))
+        }
+
     def plain_entry(self, item: Item) -> int | None:
         """Return the number of the entry that has an array's elements in order, and no others."""
-        body = self.nodes[item[0]][1] if type(item) is list else None
+        body = self.node(item)[1]
         if not isinstance(body, dict) or not body.keys().isdisjoint(_VIEW_FIELDS):
             return None
-        is_in_order = "strides" not in body and str(body["data"]) not in self.orders
-        return body["data"] if is_in_order else None
+        return None if body["data"] in self.orders else body["data"]
+
+    def attributes(self, item: Item) -> Item:
+        """Return the dict of a tensor that has attributes."""
+        body = self.node(item)[1]
+        return body.get("attributes") if isinstance(body, dict) else None
 
     def type_of(self, item: Item) -> str:
-        return self.nodes[item[0]][0] if type(item) is list else type(item).__name__
+        return self.node(item)[0]
 
     def children(self, item: Item) -> dict[str, Item] | None:
         """Return a branch's items by the step that leads to each."""
-        if type(item) is not list:
-            return None
-        tag, body = node = self.nodes[item[0]]
+        tag, body = node = self.node(item)
         if not isinstance(body, list) or tag in (SHARDED, "numpy.scalar"):
             return None
         first = MAPPINGS.get(tag, 0)
@@ -128,10 +139,8 @@ class Inspector(Reader):
 
     def data(self, item: Item) -> np.ndarray | None:
         """Return the array or the raw bytes of an item that has some."""
-        if type(item) is not list:
-            return None
-        tag, body = self.nodes[item[0]]
-        if tag == SHARDED or tag in ARRAY_TAGS:
+        tag, body = self.node(item)
+        if tag in _TENSORS:
             return np.asarray(self.build(item, self._as_whole_arrays))
         if isinstance(body, dict) and "data" in body:
             raw = np.empty(self.entries[body["data"]].size, np.uint8)

@@ -6,15 +6,19 @@ the C stack. Saving applies the same limits as loading, so what saves still load
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
+from netwright.archive._file._container import Entry
+from netwright.archive._file._layout import Block
 from netwright.archive._table import (
     ARRAY_TAGS,
     MAPPINGS,
+    RECORDS,
     RESERVED_PREFIXES,
     Item,
     Node,
+    children_first,
     references,
 )
 from netwright.archive._types._registry import BY_NAME, Branch
@@ -26,17 +30,11 @@ _DEEPEST_PARTS = 100
 # Python frees these by recursion, which its other containers avoid.
 _FREED_RECURSIVELY = frozenset({"slice", "deque", "numpy.objects"})
 _DEEPEST_FREED = 500
-_RECORDS = frozenset({"complex", "range", "Fraction", "timedelta", "timezone", "datetime", "time"})
 _NAMESPACES = frozenset({"Namespace", "SimpleNamespace"})
 _CONTAINERS = {*MAPPINGS, *_NAMESPACES, *_FREED_RECURSIVELY, "list", "tuple", "set", "frozenset"}
 _ENDLESS = 1 << 62
 
-
-class Stored(Protocol):
-    """An entry, to write or in a file."""
-
-    @property
-    def size(self) -> int: ...
+Entries = Sequence[Entry | Block]  # in a file, or to write
 
 
 class LimitError(Exception):
@@ -47,7 +45,7 @@ class LimitError(Exception):
         self.node = node
 
 
-def check_limits(nodes: Sequence[Node], entries: Sequence[Stored]) -> None:
+def check_limits(nodes: Sequence[Node], entries: Entries) -> None:
     """Raise `LimitError` unless the nodes take time and memory in proportion to their size."""
     tags = set(map(operator.itemgetter(0), nodes))
     if freed := tags & _FREED_RECURSIVELY:
@@ -59,10 +57,10 @@ def check_limits(nodes: Sequence[Node], entries: Sequence[Stored]) -> None:
     _check_records(nodes, entries, tags)
 
 
-def _check_keys(nodes: Sequence[Node], entries: Sequence[Stored], tags: set[str]) -> None:
+def _check_keys(nodes: Sequence[Node], entries: Entries, tags: set[str]) -> None:
     def is_hashed(tag: str) -> bool:
         codec = BY_NAME.get(tag.partition("@")[0])
-        return tag in _RECORDS or (isinstance(codec, Branch) and codec.hashes_items)
+        return tag in RECORDS or (isinstance(codec, Branch) and codec.hashes_items)
 
     through = set(filter(is_hashed, tags))
     if not through and "int" not in tags:
@@ -80,9 +78,9 @@ def _check_keys(nodes: Sequence[Node], entries: Sequence[Stored], tags: set[str]
                     raise LimitError(index, f"its keys expand to over {_MOST_HASHED:,} items")
 
 
-def _check_records(nodes: Sequence[Node], entries: Sequence[Stored], tags: set[str]) -> None:
+def _check_records(nodes: Sequence[Node], entries: Entries, tags: set[str]) -> None:
     """Built-in types hand their parts to NumPy and torch, which walk them as trees."""
-    records = {t for t in tags if t in _RECORDS or t.startswith(RESERVED_PREFIXES)}
+    records = {t for t in tags if t in RECORDS or t.startswith(RESERVED_PREFIXES)}
     if not (records := records - ARRAY_TAGS - _FREED_RECURSIVELY):
         return
 
@@ -115,53 +113,38 @@ def _tagged(nodes: Sequence[Node], tags: Collection[str]) -> list[int]:
     return [index for index, node in enumerate(nodes) if node[0] in tags]
 
 
-def _length(node: Node, entries: Sequence[Stored]) -> int:
+def _length(node: Node, entries: Entries) -> int:
     body = node[1]
     if not isinstance(body, dict):
         return len(body)
     return entries[body["data"]].size if "data" in body else len(body["hex"])
 
 
+@dataclass
 class _Sizes:
-    """How large and how deep a node would be as a tree, looking only through some tags.
+    """How large and how deep a node would be as a tree, looking only through some tags."""
 
-    Args:
-        nodes: The table's nodes.
-        through: The tags of the branches to look into.
-        weigh: Gives the size of any other node.
-        cycle: The size of a reference to a node further up.
-    """
-
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        through: Collection[str],
-        weigh: Callable[[Node], int],
-        cycle: int = 1,
-    ) -> None:
-        self._nodes = nodes
-        self._through = through
-        self._weigh = weigh
-        self._cycle = cycle
-        self._known: dict[int, tuple[int, int]] = {}
-        self.walked = 0  # items, each counted once
+    nodes: Sequence[Node]
+    through: Collection[str]  # the tags of the branches to look into
+    weigh: Callable[[Node], int]  # gives the size of any other node
+    cycle: int = 1  # the size of a reference to a node further up
+    walked: int = 0  # items, each counted once
+    _known: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     def of(self, start: int) -> tuple[int, int]:
-        nodes = self._nodes
-        known = self._known
-        stack: list[tuple[int, Iterator[tuple[int, int]]]] = []
-        index: int | None = None if start in known else start
-        while index is not None or stack:
-            if index is None:
-                done = stack.pop()[0]
-                below = [known[child] for _, child in references(nodes[done])]
-                weight = 1 + len(nodes[done][1]) + sum(size for size, _ in below)
-                known[done] = min(weight, _ENDLESS), 1 + max((d for _, d in below), default=0)
-            elif nodes[index][0] in self._through and type(nodes[index][1]) is list:
-                known[index] = self._cycle, 0
-                self.walked += len(nodes[index][1])
-                stack.append((index, references(nodes[index])))
-            else:
-                known[index] = self._weigh(nodes[index]), 0
-            index = next((i for _, i in stack[-1][1] if i not in known), None) if stack else None
-        return known[start]
+        for index in children_first(self.nodes, [start], self._enter):
+            node = self.nodes[index]
+            below = [self._known[child] for child in references(node)]
+            size = 1 + len(node[1]) + sum(size for size, _ in below)
+            depth = 1 + max((depth for _, depth in below), default=0)
+            self._known[index] = min(size, _ENDLESS), depth
+        return self._known[start]
+
+    def _enter(self, index: int) -> bool:
+        if index in self._known:
+            return False
+        tag, body = node = self.nodes[index]
+        if is_entered := tag in self.through and type(body) is list:
+            self.walked += len(body)
+        self._known[index] = self.cycle if is_entered else self.weigh(node), 0
+        return is_entered

@@ -48,9 +48,13 @@ class Reader:
         place = path_to(self.nodes, self.root, index)
         return ArchiveError(f"{self.path}: {place} cannot be loaded: {cause}")
 
+    def node(self, item: Item) -> Node:
+        """Return what an item refers to. A scalar is a leaf of its type, with no bytes."""
+        return self.nodes[item[0]] if type(item) is list else (type(item).__name__, "")
+
     def mapping(self, item: Item) -> dict[Hashable, Item] | None:
         """Return the plain keys of an item and their items, or None if it is not a mapping."""
-        tag, body = self.nodes[item[0]] if type(item) is list else ("", "")
+        tag, body = self.node(item)
         if tag not in MAPPINGS or not isinstance(body, list):
             return None
         return {k: v for k, v in pairs(body[MAPPINGS[tag] :]) if not isinstance(k, list)}

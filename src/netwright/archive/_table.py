@@ -4,7 +4,7 @@ A node is `[tag, body]`. A body that is a list holds a branch's items, each a JS
 reference `[index]`. Any other body is a leaf's bytes, or an array's place in an entry.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypedDict
 
 from msgspec import Meta
@@ -40,7 +40,7 @@ class Table(TypedDict):
 
     root: Item
     nodes: list[Node]
-    orders: dict[str, list[int]]  # for entries that were not row-major, their axes by stride
+    orders: dict[Count, list[int]]  # for entries that were not row-major, their axes by stride
 
 
 SHARDED = "netwright.sharded"
@@ -49,16 +49,13 @@ ARRAY_TAGS = frozenset({"numpy.ndarray", "torch.Tensor", "torch.Parameter"})
 # Where the keys and values start among a mapping's items.
 MAPPINGS = {"dict": 0, "Counter": 0, "OrderedDict": 1, "defaultdict": 1}
 _SEQUENCES = {"list": 0, "tuple": 0, "deque": 1, "numpy.objects": 1, "numpy.strings": 1}
-_UNKEYED = frozenset(
-    {"set", "frozenset", "complex", "range", "slice", "Fraction"}
-    | {"timedelta", "timezone", "datetime", "time"}
-)
+RECORDS = frozenset({"complex", "range", "Fraction", "timedelta", "timezone", "datetime", "time"})
+_WITHOUT_FIELDS = {*MAPPINGS, *_SEQUENCES, *RECORDS, "set", "frozenset", "slice"}
 
 
 def has_fields(tag: str) -> bool:
     """Say whether a branch's items are names and values in turn, as those of users' classes are."""
-    known = tag in MAPPINGS or tag in _SEQUENCES or tag in _UNKEYED
-    return not known and not tag.startswith(RESERVED_PREFIXES)
+    return tag not in _WITHOUT_FIELDS and not tag.startswith(RESERVED_PREFIXES)
 
 
 def step(node: Node, position: int) -> tuple[str, str]:
@@ -77,6 +74,8 @@ def step(node: Node, position: int) -> tuple[str, str]:
         if type(key) is list:
             return f".values()[{pair}]", f"value{pair}"
         return f'["{key}"]' if _is_simple(key) else f"[{key!r}]", str(key)
+    if tag in ("set", "frozenset") and type(items[position]) is not list:
+        return f"{{{items[position]!r}}}", str(position)
     if has_fields(tag) and position % 2:
         return f".{items[position - 1]}", str(items[position - 1])
     number = position - _SEQUENCES.get(tag, 0)
@@ -87,15 +86,24 @@ def _is_simple(key: object) -> bool:
     return type(key) is str and key.isprintable() and '"' not in key and "\\" not in key
 
 
-def references(node: Node) -> Iterator[tuple[int, int]]:
-    """Yield the position and the index of each node that `node` refers to."""
+def references(node: Node) -> list[int]:
+    """Return the nodes that `node` refers to."""
     body = node[1]
     if type(body) is list:
-        for position, item in enumerate(body):
-            if type(item) is list:
-                yield position, item[0]
-    elif type(body) is dict and "attributes" in body:
-        yield 0, body["attributes"][0]
+        return [item[0] for item in body if type(item) is list]
+    return body.get("attributes", []) if type(body) is dict else []
+
+
+def children_first(
+    nodes: Sequence[Node], starts: Iterable[int], enter: Callable[[int], bool]
+) -> Iterator[int]:
+    """Walk depth first through the nodes that `enter` accepts, and yield each as it is left."""
+    stack = [(-1, filter(enter, starts))]
+    while stack:
+        if (child := next(stack[-1][1], None)) is not None:
+            stack.append((child, filter(enter, references(nodes[child]))))
+        elif (index := stack.pop()[0]) >= 0:
+            yield index
 
 
 def spell(steps: list[str]) -> str:
@@ -107,18 +115,19 @@ def spell(steps: list[str]) -> str:
 def path_to(nodes: Sequence[Node], root: Item, target: int) -> str:
     """Return a shortest path from the root to a node, which need not be in the table yet."""
     queue = [root[0]] if type(root) is list else []
-    origins: dict[int, tuple[int, int] | None] = dict.fromkeys(queue)
+    parents = dict.fromkeys(queue, -1)
     for index in queue:
-        for position, child in references(nodes[index]) if index < len(nodes) else ():
-            if child not in origins:
-                origins[child] = index, position
+        for child in references(nodes[index]) if index < len(nodes) else ():
+            if child not in parents:
+                parents[child] = index
                 queue.append(child)
-    if target not in origins:
+    if target not in parents:
         return f"node {target}"
     steps = []
-    while (origin := origins[target]) is not None:
-        target = origin[0]
-        steps.append(step(nodes[target], origin[1])[0])
+    while (parent := parents[target]) >= 0:
+        body = nodes[parent][1]
+        steps.append(step(nodes[parent], body.index([target]) if type(body) is list else 0)[0])
+        target = parent
     return spell(steps[::-1])
 
 
@@ -127,7 +136,7 @@ def reachable(nodes: Sequence[Node], items: Iterable[Item]) -> list[int]:
     found = {item[0] for item in items if type(item) is list}
     unvisited = list(found)
     while unvisited:
-        for _, child in references(nodes[unvisited.pop()]):
+        for child in references(nodes[unvisited.pop()]):
             if child not in found:
                 found.add(child)
                 unvisited.append(child)

@@ -11,7 +11,6 @@ import msgspec
 from netwright.archive._file._container import Entry
 from netwright.archive._table import ARRAY_TAGS, MAPPINGS, Table, has_fields
 from netwright.archive._types._dtypes import NAME_OF_CODE
-from netwright.archive._types._registry import BY_NAME, USERS_CLASSES, Branch
 
 _TAG = re.compile(r"[^@]+(@[1-9][0-9]{0,17})?")
 _DECODER = msgspec.json.Decoder(Table)
@@ -26,7 +25,8 @@ def checked_table(text: str | bytes | bytearray, entries: Sequence[Entry]) -> Ta
         raise ValueError("it refers to a node that it does not have")
     forms = {(tag, type(body)) for tag, body in nodes}
     for tag, form in forms:
-        _check_form(tag, form)
+        if not _TAG.fullmatch(tag) or (tag in ARRAY_TAGS and form is not dict):
+            raise ValueError(f"{tag!r:.60} is no tag for such a body")
     parities = {tag: 0 for tag, _ in forms if has_fields(tag)} | MAPPINGS
     leaves: set[int] = set()
     for index, (tag, body) in enumerate(nodes):
@@ -48,31 +48,12 @@ def checked_table(text: str | bytes | bytearray, entries: Sequence[Entry]) -> Ta
             )
         if not is_valid:
             raise ValueError(f"node {index}, a {tag!r:.60}, has an impossible body")
-    _check_orders(table["orders"], entries)
+    for number, order in table["orders"].items():
+        if number >= len(entries) or not _is_order(order, entries[number]):
+            raise ValueError(f"the order of entry {number} is none of its axes")
     return table
 
 
-def _check_form(tag: str, form: type) -> None:
-    """Refuse a built-in type with another's kind of body. A user's type may have changed."""
-    name = tag.partition("@")[0]
-    codec = None if name in USERS_CLASSES else BY_NAME.get(name)
-    if name in ARRAY_TAGS:
-        is_valid = form is dict and tag == name
-    else:
-        is_valid = codec is None or isinstance(codec, Branch) == (form is list)
-    if not (is_valid and _TAG.fullmatch(tag)):
-        raise ValueError(f"{tag!r:.60} is no tag for such a body")
-
-
-def _check_orders(orders: dict[str, list[int]], entries: Sequence[Entry]) -> None:
-    numbered = {str(index): entry for index, entry in enumerate(entries if orders else ())}
-    for key, order in orders.items():
-        entry = numbered.get(key)
-        if not (
-            entry is not None
-            and entry.code in NAME_OF_CODE
-            and sorted(order) == [*range(len(entry.shape))]
-            and entry.size
-            and len(order) <= 64
-        ):
-            raise ValueError(f"the order of entry {key:.20} is none of its axes")
+def _is_order(order: list[int], entry: Entry) -> bool:
+    is_array = entry.code in NAME_OF_CODE and entry.size > 0 and len(order) <= 64
+    return is_array and sorted(order) == [*range(len(entry.shape))]

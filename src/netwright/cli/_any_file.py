@@ -59,9 +59,7 @@ def inspect(
     else:
         from netwright.cli import _nets
 
-        _for_each_net(
-            lambda net: _nets.inspect(net, as_json=as_json, find=find), file, as_json=as_json
-        )
+        _for_each_net(partial(_nets.inspect, as_json=as_json, find=find), file, as_json=as_json)
 
 
 @app.command()

@@ -1,27 +1,24 @@
 """Inspect, verify, diff, convert and average for archives. Each takes a run's directory too."""
 
-import logging
 import pickle
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-
-import safetensors
 
 from netwright._extras import needs_extra
 from netwright._io.files import check_writable
 from netwright._io.kinds import ARCHIVE_SUFFIX
 from netwright._io.outputs import check_outputs
-from netwright._io.storage import Listed, is_url, join, look_up, names, split, store
+from netwright._io.storage import is_url, join, look_up, names, split, store
 from netwright._wording import count_text, matches, plain, size_text
 from netwright.archive._internal import Inspector, Options, Snapshot, differences, read_pickle
 from netwright.cli import _runs
-from netwright.cli._paths import log_read
+from netwright.cli._paths import log_read, log_write
 from netwright.cli._terminal import show, show_json, show_table, shown
 from netwright.errors import ArchiveError, ArgumentError, FileError
 from netwright.store import _internal as store_internal
@@ -32,7 +29,6 @@ T = TypeVar("T")
 _MOST_VALUES = 8  # shown of a list of plain values
 _MOST_DIFFERENCES = 20
 _DEEPEST = 12
-_log = logging.getLogger("netwright")
 
 
 def _with(path: str, use: Callable[[Archive], T]) -> T:
@@ -46,9 +42,8 @@ def _with(path: str, use: Callable[[Archive], T]) -> T:
     return reading(path, read)
 
 
-def inspect(path: str, *, as_json: bool, find: str | None = None, plot: Path | None = None) -> None:
-    run = Directory.at(path)
-    if run is not None and find is None:
+def inspect(path: str, *, as_json: bool, find: str | None, plot: Path | None) -> None:
+    if find is None and (run := Directory.at(path)):
         _runs.inspect(run, as_json=as_json, plot=plot)
         return
     if plot is not None:
@@ -72,25 +67,28 @@ def inspect(path: str, *, as_json: bool, find: str | None = None, plot: Path | N
     if needs:
         others = f" and {count_text(len(needs) - 1, 'earlier file')}" if needs[1:] else ""
         show(f"incremental: it needs {plain(needs[0])}{others}")
-    table = []
+    show_table(_tree(rows), align="<<<>")
+
+
+def _tree(rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, ...]]:
+    """Yield the cells of each row, but cut long lists and deep nesting short."""
     values = 0  # in a row
     for row in rows:
         if '.__dict__["_metadata"][' in row["path"]:  # torch's version of every submodule
             continue
-        in_list = "value" in row and re.fullmatch(r"\[\d+\]", row["label"])
+        in_list = "value" in row and re.fullmatch(r"\[\d+\]|\{.*\}", row["label"])
         values = values + 1 if in_list else 0
         indent = "  " * row["depth"]
         if values == _MOST_VALUES + 1 or row["depth"] == _DEEPEST:
-            table.append((f"{indent}...", "", "", ""))
+            yield f"{indent}...", "", "", ""
         elif values <= _MOST_VALUES and row["depth"] < _DEEPEST:
             label = re.sub(r'^\["(.+)"\]$', r"\1", row["label"]) or "state"
-            size_cell = size_text(row["bytes"]) if "bytes" in row else ""
-            table.append((indent + label, row["type"], _summary(row), size_cell))
-    show_table(table, align="<<<>")
+            size = size_text(row["bytes"]) if "bytes" in row else ""
+            yield indent + label, row["type"], _summary(row), size
 
 
 def _dotted(path: str) -> str:
-    return ".".join(re.findall(r'[^]["]+', path.removeprefix("state")))
+    return ".".join(re.findall(r'[^][".]+', path.removeprefix("state")))
 
 
 def _summary(row: Mapping[str, Any]) -> str:
@@ -113,37 +111,20 @@ def verify(path: str) -> None:
 
 def _verified(archive: Archive) -> str:
     archive.verify()
-    reader = archive.chain
     path = shown(archive.path)
-    try:
-        if not is_url(reader.path):
-            safetensors.safe_open(reader.path, "numpy")
-    except FileNotFoundError:  # a live run has pruned it since
-        pass
-    except safetensors.SafetensorError as error:
-        raise reader.damaged(f"the safetensors library refuses it ({error})") from error
-    if reader.table is None:
+    if archive.chain.table is None:
         return f"{path}: a well-formed safetensors file. It has no checksums to compare."
     verdict = f"{path}: whole. Every byte matches its checksum"
-    if needed := len(reader.links) - 1:
+    if needed := len(archive.chain.links) - 1:
         verdict += f", also in the {count_text(needed, 'file')} that it depends on"
     if types := archive.reader.unregistered():
         verdict += f". To load it, a program must register {', '.join(map(repr, types[:10]))}"
     return f"{verdict}."
 
 
-def diff(a: str, b: str, *, as_json: bool, key: str | None = None) -> bool:
-    def opened(path: str, place: str) -> Archive:
-        with ExitStack() as stack:
-            archive = stack.enter_context(Archive(place))
-            if place != path:  # or damage would be found only later, and blamed on both runs
-                archive.check_restores()
-            log_read(place, "archive")
-            stack.pop_all()
-        return archive
-
+def diff(a: str, b: str, *, as_json: bool, key: str | None) -> bool:
     def compare() -> list[Any]:
-        with reading(a, partial(opened, a)) as one, reading(b, partial(opened, b)) as other:
+        with Archive(_whole(a)) as one, Archive(_whole(b)) as other:
             return [*differences(*_side(one, key), *_side(other, key), key)]
 
     found = retried(compare)
@@ -171,28 +152,34 @@ def diff(a: str, b: str, *, as_json: bool, key: str | None = None) -> bool:
     return bool(found)
 
 
+def _whole(path: str) -> str:
+    """Choose a run's checkpoint now, or damage would be found later and blamed on both runs."""
+
+    def checked(archive: Archive) -> str:
+        if archive.path != path:
+            archive.check_restores()
+        return archive.path
+
+    return _with(path, checked)
+
+
 def _side(archive: Archive, key: str | None) -> tuple[Inspector, Any]:
     """Select a key. A flat file of weights, as `convert --key` writes, stands for it as a whole."""
-    reader = archive.reader
-    items = reader.mapping(reader.root) or {}
-    is_flat = items and all(reader.type_of(item) == "torch.Tensor" for item in items.values())
+    items = archive.reader.items
+    is_flat = {*map(archive.reader.type_of, items.values())} == {"torch.Tensor"}
     return archive.select(None if is_flat and key not in items else key)
 
 
-def convert(source: str, output: str, *, from_pickle: bool = False, key: str | None = None) -> None:
-    with _writing(output, source):
-        if not from_pickle:
-            _with(source, partial(_convert, output=output, key=key))
-            return
-        snapshot = Snapshot(read_pickle(source))
-        log_read(source, "pickle")
-        if key is None:
-            snapshot.write(output, like=[source])
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            whole = join(folder, split(source)[1])
-            snapshot.write(whole, like=[source])
-            _with(whole, partial(_convert, output=output, key=key))
+def convert(source: str, output: str, *, from_pickle: bool, key: str | None) -> None:
+    with _writing(output, source), tempfile.TemporaryDirectory() as folder:
+        if from_pickle:
+            archive = output if key is None else join(folder, split(source)[1])
+            Snapshot(read_pickle(source)).write(archive, like=[source])
+            log_read(source, "pickle")
+            if key is None:
+                return
+            source = archive
+        _with(source, partial(_convert, output=output, key=key))
 
 
 def average(path: str, output: str, *, last: int, key: str) -> None:
@@ -215,9 +202,7 @@ def _writing(output: str, source: str) -> Iterator[None]:
         check_outputs([output], map(run.path, filter(run.is_own, names(run.place))))
     began = time.monotonic()
     yield
-    size = (look_up(output) or Listed(False, 0, None)).size
-    _log.info("wrote %s (%d bytes, %.2f seconds)", output, size, time.monotonic() - began)
-    show(f"wrote {shown(output)} ({size_text(size)})")
+    show(f"wrote {shown(output)} ({size_text(log_write(output, began))})")
 
 
 def _convert(archive: Archive, output: str, key: str | None) -> None:

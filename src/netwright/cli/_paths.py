@@ -2,14 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from netwright._io import kinds
 from netwright._io.kinds import DESCRIPTIONS, Kind
 from netwright._io.outputs import check_outputs
+from netwright._io.storage import is_folder, listing, look_up
 from netwright.errors import FileError
 
 if TYPE_CHECKING:
@@ -62,23 +61,23 @@ def require_net(path: Path) -> Kind:
 def save_net(net: "Net", path: Path) -> None:
     from netwright.graph._internal import dialect_of
 
-    with logged_write(path):
-        if dialect_of(net.ir).is_onnx:
-            net.save(path)
-        else:
-            from netwright.caffe2 import save
+    began = time.monotonic()
+    if dialect_of(net.ir).is_onnx:
+        net.save(path)
+    else:
+        from netwright.caffe2 import save
 
-            save(net, path)
+        save(net, path)
+    log_write(str(path), began)
 
 
 def log_read(path: object, kind: Kind) -> None:
     _log.info("read %s (%s)", path, DESCRIPTIONS[kind])
 
 
-@contextmanager
-def logged_write(path: Path) -> Iterator[None]:
-    """Log the size of a file or a folder once the block has written it."""
-    began = time.monotonic()
-    yield
-    size = sum(file.stat().st_size for file in (path, *path.glob("*")) if file.is_file())
+def log_write(path: str, began: float) -> int:
+    """Log the size of a file or a folder that was written, and return it."""
+    items = listing(path).values() if is_folder(path) else [look_up(path)]
+    size = sum(item.size for item in items if item)
     _log.info("wrote %s (%d bytes, %.2f seconds)", path, size, time.monotonic() - began)
+    return size

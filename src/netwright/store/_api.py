@@ -35,8 +35,10 @@ def load(
             Trainer's or Lightning's, stands for its newest whole checkpoint.
         key: Return only this entry of the saved dict, and read only the bytes that it needs.
             In a checkpoint of the Trainer or of Lightning, "model" is the model's state dict.
-        device: Where to put all tensors. By default each returns to where it was.
-        mmap: Map a local file instead of reading it. Writes to the tensors never reach the file.
+        device: Where to put all tensors. By default each returns to the device that it was saved
+            from, so in a job with several ranks give this rank's.
+        mmap: Map a local file instead of reading it, which is several times quicker. Writes to the
+            tensors never reach the file, but they show it if another program edits it in place.
         verify: Compare the data with its checksums. The header is always checked.
         framework: With "numpy", torch tensors come back as arrays and torch is not needed.
         unknown: With "keep", an object of an unregistered type becomes a placeholder, which has

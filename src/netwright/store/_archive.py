@@ -4,20 +4,20 @@ import json
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from netwright._io.kinds import ARCHIVE_SUFFIX, INDEX, TRAINER_INDEX
 from netwright._io.storage import DamageError, is_folder, join, listing, look_up, split
-from netwright.archive._internal import Inspector, Options, extract
+from netwright.archive._internal import Layout, Options, extract
 from netwright.errors import ArchiveError, MissingFileError
 from netwright.store._chains._chain import Chain
 from netwright.store._chains._link import NOTE
-from netwright.store._shards import Shards
+from netwright.store._shards import Part, Shards
 
 FILES = f"{NOTE}files"  # the digests of the files that a framework wrote
-_PLAIN = Options(as_numpy=True, keep_unknown=True)
+PLAIN = Options(as_numpy=True, keep_unknown=True)
 _STOCK_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 
 
@@ -43,25 +43,23 @@ class Archive(ExitStack):
         with ExitStack() as stack:
             self.chain = stack.enter_context(self._open())
             if not self.is_sharded and FILES in self.chain.links[0].metadata:
-                self.path = (
-                    split(path)[0] or "."
-                )  # it is a Trainer's index, and stands for the folder
+                self.path = split(path)[0] or "."  # a Trainer's index stands for its folder
                 self.is_sharded = True
             self.shards = stack.enter_context(Shards(self.path, self._digests()))
             as_array = partial(self.shards.merge, options=Options(as_numpy=True))
-            self.reader = Inspector(self.chain, as_array if self.is_sharded else None)
+            self.reader = Part(self.chain, as_array if self.is_sharded else None)
             self.push(stack.pop_all())
 
     def keys(self) -> list[Hashable]:
-        return [*(self.reader.mapping(self.reader.root) or ())]
+        return [*self.reader.items]
 
-    def select(self, key: Hashable) -> tuple[Inspector, Any]:
+    def select(self, key: Hashable) -> tuple[Part, Any]:
         """Return the table that has a key, and its item. "model" is any framework's model."""
-        if key == "model" and key not in (keys := self.keys()):
-            if "pytorch-lightning_version" in keys:
+        if key == "model" and key not in self.reader.items:
+            if "pytorch-lightning_version" in self.reader.items:
                 key = "state_dict"
             elif self.is_sharded and (files := listing(self.path, _STOCK_WEIGHTS.__contains__)):
-                reader = self.shards.open(max(files))[1]
+                reader = self.shards.open(max(files))
                 return reader, reader.root
         item = self.reader.select(key)
         if not f"{key}".startswith("netwright") and self._is_under_ddp(key, item):
@@ -81,13 +79,13 @@ class Archive(ExitStack):
     def load_lazily(self, key: Hashable, options: Options) -> Any:
         """Build one key with a `Sharded` for each split or large tensor, for `shards` to read."""
         reader, item = self.select(key)
-        return reader.build(item, options, self.shards.stand_ins(self.chain, reader, item))
+        return reader.build(item, options, self.shards.stand_ins(reader, item))
 
     def parts(self) -> list[Chain]:
         """Return its file, or its index and the files that hold its tensors."""
         split = self.reader.split_tensors().values() if self.is_sharded else ()
-        files = {piece.file for sharded in split for piece in sharded.pieces}
-        return [self.chain, *(self.shards.open(file)[0] for file in sorted(files))]
+        found = (self.shards.find(piece, own.dtype)[0] for own in split for piece in own.pieces)
+        return [self.chain, *dict.fromkeys(part.chain for part in found)]
 
     def files(self) -> list[str]:
         """Return the path of every file that reading it may touch."""
@@ -122,15 +120,12 @@ class Archive(ExitStack):
                 part.check_entries()
             checked.update((link.path, link.id) for link in new)
         self.reader.check_loads()
-        for sharded in self.reader.split_tensors().values() if self.is_sharded else ():
-            for piece in sharded.pieces:
-                self.shards.find(piece, sharded.dtype)
 
     def write(
         self,
         path: str,
         key: Hashable = None,
-        values: Callable[[str], np.ndarray | None] | None = None,
+        values: Callable[[Hashable], np.ndarray | None] | None = None,
     ) -> None:
         """Write all of it, or one key, as a file that stands alone.
 
@@ -143,8 +138,8 @@ class Archive(ExitStack):
             values = values or (lambda name: reader.data(items[name]))
         notes = {} if values or key is not None else self.chain.links[0].notes
         notes.pop(FILES, None)
-        blocks = cast(Chain, reader.source).blocks()
-        extract(reader, item, blocks, notes, values).store(path, self.files())
+        table, blocks = extract(reader, item, reader.chain.blocks(), values)
+        Layout.standalone(table, blocks, notes).store(path, self.files())
 
     def _is_under_ddp(self, key: Hashable, item: Any) -> bool:
         """Version 2 left DDP in a model's keys, but not in the names of optimized parameters."""
@@ -152,8 +147,8 @@ class Archive(ExitStack):
         if not (keys and all(name.startswith("module.") for name in keys)):
             return False
         with suppress(ArchiveError, LookupError, TypeError, AttributeError):
-            if self.load("netwright", _PLAIN)["version"] == 2:
-                optimizers = self.load("netwright.layout", _PLAIN)["groups"].values()
+            if self.load("netwright", PLAIN)["version"] == 2:
+                optimizers = self.load("netwright.layout", PLAIN)["groups"].values()
                 names = {name for each in optimizers for row in each["names"] for name in row}
                 return any(f"{key}.{name.removeprefix('module.')}" in names for name in keys)
         return False

@@ -1,5 +1,6 @@
 """Average the weights of a run's last checkpoints, a tensor at a time and without torch."""
 
+import re
 from collections.abc import Hashable
 from contextlib import ExitStack
 
@@ -26,13 +27,11 @@ def average(run: Directory, last: int, key: Hashable, output: str) -> list[Check
         for other in tensors[:-1]:
             other.check_fits(tensors[-1])
 
-        def mean(name: str) -> np.ndarray:
+        def mean(name: Hashable) -> np.ndarray:
             newest = tensors[-1].read(name)
-            if newest.dtype.kind not in "fc" and "float" not in newest.dtype.name:
+            if not re.search("float|complex", newest.dtype.name):
                 return newest
-            total = np.zeros(
-                newest.shape, np.complex128 if newest.dtype.kind == "c" else np.float64
-            )
+            total = np.zeros(newest.shape, complex if newest.dtype.kind == "c" else float)
             with np.errstate(invalid="ignore"):  # a mask may hold infinities
                 for other in tensors[:-1]:
                     total += other.read(name)
@@ -65,17 +64,16 @@ class _Tensors:
     def __init__(self, archive: Archive, key: Hashable) -> None:
         self._path = archive.path
         self._reader, item = archive.select(key)
-        self._items = self._reader.mapping(item) or {}
-        self._forms = {}
+        self._items = self._reader.tensors(item)
+        facts = {name: self._reader.facts(own) for name, own in self._items.items()}
+        self._forms = {name: f"{own['dtype']} {own['shape']}" for name, own in facts.items()}
         for row in self._reader.rows(item):
-            if "shape" in row and row["depth"] != 1 and "_extra_state" not in row["path"]:
+            is_flat = row["depth"] == 1 and row["label"].startswith("[")  # under a plain key
+            if "shape" in row and not is_flat and "_extra_state" not in row["path"]:
                 raise ArgumentError(
                     f"{key!r} in {self._path} is no flat dict of tensors: it has {row['path']}. "
                     "Give the key of a model."
                 )
-        for name, own in self._items.items():
-            if self._reader.children(own) is None and "shape" in (facts := self._reader.facts(own)):
-                self._forms[name] = f"{facts['dtype']} {facts['shape']}"
         if not self._forms:
             raise ArgumentError(f"{key!r} in {self._path} has no tensors. Give the key of a model.")
 
@@ -88,5 +86,5 @@ class _Tensors:
                     "Average only checkpoints of one model."
                 )
 
-    def read(self, name: str) -> np.ndarray:
+    def read(self, name: Hashable) -> np.ndarray:
         return np.asarray(self._reader.data(self._items[name]))

@@ -7,7 +7,6 @@ and for links before it removes one. So it costs nearly the same however many ar
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 
@@ -16,7 +15,7 @@ from netwright.errors import FileError
 from netwright.store._checkpoint import Checkpoint
 from netwright.store._directory import Directory
 from netwright.store._retention import Retention
-from netwright.store._search import base_of
+from netwright.store._search import bases_in
 
 _IN_USE = 5, 32  # the errors of Windows for a folder or a file that some process has open
 _log = logging.getLogger("netwright")
@@ -88,17 +87,13 @@ class Catalog:
                 self._dependents[checkpoint.base] -= 1
                 del self.stored[name]
 
-    def _bases_of_copies(self) -> set[str | None]:
+    def _bases_of_copies(self) -> set[str]:
         """Return what the other files in the directory depend on, whatever they are called."""
-        place = self._directory.place
-        others = storage.listing(
-            place, lambda name: name not in self.stored and name not in self._lasting
-        )
-        bases = set()
-        for name, item in others.items():
-            with suppress(FileError):  # such as a pipe, or somebody else's file
-                bases.add(base_of(place, name, is_folder=item.is_folder))
-        return bases
+
+        def is_other(name: str) -> bool:
+            return name not in self.stored and name not in self._lasting
+
+        return {*bases_in(self._directory.place, is_other).values()}
 
     def _remove(self, name: str) -> bool:
         try:

@@ -7,9 +7,8 @@ from datetime import datetime
 
 from netwright._io.storage import Listed, listing, split
 from netwright._io.urls import redacted
-from netwright.archive._internal import Options
 from netwright.errors import ArchiveError, FileError
-from netwright.store._archive import Archive, index_of
+from netwright.store._archive import PLAIN, Archive, index_of
 from netwright.store._chains._link import NOTE, Link
 from netwright.store._search import UNREADABLE
 
@@ -79,9 +78,9 @@ class Checkpoint:
         with suppress(ArchiveError, FileError), Archive(self.path) as archive:
             keys = archive.keys()
             if "global_step" in keys:
-                return {"steps": archive.load("global_step", _PLAIN)}
+                return {"steps": archive.load("global_step", PLAIN)}
             if "netwright" in keys:
-                return archive.load("netwright", _PLAIN)
+                return archive.load("netwright", PLAIN)
         return None
 
     def _take(self, facts: object) -> None:
@@ -94,6 +93,3 @@ class Checkpoint:
         match facts.get("origin"):
             case {"path": str(path), "step": int(step)}:
                 self.origin = {"path": redacted(path), "step": step}
-
-
-_PLAIN = Options(as_numpy=True, keep_unknown=True)

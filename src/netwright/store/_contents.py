@@ -12,27 +12,20 @@ T = TypeVar("T")
 class Ranks(Protocol):
     """If `work` raises on one rank, it raises on all."""
 
-    rank: int
-    size: int
+    rank: int = 0
+    size: int = 1
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Return what `work` gives on each rank."""
-
-    def first(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and give all ranks its result."""
-
-
-class Alone:
-    """A lone process."""
-
-    rank = 0
-    size = 1
-
-    def each(self, work: Callable[[], T]) -> list[T]:
         return [work()]
 
     def first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and give all ranks its result."""
         return work()
+
+
+class Alone(Ranks):
+    """A lone process."""
 
 
 @dataclass

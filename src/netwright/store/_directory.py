@@ -13,7 +13,7 @@ from itertools import compress, takewhile
 from typing import Any, Literal, TypeVar
 
 from netwright._io import storage
-from netwright._io.files import check_writable, is_temporary, temporary_name
+from netwright._io.files import check_writable, is_temporary, local, temporary_name
 from netwright._io.kinds import (
     ARCHIVE_SUFFIX,
     INDEX,
@@ -27,7 +27,7 @@ from netwright._io.kinds import (
 )
 from netwright._io.leases import Lease
 from netwright._io.locks import BusyError, has_local_locks, locked
-from netwright._io.readers import open_file
+from netwright._io.readers import open_file, read_range
 from netwright._io.storage import DamageError, Listed
 from netwright._io.urls import redacted
 from netwright.errors import ArgumentError, CheckpointError, FileError
@@ -166,11 +166,8 @@ class Directory:
         """Do something for each item: in a store, where requests take long, several at a time."""
         if not self.is_remote:
             return [work(item) for item in items]
-        pool = ThreadPoolExecutor(_REQUESTS)
-        try:
+        with ThreadPoolExecutor(_REQUESTS) as pool:
             return [*pool.map(work, items)]
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def search(
         self,
@@ -219,7 +216,7 @@ class Directory:
         if not sharded:
             return temporary_name(name) if is_link else name, None
         staged = temporary_name(name)
-        with storage.local(self.place, "written"):
+        with local(self.place, "written"):
             os.mkdir(self.path(staged))
         return staged, INDEX
 
@@ -283,7 +280,7 @@ class Directory:
 
     def _lock(self, stack: ExitStack) -> None:
         if not self.is_remote:
-            with storage.local(f"The directory {self.place}", "made"):
+            with local(f"The directory {self.place}", "made"):
                 os.makedirs(self.place, exist_ok=True)
                 check_writable(self.path(LOCK))
                 if not has_local_locks(self.place) and stack.enter_context(locked(self.path(LOCK))):
@@ -293,10 +290,9 @@ class Directory:
 
 
 def is_pickle(path: str) -> bool:
-    head = bytearray(9)
     with suppress(FileError), closing(open_file(path)) as file:
-        file.read_into(0, memoryview(head))
-    return kind_of_head(bytes(head)) == "pickle"
+        return kind_of_head(bytes(read_range(file, 0, 9))) == "pickle"
+    return False
 
 
 def reading(path: str, read: Callable[[str], T]) -> T:

@@ -19,9 +19,8 @@ Names = Callable[[], list[str]]
 
 UNREADABLE = (DamageError, EmptyFileError, MissingFileError, ChangedError)
 _ATTEMPTS = 100
-_MOST_SCANNED = 10_000
 _MOST_NAMED = 10
-_MOST_CAUSES = 3
+_MOST_CAUSES = 5
 
 
 def retried(read: Callable[[], T]) -> T:
@@ -57,15 +56,16 @@ def search(folder: str, names: Names, read: Callable[[str], T]) -> Search[T]:
                     break
                 damaged[name] = error.with_traceback(None)  # which holds what was read
             else:
-                return Search((name, result), [*damaged], _causes(folder, damaged))
+                return Search((name, result), [*damaged], causes(folder, damaged))
         else:
-            return Search(None, [*damaged], _causes(folder, damaged))
+            return Search(None, [*damaged], causes(folder, damaged))
     raise FileError(
         f"{folder} prunes its checkpoints faster than they can be read. Raise that run's keep."
     )
 
 
-def _causes(folder: str, damaged: dict[str, Exception]) -> list[str]:
+def causes(folder: str, damaged: dict[str, Exception]) -> list[str]:
+    """Word the errors of some checkpoints, with one message for each file that is at fault."""
     by_file: dict[str, tuple[Exception, str]] = {}
     for name, error in damaged.items():
         path = join(folder, name)
@@ -83,12 +83,10 @@ def with_dependents(error: Exception, opened: str) -> Exception:
         folder, name = split(folder)
     if damaged == opened and step_of(name) is None and not BASE.fullmatch(name):
         return error
-    children: dict[str | None, list[str]] = {}
+    children: dict[str, list[str]] = {}
     with suppress(FileError):
-        for child, item in sorted(listing(folder).items())[:_MOST_SCANNED]:
-            with suppress(FileError):
-                base = base_of(folder, child, is_folder=item.is_folder)
-                children.setdefault(base, []).append(child)
+        for child, base in bases_in(folder).items():
+            children.setdefault(base, []).append(child)
     found = [name]
     for parent in found:
         found += children.pop(parent, [])
@@ -99,11 +97,12 @@ def with_dependents(error: Exception, opened: str) -> Exception:
     return DamageError(f"{error} These checkpoints depend on it: {', '.join(lost)}.", damaged)
 
 
-def base_of(folder: str, name: str, *, is_folder: bool) -> str | None:
-    """Return the name in a folder that another depends on. It may be a file of any kind."""
-    path = join(folder, name)
-    with suppress(*UNREADABLE, ArchiveError):
-        if not name.startswith("."):
-            base = Link.header(join(path, INDEX) if is_folder else path).base
-            return base and base.partition("/")[0]
-    return None
+def bases_in(folder: str, wanted: Callable[[str], object] = bool) -> dict[str, str]:
+    """Return, for each `wanted` name in a folder that depends on another there, that other."""
+    bases = {}
+    for name, item in listing(folder, lambda name: name[0] != "." and wanted(name)).items():
+        path = join(folder, name)
+        with suppress(ArchiveError, FileError):  # it may be a file of any kind, or a pipe
+            if base := Link.header(join(path, INDEX) if item.is_folder else path).base:
+                bases[name] = base.partition("/")[0]
+    return bases

@@ -7,8 +7,9 @@ that lies in those files. Files that are no archives have their digests in the i
 import math
 import os
 import tempfile
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,10 @@ import numpy as np
 import xxhash
 
 from netwright._extras import needs_extra
-from netwright._io.files import EmptyFileError, is_temporary, sync_file, sync_folder
+from netwright._io.files import EmptyFileError, is_temporary, local, sync_file, sync_folder
 from netwright._io.kinds import TRAINER_INDEX
-from netwright._io.readers import open_file, pieces
-from netwright._io.storage import DamageError, join, local
+from netwright._io.readers import open_file, read_range
+from netwright._io.storage import DamageError, join
 from netwright.archive._internal import Inspector, Options, Piece, Sharded
 from netwright.errors import MissingFileError
 from netwright.store._chains._chain import Chain
@@ -50,9 +51,21 @@ def seal(folder: str) -> dict[str, str]:
 def _digest(path: str) -> str:
     digest = xxhash.xxh3_64()
     with closing(open_file(path)) as file:
-        for piece in pieces(file, 0, file.size):
-            digest.update(piece)
+        for start in range(0, file.size, file.step):
+            digest.update(read_range(file, start, start + file.step))
     return digest.hexdigest()
+
+
+class Part(Inspector):
+    """One file of a checkpoint: its table, and in `chain` its bytes."""
+
+    def __init__(self, chain: Chain, merge: Callable[[Sharded], object] | None = None) -> None:
+        super().__init__(chain, merge)
+        self.chain = chain
+
+    @cached_property
+    def items(self) -> dict[Hashable, Any]:
+        return self.mapping(self.root) or {}
 
 
 class Shards(ExitStack):
@@ -63,11 +76,12 @@ class Shards(ExitStack):
         digests: What `seal` gave for it. A file is compared before it is first read.
     """
 
-    def __init__(self, folder: str, digests: Mapping[str, str] | None = None) -> None:
+    def __init__(self, folder: str, digests: dict[str, str]) -> None:
         super().__init__()
         self._folder = folder
-        self._unchecked = dict(digests or {})
-        self._files: dict[str, tuple[Chain, Inspector, dict[Hashable, Any]]] = {}
+        self._unchecked = digests
+        self._files: dict[str, Part] = {}
+        self._lazy: dict[str, tuple[Part, Any]] = {}  # what the pieces of stand-ins are
 
     def check(self, file: str | None = None) -> None:
         """Compare one of the framework's files with its digest, or all of them."""
@@ -84,23 +98,19 @@ class Shards(ExitStack):
                 )
             del self._unchecked[name]
 
-    def open(self, file: str) -> tuple[Chain, Inspector, dict[Hashable, Any]]:
-        """Return a file's bytes, its table, and its items by key."""
+    def open(self, file: str) -> Part:
         if file not in self._files:
             path = join(self._folder, file)
             try:
-                chain = self.enter_context(Chain(path))
+                self._files[file] = Part(self.enter_context(Chain(path)))
             except (MissingFileError, EmptyFileError):
                 raise DamageError(
                     f"{self._folder} is damaged: {file} is missing or empty. Copy all of it.", path
                 ) from None
-            reader = Inspector(chain)
-            self._files[file] = chain, reader, reader.mapping(reader.root) or {}
         return self._files[file]
 
-    def stand_ins(self, chain: Chain, reader: Inspector, item: Any) -> dict[int, Sharded]:
+    def stand_ins(self, part: Part, item: Any) -> dict[int, Sharded]:
         """Return, by node, a `Sharded` for each large tensor in nested dicts of the index."""
-        items = self._files.setdefault("", (chain, reader, {}))[2]
         found = {}
         seen = set()
         queue = [item]
@@ -108,26 +118,25 @@ class Shards(ExitStack):
             if type(item) is not list or item[0] in seen:
                 continue
             seen.add(item[0])
-            queue += (reader.mapping(item) or {}).values()
-            if reader.type_of(item) == "torch.Tensor" and reader.plain_entry(item) is not None:
-                facts = reader.facts(item)
-                if facts["bytes"] >= _LARGE:
-                    shape = facts["shape"]
-                    key = str(item[0])
-                    items[key] = item
-                    piece = Piece("", key, [0] * len(shape), shape)
-                    found[item[0]] = Sharded(facts["dtype"], shape, [piece])
+            queue += (part.mapping(item) or {}).values()
+            is_plain = part.type_of(item) == "torch.Tensor" and part.plain_entry(item) is not None
+            if is_plain and (facts := part.facts(item))["bytes"] >= _LARGE:
+                shape = facts["shape"]
+                piece = Piece("", str(item), [0] * len(shape), shape)
+                self._lazy[piece.key] = part, item
+                found[item[0]] = Sharded(facts["dtype"], shape, [piece])
         return found
 
-    def find(self, piece: Piece, dtype: str) -> tuple[Chain, Inspector, Any]:
+    def find(self, piece: Piece, dtype: str) -> tuple[Part, Any]:
         """Return a piece's file and its item there, checked to be a tensor of its sizes."""
-        chain, reader, items = self.open(piece.file)
-        item = items.get(piece.key)
-        facts = reader.facts(item) if reader.children(item) is None else {}
-        is_tensor = "entry" in facts and facts["shape"] == piece.sizes
-        if not is_tensor or facts["dtype"] != dtype:
-            raise reader.malformed(f"{piece.key!r} is not the piece that the index lists")
-        return chain, reader, item
+        if not piece.file:
+            return self._lazy[piece.key]
+        part = self.open(piece.file)
+        item = part.items.get(piece.key)
+        facts = part.facts(item) if part.children(item) is None else {}
+        if "entry" not in facts or (facts["dtype"], facts["shape"]) != (dtype, piece.sizes):
+            raise part.malformed(f"{piece.key!r} is not the piece that the index lists")
+        return part, item
 
     def fill(
         self,
@@ -167,14 +176,14 @@ class Shards(ExitStack):
                 continue
             if verify:
                 self.check(piece.file)
-            chain, reader, item = self.find(piece, sharded.dtype)
-            entry = reader.plain_entry(item)
+            part, item = self.find(piece, sharded.dtype)
+            entry = part.plain_entry(item)
             if entry is not None and piece.ranges == ranges:
-                chain.read({entry: array.reshape(-1).view(np.uint8).data}, verify=verify)
+                part.chain.read({entry: array.reshape(-1).view(np.uint8).data}, verify=verify)
             elif entry is None:
-                _copy(array, ranges, np.asarray(reader.data(item)).view(opaque), piece.ranges)
+                _copy(array, ranges, np.asarray(part.data(item)).view(opaque), piece.ranges)
             else:
-                _copy_rows(array, ranges, piece, chain, entry)
+                _copy_rows(array, ranges, piece, part.chain, entry)
 
     def merge(self, sharded: Sharded, options: Options) -> Any:
         """Return a whole tensor or array. With `mmap`, a temporary file holds it."""

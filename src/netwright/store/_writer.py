@@ -191,6 +191,7 @@ class Writer:
             return False
         if rebased and not self._ranks.rank:
             self._catalog.note_standalone(rebased)
+            _log.info("rewrote %s in full, to shorten its chain", self._directory.path(rebased))
         return True
 
     def _store(self, save: _Save, increment: Increment | None) -> None:

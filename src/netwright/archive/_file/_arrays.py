@@ -91,7 +91,7 @@ class Arrays:
         if any(for_torch.values()):
             add_torch_types()
             from netwright.archive._types._torch import Storage
-        mappable = [i for i in for_torch if str(i) not in orders] if options.mmap else []
+        mappable = [i for i in for_torch if i not in orders] if options.mmap else []
         mapped = reader.source.map(mappable, verify=options.verify)
         unread = {}
         self._buffers: dict[int, _Buffer | Storage] = {}
@@ -99,11 +99,11 @@ class Arrays:
             kind = Storage if is_tensor else _Buffer
             buffer = self._buffers[index] = kind(self._entries[index].size, mapped.get(index))
             if index not in mapped:
-                unread[index] = buffer.memory  # no huge pages: in a VM, their first use is slower
+                unread[index] = buffer.memory
         reader.source.read(unread, verify=options.verify)
         for index, memory in unread.items():
-            if str(index) in orders:
-                _rearrange(memory, self._entries[index], orders[str(index)])
+            if index in orders:
+                _rearrange(memory, self._entries[index], orders[index])
 
     def bytes(self, index: int) -> bytes:
         return bytes(self._buffers[index].memory)

@@ -32,12 +32,8 @@ class Block:
     known_checksum: str | None = None
 
     @classmethod
-    def of_bytes(cls, name: str, data: bytes, among: Iterable["Block"] = ()) -> "Block":
-        """Make a block of U8, whose name is changed if one of `among` has it."""
-        taken = {block.name for block in among}
-        while name in taken:
-            name += "~"
-        return cls(name, "U8", (len(data),), len(data), lambda: [memoryview(data)])
+    def of_bytes(cls, name: str, data: bytes) -> "Block":
+        return cls(name, "U8", (len(data),), len(data), [memoryview(data)].copy)
 
     def checksum(self) -> str:
         """Return the XXH3-64 of all its bytes. They are read only once."""
@@ -50,24 +46,27 @@ class Block:
 
 
 class Layout:
-    """A file to write: the header but for its checksums, and the order of the blocks."""
+    """A file to write: the header but for its checksums, and the order of the blocks.
+
+    Of blocks with one name, the first keeps it.
+    """
 
     @classmethod
     def standalone(cls, table: str, blocks: Sequence[Block], notes: Mapping[str, str]) -> "Layout":
         """Lay out a file of version 1, which needs no other. `notes` is further metadata."""
         if len(table) <= _LARGEST_TABLE_IN_HEADER:
             return cls(1, blocks, {**notes, "netwright.table": table})
-        return cls(1, [*blocks, Block.of_bytes("netwright.table", table.encode(), blocks)], notes)
+        return cls(1, [*blocks, Block.of_bytes("netwright.table", table.encode())], notes)
 
     def __init__(self, version: int, blocks: Sequence[Block], metadata: Mapping[str, str]) -> None:
-        self.blocks = blocks
+        self._blocks = blocks
         # The library allows no padding, so alignment comes from the order alone.
-        sizes = [block.size for block in self.blocks]
+        sizes = [block.size for block in blocks]
         self._order = sorted(range(len(sizes)), key=lambda i: -math.gcd(sizes[i], 64))
-        offsets = {}
+        spans = {}
         end = 0
         for index in self._order:
-            offsets[index] = end, end + sizes[index]
+            spans[index] = end, end + sizes[index]
             end += sizes[index]
         own = {
             "format": "pt",
@@ -75,10 +74,12 @@ class Layout:
             "netwright.header": BLANK,
             "netwright.checksums": BLANK * len(sizes),
         }
-        header = {"__metadata__": {**own, **metadata}} | {
-            block.name: {"dtype": block.code, "shape": block.shape, "data_offsets": offsets[index]}
-            for index, block in enumerate(self.blocks)
-        }
+        header: dict[str, object] = {"__metadata__": {**own, **metadata}}
+        for index, block in enumerate(blocks):
+            name = block.name
+            while name in header:
+                name += "~"
+            header[name] = {"dtype": block.code, "shape": block.shape, "data_offsets": spans[index]}
         text = msgspec.json.encode(header)
         text += b" " * (-(8 + len(text)) % 64)
         if len(text) > HEADER_LIMIT:
@@ -89,20 +90,20 @@ class Layout:
         self._header = len(text).to_bytes(8, "little") + text
 
     def digest(self) -> int:
-        checksums = "".join(block.checksum() for block in self.blocks)
+        checksums = "".join(block.checksum() for block in self._blocks)
         return xxhash.xxh3_64_intdigest(self._header + checksums.encode())
 
-    def store(self, path: str, like: Iterable[str] = ()) -> int:
-        """Write it so that it takes the place of `path` whole, and return its size."""
-        return store(path, self.write, like)
+    def store(self, path: str, like: Iterable[str] = ()) -> None:
+        """Write it so that it takes the place of `path` whole."""
+        store(path, self.write, like)
 
-    def write(self, path: Path) -> int:
-        checksums = [BLANK] * len(self.blocks)
+    def write(self, path: Path) -> None:
+        checksums = [BLANK] * len(self._blocks)
         with open(path, "wb", buffering=_STEP) as file:
             flushed = file.seek(len(self._header))
             for index in self._order:
                 digest = xxhash.xxh3_64()
-                for chunk in self.blocks[index].chunks():
+                for chunk in self._blocks[index].chunks():
                     while len(chunk) > _STEP:
                         piece = chunk[:_STEP]
                         chunk = chunk[_STEP:]
@@ -117,7 +118,6 @@ class Layout:
             _overwrite(header, b'"netwright.header":"', xxhash.xxh3_64_hexdigest(header))
             file.seek(0)
             file.write(header)
-        return len(header) + sum(block.size for block in self.blocks)
 
 
 def _start_writeback(file: BinaryIO, flushed: int) -> int:

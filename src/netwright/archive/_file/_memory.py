@@ -8,8 +8,11 @@ import ctypes
 import functools
 import itertools
 import math
+import mmap
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +30,19 @@ _MOST_COMPARED = 128  # of interleaved views, to learn whether any two really ov
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_MADV_POPULATE_WRITE = 23
+
+
+def populate(memory: memoryview) -> None:
+    """Take fresh memory's page faults in one call. They are most of the time of a load.
+
+    Huge pages would cost less still, but four times more in a VM that gives memory back.
+    """
+    if _libc:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+        _libc.madvise(page, ctypes.c_size_t(len(memory)), _MADV_POPULATE_WRITE)
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -45,21 +61,13 @@ def dense_strides(shape: Shape, itemsize: int, order: Shape | None = None) -> Sh
     return tuple(strides)
 
 
-def is_shape(sizes: Sequence[object]) -> bool:
-    for size in sizes:
-        if type(size) is not int or not 0 <= size < 1 << 63:
-            return False
-    return len(sizes) < 66
-
-
 def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
     """Return the first byte that an array touches and the one after its last, from its start."""
     if 0 in shape:
         return 0, 0
     reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(step for step in reach if step < 0), sum(
-        step for step in reach if step > 0
-    ) + itemsize
+    low = sum(step for step in reach if step < 0)
+    return low, sum(reach) - low + itemsize
 
 
 class Geometry(NamedTuple):
@@ -72,39 +80,32 @@ class Geometry(NamedTuple):
     offset: int
 
 
+@dataclass(eq=False)
 class View:
     """An array or tensor to be stored. Planning completes `body`, its node in the table."""
 
-    space = "host"  # what its addresses count in: the host's memory, or one buffer of a device
+    tag: str
+    owner: object
+    spec: object
+    itemsize: int
+    shape: Shape
+    strides: Shape
+    address: int
+    body: Body
     attributes: dict[str, object] | None = None
+    space: str = "host"  # what its addresses count in: the host's memory, or a device's buffer
     download: Callable[[int, int], np.ndarray] | None = None  # from a device's address range
     resolved: Callable[[], "View"] | None = None  # if its values are not those in memory
-    index = 0  # of its node
+    index: int = 0  # of its node
 
-    def __init__(
-        self,
-        tag: str,
-        owner: object,
-        spec: object,
-        itemsize: int,
-        shape: Shape,
-        strides: Shape,
-        address: int,
-        body: Body,
-    ) -> None:
-        self.tag = tag
-        self.owner = owner
-        self.spec = spec
-        self.body = body
-        self.itemsize = itemsize
-        self.shape = shape
-        self.strides = strides
-        self.address = address
-        self.size = math.prod(shape) * itemsize
-        self.is_plain = strides == dense_strides(shape, itemsize)
-        low, high = (0, self.size) if self.is_plain else extent(shape, strides, itemsize)
-        self.start = address + low
-        self.stop = address + high
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape) * self.itemsize
+        self.is_plain = self.strides == dense_strides(self.shape, self.itemsize)
+        low, high = 0, self.size
+        if not self.is_plain:
+            low, high = extent(self.shape, self.strides, self.itemsize)
+        self.start = self.address + low
+        self.stop = self.address + high
 
     @property
     def order(self) -> Shape:
@@ -127,8 +128,8 @@ class View:
 
     def elements(self, shape: Shape, memory: memoryview) -> np.ndarray:
         """View the elements as opaque values, in `memory` that stands for its extent."""
-        dtype = f"u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"V{self.itemsize}"
-        return np.ndarray(shape, dtype, memory, self.address - self.start, self.strides)
+        offset = self.address - self.start
+        return np.ndarray(shape, opaque(self.itemsize), memory, offset, self.strides)
 
     def chunks(self, shape: Shape) -> Iterator[memoryview]:
         """Yield the bytes of its corner of that shape, in row-major order."""
@@ -138,6 +139,11 @@ class View:
         else:
             for slab in slabs(self.elements(shape, memory), _COPY_BYTES // self.itemsize or 1):
                 yield np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data
+
+
+def opaque(size: int) -> str:
+    """Return the dtype in which NumPy moves and compares values of that many bytes fastest."""
+    return f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
 
 
 def slabs(array: np.ndarray, size: int) -> Iterator[np.ndarray]:
@@ -157,7 +163,7 @@ class Planner:
     def __init__(self, blocks: list[Block], name_of: Callable[[int, str], str]) -> None:
         self._blocks = blocks
         self._name_of = name_of
-        self.orders: dict[str, list[int]] = {}  # of entries whose memory is not row-major
+        self.orders: dict[int, list[int]] = {}  # of entries whose memory is not row-major
 
     def store(self, views: list[View]) -> None:
         groups = _overlapping(views)
@@ -194,10 +200,7 @@ class Planner:
         view = twins[0]
         if view.resolved is not None:
             del view.body["conj"], view.body["neg"]
-            resolved = view.resolved()
-            resolved.body = view.body
-            resolved.index = view.index
-            view = resolved
+            view = replace(view.resolved(), body=view.body, index=view.index)
             twins = [view]
         shape = view.shape
         strides = view.strides
@@ -221,16 +224,12 @@ class Planner:
             start -= start % 16
         name = self._name_of(group[0].index, "~memory")
         size = stop - start
-        self._blocks.append(
-            Block(
-                name,
-                "U8",
-                (size,),
-                size,
-                lambda: _span(group, start, stop),
-                group[0].download is None,
-            )
-        )
+        first = group[0]
+
+        def chunks() -> list[memoryview]:
+            return [first.memory(start, stop)]
+
+        self._blocks.append(Block(name, "U8", (size,), size, chunks, first.download is None))
         for view in group:
             self._place(view, len(self._blocks) - 1, view.strides, view.address - start)
 
@@ -240,18 +239,11 @@ class Planner:
         size = math.prod(shape) * view.itemsize
         stored = shape if code else (*shape, view.itemsize)
         chunks = functools.partial(view.chunks, shape)
-        self._blocks.append(
-            Block(
-                self._name_of(view.index, ""),
-                code or "U8",
-                stored,
-                size,
-                chunks,
-                view.is_plain and view.download is None,
-            )
-        )
+        name = self._name_of(view.index, "")
+        is_at_hand = view.is_plain and view.download is None
+        self._blocks.append(Block(name, code or "U8", stored, size, chunks, is_at_hand))
         if not view.is_plain and size and (order := view.order) != tuple(range(len(shape))):
-            self.orders[str(entry)] = [*order] if code else [*order, len(order)]
+            self.orders[entry] = [*order] if code else [*order, len(order)]
         return entry
 
     def _place(self, view: View, entry: int, strides: Shape, offset: int) -> None:
@@ -266,10 +258,6 @@ class Planner:
             body["strides"] = strides
         if offset:
             body["offset"] = offset
-
-
-def _span(group: list[View], start: int, stop: int) -> Iterator[memoryview]:
-    yield group[0].memory(start, stop)
 
 
 def _misaligned(view: View, start: int) -> bool:

@@ -4,9 +4,11 @@ import json
 import math
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from netwright.archive._file._memory import View, is_shape
+from netwright.archive._file._memory import View
+from netwright.archive._table import Shape
 from netwright.archive._types._dtypes import from_spec, raw_dtype, to_spec
 from netwright.archive._types._registry import (
     BY_CLASS,
@@ -41,14 +43,11 @@ def _fill_objects(array: np.ndarray, items: list[object]) -> None:
 
 def _build_strings(items: list[object]) -> np.ndarray:
     shape, *values = items
-    if not all(type(value) is str for value in values):
-        raise ValueError("not all of its elements are strings")
-    return np.array(values, "T").reshape(_shape(shape, len(values)))
+    return np.array(msgspec.convert(values, list[str]), "T").reshape(_shape(shape, len(values)))
 
 
-def _shape(shape: object, count: int) -> tuple[int, ...]:
-    if not (isinstance(shape, tuple) and is_shape(shape)):
-        raise ValueError("it has no shape")
+def _shape(stored: object, count: int) -> Shape:
+    shape: Shape = msgspec.convert(stored, Shape)
     if math.prod(shape) != count:
         raise ValueError(f"{count} objects cannot fill the shape {shape}")
     return shape
@@ -117,13 +116,7 @@ _OBJECTS = add(
         fill=_fill_objects,
     )
 )
-_STRINGS = add(
-    Branch(
-        name="numpy.strings",
-        split=_split_objects,
-        build=_build_strings,
-    )
-)
+_STRINGS = add(Branch(name="numpy.strings", split=_split_objects, build=_build_strings))
 BY_CLASS[np.ndarray] = BY_CLASS[np.memmap] = _array
 
 _DTYPE = add_text(

@@ -4,16 +4,17 @@ import itertools
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from netwright.archive._file._memory import is_shape
-from netwright.archive._table import SHARDED
+from netwright.archive._table import SHARDED, Count
 from netwright.archive._types._dtypes import TORCH_NAMES, Dtype, raw_dtype
 from netwright.archive._types._registry import Branch, add
 
 _FILE = re.compile(r"(\w[\w.=+ -]*/)*\w[\w.=+ -]*\.safetensors")  # it cannot leave the folder
+_Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Piece(NamedTuple):
@@ -24,9 +25,9 @@ class Piece(NamedTuple):
 
     file: str
     key: str
-    offsets: list[int]
-    sizes: list[int]
-    step: int = 1
+    offsets: list[Count]
+    sizes: list[_Positive]
+    step: _Positive = 1
 
     @staticmethod
     def file_of(rank: int, token: str) -> str:
@@ -60,16 +61,14 @@ def _split(sharded: Sharded) -> tuple[object, ...]:
 
 
 def build_sharded(items: list[Any]) -> Sharded:
-    dtype, shape, rows = items
-    pieces = [Piece(*row) for row in rows]
-    if dtype not in TORCH_NAMES or not is_shape(shape):
-        raise ValueError("it has no dtype or no shape")
+    dtype, shape, pieces = msgspec.convert(items, tuple[str, list[Count], list[Piece]])
+    if dtype not in TORCH_NAMES or len(shape) > 64:
+        raise ValueError("no tensor has its dtype and shape")
     for piece in pieces:
         if not _FILE.fullmatch(piece.file):
             raise ValueError(f"{piece.file!r:.100} is not the name of a shard")
-        is_box = is_shape(piece.offsets) and is_shape(piece.sizes) and all(piece.sizes)
-        is_box = is_box and len(piece.offsets) == len(piece.sizes) and piece.step > 0
-        if not is_box or any(axis[-1] >= n for axis, n in zip(piece.ranges, shape, strict=True)):
+        axes = zip(piece.ranges, piece.offsets, piece.sizes, shape, strict=True)
+        if any(indices[-1] >= size for indices, _, _, size in axes):
             raise ValueError("one of its pieces lies outside it")
     volume = sum(math.prod(piece.sizes) for piece in pieces)
     if volume != math.prod(shape) or (shape and _overlap(pieces, shape[0])):
@@ -90,10 +89,7 @@ def _overlap(pieces: list[Piece], rows: int) -> bool:
     stops = starts + sizes
     for own, end in enumerate(starts[:, 0].searchsorted(stops[:, 0])):
         later = slice(own + 1, end)  # those that begin before this one ends, on the first axis
-        if (
-            end > own + 1
-            and ((starts[later] < stops[own]) & (stops[later] > starts[own])).all(1).any()
-        ):
+        if ((starts[later] < stops[own]) & (stops[later] > starts[own])).all(1).any():
             return True
     return False
 

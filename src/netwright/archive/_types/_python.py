@@ -11,7 +11,7 @@ import struct
 import types
 import uuid
 import zoneinfo
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -29,27 +29,32 @@ from netwright.archive._types._registry import (
     pairs,
 )
 
-_MOST_COLLISIONS = 1000
+MOST_COLLISIONS = 1000
 _LONGEST_RANGE_BITS = 1 << 16
 
 
-def _in_order(members: Iterable[object]) -> list[object]:
+def _in_order(members: Collection[object]) -> list[object]:
     """Sort the members whose order would otherwise change from one process to the next."""
-    return sorted(members, key=lambda member: repr(member) if type(member) in (str, bytes) else "")
+    return sorted(_spread(members), key=lambda own: repr(own) if type(own) in (str, bytes) else "")
 
 
 def _spread(keys: Collection[object]) -> Collection[object]:
     """Refuse keys that were chosen to share a hash, which take quadratic time to insert."""
-    if len(keys) > _MOST_COLLISIONS:
+    if len(keys) > MOST_COLLISIONS:
         exempt = {str, *USERS_CLASSES.values()}
         hashes = collections.Counter(hash(key) for key in keys if type(key) not in exempt)
-        if max(hashes.values(), default=0) > _MOST_COLLISIONS:
-            raise ValueError(f"more than {_MOST_COLLISIONS:,} of its keys have the same hash.")
+        if max(hashes.values(), default=0) > MOST_COLLISIONS:
+            raise ValueError(f"more than {MOST_COLLISIONS:,} of its keys have the same hash.")
     return keys
 
 
+def _split_mapping(mapping: Mapping[object, object]) -> Iterable[object]:
+    _spread(mapping)  # what saves, loads
+    return flatten(mapping)
+
+
 def _build_dict(items: list[object]) -> dict[object, object]:
-    if len(items) > _MOST_COLLISIONS:
+    if len(items) > MOST_COLLISIONS:
         _spread(items[::2])
     return dict(pairs(items))
 
@@ -117,6 +122,12 @@ def _zone_key(zone: zoneinfo.ZoneInfo) -> str:
     return zone.key
 
 
+def _add_container(
+    cls: type, split: Callable[[Any], Iterable[object]], fill: Callable[[Any, list[Any]], object]
+) -> None:
+    add(Branch(name=cls.__name__, split=split, shell=cls, fill=fill), cls)
+
+
 _TYPES: dict[str, type] = {
     cls.__name__: cls
     for cls in (
@@ -125,7 +136,8 @@ _TYPES: dict[str, type] = {
     )
 } | {f"numpy.{cls.__name__}": cls for cls in np.sctypeDict.values() if cls.__module__ == "numpy"}
 
-add_text("str", str, str, str)
+for _cls in str, pathlib.PurePosixPath, pathlib.PureWindowsPath, decimal.Decimal, uuid.UUID:
+    add_text(_cls.__name__, _cls, str, _cls)
 add_text("int", int, hex, lambda text: int(text, 16))  # decimal text is limited to 4,300 digits
 add_text("float", float, _float_text, _float_of)
 add(Leaf(name="bytes", to_bytes=bytes, from_bytes=bytes), bytes)
@@ -156,65 +168,36 @@ add(
     ),
     frozenset,
 )
-add(Branch(name="list", split=iter, build=list, shell=list, fill=list.extend), list)
-add(Branch(name="set", split=_in_order, shell=set, fill=_fill_set), set)
 add(
-    Branch(
-        name="dict",
-        split=flatten,
-        build=_build_dict,
-        shell=dict,
-        fill=_fill_mapping,
-    ),
+    Branch(name="dict", split=_split_mapping, build=_build_dict, shell=dict, fill=_fill_mapping),
     dict,
 )
-add(
-    Branch(name="Counter", split=flatten, shell=collections.Counter, fill=_fill_mapping),
-    collections.Counter,
-)
-add(
-    Branch(
-        name="OrderedDict",
-        split=lambda mapping: (vars(mapping) or None, *flatten(mapping)),
-        shell=collections.OrderedDict,
-        fill=_fill_ordered,
-    ),
+_add_container(list, iter, list.extend)
+_add_container(set, _in_order, _fill_set)
+_add_container(collections.Counter, _split_mapping, _fill_mapping)
+_add_container(
     collections.OrderedDict,
+    lambda mapping: (vars(mapping) or None, *_split_mapping(mapping)),
+    _fill_ordered,
 )
-add(
-    Branch(
-        name="defaultdict",
-        split=lambda mapping: (mapping.default_factory, *flatten(mapping)),
-        shell=collections.defaultdict,
-        fill=_fill_default,
-    ),
+_add_container(
     collections.defaultdict,
+    lambda mapping: (mapping.default_factory, *_split_mapping(mapping)),
+    _fill_default,
 )
-add(
-    Branch(
-        name="deque",
-        split=lambda queue: (queue.maxlen, *queue),
-        shell=collections.deque,
-        fill=lambda queue, items: queue.__init__(items[1:], items[0]),
-    ),
+_add_container(
     collections.deque,
+    lambda queue: (queue.maxlen, *queue),
+    lambda queue, items: queue.__init__(items[1:], items[0]),
 )
-for _namespace in (argparse.Namespace, types.SimpleNamespace):
-    add(
-        Branch(
-            name=_namespace.__name__,
-            split=lambda namespace: flatten(vars(namespace)),
-            shell=_namespace,
-            fill=lambda namespace, items: _fill_mapping(vars(namespace), items),
-        ),
+for _namespace in argparse.Namespace, types.SimpleNamespace:
+    _add_container(
         _namespace,
+        lambda namespace: flatten(vars(namespace)),
+        lambda namespace, items: _fill_mapping(vars(namespace), items),
     )
 
 add_text("Path", type(pathlib.Path()), pathlib.Path.as_posix, pathlib.Path)
-add_text("PurePosixPath", pathlib.PurePosixPath, str, pathlib.PurePosixPath)
-add_text("PureWindowsPath", pathlib.PureWindowsPath, str, pathlib.PureWindowsPath)
-add_text("Decimal", decimal.Decimal, str, decimal.Decimal)
-add_text("UUID", uuid.UUID, str, uuid.UUID)
 add_record(
     "Fraction", fractions.Fraction, lambda f: map(int, f.as_integer_ratio()), _build_fraction
 )

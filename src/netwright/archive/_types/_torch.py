@@ -1,6 +1,7 @@
 """Codecs for torch's types, and tensors over memory that an archive has read."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from netwright.archive._types._registry import (
 TENSOR = "torch.Tensor"
 PARAMETER = "torch.Parameter"
 _ORIGIN = 4096  # the address that the first byte of a device's buffer is given
+_MOST_AXES = 64
 T = TypeVar("T")
 
 
@@ -33,19 +35,17 @@ def _instances(cls: type[T]) -> dict[str, T]:
 
 DTYPES: dict[str, torch.dtype] = _instances(torch.dtype)
 _NAME_OF_DTYPE = {dtype: name for name, dtype in DTYPES.items()}
-_PARTS_OF_LAYOUT: dict[torch.layout, tuple[str, ...]] = {
-    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
-    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
-}
+_BY_ROWS = torch.sparse_csr, torch.sparse_bsr
+_BY_COLUMNS = torch.sparse_csc, torch.sparse_bsc
 
 
 def _tensor(tensor: Tensor) -> object:
     if tensor.layout is not torch.strided or tensor.is_nested:
-        if not tensor.is_sparse and tensor.layout not in _PARTS_OF_LAYOUT:
+        if tensor.layout not in (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS):
             raise Unsavable("it is a nested or opaque tensor. Save unbind() or to_dense() of it.")
         return _SPARSE
+    if tensor.ndim > _MOST_AXES:
+        raise Unsavable(f"it has more than {_MOST_AXES} axes. Save a reshape of it.")
     if tensor.is_quantized:
         return _QUANTIZED
     if tensor.is_meta:
@@ -70,8 +70,8 @@ def _view(tensor: Tensor) -> View:
         # On MPS a pointer is a buffer's handle, so only offsets in one buffer can be compared.
         tensor.data_ptr() if is_on_host else _ORIGIN + int(tensor.storage_offset()) * size,
         {"requires_grad": True} if tensor.requires_grad else {},
+        vars(tensor),
     )
-    view.attributes = vars(tensor)
     if not is_on_host:
         view.body["device"] = str(tensor.device)
         view.space = f"{tensor.device} {tensor.untyped_storage().data_ptr()}"
@@ -122,13 +122,23 @@ def _add_tensor_kind(
 
 
 def _split_sparse(tensor: Tensor) -> dict[str, object]:
-    parts = [getattr(tensor, part)() for part in _PARTS_OF_LAYOUT.get(tensor.layout, ())]
-    return {
+    if tensor.layout in _BY_ROWS:
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in _BY_COLUMNS:
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        parts = [*sparse_parts(tensor)]
+    fields: dict[str, Any] = {
         "layout": tensor.layout,
         "shape": list(tensor.shape),
         "coalesced": tensor.is_sparse and tensor.is_coalesced(),
-        "parts": parts or [*sparse_parts(tensor)],
+        "parts": parts,
     }
+    try:
+        _build_sparse(**fields)  # what saves, loads
+    except RuntimeError as error:
+        raise Unsavable(f"its indices are invalid ({error}). Build it from valid ones.") from error
+    return fields
 
 
 def _build_sparse(
@@ -140,9 +150,14 @@ def _build_sparse(
             indices, values, shape, is_coalesced=coalesced, check_invariants=True
         )
     compressed, plain, values = parts
-    return torch.sparse_compressed_tensor(
-        compressed, plain, values, shape, layout=layout, check_invariants=True
-    )
+    build = partial(torch.sparse_compressed_tensor, values=values, size=shape, layout=layout)
+    try:
+        return build(compressed, plain, check_invariants=True)
+    except RuntimeError:  # torch checks that each row is sorted, but its own products are not
+        places = torch.arange(plain.shape[-1], device=plain.device).expand_as(plain)
+        rows = torch.searchsorted(compressed, places.contiguous(), right=True)
+        build(compressed, plain.gather(-1, ((rows << 32) + plain).argsort()), check_invariants=True)
+    return build(compressed, plain, check_invariants=False)
 
 
 def _split_quantized(tensor: Tensor) -> dict[str, object]:

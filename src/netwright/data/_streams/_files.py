@@ -14,7 +14,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from netwright._extras import needs_extra
-from netwright._io.storage import is_url, local, locate, remote
+from netwright._io.files import local
+from netwright._io.storage import is_url, locate, remote
 from netwright._io.urls import without_secrets_of
 from netwright.data._order import MAX_SIZE
 from netwright.data._streams._formats import FORMATS, File, Format, RecordError

@@ -4,32 +4,26 @@ Opening checks every header down to the file that stands alone, so a base that i
 another file of that name, or leads back to the start is refused before any data is read.
 """
 
-import json
 import zlib
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import NamedTuple, Self
+from functools import cache, partial
+from typing import Self, cast
 
+import msgspec
 import xxhash
 
 from netwright._io.files import EmptyFileError
 from netwright._io.storage import DamageError, is_url
 from netwright._io.threads import in_threads
-from netwright.archive._internal import Block, Entry
+from netwright.archive._internal import Block
 from netwright.errors import MissingFileError
 from netwright.store._chains._link import Link, Neighbours, content_id
-from netwright.store._chains._patching import RowNumbers, patched
+from netwright.store._chains._patching import Source, patched
 
-LONGEST = 1000  # files in a chain
-
-
-class Source(NamedTuple):
-    """An entry is entry `number` of `link`, with the rows of the `patched` written over it."""
-
-    link: Link
-    number: int
-    patched: list[Link]  # from the oldest
+_LONGEST = 1000  # files in a chain
+_parse_manifest = msgspec.json.Decoder(list[tuple[str, str, tuple[int, ...], str]]).decode
 
 
 class Chain:
@@ -50,13 +44,12 @@ class Chain:
         self.path = path
         self.links = [own]
         self.entries = [own.entries[index] for index in own.whole.values()]
-        self._sources: list[Source] | None = None
+        self._sources: list[Source] = []  # of an incremental file
         try:
             self.table: str | bytes | bytearray | None = own.read_table()
             if own.base is not None:
                 self._follow(opener)
                 self._read_manifest()
-                self._sources = self._find_sources()
         except BaseException:
             self.close()
             raise
@@ -75,22 +68,21 @@ class Chain:
         return self.links[0].damaged(cause)
 
     def source(self, index: int) -> Source:
-        return Source(self.links[0], index, []) if self._sources is None else self._sources[index]
+        return self._sources[index] if self._sources else Source(self.links[0], index, [])
 
     def read(self, targets: Mapping[int, memoryview], *, verify: bool) -> None:
         """Fill a buffer for each of some entries, reading no byte of another."""
         # A store's object can be replaced between two requests, and only checksums would tell.
-        self._fill(
-            targets, is_mapped=False, verify=verify or (bool(self._sources) and is_url(self.path))
-        )
+        verify = verify or (len(self.links) > 1 and is_url(self.path))
+        self._fill(targets, is_mapped=False, verify=verify)
 
     def map(self, indices: Collection[int], *, verify: bool) -> dict[int, memoryview]:
         """Return private mappings of those of the entries that can be mapped, and stay aligned."""
-        files: dict[Link, memoryview | None] = {}
+        mapping_of = cache(lambda link: link.file.map())
         mapped = {}
         for index in indices:
             link, own, _ = self.source(index)
-            file = files[link] if link in files else files.setdefault(link, link.file.map())
+            file = mapping_of(link)
             entry = link.entries[own]
             if file is not None and entry.size and entry.start % 16 == 0:
                 mapped[index] = file[entry.start : entry.stop]
@@ -117,23 +109,22 @@ class Chain:
         Each window is valid until the next, and its length is a multiple of `multiple`.
         """
         entry = self.entries[index]
-        link, own, later = self.source(index)
+        source = self.source(index)
         digest = xxhash.xxh3_64()
-        with _held([link, *later]):
-            for window in patched(entry, (link, link.entries[own]), later, {}, multiple=multiple):
-                if later:
+        with _held([source]):
+            for window in patched(source, {}, multiple=multiple):
+                if source.later:
                     digest.update(window)
                 yield window
-        if later and digest.hexdigest() != entry.checksum:
+        if source.later and digest.hexdigest() != entry.checksum:
             raise self.damaged(f"the parts of {entry.name!r} do not add up to its checksum")
 
     def check_entries(self) -> None:
         """Check every byte that loading would read, and that the parts add up."""
-        if self._sources is None:
+        if len(self.links) == 1:
             self.links[0].check_all()
-        for index in range(len(self._sources or ())):
-            for _ in self.windows(index):
-                pass
+        for index in range(len(self._sources)):
+            deque(self.windows(index), 0)
 
     def verify(self, depth: int = 0) -> None:
         """Read back, once each, the files from a depth on. Nothing is built on one before that."""
@@ -143,43 +134,30 @@ class Chain:
                 link.is_verified = True
 
     def _fill(self, targets: Mapping[int, memoryview], *, is_mapped: bool, verify: bool) -> None:
-        whole: dict[Link, dict[int, memoryview]] = {}
-        pieced: dict[int, Source] = {}
-        for index, memory in targets.items() if self._sources else ():
-            if (source := self.source(index)).patched:
-                pieced[index] = source
+        whole: dict[Link, dict[int, memoryview]] = defaultdict(dict)
+        pieced = []
+        for index, memory in targets.items():
+            if (source := self.source(index)).later:
+                pieced.append((index, len(memory)))
             else:
-                whole.setdefault(source.link, {})[source.number] = memory
-        for link, own in whole.items() if self._sources else [(self.links[0], targets)]:
+                whole[source.link][source.number] = memory
+        for link, own in whole.items():
             if not is_mapped:
-                with link.file.held():
-                    link.read(own, verify=verify)
+                link.read(own, verify=verify)
             elif verify:
                 link.check(own)
-        known: RowNumbers = {}
-
-        def piece_together(index: int) -> None:
-            link, own, later = pieced[index]
-            root = (link, link.entries[own])
-            entry = self.entries[index]
-            into = targets[index]
-            for _ in patched(
-                entry, root, later, known, into=into, is_mapped=is_mapped, verify=verify
-            ):
-                pass
-
-        if pieced:
-            with _held({link for s in pieced.values() for link in (s.link, *s.patched)}):
-                in_threads(piece_together, {index: len(targets[index]) for index in pieced}.items())
+        join = partial(patched, known={}, is_mapped=is_mapped, verify=verify)
+        with _held(self.source(index) for index, _ in pieced):
+            in_threads(lambda i: deque(join(self.source(i), into=targets[i]), 0), pieced)
 
     def _follow(self, opener: Callable[[str], Link]) -> None:
-        seen = set[str]()
+        seen: set[str] = set()
         neighbours = Neighbours(self.path)
         while (link := self.links[-1]).base is not None:
-            if link.base in seen or len(seen) > LONGEST:
+            if link.base in seen or len(seen) > _LONGEST:
                 raise self.damaged(f"the files that it depends on form a circle, by {link.base}")
             seen.add(link.base)
-            path = neighbours.base_of(link)
+            path = neighbours.path_of(link.base, link)
             try:
                 base = opener(path)
             except MissingFileError:
@@ -202,37 +180,31 @@ class Chain:
                 )
 
     def _read_manifest(self) -> None:
-        own = self.links[0]
+        """Take the table and the list of entries from its own file, and find where each lies."""
         try:
-            if self.table is None or isinstance(self.table, str):
-                raise ValueError("its table is not an entry")
-            manifest, _, self.table = zlib.decompress(self.table).partition(b"\n")
-            self.entries = [
-                Entry.checked(name, code, shape, 0, digits)
-                for name, code, shape, digits in json.loads(manifest)
-            ]
-        except (LookupError, TypeError, ValueError, RecursionError, zlib.error) as error:
-            raise own.damaged(f"its list of entries is malformed ({error!r:.100})") from error
-        is_unique = len({entry.name for entry in self.entries}) == len(self.entries)
-        if not is_unique or content_id(entry.checksum for entry in self.entries) != own.id:
-            raise own.damaged("its list of entries does not match its header")
-
-    def _find_sources(self) -> list[Source]:
-        pending: dict[str, list[Link]] = {entry.name: [] for entry in self.entries}
+            manifest, _, self.table = zlib.decompress(cast(bytes, self.table)).partition(b"\n")
+            listed = _parse_manifest(manifest)
+        except (TypeError, ValueError, zlib.error) as error:
+            raise self.damaged(f"its list of entries is malformed ({error!r:.100})") from error
+        pending: dict[str, list[Link]] = {name: [] for name, *_ in listed}
+        if len(pending) < len(listed) or content_id(row[3] for row in listed) != self.links[0].id:
+            raise self.damaged("its list of entries does not match its header")
         found = {}
         for link in self.links:
             for name in link.whole.keys() & pending.keys():
                 found[name] = Source(link, link.whole[name], pending.pop(name)[::-1])
             for name in link.patches.keys() & pending.keys():
                 pending[name].append(link)
-        for entry in self.entries:
-            source = found.get(entry.name)
-            stored = source and source.link.entries[source.number]
-            if not source or not stored or stored[1:3] != entry[1:3]:
-                raise self.damaged(f"none of the files that it depends on holds {entry.name!r}")
-            if not source.patched and stored.checksum != entry.checksum:
-                raise self.damaged(f"its base holds other bytes for {entry.name!r}")
-        return [found[entry.name] for entry in self.entries]
+        self.entries = []
+        for name, code, shape, checksum in listed:
+            if name not in found:
+                raise self.damaged(f"none of the files that it depends on holds {name!r}")
+            link, number, later = found[name]
+            stored = link.entries[number]
+            if stored[1:3] != (code, shape) or not (later or stored.checksum == checksum):
+                raise self.damaged(f"its base holds other bytes for {name!r}")
+            self.entries.append(stored._replace(checksum=checksum))
+            self._sources.append(found[name])
 
 
 class Headers:
@@ -257,8 +229,8 @@ class Headers:
 
 
 @contextmanager
-def _held(links: Iterable[Link]) -> Iterator[None]:
+def _held(sources: Iterable[Source]) -> Iterator[None]:
     with ExitStack() as stack:
-        for link in links:
+        for link in {link for source in sources for link in (source.link, *source.later)}:
             stack.enter_context(link.file.held())
         yield

@@ -5,12 +5,16 @@ entry as a whole may be taken as unchanged by its 64-bit checksum.
 """
 
 import math
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
 from netwright._collector import collector_paused
+from netwright._io.readers import read_range
+from netwright._io.storage import is_url
 from netwright._io.threads import in_threads
 from netwright.archive._internal import Block, Snapshot
 from netwright.store._chains._chain import Chain
@@ -39,6 +43,16 @@ class Changes:
     since: str | None
     rows: dict[str, np.ndarray | None] = field(default_factory=dict)
 
+    def add(self, block: Block, parts: list[Rows]) -> int:
+        """Note the rows that differ in each part of a block, and return how many they are."""
+        count = sum(map(len, parts))
+        if count and is_worth_patching(block, count):
+            arrays = (np.arange(p.start, p.stop) if type(p) is range else p for p in parts)
+            self.rows[block.name] = np.concatenate([*arrays])
+        elif count:
+            self.rows[block.name] = None
+        return count
+
 
 def row_width(block: Block) -> int:
     """Return the bytes in a row: the last axis, joined with those before it if it is short."""
@@ -60,6 +74,7 @@ def is_worth_patching(block: Block, count: int) -> bool:
 class _Copy:
     form: tuple[str, tuple[int, ...]]  # its dtype and shape
     memory: memoryview
+    is_current: bool = False  # the last snapshot had it
     is_at_rest: bool = False  # it did not change last time, so its checksum is tried first
     checksum: str | None = None
 
@@ -75,7 +90,6 @@ class Staging:
 
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
-        self._spare: dict[int, list[memoryview]] = {}  # as of gradients, which come and go
         self.holds: str | None = None
 
     def __bool__(self) -> bool:
@@ -86,20 +100,19 @@ class Staging:
         """Copy a snapshot's bytes, and make it refer to the copy. Compare if `holds` is set."""
         changes = Changes(self.holds)
         self.holds = None
-        blocks = snapshot.blocks
         copied = []
         compared = []
-        fresh = self._allocate(blocks)
-        for number, block in enumerate(blocks):
+        self._allocate(snapshot.blocks)
+        for number, block in enumerate(snapshot.blocks):
             copy = self._copies[block.name]
-            blocks[number] = Block(
-                block.name, block.code, block.shape, block.size, [copy.memory].copy
-            )
-            if changes.since is None or block.name in fresh:
+            chunks = [copy.memory].copy
+            snapshot.blocks[number] = Block(block.name, block.code, block.shape, block.size, chunks)
+            if changes.since is None or not copy.is_current:
                 if block.is_at_hand and block.size < _SMALLEST_THREADED:
                     (copy.memory[:],) = block.chunks()
                 else:
-                    copied.append(((copy.memory, block.chunks), block.size * block.is_at_hand))
+                    copied.append((block, block.size * block.is_at_hand))
+                copy.is_current = True
                 copy.is_at_rest = False
                 changes.rows[block.name] = None
             elif block.size >= _SMALLEST_PATCHED:
@@ -107,63 +120,49 @@ class Staging:
             elif (new := b"".join(block.chunks())) != bytes(copy.memory):
                 copy.memory[:] = new
                 changes.rows[block.name] = None
-        in_threads(lambda job: _fill(job[0], job[1]()), copied)
+        in_threads(lambda block: _fill(self._copies[block.name].memory, block.chunks()), copied)
         self._compare(compared, changes)
         return changes
 
-    def _allocate(self, blocks: list[Block]) -> set[str]:
-        """Give each block a copy, and return the names of those that are new."""
-        old = self._copies
-        self._copies = {}
-        missing = []
-        for block in blocks:
-            if block.name in old and old[block.name].form == (block.code, block.shape):
-                self._copies[block.name] = old.pop(block.name)
-            else:
-                missing.append(block)
-        while old:
-            memory = old.popitem()[1].memory
-            self._spare.setdefault(len(memory), []).append(memory)
-            del memory
-        reused = [self._spare[b.size].pop() if self._spare.get(b.size) else None for b in missing]
-        wanted = sum(b.size for b, found in zip(missing, reused, strict=True) if found is None)
-        for size in sorted(self._spare):  # so the total never exceeds the largest snapshot's
-            while self._spare[size] and (wanted > 0 or size < _SMALLEST_THREADED):
-                wanted -= len(self._spare[size].pop())
-            if not self._spare[size]:
-                del self._spare[size]
-        for block, found in zip(missing, reused, strict=True):
-            found = np.empty(block.size, np.uint8).data if found is None else found
-            self._copies[block.name] = _Copy((block.code, block.shape), found)
-        return {block.name for block in missing}
+    def _allocate(self, blocks: list[Block]) -> None:
+        """Give each block a copy. The total hardly exceeds the size of the largest snapshot.
+
+        A large copy outlasts its block, as gradients come and go, until its room is needed.
+        """
+        copies = self._copies
+        new = [
+            b for b in blocks if b.name not in copies or copies[b.name].form != (b.code, b.shape)
+        ]
+        needs_room = sum(block.size for block in new) >= _SMALLEST_THREADED
+        for name in copies.keys() - {block.name for block in blocks}:
+            copies[name].is_current = False
+            if needs_room or len(copies[name].memory) < _SMALLEST_THREADED:
+                del copies[name]
+        for block in new:
+            copies[block.name] = _Copy((block.code, block.shape), np.empty(block.size, "u1").data)
 
     def _compare(self, blocks: list[Block], changes: Changes) -> None:
         """Bring the copies of some blocks up to date, and note the rows that differed."""
-        resting: set[str] = set()
-
-        def try_checksum(block: Block) -> None:  # it reads half the bytes that comparing does
-            if block.checksum() == self._copies[block.name].checksum:
-                resting.add(block.name)
-
-        likely = (b for b in blocks if b.is_at_hand and self._copies[b.name].is_at_rest)
-        in_threads(try_checksum, [(block, block.size) for block in likely])
+        copies = self._copies
+        # Hashing reads half the bytes that comparing does.
+        likely = {b.name: b for b in blocks if b.is_at_hand and copies[b.name].is_at_rest}
+        in_threads(Block.checksum, [(block, block.size) for block in likely.values()])
         found: list[tuple[Block, list[_Slab]]] = []
         later: list[tuple[_Slab, int]] = []
         for block in blocks:
-            if block.name not in resting:
-                slabs: list[_Slab] = []
-                found.append((block, slabs))
-                for slab in _slabs(block, self._copies[block.name].memory):
-                    slabs.append(slab)
-                    if block.is_at_hand:
-                        later.append((slab, len(slab.new)))
-                    else:  # a chunk that was made for the occasion must go before the next is made
-                        slab.update()
+            if block.name in likely and block.checksum() == copies[block.name].checksum:
+                continue
+            slabs: list[_Slab] = []
+            found.append((block, slabs))
+            for slab in _slabs(block, [copies[block.name].memory]):
+                slabs.append(slab)
+                if block.is_at_hand:
+                    later.append((slab, len(slab.new)))
+                else:  # a chunk that was made for the occasion must go before the next is made
+                    slab.update()
         in_threads(_Slab.update, later)
         for block, slabs in found:
-            if rows := [slab.rows for slab in slabs if len(slab.rows)]:
-                changes.rows[block.name] = _joined(block, rows)
-            self._copies[block.name].is_at_rest = not rows
+            copies[block.name].is_at_rest = not changes.add(block, [slab.rows for slab in slabs])
 
     def written(self, archive: Chain) -> None:
         """Note that the copy is now in a file."""
@@ -194,38 +193,41 @@ def whole_rows(chunks: Iterable[memoryview], width: int) -> Iterator[memoryview]
 
 @dataclass(slots=True)
 class _Slab:
-    """Some rows of a block, from number `first` on, and their place in its copy."""
+    """Some rows of a block, from number `first` on, and what they were before."""
 
     new: memoryview
-    own: memoryview
+    old: memoryview
     first: int
     width: int
     rows: Rows = range(0)
 
     def update(self) -> None:
-        """Bring the copy up to date, and set `rows` to the numbers of those that differed."""
+        """Bring the old bytes up to date, and set `rows` to the numbers of those that differed."""
         new = self.new
-        own = self.own
-        width = self.width
         self.new = _NO_BYTES
-        if _all_differ(new, own, width):
-            _fill(own, [new])
-            self.rows = range(self.first, self.first + len(new) // width)
+        if _all_differ(new, self.old, self.width):
+            _fill(self.old, [new])
+            self.rows = range(self.first, self.first + len(new) // self.width)
         else:
-            rows = _differing(new, own, width)
-            as_rows(own, width)[rows] = as_rows(new, width)[rows]
+            rows = _differing(new, self.old, self.width)
+            as_rows(self.old, self.width)[rows] = as_rows(new, self.width)[rows]
             self.rows = rows + self.first
 
 
-def _slabs(block: Block, own: memoryview) -> Iterator[_Slab]:
+def _slabs(block: Block, windows: Iterable[memoryview]) -> Iterator[_Slab]:
+    """Pair a block's bytes with the old ones, which come in windows of whole rows."""
     width = row_width(block)
-    done = 0
-    step = max(1, _SLAB // width) * width
-    for chunk in block.chunks() if block.is_at_hand else whole_rows(block.chunks(), width):
-        for start in range(0, len(chunk), step):
-            new = chunk[start : start + step]
-            yield _Slab(new, own[done : done + len(new)], done // width, width)
-            done += len(new)
+    chunks = whole_rows(block.chunks(), width)
+    chunk = _NO_BYTES
+    first = 0
+    for window in windows:
+        while window:
+            chunk = chunk or next(chunks)
+            size = min(len(chunk), len(window), max(1, _SLAB // width) * width)
+            yield _Slab(chunk[:size], window[:size], first, width)
+            chunk = chunk[size:]
+            window = window[size:]
+            first += size // width
 
 
 def _all_differ(a: memoryview, b: memoryview, width: int) -> bool:
@@ -252,71 +254,41 @@ def _differing(a: memoryview, b: memoryview, width: int) -> np.ndarray:
     return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
 
 
-def _joined(block: Block, slabs: list[Rows]) -> np.ndarray | None:
-    if not is_worth_patching(block, sum(map(len, slabs))):
-        return None
-    return np.concatenate([np.arange(s.start, s.stop) if type(s) is range else s for s in slabs])
-
-
 def changes_since(snapshot: Snapshot, earlier: Chain) -> Changes:
     """Compare a snapshot with an archive's files, in bounded memory."""
-    changes = Changes(earlier.links[0].id)
-    numbers = {entry.name: number for number, entry in enumerate(earlier.entries)}
-    matched: list[tuple[Block, int]] = []
-    for block in snapshot.blocks:
-        number = numbers.get(block.name)
-        if number is not None and earlier.entries[number][1:3] == (block.code, block.shape):
-            matched.append((block, number))
-        else:
-            changes.rows[block.name] = None
-    if _is_all_new(matched, earlier):
-        return Changes(changes.since, dict.fromkeys(block.name for block in snapshot.blocks))
+    changes = Changes(earlier.links[0].id, dict.fromkeys(block.name for block in snapshot.blocks))
+    numbers = {entry[:3]: number for number, entry in enumerate(earlier.entries)}
+    found = ((b, numbers.get((b.name, b.code, b.shape))) for b in snapshot.blocks)
+    matched = [(block, number) for block, number in found if number is not None]
+    if _looks_new(matched, earlier):
+        return changes
     for block, number in matched:
-        is_sampled = block.size >= _SMALLEST_THREADED and earlier.links[0].file.is_near
-        if is_sampled and all(_differs_at(block, earlier, number, at) for at in _SPREAD):
-            changes.rows[block.name] = None
-        elif block.checksum() != earlier.entries[number].checksum:
-            is_small = block.size < _SMALLEST_PATCHED
-            changes.rows[block.name] = None if is_small else _rows_since(block, earlier, number)
+        is_sampled = block.size >= _SMALLEST_THREADED and not is_url(earlier.path)
+        if is_sampled and _looks_new([(block, number)], earlier):
+            continue
+        if block.checksum() == earlier.entries[number].checksum:
+            del changes.rows[block.name]
+        elif block.size >= _SMALLEST_PATCHED:
+            slabs = _slabs(block, earlier.windows(number, row_width(block)))
+            changes.add(block, [_differing(s.new, s.old, s.width) + s.first for s in slabs])
     return changes
 
 
-def _is_all_new(matched: list[tuple[Block, int]], earlier: Chain) -> bool:
+def _looks_new(matched: list[tuple[Block, int]], earlier: Chain) -> bool:
     """Guess from a few rows that nearly everything changed, which saves reading the rest."""
-    ends = np.cumsum([0, *(block.size for block, _ in matched)])
-    for place in np.multiply(_SPREAD, ends[-1]) if ends[-1] else ():
-        which = int(ends.searchsorted(place, "right")) - 1
+    ends = [0, *accumulate(block.size for block, _ in matched)]
+    for fraction in _SPREAD if ends[-1] else ():
+        place = int(fraction * ends[-1])
+        which = bisect(ends, place) - 1
         block, number = matched[which]
-        if not _differs_at(block, earlier, number, (place - ends[which]) / block.size):
+        link, own, later = earlier.source(number)
+        if later or not block.is_at_hand:
+            return False
+        width = row_width(block)
+        start = (place - ends[which]) // width * width
+        stored = link.entries[own].start + start
+        old = read_range(link.file, stored, stored + min(width, 4096))
+        (new,) = block.chunks()
+        if bytes(old) == bytes(new[start : start + len(old)]):
             return False
     return True
-
-
-def _differs_at(block: Block, earlier: Chain, number: int, fraction: float) -> bool:
-    """Say whether the row that far into an entry is seen to differ, by one small read."""
-    link, own, patched = earlier.source(number)
-    if patched or not block.is_at_hand:
-        return False
-    width = row_width(block)
-    start = min(int(fraction * block.size), block.size - 1) // width * width
-    (new,) = block.chunks()
-    old = bytearray(min(width, 4096))
-    link.file.read_into(link.entries[own].start + start, memoryview(old))
-    return old != bytes(new[start : start + len(old)])
-
-
-def _rows_since(block: Block, earlier: Chain, number: int) -> np.ndarray | None:
-    width = row_width(block)
-    start = 0
-    chunks = whole_rows(block.chunks(), width)
-    chunk = _NO_BYTES
-    found: list[Rows] = []
-    for window in earlier.windows(number, width):
-        while window:
-            chunk = chunk or next(chunks)
-            size = min(len(chunk), len(window), max(1, _SLAB // width) * width)
-            found.append(_differing(chunk[:size], window[:size], width) + start // width)
-            chunk = chunk[size:]
-            window = window[size:]
-            start += size
-    return _joined(block, found) if any(map(len, found)) else None

@@ -4,16 +4,17 @@ A file of version 1 holds everything whole and has no base. A reference to a bas
 of the directory, whatever the file says.
 """
 
-import json
 import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import xxhash
 
 from netwright._io.kinds import ARCHIVE_SUFFIX, INDEX
+from netwright._io.readers import read_range
 from netwright._io.storage import DamageError, is_url, join, split
 from netwright.archive._internal import Container, Entry
 
@@ -21,6 +22,7 @@ NOTE = "netwright.note."  # starts the keys of metadata that stays with a file's
 SHARD = re.compile(r"rank-(\d+)-\w+\.safetensors")
 BASE = re.compile(r"base-[0-9a-f]{32}\.safetensors")  # a file that only others depend on
 _NAME = re.compile(r"[\w-][\w.=+ -]*", re.ASCII)
+_parse_patches = msgspec.json.Decoder(list[tuple[str, int, int]]).decode
 
 
 def content_id(checksums: Iterable[str | None]) -> str:
@@ -55,14 +57,10 @@ class Link(Container):
         self.base: str | None = None
         self.patches: dict[str, Patch] = {}
         self.whole = {entry.name: index for index, entry in enumerate(own)}
-        try:
-            if self.version == "2":
-                self._read_references()
-            else:
-                self.id = content_id(entry.checksum for entry in own)
-        except BaseException:
-            self.file.close()
-            raise
+        if self.version == "2":
+            self._read_references()
+        else:
+            self.id = content_id(entry.checksum for entry in own)
 
     @classmethod
     def header(cls, path: str, size: int | None = None) -> "Link":
@@ -77,9 +75,9 @@ class Link(Container):
 
     def rows(self, patch: Patch, size: int) -> np.ndarray:
         """Return a patch's row numbers, checked against an entry of `size` bytes."""
-        rows = np.empty(patch.rows.shape, "<u4" if patch.rows.code == "U32" else "<i8")
-        self.file.read_into(patch.rows.start, rows.data.cast("B"))
-        self.compare(patch.rows, xxhash.xxh3_64(rows.data))
+        data = read_range(self.file, patch.rows.start, patch.rows.stop)
+        self.compare(patch.rows, xxhash.xxh3_64(data))
+        rows = np.frombuffer(data, "<u4" if patch.rows.code == "U32" else "<i8")
         is_inside = not size % patch.width and 0 <= rows[0] <= rows[-1] < size // patch.width
         if not is_inside or np.count_nonzero(rows[1:] <= rows[:-1]):
             raise self.damaged(f"{patch.rows.name!r} numbers rows that its tensor does not have")
@@ -90,16 +88,17 @@ class Link(Container):
             self.base = self.metadata["netwright.base"]
             self.id = self.metadata["netwright.id"]
             self.base_id = self.metadata["netwright.base_id"]
-            for name, rows, values in json.loads(self.metadata["netwright.patches"]):
+            for name, rows, values in _parse_patches(self.metadata["netwright.patches"]):
                 count, width = self.entries[values].shape
                 patch = self.patches[name] = Patch(self.entries[rows], self.entries[values], width)
-                is_valid = patch.rows.code in ("U32", "U64") and patch.values.code == "U8"
-                is_valid &= patch.rows.shape == (count,) and type(name) is str
-                if not is_valid or not count or not 0 < width < 1 << 31:
+                is_typed = patch.rows.code in ("U32", "U64") and patch.values.code == "U8"
+                is_sized = patch.rows.shape == (count,) and count and 0 < width < 1 << 31
+                if not (is_typed and is_sized):
                     raise ValueError(f"{name!r:.60} has rows of no whole size")
                 self.whole.pop(patch.rows.name, None)
                 self.whole.pop(patch.values.name, None)
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
+        except (LookupError, ValueError) as error:
+            self.file.close()
             raise self.damaged(
                 f"its header is not what format version 2 needs ({error!r:.100})"
             ) from error
@@ -117,34 +116,32 @@ class Neighbours:
     """
 
     def __init__(self, path: str) -> None:
-        self._is_local = not is_url(path)
         self._folder, name = split(path)
         # A link such as `latest` may lead to the file, or to a sharded checkpoint's folder.
-        if self._is_local and (os.path.islink(path) or _is_part(name)):
+        if os.path.islink(path) or (_is_part(name) and not is_url(path)):
             self._folder, name = split(os.path.realpath(path))
         self._is_part = _is_part(name) and self._folder.endswith(ARCHIVE_SUFFIX)
 
-    def base_of(self, link: Link) -> str:
+    def path_of(self, base: str, link: Link) -> str:
         """Return the path of a link's base, which is where the next reference starts from."""
-        assert link.base is not None
-        owner, slash, name = link.base.rpartition("/")
-        is_allowed = _NAME.fullmatch(name) is not None
-        folder = self._folder
+        owner, slash, name = base.rpartition("/")
+        is_allowed = True
         if slash:
-            is_allowed &= self._is_part and _is_part(name) and owner.endswith(ARCHIVE_SUFFIX)
-            folder = join(split(folder)[0], owner)
-            is_allowed = is_allowed and bool(_NAME.fullmatch(owner)) and not self._is_link(folder)
-        if not is_allowed or self._is_link(path := join(folder, name)):
+            self._folder = join(split(self._folder)[0], owner)
+            is_allowed = self._is_part and _is_part(name) and owner.endswith(ARCHIVE_SUFFIX)
+            is_allowed = is_allowed and _is_plain(self._folder, owner)
+        path = join(self._folder, name)
+        if not (is_allowed and _is_plain(path, name)):
             raise DamageError(
-                f"{link.path} depends on {link.base!r:.200}, which is not a file in its own "
+                f"{link.path} depends on {base!r:.200}, which is not a file in its own "
                 "directory. Put a copy of the whole directory in one place, with no links in it.",
                 link.path,
             )
-        self._folder = folder
         return path
 
-    def _is_link(self, path: str) -> bool:
-        return self._is_local and os.path.islink(path)
+
+def _is_plain(path: str, name: str) -> bool:
+    return _NAME.fullmatch(name) is not None and not os.path.islink(path)
 
 
 def _is_part(name: str) -> bool:

@@ -5,8 +5,9 @@ times faster than if each file were applied to the whole entry in turn.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,55 +21,44 @@ _LARGEST_WINDOW = 8 << 20
 RowNumbers = dict[tuple[Link, int, int, int], np.ndarray]  # tensors often share theirs
 
 
+class Source(NamedTuple):
+    """An entry is entry `number` of `link`, with the rows of the `later` ones written over it."""
+
+    link: Link
+    number: int
+    later: list[Link]  # from the oldest
+
+
 def patched(
-    entry: Entry,
-    root: tuple[Link, Entry],
-    links: Sequence[Link],
+    source: Source,
     known: RowNumbers,
-    *,
     into: memoryview | None = None,
+    *,
     is_mapped: bool = False,
     multiple: int = 1,
     verify: bool = True,
 ) -> Iterator[memoryview]:
-    """Yield an entry's bytes in windows. The checksums are compared after the last.
+    """Yield an entry's bytes as `Link.windows` does, with the later rows in place.
 
-    Args:
-        entry: The entry.
-        root: The file that holds it whole, and its entry there.
-        links: The files that hold rows of it, from the oldest.
-        known: Row numbers that have been read already. More are added.
-        into: Memory for all of it. Without that, a window is valid only until the next.
-        is_mapped: Whether `into` has the root's bytes already.
-        multiple: What each window's length must be a multiple of.
-        verify: Whether to compare the root's checksum. Those of rows always are.
+    Row numbers that are read are added to `known`. A window's length is a multiple of `multiple`.
+    The checksums of rows are compared even without `verify`.
     """
-    holder, stored = root
-    patches = [link.patches[entry.name] for link in links]
-    unit = math.lcm(multiple, *(patch.width for patch in patches))
-    step = holder.file.step
+    holder, number, later = source
+    entry = holder.entries[number]
+    patches = [link.patches[entry.name] for link in later]
     total = sum(patch.values.size for patch in patches)
-    size = min(entry.size, _SMALLEST_READ * entry.size * len(links) // max(1, total))
-    size = max(step, min(size, _LARGEST_WINDOW) if into is None else size)
+    size = min(entry.size, _SMALLEST_READ * entry.size * len(later) // max(1, total))
+    size = max(holder.file.step, min(size, _LARGEST_WINDOW) if into is None else size)
+    unit = math.lcm(multiple, *(patch.width for patch in patches))
     size = max(1, size // unit) * unit
-    buffer = np.empty(min(size, entry.size), np.uint8).data if into is None else into
-    starts = np.arange(0, entry.size + size, size)
-    cursors = [_Cursor(link, entry, starts, known) for link in links]
+    cursors = [_Cursor(link, entry, size, known) for link in later]
     by_width = [(width, [*alike]) for width, alike in groupby(cursors, lambda c: c.patch.width)]
-    digest = xxhash.xxh3_64()
     scratch = np.empty(min(size, total), np.uint8).data
-    for number, start in enumerate(range(0, entry.size, size)):
-        window = buffer[: entry.size - start] if into is None else into[start : start + size]
-        for at in range(0, len(window), step):
-            if not is_mapped:
-                holder.file.read_into(stored.start + start + at, window[at : at + step])
-            if verify:
-                digest.update(window[at : at + step])
+    windows = holder.windows(entry, size, into, verify=verify, is_mapped=is_mapped)
+    for number, window in enumerate(windows):
         for width, alike in by_width:
-            _apply(alike, number, as_rows(window, width), start // width, scratch)
+            _apply(alike, number, as_rows(window, width), number * size // width, scratch)
         yield window
-    if verify:
-        holder.compare(stored, digest)
     for cursor in cursors:
         cursor.link.compare(cursor.patch.values, cursor.digest)
 
@@ -76,14 +66,15 @@ def patched(
 class _Cursor:
     """One file's rows of an entry. `bounds` says how many of them lie before each window."""
 
-    def __init__(self, link: Link, entry: Entry, starts: np.ndarray, known: RowNumbers) -> None:
+    def __init__(self, link: Link, entry: Entry, window: int, known: RowNumbers) -> None:
         self.link = link
         self.patch = link.patches[entry.name]
         self.digest = xxhash.xxh3_64()
         if (key := (link, self.patch.rows.start, entry.size, self.patch.width)) not in known:
             known[key] = link.rows(self.patch, entry.size)
         self.rows = known[key]
-        self.bounds: list[int] = self.rows.searchsorted(starts // self.patch.width).tolist()
+        starts = np.arange(0, entry.size + window, window) // self.patch.width
+        self.bounds: list[int] = self.rows.searchsorted(starts).tolist()
 
 
 def _apply(

@@ -45,7 +45,7 @@ def plan(
     full: int,
     opening: int,
     nearest: int,
-    oldest_kept: int | None,
+    oldest_kept: int,
 ) -> Plan:
     """Plan the next save.
 
@@ -55,8 +55,7 @@ def plan(
         full: Its bytes if it stands alone.
         opening: What it costs to open a file, as the bytes that could be read in that time.
         nearest: The first depth to consider: 1 if the newest file is being replaced.
-        oldest_kept: The depth of the oldest file that is kept for its own sake, if pruning
-            would remove those before it.
+        oldest_kept: The depth of the oldest file that is kept for its own sake, or -1.
     """
     if nearest >= len(chain) or size(nearest) >= _NEARLY_ALL * full:
         return Plan(None)
@@ -79,11 +78,11 @@ def plan(
     before = load(nearest)
     best = Plan(None)
     gain = before / full
-    is_rebasable = oldest_kept is not None and nearest <= oldest_kept < len(chain) - 1
-    if oldest_kept is not None and is_rebasable and before < 2 and load(nearest, oldest_kept) < 0.7:
+    room = 0.0
+    if nearest <= oldest_kept < len(chain) - 1 and before < 2 and load(nearest, oldest_kept) < 0.7:
         best = Plan(nearest, oldest_kept)
-    # A rebase right after a merge would free nothing, while the files merged away are still kept.
-    room = 3 * load(nearest, nearest) if best.rebase is not None else 0
+        # A rebase right after a merge would free nothing, while the files merged away are kept.
+        room = 3 * load(nearest, nearest)
     for deeper in range(base + 1, len(chain)):
         if sum(chain) + size(deeper) > _MOST_STORED * full or size(deeper) >= _NEARLY_ALL * full:
             break
