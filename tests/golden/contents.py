@@ -189,6 +189,17 @@ def write_2(folder):
         lock.unlink()
 
 
+def write_3(folder):
+    """Write chains of checkpoints of version 3. An archive still has the bytes of version 1."""
+    from tests.processes import finish
+
+    add_rows(folder / "incremental", 4)
+    finish("-m", "tests.golden.contents", folder / "sharded", "--rank-2", ranks=2)
+    SharedBase().save(Snapshot({"w": torch.arange(6.0), "step": 1}), f"{folder}/shared.ckpt")
+    for lock in folder.glob("*/.lock"):
+        lock.unlink()
+
+
 def write_sharded_2(folder):
     dist.init_process_group("gloo")
     add_rows(folder, 2)
@@ -223,4 +234,5 @@ def write(folder):
 
 if __name__ == "__main__":
     writers = {"--rank": write_sharded, "--2": write_2, "--rank-2": write_sharded_2}
+    writers["--3"] = write_3
     writers.get(sys.argv[-1], write)(pathlib.Path(sys.argv[1]))

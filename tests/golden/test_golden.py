@@ -22,17 +22,20 @@ def second(tmp_path):
     return shutil.copytree(Path(__file__).parent / "v2/checkpoint", tmp_path / "second")
 
 
-def test_incremental_files_open_and_their_run_continues(second, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*was saved with")
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_incremental_files_open_and_their_run_continues(version, tmp_path):
+    saved = shutil.copytree(Path(__file__).parent / version / "checkpoint", tmp_path / "saved")
     for step in range(1, 5):
-        found = nw.load(second / f"incremental/step-{step:09d}.safetensors", key="state")
+        found = nw.load(saved / f"incremental/step-{step:09d}.safetensors", key="state")
         expected = torch.arange(4096.0).reshape(256, 16)
         expected[7 : 7 * step + 1 : 7] = -torch.arange(1.0, step + 1)[:, None]
         assert_same(found["table"], expected)
         assert ("late" in found, "passing" in found) == (step >= 3, step < 4)
-    assert_same(contents.add_rows(second / "incremental", 6), contents.add_rows(tmp_path / "a", 6))
-    negative = nw.load(second / "sharded", key="state")["table"][:, 0] < 0
+    assert_same(contents.add_rows(saved / "incremental", 6), contents.add_rows(tmp_path / "a", 6))
+    negative = nw.load(saved / "sharded", key="state")["table"][:, 0] < 0
     assert negative.nonzero().flatten().tolist() == [7, 14, 128 + 7, 128 + 14]
-    assert_same(nw.load(second / "shared.ckpt"), {"w": torch.arange(6.0), "step": 1})
+    assert_same(nw.load(saved / "shared.ckpt"), {"w": torch.arange(6.0), "step": 1})
 
 
 def test_archive(golden):
@@ -59,6 +62,7 @@ def test_a_sampler_continues_the_same_order(golden, name):
     assert contents.draw(unbroken, 15)[3:] == saved["next"]
 
 
+@pytest.mark.filterwarnings("ignore:.*was saved with")
 def test_a_run_continues_as_if_unbroken(golden, second, tmp_path):
     expected = True, *contents.train(tmp_path / "whole", 8)[1:]
     assert contents.train(golden / "run", 8) == contents.train(second / "run", 8) == expected
