@@ -1,6 +1,6 @@
 """Measure how far a converted int8 MobileNetV2 ends from each of real Caffe2's engines.
 
-`python -m tests.caffe2.check_int8 PYTHON`, where PYTHON has Caffe2 (see docs/caffe2.md).
+`python -m tests.caffe2.check_int8 PYTHON`, where PYTHON has Caffe2 (see make_cases.py).
 """
 
 import subprocess

@@ -1,6 +1,6 @@
 """Run every kind of file that netwright writes in real Caffe2, and compare with ONNX Runtime.
 
-`python -m tests.caffe2.check_written PYTHON`, where PYTHON has Caffe2 (see docs/caffe2.md).
+`python -m tests.caffe2.check_written PYTHON`, where PYTHON has Caffe2 (see make_cases.py).
 """
 
 import subprocess

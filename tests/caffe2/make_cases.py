@@ -1,6 +1,9 @@
 """Write fixtures/cases.npz: small nets that vary each operator's arguments, with Caffe2's outputs.
 
-Run it in the Python that has Caffe2 (see docs/caffe2.md): `python tests/caffe2/make_cases.py`.
+Run it in a Python that has Caffe2:
+
+    python3.9 -m venv c2 && c2/bin/pip install torch==1.10.2 "protobuf<3.21" "numpy<1.24" future six
+    c2/bin/python tests/caffe2/make_cases.py
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Record what real Caffe2 computes with its DNNLOWP engine. Run it as docs/caffe2.md says.
+"""Record what real Caffe2 computes with its DNNLOWP engine. Run it as make_cases.py says.
 
 Caffe2 runs with `force_slow_path`: its fast x86 kernels let sums of two products saturate at 16
 bits. Depthwise convolutions do so even then, but not on the narrow net that is recorded here.

@@ -1,7 +1,6 @@
 """Whatever is wrong with a NetDef, each use of it works or gives a `NetwrightError`."""
 
 import contextlib
-import warnings
 
 import pytest
 
@@ -20,7 +19,7 @@ def check(seed, folder):
         data = mutated(net, seed) if half == damaged else net.SerializeToString()
         (folder / f"{half}_net.pb").write_bytes(data)
     feeds = arrays(model, "inputs")
-    with contextlib.suppress(NetwrightError), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(NetwrightError):
         net = nw.caffe2.load(folder)
         for use in (
             lambda: _nets.inspect(folder, as_json=False),
@@ -34,8 +33,9 @@ def check(seed, folder):
                 use()
 
 
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @pytest.mark.parametrize(
-    "seeds", [range(52), pytest.param(range(52, 3000), marks=pytest.mark.soak)]
+    "seeds", [range(0, 52, 3), pytest.param(range(3000), marks=pytest.mark.soak)]
 )
 def test_mutated_nets(seeds, tmp_path, capsys):
     for seed in seeds:

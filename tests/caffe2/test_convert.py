@@ -143,6 +143,17 @@ def test_a_quantised_output_says_its_scale():
     assert_close(real, outputs["logits"])
 
 
+def test_the_approximate_sigmoid_of_dnnlowp_is_refused_until_it_is_replaced(tmp_path):
+    scale = 'arg { name: "Y_scale" f: 0.0625 } arg { name: "Y_zero_point" i: 128 }'
+    text = op("Int8Quantize", "x", "q", scale) + op("Int8Sigmoid", "q", "s", 'engine: "DNNLOWP"')
+    net = from_text(tmp_path, text + op("Int8Dequantize", "s", "y"))
+    x = np.float32([[-2, 0, 1.5]])
+    with pytest.raises(ConversionError, match="Int8Sigmoid with engine DNNLOWP"):
+        run(net, {"x": x})
+    net.replace("Int8Sigmoid_s", lambda op, q: op.Int8Sigmoid(q, Y_scale=1 / 256))
+    assert_close(run(net, {"x": x})["y"], 1 / (1 + np.exp(-x)), tolerance=1 / 256)
+
+
 def test_convert_command(cli, tmp_path):
     folder, out = FIXTURES / "recommender", tmp_path / "net.onnx"
     cli("convert", folder, "-o", out, "--samples", folder / "inputs.npz")

@@ -162,10 +162,11 @@ def test_a_foreign_file_is_named(name, data, cause, tmp_path):
         nw.caffe2.load(tmp_path / name)
 
 
-def test_damaged_bytes_load_or_are_refused(tmp_path):
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.soak)])
+def test_damaged_bytes_load_or_are_refused(count, tmp_path):
     rng, refused = np.random.default_rng(0), 0
     data = (FIXTURES / "shape_ops/predict_net.pb").read_bytes()
-    for _ in range(300):
+    for _ in range(count):
         damaged = bytearray(data)
         damaged[rng.integers(len(data))] = rng.integers(256)
         (tmp_path / "net.pb").write_bytes(damaged)
@@ -175,7 +176,7 @@ def test_damaged_bytes_load_or_are_refused(tmp_path):
             nw.caffe2.to_onnx(net, sample=dict(np.load(FIXTURES / "shape_ops/inputs.npz")))
         except nw.NetwrightError:
             refused += 1
-    assert refused > 100
+    assert refused > count / 3
 
 
 def test_the_wrong_kind_of_net_names_the_function_to_use(tmp_path):

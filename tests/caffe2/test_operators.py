@@ -57,9 +57,10 @@ def test_matches_the_dnnlowp_engine(title, tmp_path):
         assert_close(actual[name], array, tolerance=1.01 * case["step"])
 
 
+@pytest.mark.parametrize("step", [19, pytest.param(1, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("opset", [13, 18, 22])
-def test_other_opsets(opset, tmp_path):
-    for title in list(CASES)[opset % 7 :: 7]:
+def test_other_opsets(opset, step, tmp_path):
+    for title in list(CASES)[opset % 7 :: step]:
         if opset < 16 and title.startswith("SparseLengths"):
             with pytest.raises(nw.errors.ConversionError, match="opset 13, since it needs 16"):
                 check(title, tmp_path, opset)

@@ -3,6 +3,7 @@
 `python -m tests.graph.layers` tries them all, from both exporters, and counts the outcomes.
 """
 
+import contextlib
 import io
 import math
 import warnings
@@ -62,6 +63,7 @@ def layers():
         "last and first": ("NT", lambda h, b, t: h[:, -1] + h[:, 0]),
         "difference": ("NT", lambda h, b, t: h[:, 1:] - h[:, :-1]),
         "every other": ("NT", lambda h, b, t: h[:, ::2]),
+        "shifted": ("NT", lambda h, b, t: F.pad(h, (0, 0, 1, -1))),
         "flip": ("NT", lambda h, b, t: h.flip(1)),
         "rows of tokens": ("NT", lambda h, b, t: h.reshape(b * t, 8).tanh().view(b, t, 8)),
         "flat": ("NT", lambda h, b, t: h.reshape(b, -1)),
@@ -106,6 +108,12 @@ def layers():
         "set last": ("N", lambda h, b, t: h.index_fill(1, torch.tensor([t - 1]), 0.0)),
         "resized": ("N", lambda h, b, t: F.interpolate(h.transpose(1, 2), size=2 * t)),
         "pooled by thirds": ("N", lambda h, b, t: F.max_pool1d(h.transpose(1, 2), t // 2)),
+        "all but a sixth": ("N", lambda h, b, t: h[:, : -(t // 6 + 1)]),
+        "centred in a frame": ("N", lambda h, b, t: F.pad(h, (0, 0, 10 - t // 2, 10 - t // 2))),
+        "odd frame": ("N", lambda h, b, t: F.pad(h, (0, 0, 17 - t, 0))),
+        "cropped": ("N", lambda h, b, t: F.pad(h, (0, 0, -(t // 4), -(t // 4)))),
+        "band": ("N", lambda h, b, t: (h @ h.transpose(1, 2)).triu(t // 16 + 2)),
+        "wide window": ("N", lambda h, b, t: F.avg_pool1d(h.transpose(1, 2), t - 1)),
         "by batch": ("T", lambda h, b, t: h / b if b > 1 else h),
         "by root of batch": ("T", lambda h, b, t: h * b**-0.5 if b > 1 else h),
         "centred": ("T", lambda h, b, t: h - h.mean(0)),
@@ -147,10 +155,19 @@ def layers():
     }
 
 
+@contextlib.contextmanager
+def exporting():
+    """PyTorch warns that tracing fixes sizes, which is wanted here, and of its own older parts."""
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        warnings.filterwarnings("ignore", module=r"torch\.|copyreg")
+        warnings.filterwarnings("ignore", "You are using the legacy TorchScript|.*_flat_weights")
+        yield
+
+
 def frozen(module, shape, dynamo):
     """Return a module as a model in which every size is fixed."""
     example, names = (torch.randn(shape),), {"input_names": ["x"], "output_names": ["y"]}
-    with warnings.catch_warnings(action="ignore"):
+    with exporting():
         if dynamo:
             return torch.onnx.export(module.eval(), example, verbose=False, **names).model_proto
         torch.onnx.export(module.eval(), example, file := io.BytesIO(), dynamo=False, **names)

@@ -1,7 +1,6 @@
 """Whatever is wrong with an ONNX file, each use of it works or gives a `NetwrightError`."""
 
 import contextlib
-import warnings
 
 import numpy as np
 import onnx
@@ -60,17 +59,14 @@ def check(seed, folder):
     source = sources()[seed % 3 == 0]
     onnx.save(source, good := folder / "good.onnx")
     (path := folder / "bad.onnx").write_bytes(mutated(source, seed))
-    with contextlib.suppress(NetwrightError), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(NetwrightError):
         nw.Net.load(path)
         for use in uses(path, good, folder / "out.onnx"):
             with contextlib.suppress(NetwrightError):
                 use()
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(16), pytest.param(range(16, 2000), marks=pytest.mark.soak)]
-)
-@pytest.mark.soak
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 2000), marks=pytest.mark.soak)])
 def test_mutated_files(seeds, tmp_path, capsys):
     for seed in seeds:
         check(seed, tmp_path)

@@ -338,6 +338,7 @@ def test_a_cycle_made_through_ir_is_not_saved(tmp_path):
     [
         ({"xx": X}, "Did you mean 'x'"),
         ({}, "'x' must be given"),
+        ({"x": [[1, 2, 3, 4], [5]]}, "'x' is no array of float32"),
         ({"x": X.astype(float)}, "is float64"),
         ({"x": X.T}, r"shape \[4, 2\].*'x' float32 \[N, 4\]"),
     ],

@@ -31,6 +31,14 @@ def test_a_net_after_itself():
     assert len({node.name for node in twice.to_proto().graph.node}) == 8
 
 
+def test_the_first_nets_weight_keeps_its_name_unless_the_seconds_is_an_output():
+    text = "g (float[N,4] x) => (float[N,4] y%s) <float[1] w = {5}> { y = Mul(x, w) }"
+    assert joined(net(FORK), net(text % ""), x="h").weight("w").tolist() == [1, 2, 3, 4]
+    result = outputs(joined(net(FORK), net(text % ", float[1] w"), x="h"), x=X)
+    assert result["w"] == 5
+    assert_array_equal(result["y"], 5 * X * [1, 2, 3, 4])
+
+
 def test_inner_tensors_inputs_and_names_in_bodies():
     nested = net(NESTED)
     whole = joined(nested, nested, x="h")

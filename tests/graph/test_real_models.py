@@ -1,7 +1,5 @@
 """The edits on narrow Transformers models that PyTorch exported at batch 1, against PyTorch."""
 
-import warnings
-
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +7,7 @@ import torch
 import transformers
 
 import netwright as nw
+from tests.graph.layers import exporting
 from tests.graph.models import net, outputs
 
 LAYER = {
@@ -42,7 +41,7 @@ def example(kind):
 def test_every_edit_in_a_row(kind, dynamo, tmp_path):
     model, batch = example(kind)
     first = tuple(tensor[:1] for tensor in batch.values())
-    with warnings.catch_warnings(action="ignore"):
+    with exporting():
         names = {"input_names": list(batch), "output_names": ["logits"]}
         torch.onnx.export(model.eval(), first, tmp_path / "model.onnx", dynamo=dynamo, **names)
     edited = nw.Net.load(tmp_path / "model.onnx")

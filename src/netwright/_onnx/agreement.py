@@ -9,7 +9,7 @@ from netwright._onnx import feeds
 from netwright._onnx.distance import distance
 from netwright._onnx.passes import seed_random
 from netwright._onnx.runtime import Session, SlowRunError
-from netwright._onnx.walk import all_graphs, copy_model
+from netwright._onnx.walk import all_nodes, copy_model
 from netwright.errors import GraphError
 
 Results = Mapping[str, object]
@@ -17,22 +17,18 @@ Results = Mapping[str, object]
 LOOP_SECONDS = 30.0  # on made-up inputs, a loop may never end
 
 
-def tolerance(*models: ir.Model) -> float:
+def tolerance(model: ir.Model) -> float:
     """Return the relative distance that another order of the same arithmetic can cause."""
-    narrow = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
-    for model in models:
-        graph = model.graph
-        values = (*graph.inputs, *graph.outputs, *graph.initializers.values())
-        if not narrow.isdisjoint(v.dtype for v in values):
-            return 2e-2
-    return 1e-3
+    graph = model.graph
+    dtypes = {v.dtype for v in (*graph.inputs, *graph.outputs, *graph.initializers.values())}
+    return 2e-2 if dtypes & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16} else 1e-3
 
 
 def seeded_session(model: ir.Model) -> Session:
     """Load a model as it is written, with random operators that draw the same in each session."""
     copy = copy_model(model)
     seed_random(copy)
-    loops = any(node.op_type == "Loop" for graph in all_graphs(copy) for node in graph)
+    loops = any(node.op_type == "Loop" for node in all_nodes(copy))
     return Session(copy, optimise=False, patience=LOOP_SECONDS if loops else None)
 
 

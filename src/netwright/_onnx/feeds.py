@@ -6,12 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from netwright._onnx import inference
-from netwright._onnx.proto import maps
-from netwright._onnx.walk import constant_of, copy_model, name_of
+from netwright._onnx import inference, type_names
+from netwright._onnx.walk import Dim, constant_of, copy_model, dims_of, name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError
 
@@ -30,33 +28,7 @@ def real_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def type_text(value: ir.Value) -> str:
-    return _type_text(maps.to_proto(value.type, value.shape))
-
-
-def _type_text(proto: onnx.TypeProto) -> str:
-    match proto.WhichOneof("value"):
-        case "tensor_type" | "sparse_tensor_type" as kind if getattr(proto, kind).elem_type:
-            tensor = getattr(proto, kind)
-            dims = (
-                d.dim_value if d.HasField("dim_value") else d.dim_param or "?"
-                for d in tensor.shape.dim
-            )
-            shape = f" [{', '.join(map(str, dims))}]" * tensor.HasField("shape")
-            return f"{'sparse ' * (kind != 'tensor_type')}{dtype_text(tensor.elem_type)}{shape}"
-        case "sequence_type" | "optional_type" as kind:
-            return f"{kind.removesuffix('_type')}({_type_text(getattr(proto, kind).elem_type)})"
-        case "map_type":
-            key = proto.map_type.key_type
-            value = proto.map_type.value_type
-            return f"map({dtype_text(key)}, {_type_text(value)})"
-    return "of unknown type"
-
-
-def dtype_text(code: int) -> str:
-    """Spell one of ONNX's data types as NumPy does."""
-    if code == ir.DataType.UNDEFINED or code not in list(ir.DataType):
-        return "unknown"
-    return "string" if code == ir.DataType.STRING else ir.DataType(code).numpy().name
+    return type_names.text(inference.declared_type(value))
 
 
 def checked(model: ir.Model, feeds: Mapping[str, object], where: str) -> dict[str, Any]:
@@ -73,7 +45,8 @@ def checked(model: ir.Model, feeds: Mapping[str, object], where: str) -> dict[st
     for name in feeds:
         if name not in inputs:
             raise refusal(f"{name!r} is not an input. {suggestion(name, map(name_of, required))}")
-    if missing := [v.name for v in required if v.name not in feeds and not _is_optional(v)]:
+    needed = [value.name for value in required if not isinstance(value.type, ir.OptionalType)]
+    if missing := [name for name in needed if name not in feeds]:
         raise refusal(f"{' and '.join(map(repr, missing))} must be given too.")
     arrays = dict(feeds)
     for name, feed in feeds.items():
@@ -81,30 +54,32 @@ def checked(model: ir.Model, feeds: Mapping[str, object], where: str) -> dict[st
         if not isinstance(value.type, ir.TensorType) or not value.dtype:
             continue
         dtype = value.type.dtype.numpy()
-        array = arrays[name] = np.asarray(feed)
-        if dtype.kind == "O" and array.dtype.kind in "OSU":
-            try:  # ONNX Runtime would take bytes for their repr
-                texts = [s.decode() if isinstance(s, bytes) else str(s) for s in array.flat]
-            except UnicodeDecodeError:
-                raise refusal(f"{name!r} has bytes that are not UTF-8. Decode them.") from None
-            array = arrays[name] = np.array(texts, object).reshape(array.shape)
-        elif not hasattr(feed, "dtype") and np.can_cast(array.dtype, dtype, "same_kind"):
-            array = arrays[name] = np.asarray(feed, dtype)  # Python numbers have no width
+        try:
+            array = arrays[name] = _as_array(feed, dtype)
+        except UnicodeDecodeError:
+            raise refusal(f"{name!r} has bytes that are not UTF-8. Decode them.") from None
+        except (ValueError, OverflowError, RuntimeError) as error:
+            raise refusal(f"{name!r} is no array of {dtype}: {str(error).rstrip('.')}.") from None
         if array.dtype != dtype:
             raise refusal(f"{name!r} is {array.dtype}. Convert it with astype({dtype.name!r}).")
-        if value.shape is not None and not _fits(array.shape, value.shape):
+        if value.shape is not None and not _fits(array.shape, dims_of(value)):
             raise refusal(f"{name!r} has shape {list(array.shape)}. Reshape it.")
     return arrays
 
 
-def _is_optional(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.OptionalType)
+def _as_array(feed: object, dtype: np.dtype) -> np.ndarray:
+    array = np.asarray(feed)
+    if dtype.kind == "O" and array.dtype.kind in "OSU":  # ONNX Runtime would take bytes' repr
+        texts = [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
+        return np.array(texts, object).reshape(array.shape)
+    if not hasattr(feed, "dtype") and np.can_cast(array.dtype, dtype, "same_kind"):
+        return np.asarray(feed, dtype)  # Python numbers have no width
+    return array
 
 
-def _fits(shape: Sequence[int], declared: ir.Shape) -> bool:
-    return len(shape) == len(declared) and all(
-        size == dim or not isinstance(dim, int) or dim < 0
-        for size, dim in zip(shape, declared, strict=True)
+def _fits(shape: Sequence[int], dims: Sequence[Dim]) -> bool:
+    return len(shape) == len(dims) and all(
+        size == dim or not isinstance(dim, int) for size, dim in zip(shape, dims, strict=True)
     )
 
 
@@ -120,8 +95,7 @@ class Recipe(NamedTuple):
 
     def shapes(self, model: ir.Model) -> dict[str, list[int]]:
         """Return the shape of each input of known rank. Axes of one name get one size."""
-        inputs = [value for value in real_inputs(model) if value.shape is not None]
-        dims = {name_of(value): _named_dims(value) for value in inputs}
+        dims = {name_of(v): _named_dims(v) for v in real_inputs(model) if v.shape is not None}
         sizes = _sizes_from_weights(model, dims)
         for own in dims.values():
             for axis, dim in enumerate(own):
@@ -172,10 +146,8 @@ class Recipe(NamedTuple):
 
 def _named_dims(value: ir.Value) -> list[int | str]:
     """Return a value's sizes, with a name for each that is free."""
-    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
     return [
-        dim if isinstance(dim, str) or (dim is not None and dim >= 0) else f"{value.name}[{axis}]"
-        for axis, dim in enumerate(dims)
+        f"{value.name}[{axis}]" if dim is None else dim for axis, dim in enumerate(dims_of(value))
     ]
 
 

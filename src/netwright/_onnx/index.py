@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
+from netwright._collector import collector_paused
 from netwright._onnx.walk import bodies, name_of
 from netwright._wording import suggestion
 from netwright.errors import GraphError
@@ -21,6 +22,7 @@ _LONGEST_PLACE = 256
 class Index:
     """The names of a model's main graph and its bodies, made unique across all of them."""
 
+    @collector_paused()
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.values: dict[str, ir.Value] = {}
@@ -103,10 +105,15 @@ class Index:
 
     def lift(self, node: ir.Node, graph: ir.Graph | None) -> ir.Node | None:
         """Return the node of `graph` that is `node` or holds it in a body."""
-        found: ir.Node | None = node
-        while found is not None and found.graph is not graph:
-            found = self.owners.get(found.graph) if found.graph is not None else None
-        return found
+        if node.graph is graph:
+            return node
+        return next((owner for owner in self.around(node) if owner.graph is graph), None)
+
+    def around(self, item: ir.Value | ir.Node) -> list[ir.Node]:
+        """Return the nodes in whose bodies something is, from the inside out."""
+        if item.graph not in self.owners:
+            return []
+        return [self.owners[item.graph], *self.around(self.owners[item.graph])]
 
     def precedes(self, node: ir.Node, reader: ir.Node) -> bool:
         """Say whether a node runs before another, which may be inside a body."""
@@ -153,6 +160,11 @@ class Index:
         value.name = name
         self.values[name] = value
 
+    def take_name(self, new: ir.Value, old: ir.Value) -> None:
+        name = name_of(old)
+        self.rename(old, self.fresh(f"{name}_before"))
+        self.rename(new, name)
+
     def fresh(
         self, name: str, among: Container[str] | None = None, besides: Container[str] = ()
     ) -> str:
@@ -167,14 +179,13 @@ class Index:
         return candidate
 
     def value(self, tensor: str | ir.Value) -> ir.Value:
-        name = tensor.name if isinstance(tensor, ir.Value) else tensor
-        found = self.values.get(name) if isinstance(name, str) else None
-        if found is None:
+        name = str(getattr(tensor, "name", tensor))
+        if (found := self.values.get(name)) is None:
             hint = suggestion(name, self.values)
-            if isinstance(name, str) and name in self.nodes:
+            if name in self.nodes:
                 hint = f"That is a node, which writes {[v.name for v in self.nodes[name].outputs]}."
             raise GraphError(f"the net has no tensor named {name!r}. {hint}")
-        if isinstance(tensor, ir.Value) and found is not tensor and not self._was_ours(tensor):
+        if not (isinstance(tensor, str) or found is tensor or self._was_ours(tensor)):
             raise GraphError(f"tensor {name!r} belongs to another net. Give its name instead.")
         return found
 
@@ -189,24 +200,23 @@ class Index:
         return value
 
     def node(self, node: str | ir.Node) -> ir.Node:
-        if isinstance(node, ir.Node) and self._was_ours(node):
-            node = name_of(node)
-        if isinstance(node, ir.Node):
-            if node not in self.places:
-                raise GraphError(
-                    f"node {node.name!r} was removed, or belongs to another net. "
-                    "Give a node of this net, or its name."
-                )
-            return node
-        if not isinstance(node, str) or node not in self.nodes:
-            hint = suggestion(node, self.nodes)
-            if isinstance(node, str) and node in self.values:
+        name = str(getattr(node, "name", node))
+        if isinstance(node, ir.Node) and not self._was_ours(node):
+            if node in self.places:
+                return node
+            raise GraphError(
+                f"node {name!r} was removed, or belongs to another net. "
+                "Give a node of this net, or its name."
+            )
+        if name not in self.nodes:
+            hint = suggestion(name, self.nodes)
+            if name in self.values:
                 hint = "That is a tensor; `producer` and `consumers` give its nodes."
-            raise GraphError(f"the net has no node named {node!r}. {hint}")
-        return self.nodes[node]
+            raise GraphError(f"the net has no node named {name!r}. {hint}")
+        return self.nodes[name]
 
-    def _was_ours(self, item: ir.Value | ir.Node) -> bool:
-        return item.meta.get(_FORMER_MODEL) is self.model
+    def _was_ours(self, item: object) -> bool:
+        return getattr(item, "meta", {}).get(_FORMER_MODEL) is self.model
 
     def supersede(self, other: ir.Model) -> None:
         """Take the contents of an edited copy. Old nodes and values then stand for their names."""

@@ -1,15 +1,24 @@
 """ONNX's type and shape inference on a skeleton of the model, which has no large weights."""
 
+import functools
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 
 import onnx
 import onnx.parser
 import onnx_ir as ir
+from onnx.defs import OpSchema
 
+from netwright._collector import collector_paused
+from netwright._onnx import arguments, type_names
 from netwright._onnx.proto import maps
 from netwright._onnx.proto.serde import SparseTensor
 from netwright._onnx.walk import constant_of, name_of, opset_of
+from netwright.errors import GraphError
+
+# An operand's TypeProto, and its TensorProto if it is a small constant, both serialised.
+Operand = tuple[bytes, bytes]
 
 InferenceErrors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
 _LARGEST_SHAPE_DATA = 256
@@ -19,6 +28,7 @@ _NEW_RESHAPE = onnx.parser.parse_function(
 )
 
 
+@collector_paused()
 def infer(
     model: ir.Model, *, strict: bool, stale: Container[ir.Value] = (), keep_dtypes: bool = False
 ) -> dict[str, onnx.TypeProto]:
@@ -44,12 +54,48 @@ def infer(
     return types
 
 
-def is_valid(model: ir.Model) -> bool:
+def problem(model: ir.Model) -> str:
+    """Return why a model fails strict inference, or nothing."""
     try:
         infer(model, strict=True)
-    except InferenceErrors:
-        return False
-    return True
+    except InferenceErrors as error:
+        return reason(error)
+    return ""
+
+
+@functools.lru_cache(maxsize=256)  # the layers of a net repeat
+def output_types(
+    schema: OpSchema,
+    opset: int,
+    operands: tuple[Operand | None, ...],
+    attributes: tuple[bytes, ...],
+    outputs: int,
+) -> list[bytes]:
+    """Return the types of one node's outputs, or refuse it. All protos are serialised."""
+    node = onnx.NodeProto(
+        op_type=schema.name,
+        input=[f"input {n}" if operand else "" for n, operand in enumerate(operands)],
+        output=[f"output {n}" for n in range(outputs)],
+        attribute=map(onnx.AttributeProto.FromString, attributes),
+    )
+    given = {name: operand for name, operand in zip(node.input, operands, strict=True) if operand}
+    types = {name: onnx.TypeProto.FromString(kind) for name, (kind, _) in given.items()}
+    data = {name: onnx.TensorProto.FromString(own) for name, (_, own) in given.items() if own}
+    found = {}
+    try:
+        if all(kind.WhichOneof("value") for kind in types.values()):
+            found = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+        else:
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version = onnx.IR_VERSION
+            context.opset_imports = {"": opset}
+            onnx.checker.check_node(node, context)
+    except InferenceErrors as error:
+        call = f"{schema.name}({', '.join(map(type_names.text, types.values()))})"
+        raise GraphError(
+            f"{call} is not valid: {reason(error)}. It takes {arguments.signature(schema)}."
+        ) from None
+    return [found.get(name, onnx.TypeProto()).SerializeToString() for name in node.output]
 
 
 def opset_ids(model: ir.Model) -> list[onnx.OperatorSetIdProto]:
@@ -64,23 +110,21 @@ def tensor_type(tensor: ir.TensorProtocol) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(tensor.dtype.value, tensor.shape.numpy())
 
 
-def shape_data(value: ir.Value | None) -> onnx.TensorProto | None:
+def shape_data(value: ir.Value, name: str) -> onnx.TensorProto | None:
     """Return a constant's contents if inference might read them, as it does a Reshape's shape."""
     tensor = constant_of(value)
-    if value is None or tensor is None or tensor.size > _LARGEST_SHAPE_DATA:
+    if tensor is None or tensor.size > _LARGEST_SHAPE_DATA:
         return None
     if isinstance(tensor, ir.ExternalTensor | SparseTensor):
         tensor = ir.Tensor(tensor.numpy(), tensor.dtype)
     proto = ir.serde.serialize_tensor(tensor)
-    proto.name = name_of(value)
+    proto.name = name
     return proto
 
 
 def reason(error: Exception) -> str:
-    text = str(error).strip().partition("\n")[0]
-    for noise in ("[ShapeInferenceError] ", "[TypeInferenceError] ", "Inference error(s): "):
-        text = text.replace(noise, "")
-    return text.rstrip(". ")
+    line = str(error).strip().partition("\n")[0]
+    return re.sub(r"\[(Shape|Type)InferenceError\] |Inference error\(s\): ", "", line).rstrip(". ")
 
 
 @dataclass
@@ -97,7 +141,10 @@ class _Skeleton:
             self.add_constant(proto, value)
         if graph is not self.main:  # inference does not read the constants of outer scopes
             for value in dict.fromkeys(v for n in graph for v in n.inputs if v is not None):
-                if value.graph is not graph and (data := shape_data(value)) is not None:
+                if (
+                    value.graph is not graph
+                    and (data := shape_data(value, name_of(value))) is not None
+                ):
                     proto.initializer.append(data)
         for node in graph:
             if node.op_type == "Constant" and constant_of(node.outputs[0]) is not None:
@@ -126,7 +173,7 @@ class _Skeleton:
             self.declare(proto.output.add(), value)
 
     def add_constant(self, proto: onnx.GraphProto, value: ir.Value) -> None:
-        if (data := shape_data(value)) is not None:
+        if (data := shape_data(value, name_of(value))) is not None:
             proto.initializer.append(data)
         if (tensor := constant_of(value)) is not None and not value.is_graph_input():
             proto.value_info.add(name=value.name, type=tensor_type(tensor))

@@ -9,6 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 from netwright._onnx.walk import (
     RANDOM_OPERATORS,
     all_graphs,
+    all_nodes,
     bodies,
     constant_of,
     copy_model,
@@ -49,10 +50,9 @@ def seed_random(model: ir.Model) -> bool:
 
     Needs: named outputs. Changes: the `seed` attribute of the nodes that have none, in place.
     """
-    nodes = [node for graph in all_graphs(model) for node in graph if not node.domain]
-    drawing = [
-        n for n in nodes if n.op_type in (*RANDOM_OPERATORS, "Dropout") and is_random(model, n)
-    ]
+    kinds = RANDOM_OPERATORS | {"Dropout"}
+    nodes = [node for node in all_nodes(model) if node.op_type in kinds and not node.domain]
+    drawing = [node for node in nodes if is_random(model, node)]
     for node in drawing:
         seed = xxhash.xxh32_intdigest(name_of(node.outputs[0]).encode()) % 2**24
         if "seed" not in node.attributes:
@@ -80,7 +80,7 @@ def rename_axes(model: ir.Model, names: Mapping[str, int | str | None]) -> None:
 
     Needs: nothing. Changes: declared shapes, in place.
     """
-    for value in values_of(model.graph) if names else ():
+    for value in values_of(model.graph):
         if value.shape is not None and not value.shape.is_static():
             dims = [
                 dim if isinstance(dim, int) else names.get(dim.value or "", dim)

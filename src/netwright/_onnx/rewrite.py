@@ -13,14 +13,14 @@ from typing import Self
 
 import onnx_ir as ir
 
-from netwright._onnx.builder import ModelBuilder
+from netwright._onnx.builder import Builder
 from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.passes import prune
 from netwright._onnx.types import Types
 from netwright._onnx.walk import constant_of, detach, name_of
 
 
-class Rewriter(ModelBuilder):
+class Rewriter(Builder):
     """A builder whose nodes go into the model when its `with` block ends.
 
     Needs: a valid model. Changes: the model, in place. It imports the new nodes' domains, sorts
@@ -29,8 +29,7 @@ class Rewriter(ModelBuilder):
     """
 
     def __init__(self, model: ir.Model) -> None:
-        index = Index(model)
-        super().__init__(index, Types(index), "")
+        super().__init__(Types(Index(model)))
         self._replacements: list[tuple[ir.Value, ir.Value, set[ir.Node] | None]] = []
 
     def __enter__(self) -> Self:
@@ -103,26 +102,19 @@ class Rewriter(ModelBuilder):
     def _succeed(self, old: ir.Value, new: ir.Value) -> None:
         """Give `new` the name of `old`, and its place among the outputs."""
         graph = old.graph
-        name = name_of(old)
         assert graph is not None
-        if self.values.get(name_of(new)) is not new or new.is_graph_output():  # it has a name
-            if not old.is_graph_output():
-                return
-            new = self._copy(graph, new)
-        elif old.is_graph_output() and new.graph is not graph:
-            new = self._copy(graph, new)
+        is_named = self.values.get(name_of(new)) is not new or new.is_graph_output()
         if old.is_graph_output():
+            if is_named or new.graph is not graph:
+                copy = ir.node("Identity", [new], outputs=[self.value("q")], name="")
+                self._insert(graph, copy)
+                new = copy.outputs[0]
             graph.outputs[:] = [new if value is old else value for value in graph.outputs]
-            new.type = old.type
-            new.shape = old.shape
+            new.type, new.shape = old.type, old.shape
+        elif is_named:
+            return
         if old.is_initializer() or not old.is_graph_input():
-            self.index.rename(old, self.index.fresh(f"{name}_before"))
-            self.index.rename(new, name)
-
-    def _copy(self, graph: ir.Graph, value: ir.Value) -> ir.Value:
-        node = ir.node("Identity", [value], outputs=[self.value("q")], name="")
-        self._insert(graph, node)
-        return node.outputs[0]
+            self.index.take_name(new, old)
 
 
 def _is_weight_of(graph: ir.Graph, value: ir.Value) -> bool:

@@ -31,6 +31,7 @@ _INLINE_LIMIT = FILE_LIMIT - 2**26  # leaves room for the graph itself
 _LIGHT_LIMIT = 2**27  # serialising takes three copies of the weights
 _SMALLEST_EXTERNAL = 1024  # shape inference reads small tensors, and only from the model file
 _ALIGNMENT = 4096
+_VARINTS = ("int32_data", "int64_data", "uint64_data")
 _FILES = "netwright.files"
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt", ".onnxjson")
 
@@ -78,18 +79,15 @@ def stored_size(tensor: ir.TensorProtocol) -> int:
     """Return the bytes that a tensor's values take as they are coded now."""
     if isinstance(tensor, serde.SparseTensor):
         return len(tensor.raw.raw_data)
-    if isinstance(tensor, ir.serde.TensorProtoTensor) and is_varint(tensor):
-        raw = tensor.raw
-        values = {
-            field: getattr(raw, field) for field in ("int32_data", "int64_data", "uint64_data")
-        }
-        return onnx.TensorProto(**values).ByteSize()
+    if is_varint(tensor):
+        return onnx.TensorProto(**{name: getattr(tensor.raw, name) for name in _VARINTS}).ByteSize()
     return tensor.nbytes
 
 
 def is_varint(tensor: ir.TensorProtocol) -> bool:
-    raw = tensor.raw if isinstance(tensor, ir.serde.TensorProtoTensor) else None
-    return raw is not None and bool(raw.int32_data or raw.int64_data or raw.uint64_data)
+    return isinstance(tensor, ir.serde.TensorProtoTensor) and any(
+        getattr(tensor.raw, name) for name in _VARINTS
+    )
 
 
 def fits_one_file(model: ir.Model) -> bool:
@@ -115,7 +113,7 @@ def inlined_size(model: ir.Model) -> int:
     """Return the bytes that `inlined` takes: for a model that is not light, a few more."""
     if is_light(model):
         return inlined(model).ByteSize()
-    outside = {id(t): t for t, _ in tensor_slots(model) if _goes_outside(t)}
+    outside = _outside(model)
     proto = serde.to_proto(model, lambda t: _record(t, "", 0) if id(t) in outside else in_memory(t))
     return proto.ByteSize() + sum(map(stored_size, outside.values()))
 
@@ -153,11 +151,8 @@ def write(model: ir.Model, path: StrPath, *, is_scratch: bool = False) -> None:
     like = [*files_of(model), *_own_data(target)]
     # Readers look for the data beside the name that they are given, and a link is a second name.
     fits = is_light(model) if is_scratch else fits_one_file(model)
-    if fits and (not stored or home != target.parent):
-        records = {}
-    else:
-        tensors = {id(t): t for t, _ in tensor_slots(model) if _goes_outside(t)}
-        records = _write_data(list(tensors.values()), target, like)
+    is_whole = fits and (not stored or home != target.parent)
+    records = {} if is_whole else _write_data(_outside(model), target, like)
     proto = serde.to_proto(model, lambda tensor: records.get(id(tensor)) or in_memory(tensor))
     for name in {str(record.location) for record in records.values()}:
         if not os.path.lexists(home / name):
@@ -181,7 +176,9 @@ def _named_in(model: Path, names: list[str]) -> list[str]:
 
 def _unreferenced(folder: Path, names: list[str]) -> list[str]:
     """Return the data files that no model in the folder names, such as a copy of the old one."""
-    for file in folder.iterdir() if names else ():
+    for file in folder.iterdir():
+        if not names:
+            break
         try:
             if file.is_file() and (file.suffix.lower() in _TEXT_SUFFIXES or starts_as_onnx(file)):
                 names = sorted(set(names).difference(_named_in(file, names)))
@@ -197,31 +194,36 @@ def starts_as_onnx(file: Path) -> bool:
         return stream.read(1) == b"\x08"
 
 
-def _goes_outside(tensor: ir.TensorProtocol) -> bool:
-    is_plain = tensor.dtype != ir.DataType.STRING and not isinstance(tensor, serde.SparseTensor)
-    return is_plain and tensor.nbytes >= _SMALLEST_EXTERNAL
+def _outside(model: ir.Model) -> dict[int, ir.TensorProtocol]:
+    """Return the tensors that belong in a data file, by their ids."""
+    return {
+        id(tensor): tensor
+        for tensor, _ in tensor_slots(model)
+        if tensor.dtype != ir.DataType.STRING and not isinstance(tensor, serde.SparseTensor)
+        if tensor.nbytes >= _SMALLEST_EXTERNAL
+    }
 
 
 def _write_data(
-    tensors: list[ir.TensorProtocol], path: Path, like: Iterable[Path]
+    tensors: dict[int, ir.TensorProtocol], path: Path, like: Iterable[Path]
 ) -> dict[int, ir.ExternalTensor]:
     """Write the data file, and return the record that stands for each tensor, by its id."""
     if not tensors:
         return {}
     digest = xxhash.xxh3_64()
-    offsets = []
+    offsets = {}
     unnamed = path.with_name(temporary_name(path.name))
     with replacing(unnamed, like=[path, *like]) as temporary, temporary.open("wb") as file:
-        for tensor in tensors:
+        for key, tensor in tensors.items():
             file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes >= 2**16 else 64)))
-            offsets.append(file.tell())
+            offsets[key] = file.tell()
             digest.update(b"%d" % file.tell())
             for chunk in external.chunks(tensor):
                 digest.update(chunk)
                 file.write(chunk)
     name = f"{path.name}.{digest.hexdigest()}.data"
     unnamed.replace(path.with_name(name))
-    return {id(t): _record(t, name, offset) for t, offset in zip(tensors, offsets, strict=True)}
+    return {key: _record(tensor, name, offsets[key]) for key, tensor in tensors.items()}
 
 
 def _record(tensor: ir.TensorProtocol, file: str, offset: int) -> ir.ExternalTensor:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 import xxhash
 
-from netwright._onnx.feeds import dtype_text
 from netwright._onnx.proto.external import chunks
+from netwright._onnx.type_names import dtype_text
 from netwright._onnx.walk import constant_of
 
 
@@ -40,9 +40,9 @@ def duplicates(tensors: dict[ir.Value, ir.TensorProtocol]) -> dict[ir.Value, ir.
     for value, tensor in tensors.items():
         alike[tensor.dtype, tensor.shape.numpy()].append(value)
     found = {}
-    for values in alike.values():
+    for values in (values for values in alike.values() if len(values) > 1):
         first: dict[bytes, ir.Value] = {}
-        for value in values if len(values) > 1 else ():
+        for value in values:
             if (original := first.setdefault(digest(tensors[value]), value)) is not value:
                 found[value] = original
     return found

@@ -5,6 +5,9 @@ from functools import partial
 
 import onnx_ir as ir
 
+from netwright._collector import collector_paused
+
+Dim = int | str | None  # a size, or a free axis with or without a name
 Setter = Callable[[ir.TensorProtocol], None]
 
 RANDOM_OPERATORS = frozenset(
@@ -21,6 +24,11 @@ def name_of(item: ir.Value | ir.Node) -> str:
 
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
+def dims_of(value: ir.Value) -> list[Dim]:
+    """Return a value's declared axes. Some exporters write a free one as -1."""
+    return [(d if d >= 0 else None) if isinstance(d, int) else d.value for d in value.shape or ()]
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
@@ -45,6 +53,11 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
     """Yield every graph of a model, those of its functions too."""
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         yield from nested_graphs(graph)
+
+
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    """Return every node of a model, those of its functions too."""
+    return [node for graph in all_graphs(model) for node in graph]
 
 
 def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
@@ -86,6 +99,13 @@ def detach(node: ir.Node) -> None:
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
+
+
+def hold(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Make a value a constant, which declares its tensor's type."""
+    value.const_value = tensor
+    value.type = ir.TensorType(tensor.dtype)
+    value.shape = ir.Shape(tensor.shape.numpy())
 
 
 def add_weight(model: ir.Model, value: ir.Value) -> None:
@@ -132,13 +152,17 @@ def is_random(model: ir.Model, node: ir.Node) -> bool:
     return any(is_random(model, child) for graph in inner for child in graph)
 
 
-def computed_from_inputs(graph: ir.Graph) -> set[ir.Value]:
-    """Return the values of a graph that depend on what is fed to it."""
-    found = {value for value in graph.inputs if not value.is_initializer()}
+def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """Return the values of a graph that depend on `sources`, and themselves."""
+    found = set(sources)
     for node in graph:
         if not found.isdisjoint(reads(node)):
             found.update(node.outputs)
     return found
+
+
+def computed_from_inputs(graph: ir.Graph) -> set[ir.Value]:
+    return computed_from(graph, (value for value in graph.inputs if not value.is_initializer()))
 
 
 def tensor_slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Setter]]:
@@ -158,6 +182,7 @@ def _set_attribute(node: ir.Node, name: str, old: ir.Attr, tensor: ir.TensorProt
     node.attributes[name] = old if same else ir.AttrTensor(name, tensor, old.doc_string)
 
 
+@collector_paused()
 def copy_model(model: ir.Model) -> ir.Model:
     """Copy the structure. Tensors are shared, since nothing ever writes to one."""
     copy = model.clone()

@@ -65,26 +65,22 @@ def _argument(item: ir.Attr) -> Proto:
 
 
 def from_python(name: str, value: object) -> ir.Attr:
-    items = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    is_list = isinstance(items, list | tuple)
-    listed = items if isinstance(items, list | tuple) else [items]
-    items = [v.item() if isinstance(v, np.generic) else v for v in listed]
+    listed = np.asarray(value, object)
+    items = [item.item() if isinstance(item, np.generic) else item for item in listed.flat]
+    if listed.ndim > 1:
+        raise _unfit(name, value)
     if all(isinstance(item, int) and -(2**63) <= item < 2**63 for item in items):
-        field = "i"
+        kinds = _Type.INT, _Type.INTS
         items = list(map(int, items))
     elif all(isinstance(item, int | float) for item in items):
-        field = "f"
+        kinds = _Type.FLOAT, _Type.FLOATS
         items = list(map(float, items))
     elif all(isinstance(item, str | bytes) for item in items):
-        field = "s"
+        kinds = _Type.STRING, _Type.STRINGS
         items = [_text(item) if isinstance(item, bytes) else item for item in items]
     else:
         raise _unfit(name, value)
-    if is_list:
-        return ir.Attr(
-            name, _FIELDS[{"i": "ints", "f": "floats", "s": "strings"}[field]], tuple(items)
-        )
-    return ir.Attr(name, _FIELDS[field], items[0])
+    return ir.Attr(name, kinds[listed.ndim], tuple(items) if listed.ndim else items[0])
 
 
 def _unfit(name: str, value: object) -> GraphError:

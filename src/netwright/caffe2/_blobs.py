@@ -39,7 +39,9 @@ class Blobs:
         self._pinned = self._pin_state(values, given) | set(graph.inputs)
         self._last_read: dict[ir.Value, float] = {}
         for time, item in enumerate(self._items):
-            for value in reads(item) if isinstance(item, ir.Node) else ():
+            if not isinstance(item, ir.Node):
+                continue
+            for value in reads(item):
                 every_run = time >= len(init) and value in given and value not in self._pinned
                 self._last_read[value] = math.inf if every_run else time
         self._last_read |= dict.fromkeys(graph.outputs, math.inf)
@@ -99,7 +101,7 @@ def _has_loaded_name(value: ir.Value) -> bool:
 
 def _loaded(value: ir.Value) -> str:
     origin = blob_of(value)
-    return origin.blob if origin is not None and origin.name == value.name else name_of(value)
+    return origin.blob if origin and _has_loaded_name(value) else name_of(value)
 
 
 def _output_blobs(model: ir.Model) -> dict[ir.Value, str]:

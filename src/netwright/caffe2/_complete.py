@@ -43,11 +43,11 @@ def separate(whole: Proto) -> tuple[Proto, Proto, bool]:
     init = NetDef(name=f"{whole.name}_init")
     if whole.HasField("device_option"):
         init.device_option.CopyFrom(whole.device_option)
-    found = [n for n, item in enumerate(whole.arg) if item.name == _HALVES and len(item.nets) == 2]
-    for number in found[:1]:
-        init = copied(whole.arg[number].nets[0], without="op")
-        predict.external_input[:] = whole.arg[number].nets[1].external_input
-        del predict.arg[number]
+    rest = next((item for item in whole.arg if item.name == _HALVES and len(item.nets) == 2), None)
+    if rest is not None:
+        init = copied(rest.nets[0], without="op")
+        predict.external_input[:] = rest.nets[1].external_input
+        predict.arg.remove(rest)
     for op in whole.op:
         if not op.debug_info.endswith(_MARK):
             predict.op.append(op)
@@ -58,10 +58,10 @@ def separate(whole: Proto) -> tuple[Proto, Proto, bool]:
         if predict.device_option != init.device_option == op.device_option:
             op.ClearField("device_option")
         init.op.append(op)
-    for rest in (whole.arg[number] for number in found[:1]):
+    if rest is not None:
         for place, op in zip(rest.ints, rest.nets[0].op, strict=False):
             init.op.insert(place, op)
-    return init, predict, not found
+    return init, predict, rest is None
 
 
 def is_init(net: Proto) -> bool:

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from netwright._collector import collector_paused
 from netwright._onnx import storage
 from netwright._onnx.passes import prune
 from netwright._onnx.walk import ancestors, is_used, name_of, reads, values_of
@@ -49,21 +50,23 @@ def to_onnx(
     return convert(net.ir, _inputs.declared(net.ir, [] if sample is None else [sample], {}), opset)
 
 
+@collector_paused()
 def convert(model: ir.Model, inputs: _inputs.Declared, opset: int | None) -> Net:
     if (opset := _DEFAULT_OPSET if opset is None else opset) not in _OPSETS:
         raise ArgumentError(f"opset is {opset!r}. Choose from {_OPSETS[0]} to {_OPSETS[-1]}.")
     if not model.graph.outputs:
         raise ConversionError("the net has no output. Choose one with net.expose.")
-    job = _Conversion(model.graph, inputs, opset)
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=model.graph.name or "caffe2")
+    version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    result = ir.Model(graph, ir_version=version, producer_name="netwright")
+    job = _Conversion(model.graph, inputs, result)
     needed = ancestors(model.graph.outputs)
     for node in model.graph:
         # The predict net's other operators count: they may change what its next run reads.
         if not ((step := step_of(node)) and step.is_init) or not needed.isdisjoint(node.outputs):
             job.lower(node)
     job.refuse([name for name, (_, dims) in inputs.items() if dims is None])
-    graph = job.finish(model.graph)
-    version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    result = ir.Model(graph, ir_version=version, producer_name="netwright")
+    job.finish(model.graph)
     prune(result)
     storage.add_files(result, storage.files_of(model))
     try:
@@ -77,9 +80,9 @@ def convert(model: ir.Model, inputs: _inputs.Declared, opset: int | None) -> Net
 
 
 class _Conversion:
-    def __init__(self, source: ir.Graph, inputs: _inputs.Declared, opset: int) -> None:
+    def __init__(self, source: ir.Graph, inputs: _inputs.Declared, result: ir.Model) -> None:
         values = {name_of(value): value for value in values_of(source)}
-        self.g = g = Emitter(opset, set(values))
+        self.g = g = Emitter(result, values)
         self.problems: dict[str, list[str]] = defaultdict(list)
         self.known: dict[ir.Value, ir.Value | Quantised] = {}
         for name, (dtype, dims) in inputs.items():
@@ -89,7 +92,8 @@ class _Conversion:
         for name, value in source.initializers.items():
             if name not in inputs:
                 assert value.const_value is not None
-                self.known[value] = weight = g.constant(_as_utf8(name, value.const_value), name)
+                self.known[value] = weight = g.constant(_as_utf8(name, value.const_value))
+                weight.name = name
                 step = step_of(value)
                 notes = value.metadata_props
                 if step and step.op and step.op.type.startswith("Int8"):
@@ -108,7 +112,7 @@ class _Conversion:
 
     def lower(self, node: ir.Node) -> None:
         kind = node.op_type
-        operator = OPERATORS.get(node.op_type)
+        operator = OPERATORS.get(kind)
         if operator is None:
             problems = [_unknown(kind)]
         else:
@@ -120,14 +124,13 @@ class _Conversion:
                 try:
                     self._lower(node)
                 except UnsupportedError as error:
-                    problems.append(f"{kind} with {error}".replace(" with as ", " as ", 1))
+                    problems.append(f"{kind} with {error}")
         for problem in problems:
             self.problems[problem].append(name_of(node))
 
     def _lower(self, node: ir.Node) -> None:
         g = self.g
         kind = node.op_type
-        first = len(self.g.graph)
         inputs = [self.known[value] for value in reads(node)]
         is_int8 = kind.startswith("Int8") and kind != "Int8Quantize"
         if any(isinstance(value, Quantised) != is_int8 for value in inputs):
@@ -136,16 +139,12 @@ class _Conversion:
         engine = step.op.engine if (step := step_of(node)) and step.op else ""
         call = Call(kind, arguments, [is_used(value) for value in node.outputs], str(engine))
         g.stem = name_of(node.outputs[0]) if node.outputs else kind
-        before = g.graph[-1] if first else None
+        g.nodes.clear()
         lowered = OPERATORS[kind].lower(g, call, *inputs)
         results = [lowered] if isinstance(lowered, ir.Value | Quantised) else lowered
         if any(call.wanted[len(results) :]):
             raise UnsupportedError("a side output that is in use")
-        made: set[ir.Value] = set()
-        for new in reversed(g.graph):
-            if new is before:
-                break
-            made.update(new.outputs)
+        made = {value for new in g.nodes.values() for value in new.outputs}
         for value, result in zip(node.outputs, results, strict=False):
             if result is not None:
                 codes = result.codes if isinstance(result, Quantised) else result
@@ -163,7 +162,7 @@ class _Conversion:
         ]
         if lines:
             lines.insert(0, "the net cannot be converted, because of")
-            lines.append("Remove those nodes, or cut the net before them with `netwright cut`.")
+            lines.append("Replace or remove those nodes, or leave them out with `netwright cut`.")
         if shapeless:
             lines.append(
                 f"Caffe2's files do not say what shape {list(shapeless)} have. Give a sample, "
@@ -172,9 +171,8 @@ class _Conversion:
         if lines:
             raise ConversionError("\n".join(lines))
 
-    def finish(self, source: ir.Graph) -> ir.Graph:
+    def finish(self, source: ir.Graph) -> None:
         graph = self.g.graph
-        graph.name = source.name or "caffe2"
         for value in source.outputs:
             if isinstance(result := self.known[value], Quantised):
                 result.codes.metadata_props["Y_scale"] = repr(result.scale)
@@ -183,7 +181,6 @@ class _Conversion:
             graph.outputs.append(result)
         for node in graph:
             node.name = ""
-        return graph
 
 
 def _as_utf8(name: str, tensor: ir.TensorProtocol) -> ir.TensorProtocol:

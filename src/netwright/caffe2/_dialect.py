@@ -1,17 +1,15 @@
 """How `Net` builds, splits and joins Caffe2 nets."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import onnx_ir as ir
-from xxhash import xxh3_128_digest
 
 from netwright.caffe2 import _arguments
 from netwright.caffe2._emit import emit
 from netwright.caffe2._lift import check_pair, lift
 from netwright.caffe2._lowering import OPERATORS
-from netwright.caffe2._origins import DOMAIN, header_of, remember
-from netwright.caffe2._schema import Proto
+from netwright.caffe2._origins import DOMAIN, header_of
+from netwright.caffe2._schema import Proto, digest
 from netwright.errors import ConversionError, GraphError
 from netwright.graph._internal import Dialect
 
@@ -45,13 +43,10 @@ class Caffe2(Dialect):
         init, predict = emit(model, _PURE)
         if predict is None:
             raise GraphError("this is an init net already. Split a net that has both halves.")
-        partners = {
-            xxh3_128_digest(half.SerializeToString(deterministic=True))
-            for half in filter(None, (init, predict))
-        }
+        partners = {digest(half) for half in (init, predict)}
         halves = self.model(init, None), self.model(None, predict)
         for half in halves:
-            remember(half, replace(header_of(half), partners=partners))
+            header_of(half).partners.update(partners)
         return halves
 
     def join(self, init: ir.Model, predict: ir.Model) -> ir.Model:

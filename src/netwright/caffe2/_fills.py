@@ -51,7 +51,7 @@ def read(op: Proto) -> tuple[ir.TensorProtocol, Proto] | None:
     """Return a fill's tensor, and the fill without its values; None for any other operator."""
     if (layout := _layout(op)) is None:
         return None
-    (dtype, field) = layout
+    dtype, field = layout
     shape = list(_named(op, "shape").ints)
     values = _named(op, "values")
     data = getattr(values, field)

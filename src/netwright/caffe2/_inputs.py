@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx import arguments
-from netwright._onnx.walk import name_of
+from netwright._onnx.walk import dims_of, is_used, name_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ConversionError
 
@@ -35,24 +35,19 @@ def declared(
         if name not in values and name not in graph.initializers:
             raise ArgumentError(f"{name!r} is no input of the net. {suggestion(name, values)}")
     found: Declared = {}
+    dims: Dims | None
     for name in dict.fromkeys((*values, *shapes, *(batches[0] if batches else ()))):
         value = values.get(name) or graph.initializers[name]
         if arrays := [np.asarray(batch[name]) for batch in batches if name in batch]:
             found[name] = _dtype(name, arrays[0], value), _dims(value, [a.shape for a in arrays])
-        elif name in shapes:
-            found[name] = value.dtype or _dtype_by_use(value), _dims(value, [shapes[name]])
-        elif value.shape is not None:
-            found[name] = (
-                value.dtype or _dtype_by_use(value),
-                [
-                    dim if isinstance(dim, int) else dim.value or f"{name}_{axis}"
-                    for axis, dim in enumerate(value.shape)
-                ],
-            )
-        elif value.uses() or value.is_graph_output():
-            count = _rank_by_use(value)
-            dims: Dims | None = None if count is None else [f"{name}_{n}" for n in range(count)]
-            found[name] = value.dtype or _dtype_by_use(value), dims
+            continue
+        if name in shapes:
+            dims = _dims(value, [shapes[name]])
+        elif value.shape is not None or is_used(value):
+            dims = _implied_dims(value)
+        else:
+            continue
+        found[name] = value.dtype or _dtype_by_use(value), dims
     return found
 
 
@@ -74,6 +69,15 @@ def _dims(value: ir.Value, shapes: Sequence[Sequence[int]]) -> Dims:
         is_batch = axis == 0 and not (len(shapes[0]) == 1 and _lists_sizes(value))
         dims.append(f"{value.name}_{axis}" if varies or is_batch else int(size))
     return dims
+
+
+def _implied_dims(value: ir.Value) -> Dims | None:
+    known = dims_of(value)
+    if value.shape is None:
+        if (rank := _rank_by_use(value)) is None:
+            return None
+        known = [None] * rank
+    return [f"{value.name}_{axis}" if dim is None else dim for axis, dim in enumerate(known)]
 
 
 def _lists_sizes(value: ir.Value) -> bool:
@@ -112,9 +116,9 @@ def _rank_by_use(value: ir.Value) -> int | None:
                 continue
             if kind in _OF_IMAGES:
                 kernels = node.attributes.get("kernels")
-                return 2 + (
-                    len(kernels.value) if kernels and kernels.type is ir.AttributeType.INTS else 2
-                )
+                if kernels and kernels.type is ir.AttributeType.INTS:
+                    return 2 + len(kernels.value)
+                return 4
             if kind in ("FC", "Int8FC") and "axis" not in node.attributes:
                 return 2  # Caffe2 would flatten any rank to this one
             if kind in _KEEP_SHAPE:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from netwright._onnx.walk import name_of
+from netwright._onnx.walk import hold, name_of
 from netwright.caffe2 import _arguments, _fills
 from netwright.caffe2._origins import (
     DOMAIN,
@@ -137,9 +137,7 @@ class _Builder:
         if fill := _fills.read(op):
             tensor, rest = fill
             value = self._write(op.output[0])
-            value.const_value = tensor
-            value.type = ir.TensorType(tensor.dtype)
-            value.shape = ir.Shape(tensor.shape.numpy())
+            hold(value, tensor)
             for item in map(_arguments.attribute, rest.arg):
                 if item.name in ("Y_scale", "Y_zero_point"):
                     value.metadata_props[item.name] = str(item.value)
@@ -188,6 +186,6 @@ def _unused(name: str, taken: set[str]) -> str:
     number = len(taken)
     while candidate in taken:
         candidate = f"{name}_{number}"
-        number = number + 1
+        number += 1
     taken.add(candidate)
     return candidate

@@ -7,7 +7,7 @@ from xxhash import xxh3_128_digest
 
 from netwright._io.files import read_head
 from netwright._io.kinds import kind_of_head
-from netwright.caffe2._schema import NetDef, Proto, copied
+from netwright.caffe2._schema import NetDef, Proto, copied, digest
 from netwright.errors import ConversionError
 
 TEXT_SUFFIXES = (".pbtxt", ".prototxt")
@@ -33,7 +33,7 @@ def read(path: Path, texts: Texts) -> Proto:
             text_format.Parse(
                 data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"), net
             )
-            texts[xxh3_128_digest(net.SerializeToString(deterministic=True))] = data
+            texts[digest(net)] = data
         else:
             net.ParseFromString(path.read_bytes())
     except UnicodeDecodeError:

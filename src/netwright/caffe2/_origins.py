@@ -41,11 +41,11 @@ class Header:
 
     init: Proto | None
     predict: Proto | None
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    blobs: frozenset[str] = frozenset()
-    placeholders: dict[str, Step] = field(default_factory=dict)
-    was_complete: bool = False  # it came from one file that says nothing of the init net's fields
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    blobs: frozenset[str]
+    placeholders: dict[str, Step]
+    was_complete: bool  # it came from one file that says nothing of the init net's fields
     # For a lone half, the digests of the files that are known to be its other half.
     partners: set[bytes] = field(default_factory=set)
 

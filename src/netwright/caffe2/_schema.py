@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from xxhash import xxh3_128_digest
 
 Proto: TypeAlias = Any  # classes made at run time have no static type
 
@@ -80,3 +81,7 @@ def copied(message: Proto, *, without: str | None = None) -> Proto:
         copy.ClearField(without)
         return copied(copy)
     return copy
+
+
+def digest(net: Proto) -> bytes:
+    return xxh3_128_digest(net.SerializeToString(deterministic=True))

@@ -72,11 +72,10 @@ def _dequantise(index: Index, weight: ir.Value, stored: ByteWeight) -> None:
         ("Add", [new("offset", np.array([-_MIDDLE], np.float32))], {"broadcast": 1}),
         ("Mul", [new("scales", scales)], {"broadcast": 1, "axis": int(stored.is_trailing)}),
     ):
-        attributes = [ir.AttrInt64(*item) for item in arguments.items()]
-        result = new(kind)
-        nodes.append(ir.Node(DOMAIN, kind, [value, *operands], attributes, outputs=[result]))
-        remember(nodes[-1], step)
-        value = result
+        node = ir.node(kind, [value, *operands], arguments, domain=DOMAIN, outputs=[new(kind)])
+        remember(node, step)
+        nodes.append(node)
+        (value,) = node.outputs
     weight.replace_all_uses_with(value, replace_graph_outputs=True)
     value.name = name
     remember(value, blob)

@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 from xxhash import xxh3_128_digest
 
+from netwright._collector import collector_paused
 from netwright._io.files import StrPath, replacing
 from netwright._io.outputs import writing_folder
 from netwright._io.storage import local_path
@@ -24,6 +25,7 @@ _OTHER_HALF = {"init_net": "predict_net", "predict_net": "init_net"}
 _TEXTS = "netwright.caffe2.texts"
 
 
+@collector_paused()
 def load(predict_net: StrPath, init_net: StrPath | None = None) -> Net:
     """Open a predict net and its init net, or a folder that holds both.
 
@@ -92,6 +94,8 @@ def save(net: Net, directory: StrPath) -> None:
 
     A path that ends in `.pb` or `.pbtxt` gets one file instead: a complete net, or that half.
     An unedited net is written as it came. A half is refused beside the half of another net.
+    In a complete net, the init net's own fields go into the argument `netwright_halves`, which
+    Caffe2 ignores.
 
     >>> from pathlib import Path
     >>> _ = Path("predict_net.pbtxt").write_text('op { type: "Relu" input: "x" output: "y" }')

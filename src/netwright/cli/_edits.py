@@ -239,7 +239,7 @@ def to_opset(
     output: _OnnxOutput,
     opset: Annotated[int, typer.Option(help="The version of ONNX's standard operators.")],
 ) -> None:
-    """Move a model to another opset, checked by running it.
+    """Move a model to another opset, keeping what each operator means.
 
     \b
     Example: netwright to-opset model.onnx --opset 21 -o newer.onnx
@@ -310,4 +310,7 @@ def metadata(
         return
     if output is not None:
         show(f"wrote {plain(output)}")
-    show_table(net.metadata.items(), align="<<") if net.metadata else show("no metadata")
+    if net.metadata:
+        show_table(net.metadata.items(), align="<<")
+    else:
+        show("no metadata")

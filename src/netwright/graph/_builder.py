@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from netwright._onnx.builder import ModelBuilder
-from netwright._onnx.index import Index
+from netwright._onnx.builder import Builder
 from netwright._onnx.types import Types
 from netwright.errors import GraphError
-from netwright.graph._dialect import dialect_of
+from netwright.graph._dialect import Dialect
 
 
-class NetBuilder(ModelBuilder):
-    def __init__(self, index: Index, types: Types, stem: str) -> None:
-        super().__init__(index, types, stem)
-        self._dialect = dialect_of(index.model)
+class NetBuilder(Builder):
+    def __init__(self, types: Types, dialect: Dialect, stem: str) -> None:
+        super().__init__(types, stem)
+        self._dialect = dialect
 
     def node(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Node:
         if "_domain" in keywords:
@@ -28,8 +27,8 @@ class NetBuilder(ModelBuilder):
         return super().dtype_of(value) if self._dialect.is_onnx else value.dtype
 
     def _bind(
-        self, domain: str, op_type: str, inputs: Sequence[object], keywords: Mapping[str, object]
+        self, domain: str, op_type: str, inputs: tuple[object, ...], keywords: Mapping[str, object]
     ) -> tuple[OpSchema | None, tuple[object, ...], Sequence[ir.Attr]]:
         if self._dialect.is_onnx:
             return super()._bind(domain, op_type, inputs, keywords)
-        return None, tuple(inputs), self._dialect.attributes(op_type, len(inputs), keywords)
+        return None, inputs, self._dialect.attributes(op_type, len(inputs), keywords)

@@ -1,22 +1,23 @@
 """One edit in progress. If anything in it fails, every step is taken back."""
 
 from collections.abc import Callable, MutableSequence, Sequence
-from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx.index import Index, keep_given_names
+from netwright._onnx.index import keep_given_names
 from netwright._onnx.types import Types
 from netwright._onnx.walk import add_weight, detach, drop_weight, name_of, opset_of
 from netwright.errors import GraphError
 from netwright.graph._builder import NetBuilder
-from netwright.graph._dialect import dialect_of
+from netwright.graph._dialect import Dialect
 
 Build = Callable[..., Any]
 Use = tuple[ir.Node, int]
+_Types = tuple[onnx.TypeProto, onnx.TypeProto]
 
 # Their outputs' shapes depend on the contents of a float input.
 _SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
@@ -36,27 +37,35 @@ class Swap(NamedTuple):
 
 
 class Change:
-    def __init__(self, index: Index, types: Types, what: str, stem: str) -> None:
-        self.index = index
+    def __init__(self, types: Types, dialect: Dialect, what: str, stem: str = "") -> None:
         self.types = types
-        self.what = what
-        self.op = NetBuilder(index, types, stem)
-        self.undo = ExitStack()
-        self.is_onnx = dialect_of(index.model).is_onnx
+        self.index = types.index
+        self.graph = types.index.model.graph
+        self.is_onnx = dialect.is_onnx
+        self.op = NetBuilder(types, dialect, stem)
+        self._what = what
+        self._undo: list[Callable[[], object]] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
-            self.undo.pop_all()
             keep_given_names(self.index.model)
             return
-        self.undo.close()
+        for step in reversed(self._undo):
+            step()
         for node in self.op.nodes.values():
             detach(node)
         if isinstance(error, GraphError):
-            error.args = (f"cannot {self.what}: {error}",)
+            error.args = (f"cannot {self._what}: {error}",)
+
+    def on_failure(self, undo: Callable[..., object], *arguments: object) -> None:
+        self._undo.append(partial(undo, *arguments))
+
+    def assign(self, item: object, name: str, value: object) -> None:
+        self.on_failure(setattr, item, name, getattr(item, name))
+        setattr(item, name, value)
 
     def build(self, build: Build, *operands: ir.Value) -> ir.Value:
         """Call the user's function, and keep the nodes that its result needs."""
@@ -85,6 +94,11 @@ class Change:
             return value
         return self.op.node("Identity" if self.is_onnx else "Copy", value).outputs[0]
 
+    def register(self, value: ir.Value) -> None:
+        """Make a new input or weight known by its name."""
+        self.index.values[name_of(value)] = value
+        self.on_failure(self.index.values.pop, name_of(value))
+
     def place(
         self, graph: ir.Graph, results: Sequence[ir.Value], readers: Sequence[ir.Node] = ()
     ) -> bool:
@@ -95,7 +109,9 @@ class Change:
         for value in dict.fromkeys([*(v for node in nodes for v in node.inputs if v), *results]):
             if value.graph is None:
                 if value.const_value is not None:
-                    self._add_weight(value)
+                    add_weight(index.model, value)
+                    self.on_failure(drop_weight, value)
+                    self.register(value)
             elif not self._is_visible(value, graph):
                 raise GraphError(
                     f"{value.name!r} exists only inside node {index.owners[value.graph].name!r}. "
@@ -103,14 +119,14 @@ class Change:
                 )
             elif (producer := value.producer()) is not None:
                 producers.add(producer)
-        if nodes and self.is_onnx and not opset_of(index.model):
-            index.model.opset_imports[""] = self.op.opset
-            self.undo.callback(index.model.opset_imports.pop, "")
         if nodes:
             local = [producer for producer in producers if producer.graph is graph]
             index.insert(graph, max(local, key=index.places.__getitem__, default=None), nodes)
             for node in nodes:
-                self.undo.callback(index.forget, node)
+                self.on_failure(index.forget, node)
+            if self.is_onnx and not opset_of(index.model):
+                index.model.opset_imports[""] = self.op.opset
+                self.on_failure(index.model.opset_imports.pop, "")
         owners = [index.owners[graph]] if graph in index.owners else []
         return all(
             index.precedes(producer, reader)
@@ -122,57 +138,53 @@ class Change:
         owner = self.index.owners.get(graph)
         return value.graph is graph or bool(owner and self.index.lift(owner, value.graph))
 
-    def _add_weight(self, value: ir.Value) -> None:
-        add_weight(self.index.model, value)
-        self.index.values[name_of(value)] = value
-        self.undo.callback(self.index.values.pop, name_of(value))
-        self.undo.callback(drop_weight, value)
-
     def substitute(self, *swaps: Swap) -> None:
         """Apply swaps of values of one graph together, and follow any change of type."""
         graph = swaps[0].old.graph
         assert graph is not None
         readers = list(dict.fromkeys(node for swap in swaps for node, _ in swap.uses))
-        changes = []
-        for old, new, _, _ in swaps if self.is_onnx else ():
-            before = self.types.of(old)
-            after = self.types.of(new)
-            if not is_harmless(before, after, readers) and _original(old) is not _original(new):
-                changes.append((before, after))
-                self.types.infer_once()
+        changes = self._type_changes(swaps, readers) if self.is_onnx else []
         in_order = self.place(graph, [swap.new for swap in swaps], readers)
         for old, new, uses, is_output in swaps:
             for node, position in uses:
                 node.replace_input_with(position, new)
-                self.undo.callback(node.replace_input_with, position, old)
+                self.on_failure(node.replace_input_with, position, old)
             if is_output:
                 self.set_ends(graph.outputs, [new if v is old else v for v in graph.outputs])
-                new.type = old.type
-                new.shape = old.shape
+                self.assign(new, "type", old.type)
+                self.assign(new, "shape", old.shape)
         if not in_order:
             self._sort()
         if changes:
             sources = [p for swap in swaps if swap.is_output and (p := swap.new.producer())]
-            changes.sort(
-                key=lambda pair: pair[0].tensor_type.elem_type == pair[1].tensor_type.elem_type
-            )
             self.types.recheck([*sources, *readers], *changes[0])
 
+    def _type_changes(self, swaps: Sequence[Swap], readers: Sequence[ir.Node]) -> list[_Types]:
+        """Return the types before and after the swaps that matter, a change of dtype first."""
+        changes: list[_Types] = []
+        for old, new, _, _ in swaps:
+            before = self.types.of(old)
+            after = self.types.of(new)
+            if not is_harmless(before, after, readers) and _original(old) is not _original(new):
+                self.types.infer_once()
+                is_cast = before.tensor_type.elem_type != after.tensor_type.elem_type
+                changes.insert(0 if is_cast else len(changes), (before, after))
+        return changes
+
     def rename(self, value: ir.Value, name: str) -> None:
-        self.undo.callback(self.index.rename, value, name_of(value))
+        self.on_failure(self.index.rename, value, name_of(value))
         self.index.rename(value, name)
 
     def set_ends(self, ends: MutableSequence[ir.Value], values: Sequence[ir.Value]) -> None:
         """Replace a graph's inputs or outputs."""
-        self.undo.callback(ends.__setitem__, slice(None), list(ends))
+        self.on_failure(ends.__setitem__, slice(None), list(ends))
         ends[:] = values
 
     def _sort(self) -> None:
-        index = self.index
-        self.undo.callback(index.renumber)
-        for graph in (index.model.graph, *index.owners):
-            self.undo.callback(graph.extend, list(graph))
-        index.sort()
+        self.on_failure(self.index.renumber)
+        for graph in (self.graph, *self.index.owners):
+            self.on_failure(graph.extend, list(graph))
+        self.index.sort()
 
 
 def is_harmless(before: onnx.TypeProto, after: onnx.TypeProto, readers: Sequence[ir.Node]) -> bool:

@@ -34,14 +34,11 @@ class Divergence(NamedTuple):
 
 def divergence(a: ir.Model, b: ir.Model, batches: Sequence[Batch]) -> Divergence:
     """Run both nets. Each gets those arrays of a batch that it has inputs for."""
-    names = [v.name for v in a.graph.outputs if v.name in {w.name for w in b.graph.outputs}]
+    names = [name_of(v) for v in a.graph.outputs if v.name in {w.name for w in b.graph.outputs}]
     # The outputs come from the nets as they ship: exposing a tensor stops operators from fusing.
-    outputs = _distances(map(copy_model, (a, b)), map(str, names), batches, optimise=True)
-    computed = set(map(name_of, computed_from_inputs(b.graph) | {*b.graph.outputs}))
-    ours = computed_from_inputs(a.graph) | {*a.graph.outputs}
-    shared = [
-        v.name for n in a.graph for v in n.outputs if v in ours and v.name and v.name in computed
-    ]
+    outputs = _distances(map(copy_model, (a, b)), names, batches, optimise=True)
+    both = _computed(a.graph) & _computed(b.graph)
+    shared = [name_of(value) for node in a.graph for value in node.outputs if value.name in both]
     apart = _distances((with_outputs(m, shared) for m in (a, b)), shared, batches, optimise=False)
     steps = list[Step]()
     reached = dict[ir.Value, float]()
@@ -62,18 +59,22 @@ def divergence(a: ir.Model, b: ir.Model, batches: Sequence[Batch]) -> Divergence
     return Divergence(outputs, steps)
 
 
+def _computed(graph: ir.Graph) -> set[str]:
+    return {value.name for value in (*computed_from_inputs(graph), *graph.outputs) if value.name}
+
+
 def _distances(
-    models: Iterable[ir.Model], tensors: Iterable[str], batches: Sequence[Batch], *, optimise: bool
+    models: Iterable[ir.Model], names: Sequence[str], batches: Sequence[Batch], *, optimise: bool
 ) -> dict[str, float]:
-    sums = {name: np.zeros(2) for name in tensors}
+    if not names:
+        return {}
     sessions = []
-    floats = set()
-    for model in models if sums else ():
+    for model in models:
         seed_random(model)
         sessions.append((Session(model, optimise=optimise), set(map(name_of, model.graph.inputs))))
-    for batch in batches if sums else ():
+    sums = {name: np.zeros(2) for name in names}
+    for batch in batches:
         left, right = (s.run({n: batch[n] for n in batch if n in takes}) for s, takes in sessions)
         for name in sums:
             sums[name] += squared_distance(left[name], right[name])
-            floats |= {name} if is_float(left[name]) else set()
-    return {name: from_sums(*pair, of_floats=name in floats) for name, pair in sums.items()}
+    return {name: from_sums(*pair, of_floats=is_float(left[name])) for name, pair in sums.items()}

@@ -8,14 +8,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx import agreement, arguments, inference, types
+from netwright._onnx import agreement, arguments, inference, type_names, types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index
 from netwright._onnx.proto import serde
 from netwright._onnx.walk import (
+    Dim,
     constant_of,
     copy_model,
     detach,
+    dims_of,
     drop_weight,
     is_used,
     name_of,
@@ -31,24 +33,28 @@ _Item = TypeVar("_Item")
 def reroute(
     change: Change, tensor: str | ir.Value, build: Build, consumers: Iterable[str | ir.Node] | None
 ) -> int:
-    old = change.index.value(tensor)
-    uses = list(old.uses()) if consumers is None else _chosen_uses(change.index, old, consumers)
-    output = consumers is None and old.is_graph_output()
-    if not uses and not output:
+    index = change.index
+    old = index.value(tensor)
+    uses = list(old.uses()) if consumers is None else _chosen_uses(index, old, consumers)
+    is_output = consumers is None and old.is_graph_output()
+    if not uses and not is_output:
         raise GraphError("nothing would read the result. Choose a tensor that has consumers.")
-    if output:
-        _check_can_be_renamed(change, old)
+    if is_output and old in real_inputs(index.model):
+        raise GraphError(
+            "it is both an input and an output, and one name cannot stand for two tensors. "
+            "Pass consumers=, or use add_output."
+        )
     new = change.build(build, old)
     if new is old:
         raise GraphError(
             "the function returned the tensor itself. Return what an `op` makes of it."
         )
-    if output:
+    if is_output:
         new = change.own(new)
-    change.substitute(Swap(old, new, uses, output))
-    if output:
-        _take_name(change.index, new, old)
-    return len({node for node, _ in uses}) + output
+    change.substitute(Swap(old, new, uses, is_output))
+    if is_output:
+        index.take_name(new, old)
+    return len({node for node, _ in uses}) + is_output
 
 
 def _chosen_uses(index: Index, value: ir.Value, consumers: Iterable[str | ir.Node]) -> list[Use]:
@@ -64,24 +70,9 @@ def _chosen_uses(index: Index, value: ir.Value, consumers: Iterable[str | ir.Nod
     return list(uses)
 
 
-def _check_can_be_renamed(change: Change, output: ir.Value) -> None:
-    is_fed = output.is_graph_input() and not output.is_initializer()
-    if is_fed and output.graph is change.index.model.graph:
-        raise GraphError(
-            "it is both an input and an output, and one name cannot stand for two tensors. "
-            "Pass consumers=, or use add_output."
-        )
-
-
-def _take_name(index: Index, new: ir.Value, old: ir.Value) -> None:
-    name = name_of(old)
-    index.rename(old, index.fresh(f"{name}_before"))
-    index.rename(new, name)
-
-
 def add_output(change: Change, name: str, build: Build, inputs: Iterable[str | ir.Value]) -> None:
     index = change.index
-    graph = change.index.model.graph
+    graph = change.graph
     _check_new_name(index, name)
     new = change.own(change.build(build, *map(index.top_value, as_list(inputs))))
     change.place(graph, [new])
@@ -97,14 +88,14 @@ def replace_input(
     build: Build,
     name: str | None,
     dtype: object,
-    shape: _shapes.Dims | None,
+    shape: Sequence[Dim] | None,
 ) -> ir.Model | None:
-    """Return a copy to take the model's place, if an axis became free and nodes had to change."""
+    """Return a copy to take the model's place, if an axis became free."""
     index = change.index
-    graph = change.index.model.graph
+    graph = change.graph
     old = _input(index, tensor)
     old_name = name_of(old)
-    name = name_of(old) if name is None else name
+    name = old_name if name is None else name
     if name != old_name:
         _check_new_name(index, name)
     elif old.is_graph_output():
@@ -121,19 +112,18 @@ def replace_input(
         after = change.types.of(new)
         if types.contradict(types.to_ir(before), types.to_ir(after)):
             raise GraphError(
-                f"the function gives {types.text(after)}, but the net reads {types.text(before)}"
-                " there. Cast, transpose or resize the new input to that."
+                f"the function gives {type_names.text(after)}, but the net reads "
+                f"{type_names.text(before)} there. Cast, transpose or resize the new input to that."
             )
         change.types.infer_once()
         fixed = _as_before(change.types.of(fresh), before, after)
-        change.undo.callback(change.types.snapshot())
+        change.on_failure(change.types.snapshot())
     position = graph.inputs.index(old)
     change.set_ends(graph.inputs, [*graph.inputs[:position], fresh, *graph.inputs[position:]])
-    index.values[name_of(fresh)] = fresh
-    change.undo.callback(index.values.pop, name_of(fresh))
+    change.register(fresh)
     change.substitute(Swap.everywhere(old, new))
     change.set_ends(graph.inputs, [value for value in graph.inputs if value is not old])
-    change.undo.callback(index.values.__setitem__, old_name, index.values.pop(old_name))
+    change.on_failure(index.values.__setitem__, old_name, index.values.pop(old_name))
     if name != old_name:
         change.rename(new, old_name)
     change.rename(fresh, name)
@@ -144,8 +134,7 @@ def replace_input(
     copy = copy_model(index.model)  # in which the axes are freed as `set_shape` would
     copy.graph.inputs[position].shape = fixed
     built = dict.fromkeys(change.op.nodes, _shapes.FIXED)  # the user wrote these for any size
-    result, is_rewritten = _shapes.with_shape(copy, name, shape, built)
-    return result if is_rewritten else None
+    return _shapes.with_shape(copy, name, shape, built)
 
 
 def _as_before(fed: onnx.TypeProto, old: onnx.TypeProto, new: onnx.TypeProto) -> ir.Shape | None:
@@ -163,15 +152,14 @@ def set_shape(
     change: Change, tensor: str | ir.Value, shape: object, constants: _shapes.Statements | None
 ) -> ir.Model:
     model = change.index.model
-    for value in real_inputs(model) if tensor not in change.index.values else ():
-        if isinstance(tensor, str) and tensor in (dims := list(value.shape or ())):
-            (size,) = _dims([shape])
-            wanted = [size if dim == tensor else dim for dim in dims]
-            return _shapes.with_shape(model, name_of(value), _dims(wanted), constants)[0]
+    with_axis = [value for value in real_inputs(model) if tensor in dims_of(value)]
+    if with_axis and tensor not in change.index.values:
+        shape = [shape if dim == tensor else dim for dim in dims_of(with_axis[0])]
+        tensor = with_axis[0]
     value = _input(change.index, tensor)
     if not isinstance(value.type, ir.TensorType):
         raise GraphError(f"it is {type_text(value)}, and only a tensor has axes. Choose another.")
-    return _shapes.with_shape(model, name_of(value), _dims(shape), constants)[0]
+    return _shapes.with_shape(model, name_of(value), _dims(shape), constants)
 
 
 def _input(index: Index, tensor: str | ir.Value) -> ir.Value:
@@ -180,7 +168,7 @@ def _input(index: Index, tensor: str | ir.Value) -> ir.Value:
     return value
 
 
-def _dims(shape: object) -> list[int | str | None]:
+def _dims(shape: object) -> list[Dim]:
     if isinstance(shape, Iterable) and not isinstance(shape, str | bytes):
         dims = [dim.value if isinstance(dim, ir.SymbolicDim) else dim for dim in shape]
         dims = [int(dim) if isinstance(dim, np.integer) else dim for dim in dims]
@@ -191,7 +179,7 @@ def _dims(shape: object) -> list[int | str | None]:
 
 def replace(change: Change, item: str | ir.Node, build: Build) -> None:
     index = change.index
-    node = change.index.node(item)
+    node = index.node(item)
     inputs = list(node.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
@@ -259,8 +247,6 @@ def remove(change: Change, item: str | ir.Node) -> None:
                     raise GraphError(f"output {old.name!r} needs it for a name of its own.")
                 new = change.own(new)
             successor = new
-            change.undo.callback(setattr, new, "shape", new.shape)
-            change.undo.callback(setattr, new, "type", new.type)
         change.substitute(Swap.everywhere(old, new))
     _drop(index, node)
     if successor is not None:
@@ -305,7 +291,7 @@ def expose(change: Change, tensor: str | ir.Value) -> None:
     if not value.is_graph_output():
         if change.is_onnx:
             change.types.declare([value])
-        change.index.model.graph.outputs.append(value)
+        change.graph.outputs.append(value)
 
 
 def weight(index: Index, name: str | ir.Value) -> tuple[ir.Value, ir.TensorProtocol]:
@@ -330,17 +316,13 @@ def set_weight(change: Change, name: str | ir.Value, array: np.ndarray) -> None:
     if not harmless:
         change.types.infer_once()
     if (node := value.producer()) is None:
-        change.undo.callback(setattr, value, "const_value", value.const_value)
-        value.const_value = new
+        change.assign(value, "const_value", new)
     else:
-        change.undo.callback(setattr, node.attributes, "data", node.attributes.data)
-        node.attributes.data = {"value": ir.AttrTensor("value", new)}
+        change.assign(node.attributes, "data", {"value": ir.AttrTensor("value", new)})
     if value.type is not None:
-        change.undo.callback(setattr, value, "shape", value.shape)
-        value.shape = ir.Shape(new.shape.numpy())
+        change.assign(value, "shape", ir.Shape(new.shape.numpy()))
     if not harmless:
-        owner = change.index.owners.get(value.graph) if value.graph is not None else None
-        change.types.recheck([*value.consumers(), *([owner] if owner else ())], before, after)
+        change.types.recheck([*value.consumers(), *change.index.around(value)[:1]], before, after)
 
 
 def as_list(items: Iterable[_Item]) -> list[_Item]:

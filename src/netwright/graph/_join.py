@@ -1,6 +1,6 @@
 """Feed one net's tensors into another's inputs. It works on copies."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx
 import onnx_ir as ir
@@ -9,12 +9,10 @@ from netwright._onnx import agreement, inference, opset, storage, types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index, unused_name
 from netwright._onnx.passes import rename_axes, set_ir_version
-from netwright._onnx.walk import all_graphs, name_of, opset_of, values_of
+from netwright._onnx.walk import Dim, all_nodes, dims_of, name_of, opset_of, values_of
 from netwright._wording import suggestion
 from netwright.errors import GraphError
 from netwright.graph import _parts, _shapes
-
-Dim = int | str | None
 
 
 def join(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Model:
@@ -25,37 +23,31 @@ def join(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Mo
     parts = first, second
     first, second = _in_one_opset(*(_parts.copied(part).model for part in parts))
     _check_types(first, second, connect)
-    were_valid = all(map(inference.is_valid, (first, second)))
-    first, second = _in_one_shape(first, second, connect)
+    were_valid = not any(map(inference.problem, (first, second)))
+    second = _in_one_shape(first, second, connect)
     front = Index(first)
     back = Index(second)
     sources = {back.value(name): front.top_value(tensor) for name, tensor in connect.items()}
     inputs = [*first.graph.inputs, *(v for v in second.graph.inputs if v not in sources)]
     ends = list(second.graph.outputs)
     leftover = [value for value in first.graph.outputs if value not in sources.values()]
-    second.graph.outputs.clear()
     for end in dict.fromkeys(ends):
         if end in sources:  # the second net hands an input on, which needs a name of its own
             copy = ir.Value(name=end.name, type=end.type, shape=end.shape)
             second.graph.append(ir.node("Identity", [end], outputs=[copy]))
             ends = [copy if value is end else value for value in ends]
     _separate_functions(first, second)
-    _separate_names(first, second, [*inputs, *ends, *leftover], sources)
     first.graph.inputs.clear()
-    first.graph.outputs.clear()
     _parts.move_in(first, second, sources)
     second.graph.inputs[:] = inputs
     second.graph.outputs[:] = [*ends, *leftover]
     _merge_headers(first, second)
     _parts.number_clashes(second)
-    if were_valid:
-        try:
-            inference.infer(second, strict=True)
-        except inference.InferenceErrors as error:
-            raise GraphError(
-                f"what the first net gives does not fit further on: {inference.reason(error)}. "
-                "Resize it with reroute, or connect another tensor."
-            ) from None
+    if were_valid and (problem := inference.problem(second)):
+        raise GraphError(
+            f"what the first net gives does not fit further on: {problem}. "
+            "Resize it with reroute, or connect another tensor."
+        )
     agreement.check_loads(second, *parts)
     return second
 
@@ -63,23 +55,14 @@ def join(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Mo
 def _in_one_opset(first: ir.Model, second: ir.Model) -> tuple[ir.Model, ir.Model]:
     """Raise the older net's opset and IR version to the other's."""
     newest = max(opset_of(first), opset_of(second))
-    models = []
-    for role, model in ("first", first), ("second", second):
-        if 0 < opset_of(model) < newest:
-            try:
-                before = model
-                model = opset.converted(model, newest)
-                agreement.check_same(before, model)
-            except GraphError as error:
-                raise GraphError(f"the {role} net needs opset {newest} too, but {error}") from None
-        models.append(model)
+    models = [_in_opset(first, newest, "first"), _in_opset(second, newest, "second")]
     for domain in (first.opset_imports.keys() & second.opset_imports.keys()) - {"", "ai.onnx"}:
         older, newer = sorted(models, key=lambda model: model.opset_imports[domain])
         low = older.opset_imports[domain]
         high = newer.opset_imports[domain]
-        for node in (node for graph in all_graphs(older) for node in graph if low < high):
-            is_local = node.op_identifier() in older.functions
-            if node.domain == domain and not is_local and not _is_unchanged(node, low, high):
+        for node in all_nodes(older):
+            is_foreign = node.domain == domain and node.op_identifier() not in older.functions
+            if low < high and is_foreign and not _is_unchanged(node, low, high):
                 raise GraphError(
                     f"one net has version {low} of domain {domain!r} and the other {high}, where "
                     f"node {node.name!r} may mean something else. Export both with one version."
@@ -90,6 +73,17 @@ def _in_one_opset(first: ir.Model, second: ir.Model) -> tuple[ir.Model, ir.Model
     for model in models:
         set_ir_version(model, max(other.ir_version for other in models))
     return models[0], models[1]
+
+
+def _in_opset(model: ir.Model, version: int, role: str) -> ir.Model:
+    if not 0 < opset_of(model) < version:
+        return model
+    try:
+        result = opset.converted(model, version)
+        agreement.check_same(model, result)
+        return result
+    except GraphError as error:
+        raise GraphError(f"the {role} net needs opset {version} too, but {error}") from None
 
 
 def _is_unchanged(node: ir.Node, low: int, high: int) -> bool:
@@ -127,17 +121,14 @@ def _check_types(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) 
 
 
 def _dims(model: ir.Model, name: str) -> list[Dim]:
-    shape = Index(model).value(name).shape or ()
-    return [(d if d >= 0 else None) if isinstance(d, int) else d.value for d in shape]
+    return dims_of(Index(model).value(name))
 
 
 def _axis_names(values: Iterable[ir.Value]) -> set[str]:
-    return {d.value for v in values for d in v.shape or () if not isinstance(d, int) and d.value}
+    return {dim for value in values for dim in dims_of(value) if dim and isinstance(dim, str)}
 
 
-def _in_one_shape(
-    first: ir.Model, second: ir.Model, connect: Mapping[str, str]
-) -> tuple[ir.Model, ir.Model]:
+def _in_one_shape(first: ir.Model, second: ir.Model, connect: Mapping[str, str]) -> ir.Model:
     """Make connected axes agree. A free batch stays free; any other axis takes the fixed size."""
     ours, theirs = (_axis_names(values_of(model.graph)) for model in (first, second))
     apart = {name: unused_name(name, ours | theirs) for name in sorted(ours & theirs)}
@@ -147,7 +138,7 @@ def _in_one_shape(
         given = _dims(first, tensor)
         wanted = _dims(second, name)
         if given and wanted and not isinstance(given[0], int) and isinstance(wanted[0], int):
-            second = _with_free_batch(first, second, name, [given[0], *wanted[1:]], given[0])
+            second = _with_free_batch(first, second, name, [given[0], *wanted[1:]])
             wanted = _dims(second, name)
         for source, target in zip(given, wanted, strict=False):
             if isinstance(source, str) and isinstance(target, int):
@@ -161,20 +152,19 @@ def _in_one_shape(
                         f"{other} and, from {tensor!r}, {source}. Resize one with set_shape."
                     )
     rename_axes(second, known)
-    return first, second
+    return second
 
 
-def _with_free_batch(
-    first: ir.Model, second: ir.Model, name: str, dims: list[Dim], batch: Dim
-) -> ir.Model:
+def _with_free_batch(first: ir.Model, second: ir.Model, name: str, dims: list[Dim]) -> ir.Model:
+    batch = dims[0]
     try:
-        return _shapes.with_shape(second, name, dims)[0]
+        return _shapes.with_shape(second, name, dims)
     except _shapes.UncheckedError:
         return second
     except GraphError as error:
         fed = real_inputs(first)
         may_merge = isinstance(error, _shapes.WrongResultError) and any(
-            not isinstance(dim, int) for value in fed for dim in _dims(first, name_of(value))[:1]
+            not isinstance(dim, int) for value in fed for dim in dims_of(value)[:1]
         )
         if batch not in _axis_names(fed) and not may_merge:  # inference could not tell its size
             return second
@@ -193,7 +183,7 @@ def _separate_functions(first: ir.Model, second: ir.Model) -> None:
     if protos[0] == protos[1]:
         return
     taken = {name for model in (first, second) for _, name, _ in model.functions}
-    nodes = [node for graph in all_graphs(second) for node in graph]
+    nodes = all_nodes(second)
     for key in shared:
         function = second.functions.pop(key)
         function.name = unused_name(function.name, taken)
@@ -204,27 +194,8 @@ def _separate_functions(first: ir.Model, second: ir.Model) -> None:
                 node.op_type = function.name
 
 
-def _separate_names(
-    first: ir.Model, second: ir.Model, ends: list[ir.Value], gone: Container[ir.Value]
-) -> None:
-    """Number the names that clash. The joined net's inputs and outputs have the first claim."""
-    values = [v for model in (first, second) for v in values_of(model.graph) if v not in gone]
-    everything = set(map(name_of, values))
-    taken = set()
-    for value in dict.fromkeys((*ends, *values)):
-        if value.name in taken:
-            value.name = unused_name(name_of(value), everything)
-            everything.add(value.name)
-        if value.name:
-            taken.add(value.name)
-
-
 def _merge_headers(first: ir.Model, second: ir.Model) -> None:
     storage.add_files(second, storage.files_of(first))
-    for identifier, function in first.functions.items():
-        second.functions.setdefault(identifier, function)
-    for domain, version in first.opset_imports.items():
-        second.opset_imports.setdefault(domain, version)
     metadata = second.metadata_props
     for key, text in first.metadata_props.items():
         while metadata.setdefault(key, text) != text:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir
 
+from netwright._collector import collector_paused
 from netwright._io.files import StrPath
 from netwright._io.outputs import check_outputs
 from netwright._io.storage import local_path
@@ -40,7 +41,9 @@ class Net:
     An edit's function gets `op` and tensors. `op.Name(*inputs, **attributes)` makes a node and
     returns its output, or a tuple of them with `_outputs=2`. An input is a tensor, the name of
     one, an array, or Python numbers, which take their operand's dtype. An input may be given by
-    keyword, so `op.Unsqueeze(x, axes=[1])` is right in every opset.
+    keyword, so `op.Unsqueeze(x, axes=[1])` is right in every opset. It cannot make an If, Loop or
+    Scan. An edit that changes a type or shape drops the declared sizes that inference cannot
+    confirm.
 
     >>> import onnx
     >>> header = '<ir_version: 8, opset_import: ["": 17]>'
@@ -64,10 +67,11 @@ class Net:
         external.attach(model, None)
         self._model = model
         self._session: tuple[list[object], Session] | None = None
-        self._state: tuple[Index, Types] | None = None
-        self._indexed()
+        self._dialect = dialect_of(model)
+        self._known: Types | None = Types(Index(model))
 
     @classmethod
+    @collector_paused()
     def load(cls, path: StrPath) -> Net:
         """Open an ONNX file. External data is read when needed, and only from the same folder."""
         try:
@@ -76,14 +80,13 @@ class Net:
             raise GraphError(f"{path}: {error}") from None
 
     def __repr__(self) -> str:
-        kind = dialect_of(self._model).name
         nodes = len(self._model.graph)
-        return f"<{kind} Net of {nodes:,} nodes: {self.inputs} -> {self.outputs}>"
+        return f"<{self._dialect.name} Net of {nodes:,} nodes: {self.inputs} -> {self.outputs}>"
 
     @property
     def ir(self) -> onnx_ir.Model:
         """The onnx-ir model itself. Changes made there are unchecked; get it anew for each."""
-        self._state = None
+        self._known = None
         return self._model
 
     @property
@@ -127,14 +130,8 @@ class Net:
     def consumers(self, tensor: Tensor) -> list[onnx_ir.Node]:
         """Return the nodes that read a tensor, those in subgraphs too, in order."""
         index = self._index
-
-        def position(node: onnx_ir.Node) -> list[tuple[int, ...]]:
-            owner = index.owners.get(node.graph) if node.graph is not None else None
-            return [*(position(owner) if owner else ()), index.places[node]]
-
-        return sorted(
-            (n for n in index.value(tensor).consumers() if n in index.places), key=position
-        )
+        readers = [node for node in index.value(tensor).consumers() if node in index.places]
+        return sorted(readers, key=lambda n: [index.places[o] for o in (n, *index.around(n))][::-1])
 
     def weight(self, name: Tensor) -> np.ndarray:
         """Return a copy of an initializer, or of a Constant node's value."""
@@ -148,8 +145,9 @@ class Net:
     def reroute(self, tensor: Tensor, build: Build, consumers: Iterable[Node] | None = None) -> int:
         """Make consumers read `build(op, tensor)` instead, and return how many changed.
 
-        By default that is every consumer, in subgraphs too, and the net's output, which keeps its
-        name and counts as one. An If, Loop or Scan among `consumers` stands for its bodies too.
+        By default that is every consumer, in subgraphs too, and the net's output, which counts as
+        one and keeps its name: the old tensor becomes `NAME_before`. An If, Loop or Scan among
+        `consumers` stands for its bodies too.
         """
         with self._change("reroute", tensor) as change:
             return _edits.reroute(change, tensor, build, consumers)
@@ -189,11 +187,10 @@ class Net:
         `set_shape("batch", 8)` sets one axis by its name. Inputs whose axis has the same name, or
         must have the same size, change too.
 
-        Sizes baked into Reshape, Expand and other constants are rewritten. An axis that a weight
-        fixes is refused, and so is a batch whose rows an operator would mix. A constant that may
-        hold the old size is refused by name, until `constants` says what it is: `"fixed"`, or a
-        formula in the new axes' names, such as `"T - 1"` or `[1, "T // 4", 4]`. Its keys name
-        constants or their nodes, and take `*` as a wildcard.
+        A constant that may hold the old size is refused by name, until `constants` says what it
+        is: `"fixed"`, or a formula in the new axes' names, such as `"T - 1"` or `[1, "T // 4", 4]`.
+        Its keys name constants or their nodes, and take `*` as a wildcard. To free an axis, the net
+        must run on made-up inputs, within 30 seconds if it has a Loop. Functions are inlined.
         """
         self._require_onnx("set_shape", "nw.caffe2.to_onnx(net, sample=...).set_shape")
         with self._change("set the shape of", tensor) as change:
@@ -213,10 +210,11 @@ class Net:
         """Move the net to another version of ONNX's standard operators, in place.
 
         Each operator keeps its meaning, in every branch and function, or its node is refused by
-        name. So is a net that ONNX Runtime would no longer load.
+        name. So is a net that ONNX Runtime would no longer load. The IR version follows the opset,
+        and a function is inlined only if its body must change.
         """
         self._require_onnx("to_opset", "nw.caffe2.to_onnx(net, opset=...)")
-        with Change(*self._indexed(), f"move to opset {opset!r}", ""):
+        with Change(self._types, self._dialect, f"move to opset {opset!r}"):
             edited = _opset.converted(self._model, opset)
             if opset != self.opset:
                 agreement.check_same(self._model, edited)
@@ -257,7 +255,8 @@ class Net:
         """Return an init net without inputs, and a predict net that takes its outputs as inputs.
 
         The init net has the weights and all that is computed from them alone. Random operators,
-        and those of unknown domains, stay in the predict net.
+        and those of unknown domains, stay in the predict net. Without weights, the init net has no
+        outputs, and ONNX Runtime cannot load it.
         """
         init, predict = _parts.split_init(self._index.model)
         for half in init, predict:
@@ -268,9 +267,8 @@ class Net:
     def complete(cls, init: Net, predict: Net) -> Net:
         """Join an init net and a predict net into a new net, or name where they do not fit."""
         whole = _parts.complete(init._index.model, predict._index.model)
-        storage.add_files(
-            whole, [*storage.files_of(init._model), *storage.files_of(predict._model)]
-        )
+        for half in init, predict:
+            storage.add_files(whole, storage.files_of(half._model))
         return cls(whole)
 
     @classmethod
@@ -278,8 +276,10 @@ class Net:
         """Return a new net in which `connect` feeds inputs of `second` with tensors of `first`.
 
         It has the inputs of both that are not connected. Its outputs are those of `second`, then
-        those of `first` that are not connected. A name that clashes gets a number, the older
-        opset is raised, and a free batch stays free. Neither part is changed.
+        those of `first` that are not connected. A name that clashes gets a number, as in `mask_1`;
+        to share an input, connect it too. The older opset is raised. A free batch stays free, and
+        any other free axis takes the size that `second` fixes. Metadata that clashes is kept as
+        `first.KEY`. Neither part is changed.
         """
         for part in first, second:
             if not isinstance(part, Net):
@@ -315,7 +315,8 @@ class Net:
         """Write the net atomically. The same net gives the same bytes.
 
         Weights go to a data file beside it if they came from one, or exceed 2 GiB. New files are as
-        private as those that the net was read from.
+        private as those that the net was read from. A link is written through; if it leads to
+        another folder, weights below 2 GiB go into the model file, so that both names load.
         """
         self._require_onnx("save", "nw.caffe2.save")
         Index(self._model)  # refuses a cycle made through `ir`
@@ -330,26 +331,26 @@ class Net:
 
     @property
     def _index(self) -> Index:
-        return self._indexed()[0]
+        return self._types.index
 
-    def _indexed(self) -> tuple[Index, Types]:
-        if self._state is None:
-            index = Index(self._model)
-            self._state = index, Types(index)
-        return self._state
+    @property
+    def _types(self) -> Types:
+        if self._known is None:
+            self._known = Types(Index(self._model))
+        return self._known
 
     def _become(self, edited: onnx_ir.Model | None) -> None:
         """Take the contents of an edited copy of the model."""
         if edited is not None:
             self._index.supersede(edited)
-            self._state = None
+            self._known = None
 
     def _change(self, verb: str, subject: Tensor | Node) -> Change:
         name = getattr(subject, "name", subject)
-        return Change(*self._indexed(), f"{verb} {name!r}", str(name))
+        return Change(self._types, self._dialect, f"{verb} {name!r}", str(name))
 
     def _require_onnx(self, method: str, instead: str) -> None:
-        if not dialect_of(self._model).is_onnx:
+        if not self._dialect.is_onnx:
             raise GraphError(f"Net.{method} is for ONNX, and this is a Caffe2 net. Use {instead}.")
 
 

@@ -6,12 +6,13 @@ import onnx_ir as ir
 
 from netwright._onnx import types as _types
 from netwright._onnx.feeds import real_inputs, type_text
-from netwright._onnx.index import Index, keep_given_names
+from netwright._onnx.index import Index, keep_given_names, unused_name
 from netwright._onnx.passes import prune
 from netwright._onnx.proto.serde import TRAINING_INFO
 from netwright._onnx.walk import (
     add_weight,
     bodies,
+    computed_from,
     copy_model,
     detach,
     drop_weight,
@@ -33,9 +34,9 @@ def cut(model: ir.Model, inputs: Sequence[str] | None, outputs: Sequence[str] | 
     index = copied(model)
     graph = index.model.graph
     named = [index.value(name) for name in (*(inputs or ()), *(outputs or ()))]
-    if (body := _innermost(index, named)) is not graph:
-        outputs = [name_of(value) for value in body.outputs] if outputs is None else outputs
-        index = _flattened(index, body, named)
+    if named and (chain := _bodies_around(index, named)):
+        outputs = list(map(name_of, chain[0].outputs)) if outputs is None else outputs
+        index = _flattened(index, chain, [*named, *chain[0].outputs])
     fed = real_inputs(index.model)
     starts = fed if inputs is None else _distinct(index, inputs, "inputs")
     ends = list(graph.outputs) if outputs is None else _distinct(index, outputs, "outputs")
@@ -56,47 +57,33 @@ def cut(model: ir.Model, inputs: Sequence[str] | None, outputs: Sequence[str] | 
     return index.model
 
 
-def _enclosing(index: Index, graph: ir.Graph | None) -> list[ir.Graph]:
-    """Return a subgraph and those around it, without the main graph, from the inside out."""
-    found = []
-    while graph in index.owners:
-        found.append(graph)
-        graph = index.owners[graph].graph
-    return found
-
-
-def _innermost(index: Index, values: Sequence[ir.Value]) -> ir.Graph:
-    chains = {value: _enclosing(index, value.graph) for value in values}
-    deepest = max(chains.values(), key=len, default=[])
-    for value, chain in chains.items():
-        if chain and chain[0] not in deepest:
-            other = next(v for v in values if v.graph is deepest[0])
+def _bodies_around(index: Index, values: Sequence[ir.Value]) -> list[ir.Graph]:
+    """Return the subgraphs that the deepest value lies in, from the inside out."""
+    deepest = max(values, key=lambda value: len(index.around(value)))
+    graphs = [deepest.graph, *(node.graph for node in index.around(deepest))]
+    for value in values:
+        if value.graph not in graphs:
             raise GraphError(
-                f"{other.name!r} and {value.name!r} are in different subgraphs, of nodes "
-                f"{index.owners[deepest[0]].name!r} and {index.owners[chain[0]].name!r}. "
+                f"{deepest.name!r} and {value.name!r} are in different subgraphs, of nodes "
+                f"{index.around(deepest)[0].name!r} and {index.around(value)[0].name!r}. "
                 "Cut inside one branch or body at a time."
             )
-    return deepest[0] if deepest else index.model.graph
+    return [graph for graph in graphs if graph in index.owners]
 
 
-def _flattened(index: Index, body: ir.Graph, named: Sequence[ir.Value]) -> Index:
-    """Put a subgraph's contents in the place of its node. What a loop carries becomes an input."""
+def _flattened(index: Index, chain: Sequence[ir.Graph], needed: Sequence[ir.Value]) -> Index:
+    """Put subgraphs' contents in the place of their nodes. What a loop carries becomes an input."""
     model = index.model
     types = _types.Types(index)
-    chain = _enclosing(index, body)
-    for value in (*named, *body.outputs, *(value for graph in chain for value in graph.inputs)):
+    for value in (*needed, *(value for graph in chain for value in graph.inputs)):
         value.type, value.shape = _types.to_ir(types.of(value))
     outermost = index.owners[chain[-1]]
-    later = set(outermost.outputs)  # what is computed from the node that goes
-    for node in model.graph:
-        if not later.isdisjoint(reads(node)):
-            later.update(node.outputs)
-    if after := [value.name for value in named if value in later]:
+    later = computed_from(model.graph, outermost.outputs)
+    if after := [value.name for value in needed if value in later]:
         raise GraphError(
             f"{after} come after node {outermost.name!r}, inside which the cut has other tensors. "
             "Cut either inside that node or around it."
         )
-    needed = dict.fromkeys((*named, *body.outputs))
     model.graph.outputs.clear()
     for graph in chain:
         owner = index.owners[graph]
@@ -111,7 +98,7 @@ def _flattened(index: Index, body: ir.Graph, named: Sequence[ir.Value]) -> Index
         model.graph.inputs.extend(fed)
         for value in weights:
             add_weight(model, value)
-    model.graph.outputs[:] = needed
+    model.graph.outputs[:] = dict.fromkeys(needed)
     prune(model)
     return Index(model)
 
@@ -194,8 +181,8 @@ def _declare_scan_outputs(index: Index) -> None:
     """ONNX Runtime needs their shapes, and cannot infer them once axes are no longer constants."""
     types = _types.Types(index)
     for node in index.model.graph.all_nodes():
-        for body in bodies(node) if node.op_type == "Scan" else ():
-            for value in (value for value in body.outputs if value.shape is None):
+        if node.op_type == "Scan":
+            for value in (value for value in bodies(node)[0].outputs if value.shape is None):
                 value.type, value.shape = _types.to_ir(types.of(value))
 
 
@@ -228,39 +215,38 @@ def complete(init: ir.Model, predict: ir.Model) -> ir.Model:
             f"the init net does not fit the predict net: {'; '.join(problems[:10])}. "
             "Give the two halves of one split."
         )
-    init.graph.outputs.clear()
-    move_in(init, predict, {wanted[name]: value for name, value in provided.items()})
-    for key, function in init.functions.items():
-        predict.functions.setdefault(key, function)
-    predict.opset_imports.update(init.opset_imports)
     predict.ir_version = max(init.ir_version, predict.ir_version)
     predict.metadata_props.update(init.metadata_props | predict.metadata_props)
+    move_in(init, predict, {wanted[name]: value for name, value in provided.items()})
     number_clashes(predict)
     return predict
 
 
-def number_clashes(model: ir.Model) -> None:
-    """Number the names that clash, of inner tensors and of nodes."""
-    Index(model)
-    keep_given_names(model)
-
-
-def move_in(init: ir.Model, predict: ir.Model, sources: dict[ir.Value, ir.Value]) -> None:
-    """Put the init net's nodes and weights first in the predict net, in place of some inputs."""
-    graph = predict.graph
-    nodes = list(init.graph)
-    weights = list(init.graph.initializers.values())
-    init.graph.remove(nodes)
-    taken = set(ir.convenience.create_value_mapping(graph))
-    for weight in weights:
+def move_in(front: ir.Model, back: ir.Model, sources: dict[ir.Value, ir.Value]) -> None:
+    """Move a net to the start of another, in place of some of its inputs."""
+    graph = back.graph
+    nodes = list(front.graph)
+    front.graph.outputs.clear()
+    front.graph.remove(nodes)
+    for weight in list(front.graph.initializers.values()):
         drop_weight(weight)
-        while weight.name in taken and weight not in sources.values():
-            weight.name = f"{weight.name}_init"
+        if (other := graph.initializers.get(name_of(weight))) is not None:
+            taken = {*graph.initializers, *front.graph.initializers}
+            renamed = weight if other.is_graph_output() else other
+            renamed.name = unused_name(name_of(weight), taken)
         graph.register_initializer(weight)
     graph.extend([*nodes, *graph])  # which moves its own nodes to the end
     for value, source in sources.items():
         value.replace_all_uses_with(source, replace_graph_outputs=True)
     graph.inputs[:] = [value for value in graph.inputs if value not in sources]
+    back.functions.update(front.functions | back.functions)
+    back.opset_imports.update(front.opset_imports | back.opset_imports)
+
+
+def number_clashes(model: ir.Model) -> None:
+    """Number the names that clash. Inputs have the first claim, and then outputs."""
+    Index(model)
+    keep_given_names(model)
 
 
 def _mismatches(

@@ -8,13 +8,13 @@ from typing import TypedDict
 import onnx
 import onnx_ir as ir
 
-from netwright._onnx import inference, storage, types
+from netwright._onnx import inference, storage, type_names, types
 from netwright._onnx.feeds import real_inputs, type_text
 from netwright._onnx.index import Index
 from netwright._onnx.passes import prune
 from netwright._onnx.runtime import Session
 from netwright._onnx.tensors import constants, dtype_name, duplicates
-from netwright._onnx.walk import all_graphs, copy_model, name_of, values_of
+from netwright._onnx.walk import all_graphs, all_nodes, copy_model, name_of, values_of
 from netwright._wording import matches
 from netwright.errors import GraphError
 from netwright.graph._dialect import dialect_of
@@ -54,8 +54,7 @@ def operator_counts(model: ir.Model) -> dict[str, int]:
     own = dialect_of(model).domain
     counts = Counter(
         node.op_type if node.domain == own else f"{node.domain}.{node.op_type}"
-        for graph in all_graphs(model)
-        for node in graph
+        for node in all_nodes(model)
     )
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
@@ -109,7 +108,7 @@ def find_tensors(model: ir.Model, text: str) -> list[dict[str, str]]:
     """Return the name, type and origin of each tensor with a text in its name, in order."""
     known = types.Types(Index(model))
     return [
-        {"name": name_of(value), "type": types.text(known.of(value)), "from": _origin(value)}
+        {"name": name_of(value), "type": type_names.text(known.of(value)), "from": _origin(value)}
         for value in values_of(model.graph)
         if value.name and matches(text, value.name)
     ]

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from netwright._onnx.builder import ModelBuilder
+from netwright._onnx.builder import Builder
 from netwright._onnx.walk import constant_of
 from netwright.errors import GraphError
 
@@ -28,7 +28,7 @@ _PLAIN = (int, float, str, tuple, list)
 class Call:
     """`op` builds in the new opset. Rules change `kind` and `arguments`, and then `build`."""
 
-    def __init__(self, op: ModelBuilder, node: ir.Node, old: int) -> None:
+    def __init__(self, op: Builder, node: ir.Node, old: int) -> None:
         self.op = op
         self.node = node
         self.kind = node.op_type
@@ -42,8 +42,8 @@ class Call:
             name: item.value if isinstance(item.value, _PLAIN) else item
             for name, item in node.attributes.items()
         }
-        for formal, value in zip(formals, () if is_variadic else node.inputs, strict=False):
-            if value is not None:
+        for formal, value in zip(formals, node.inputs, strict=False):
+            if value is not None and not is_variadic:
                 self.arguments[formal.name] = value
 
     @property
@@ -107,12 +107,7 @@ class Call:
             if item.dtype.kind == "f" and (item.astype(np.float32) != item).any():
                 raise GraphError(f"that opset holds {name} only as float32")
             item = (item.ravel().tolist() or None) if kind.endswith("S") else item.item()
-        if (
-            name in ("axis", "axes")
-            and self.new < _NEGATIVE_AXES_FROM
-            and item
-            and np.min(item) < 0
-        ):
+        if name in ("axis", "axes") and self.new < _NEGATIVE_AXES_FROM and np.min(item or 0) < 0:
             added = np.size(item) if self.kind in ("Unsqueeze", "OneHot") else 0
             return np.mod(item, self.rank() + added).tolist()
         return item

@@ -26,7 +26,6 @@ VALUES = {
     ("reduction", "max"): range(18, 1000),
     ("reduction", "min"): range(18, 1000),
 }
-_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 
 
 def _rule(kinds: str, *versions: int) -> Callable[[Rule], Rule]:
@@ -99,7 +98,8 @@ def _reshape(call: Call) -> None:
         call.arguments.pop("allowzero", None)
 
 
-@_rule(" ".join(f"Reduce{name}" for name in _REDUCTIONS.split()), 13, 18)
+@_rule("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean", 13, 18)
+@_rule("ReduceMin ReduceProd ReduceSum ReduceSumSquare", 13, 18)
 def _reduce(call: Call) -> None:
     if (axes := call.get("axes")) is not None and len(axes):
         call.arguments.pop("noop_with_empty_axes", None)

@@ -16,14 +16,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from netwright._onnx import inference
-from netwright._onnx.builder import ModelBuilder
+from netwright._onnx.builder import Builder
 from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.opset.call import Call
 from netwright._onnx.opset.changes import REVIEWED, RULES, VALUES
 from netwright._onnx.passes import drop_unused_constants, set_ir_version
 from netwright._onnx.types import Types
 from netwright._onnx.walk import (
-    all_graphs,
+    all_nodes,
     bodies,
     copy_model,
     detach,
@@ -46,8 +46,8 @@ def converted(model: ir.Model, opset: int) -> ir.Model:
     result = copy_model(model)
     if opset_of(model) == opset:
         return result
-    old = opset_of(model) or int(opset)
     new = int(opset)
+    old = opset_of(model) or new
 
     def must_change(function: ir.Function) -> bool:
         nodes = list(function.all_nodes())
@@ -58,27 +58,22 @@ def converted(model: ir.Model, opset: int) -> ir.Model:
         changing = {key for key, function in result.functions.items() if must_change(function)}
         InlinePass(lambda function: function.identifier() in changing)(result)
     keep_given_names(result)
-    index = Index(result)
-    types = Types(index)
+    types = Types(Index(result))
     types.infer_once()
     _import(result, new)
-    for node in [node for node in index.places if not _stays(node, old, new)]:
+    for node in [node for node in types.index.places if not _stays(node, old, new)]:
         try:
-            _replace(node, *_rebuilt(node, index, types, old))
+            _replace(node, *_rebuilt(node, types, old))
         except GraphError as error:
             raise GraphError(
                 f"{node.op_type} node {node.name!r} cannot be written in opset {new}: "
                 f"{str(error).rstrip('.')}. Choose an opset closer to the net's own, or build "
                 "that node from others with net.replace."
             ) from None
-    try:
-        if types.is_strict:
-            inference.infer(result, strict=True)
-    except inference.InferenceErrors as error:
+    if types.is_strict and (problem := inference.problem(result)):
         raise GraphError(
-            f"in opset {new} it would not be valid: {inference.reason(error)}. "
-            "Choose an opset closer to its own."
-        ) from None
+            f"in opset {new} it would not be valid: {problem}. Choose an opset closer to its own."
+        )
     return result
 
 
@@ -86,7 +81,7 @@ def _import(model: ir.Model, opset: int) -> None:
     for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
         imports.pop("ai.onnx", None)
         imports[""] = opset
-    for node in (node for graph in all_graphs(model) for node in graph):
+    for node in all_nodes(model):
         node.version = None
     needed = onnx.helper.find_min_ir_version_for(inference.opset_ids(model), ignore_unknown=True)
     if model.functions:
@@ -130,17 +125,15 @@ def _lacking(node: ir.Node, opset: int) -> list[str]:
     return ["{}={!r}".format(*text) for text in texts if opset not in VALUES.get(text, [opset])]
 
 
-def _rebuilt(
-    node: ir.Node, index: Index, types: Types, old: int
-) -> tuple[ModelBuilder, Sequence[ir.Value | None]]:
+def _rebuilt(node: ir.Node, types: Types, old: int) -> tuple[Builder, Sequence[ir.Value | None]]:
     """Return a builder whose nodes compute a node's outputs in the new opset, and those."""
-    op = ModelBuilder(index, types, name_of(node))
+    op = Builder(types, name_of(node))
     try:
         return op, _by_rule(Call(op, node, old))
     except GraphError:
         for unfinished in op.nodes.values():
             detach(unfinished)
-        op = ModelBuilder(index, types, name_of(node))
+        op = Builder(types, name_of(node))
         with contextlib.suppress(GraphError, RuntimeError, *inference.InferenceErrors):
             return op, _by_definition(op, node, old)
         raise
@@ -160,7 +153,7 @@ def _by_rule(call: Call) -> Sequence[ir.Value]:
     return call.build()
 
 
-def _by_definition(op: ModelBuilder, node: ir.Node, old: int) -> list[ir.Value | None]:
+def _by_definition(op: Builder, node: ir.Node, old: int) -> list[ir.Value | None]:
     """Build the nodes by which ONNX defines an operator, each in the new opset."""
     schema = onnx.defs.get_schema(node.op_type, old)
     alone = onnx.ModelProto(ir_version=onnx.IR_VERSION)
@@ -197,11 +190,11 @@ def _declarations(types: Types, values: Iterable[ir.Value]) -> list[onnx.ValueIn
     return [onnx.helper.make_value_info(v.name, types.of(v)) for v in values if v.name]
 
 
-def _replace(node: ir.Node, op: ModelBuilder, outputs: Sequence[ir.Value | None]) -> None:
+def _replace(node: ir.Node, op: Builder, outputs: Sequence[ir.Value | None]) -> None:
     """Put a builder's nodes in a node's place. They take its name, notes and outputs' names."""
     assert node.graph is not None
     index = op.index
-    sources = list(node.inputs)
+    sources = node.inputs
     op.add_weights()
     index.insert(node.graph, node, list(op.nodes.values()))
     for old, new in zip(node.outputs, outputs, strict=False):
@@ -209,8 +202,7 @@ def _replace(node: ir.Node, op: ModelBuilder, outputs: Sequence[ir.Value | None]
             op.types.note(new, op.types.of(old))
             new.name = old.name
             new.doc_string = old.doc_string
-            new.type = old.type
-            new.shape = old.shape
+            new.type, new.shape = old.type, old.shape
             new.meta.update(old.meta)
             new.metadata_props.update(old.metadata_props)
             old.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -6,12 +6,13 @@ onnx-ir has no sparse tensors, so one crosses it wrapped in a marked dense tenso
 import copy
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from netwright._collector import collector_paused
 from netwright._onnx.index import original_names
 from netwright._onnx.proto import maps, validation
 from netwright._onnx.walk import tensor_slots, values_of
@@ -22,6 +23,7 @@ _DECLARED_WEIGHTS = "netwright.declared_weights"
 _IS_ANNOTATED = "netwright.is_annotated"
 _ANNOTATION = "quant_parameter_tensor_names"  # where onnx-ir keeps one, in a value's `meta`
 _SPARSE_MARK = "netwright.sparse"
+_LOGGER = logging.getLogger("onnx_ir.serde")
 _Attribute = onnx.AttributeProto
 
 
@@ -42,6 +44,7 @@ class SparseTensor(ir.serde.TensorProtoTensor):
         return self.numpy().tobytes()
 
 
+@collector_paused()
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Read a proto that the caller gives up: it is changed, and its tensors are shared."""
     validation.check(proto)
@@ -54,33 +57,43 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         if isinstance(graph, onnx.GraphProto):
             declared |= {t.name for t in graph.initializer} & {v.name for v in graph.value_info}
             is_annotated |= bool(graph.quantization_annotation)
+    _LOGGER.addFilter(
+        _never
+    )  # it logs the faults that we then refuse, with raw names from the file
     try:
-        with _quietly():
-            model = ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError, KeyError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         reason = str(cause).partition(" Original declaration")[0][:300]
         raise GraphError(f"it is not valid ONNX: {reason} Export the model again.") from None
+    finally:
+        _LOGGER.removeFilter(_never)
     model.meta[_DECLARED_WEIGHTS] = declared
     model.meta[_IS_ANNOTATED] = is_annotated
     for value in values_of(model.graph):
         if value.type is None:  # a shape cannot be written without a type
             value.shape = None
     model.meta[TRAINING_INFO] = list(proto.training_info)
-    for tensor, put in tensor_slots(model) if has_sparse else ():
-        if tensor.doc_string == _SPARSE_MARK:
-            put(SparseTensor(tensor.raw))
+    if has_sparse:
+        for tensor, put in tensor_slots(model):
+            if tensor.doc_string == _SPARSE_MARK:
+                put(SparseTensor(tensor.raw))
     return model
+
+
+def _never(record: logging.LogRecord) -> bool:
+    return False
 
 
 def rename_mentions(model: ir.Model, old: str, new: str) -> None:
     """Follow a tensor's new name where onnx-ir keeps it as text: in annotations and training."""
     names = {old: new}
-    for value in values_of(model.graph) if model.meta.get(_IS_ANNOTATED, True) else ():
-        if notes := value.meta.get(_ANNOTATION):
-            value.meta[_ANNOTATION] = {key: names.get(name, name) for key, name in notes.items()}
+    if model.meta.get(_IS_ANNOTATED, True):
+        for value in values_of(model.graph):
+            if notes := value.meta.get(_ANNOTATION):
+                value.meta[_ANNOTATION] = {key: names.get(own, own) for key, own in notes.items()}
     model.meta[TRAINING_INFO] = copy.deepcopy(model.meta.get(TRAINING_INFO, []))
     for info in model.meta[TRAINING_INFO]:
         for binding in (*info.initialization_binding, *info.update_binding):
@@ -89,21 +102,7 @@ def rename_mentions(model: ir.Model, old: str, new: str) -> None:
             node.input[:] = [names.get(name, name) for name in node.input]
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """onnx-ir logs the faults that we then refuse, with names from the file as they are."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    logger = logging.getLogger("onnx_ir.serde")
-    logger.addFilter(drop)
-    try:
-        yield
-    finally:
-        logger.removeFilter(drop)
-
-
+@collector_paused()
 def to_proto(
     model: ir.Model, substitute: Callable[[ir.TensorProtocol], ir.TensorProtocol] | None = None
 ) -> onnx.ModelProto:

@@ -5,9 +5,10 @@ that ONNX does not know, nodes out of order and repeated names.
 """
 
 import functools
+import graphlib
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -25,8 +26,8 @@ _CONTENTS = {AttributeProto.TENSOR: "t", AttributeProto.GRAPH: "g"}
 
 
 class _Signature(NamedTuple):
-    inputs: range
-    outputs: range
+    fewest_inputs: int
+    fewest_outputs: int
     needed_inputs: tuple[int, ...]
     attributes: dict[str, int]
     needed_attributes: frozenset[str]
@@ -70,10 +71,8 @@ def _problems(proto: onnx.ModelProto) -> Iterator[str]:
             for info in (*graph.input, *graph.output, *graph.value_info):
                 yield from _not_text([info.name, info.doc_string])
                 yield from (f"{info.name!r} {problem}" for problem in _type(info.type))
-            if not all(
-                [end.name for end in (*graph.input, *graph.output)]
-                + [t.name for t in graph.initializer]
-            ):
+            ends: list[Any] = [*graph.input, *graph.output, *graph.initializer]
+            if not all(end.name for end in ends):
                 yield f"graph {graph.name!r} has an input, output or weight without a name"
             for tensor in graph.initializer:
                 yield from (f"weight {tensor.name!r} {problem}" for problem in _tensor(tensor))
@@ -102,12 +101,10 @@ def _recursion(proto: onnx.ModelProto) -> Iterator[str]:
         }
         for f in proto.functions
     }
-    while finite := [key for key, callees in calls.items() if calls.keys().isdisjoint(callees)]:
-        for key in finite:
-            del calls[key]
-    yield from (
-        f"function {name!r} never returns: the functions call each other" for _, name, _ in calls
-    )
+    try:
+        graphlib.TopologicalSorter(calls).prepare()
+    except graphlib.CycleError as error:
+        yield f"function {error.args[1][0][1]!r} never returns: the functions call each other"
 
 
 def _undefined(graph: Body, known: set[str]) -> Iterator[str]:
@@ -202,12 +199,10 @@ def _node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
         yield "has no operator"
     if signature is None:
         return
-    for side, count, allowed in (
-        ("inputs", len(node.input), signature.inputs),
-        ("outputs", len(node.output), signature.outputs),
-    ):
-        if count < allowed.start:
-            yield f"has {count} {side}, but needs {allowed.start}"
+    if len(node.output) < signature.fewest_outputs:
+        yield f"has {len(node.output)} outputs, but needs {signature.fewest_outputs}"
+    if len(node.input) < signature.fewest_inputs:
+        yield f"has {len(node.input)} inputs, but needs {signature.fewest_inputs}"
     if any(not node.input[position] for position in signature.needed_inputs):
         yield "leaves out an input that it needs"
     if missing := signature.needed_attributes.difference(a.name for a in node.attribute):
@@ -225,8 +220,8 @@ def _signature(domain: str, op_type: str, opset: int) -> _Signature | None:
     schema = onnx.defs.get_schema(op_type, opset, domain)
     single = onnx.defs.OpSchema.FormalParameterOption.Single
     return _Signature(
-        range(schema.min_input, schema.max_input + 1),
-        range(schema.min_output, schema.max_output + 1),
+        schema.min_input,
+        schema.min_output,
         tuple(n for n, formal in enumerate(schema.inputs) if formal.option == single),
         {name: item.type.value for name, item in schema.attributes.items()},  # type: ignore[attr-defined]
         frozenset(name for name, item in schema.attributes.items() if item.required),

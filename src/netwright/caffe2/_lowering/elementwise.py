@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from netwright._onnx.walk import dims_of
 from netwright.caffe2._fills import DTYPES
-from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dims, dtype, rank
+from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dims, dtype, rank, shaped
 from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, lowers
 from netwright.caffe2._schema import DATA_TYPES
 
@@ -21,12 +22,8 @@ def _unary(g: Emitter, call: Call, x: Value) -> Value:
 
 
 @lowers("Copy Alias StopGradient EnsureCPUOutput CopyFromCPUInput")
-def _copy(g: Emitter, call: Call, x: Value) -> Value:
-    return x
-
-
 @lowers("Dropout", 1, "is_test", is_test=(1,), ratio=float)
-def _dropout(g: Emitter, call: Call, x: Value) -> Value:
+def _copy(g: Emitter, call: Call, x: Value) -> Value:
     return x
 
 
@@ -64,11 +61,9 @@ def _fold(g: Emitter, call: Call, *inputs: Value) -> Value:
 )
 def _binary(g: Emitter, call: Call, a: Value, b: Value) -> Value:
     """With `broadcast`, B's axes line up with A's from `axis` on; otherwise as in NumPy."""
-    axis = (
-        call.get("order", "NCHW").index(call["axis_str"])
-        if call["axis_str"]
-        else call.get("axis", -1)
-    )
+    axis = call.get("axis", -1)
+    if call["axis_str"]:
+        axis = call.get("order", "NCHW").index(call["axis_str"])
     if not call["broadcast"]:
         if axis != -1:
             raise UnsupportedError("an axis without broadcast=1")
@@ -91,11 +86,10 @@ def _where(g: Emitter, call: Call, condition: Value, a: Value, b: Value) -> Valu
 
 
 def _data_type(code: int | str) -> ir.DataType:
-    if (
-        found := DTYPES.get(_CODES.get(code.upper(), 0) if isinstance(code, str) else code)
-    ) is None:
+    number = _CODES.get(code.upper(), 0) if isinstance(code, str) else code
+    if number not in DTYPES:
         raise UnsupportedError(f"data type {code!r}")
-    return found
+    return DTYPES[number]
 
 
 @lowers("Cast", 1, "to", to=object, from_type=object)
@@ -127,11 +121,10 @@ def _constant_fill(g: Emitter, call: Call, like: Value | None = None) -> Value:
     )
     if like is None:
         return g.Expand(scalar, call.get("shape", ()))
+    known = dims_of(like)
+    if call["input_as_shape"]:
+        known = [None] * (dims(like)[0] or 0)
     shape = g.cast(like, ir.DataType.INT64) if call["input_as_shape"] else g.sizes(like)
-    known = [None] * (dims(like)[0] or 0) if call["input_as_shape"] else list(like.shape or ())
-    if extra := call["extra_shape"]:
+    if extra := call.get("extra_shape", ()):
         shape = g.Concat(shape, extra, axis=0)
-        known = [*known, *extra]
-    result = g.Expand(scalar, shape)
-    result.shape = ir.Shape(known)
-    return result
+    return shaped(g.Expand(scalar, shape), [*known, *extra])

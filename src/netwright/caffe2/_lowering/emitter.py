@@ -1,11 +1,16 @@
 """Build an ONNX graph in which every value's dtype and rank are known as soon as it exists."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from netwright._onnx.builder import Builder, InvalidNodeError
+from netwright._onnx.builder import Builder
+from netwright._onnx.index import Index
+from netwright._onnx.inference import declared_type
+from netwright._onnx.types import Types, to_ir
+from netwright._onnx.walk import Dim, dims_of
 from netwright.errors import GraphError
 
 
@@ -29,46 +34,53 @@ def dtype(value: ir.Value) -> ir.DataType:
     return value.dtype
 
 
+def shaped(value: ir.Value, known: Sequence[Dim]) -> ir.Value:
+    """State what inference could not tell of a value's shape."""
+    value.shape = ir.Shape(known)
+    return value
+
+
 def positive(axis: int, count: int) -> int:
     if not -count <= axis < count:
         raise UnsupportedError(f"axis {axis} of a tensor with {count} axes")
     return axis % count
 
 
+class _Declared(Types):
+    """Keeps types in the values themselves, where lowerings read and refine them."""
+
+    def of(self, value: ir.Value) -> onnx.TypeProto:
+        return declared_type(value)
+
+    def note(self, value: ir.Value, found: onnx.TypeProto) -> None:
+        value.type, value.shape = to_ir(found)
+
+
 class Emitter(Builder):
     """A builder that appends to a new graph, with the shape arithmetic that lowerings share."""
 
-    def __init__(self, opset: int, taken: set[str]) -> None:
-        super().__init__(opset)
-        self._taken = taken
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset})
+    def __init__(self, model: ir.Model, reserved: Mapping[str, ir.Value]) -> None:
+        super().__init__(_Declared(Index(model)))
+        self.index.values |= reserved
+        self.graph = model.graph
 
     def node(self, op_type: str, /, *inputs: object, **keywords: object) -> ir.Node:
         try:
             node = super().node(op_type, *inputs, **keywords)  # type: ignore[arg-type]
-        except InvalidNodeError as error:
-            raise UnsupportedError(f"as {error.call}: {error.reason}") from None
         except GraphError as error:
-            raise UnsupportedError(f"as {op_type}: {str(error).partition('. ')[0]}") from None
+            cause = str(error).rpartition(". ")[0]  # without the remedy, which is for an edit
+            raise UnsupportedError(f"operands that ONNX refuses ({cause})") from None
         self.graph.append(node)
         return node
 
-    def value(self, stem: str) -> ir.Value:
-        name = f"{self.stem}/{len(self._taken)}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return ir.Value(name=name)
+    def existing(self, tensor: str | ir.Value) -> ir.Value:
+        assert isinstance(tensor, ir.Value)
+        return tensor
 
     def constant(self, data: np.ndarray | ir.TensorProtocol, name: str | None = None) -> ir.Value:
-        """Make an initializer. `name` is that of a Caffe2 blob, and is kept as it is."""
         value = super().constant(data)
-        value.name = name or value.name
         self.graph.register_initializer(value)
         return value
-
-    def _operand(self, array: np.ndarray, stem: str) -> ir.Value:
-        return self.constant(array)
 
     def cast(self, value: ir.Value, to: ir.DataType) -> ir.Value:
         return value if value.dtype == to else self.Cast(value, to=to.value)
@@ -82,16 +94,8 @@ class Emitter(Builder):
             whole if len(known) == rank(value) else self.Slice(whole, [start], [start + len(known)])
         )
 
-    def reshape(
-        self, value: ir.Value, shape: object, known: Sequence[int | ir.SymbolicDim | None]
-    ) -> ir.Value:
-        """Reshape to a computed shape, of which inference could not tell what is `known`."""
-        result = self.Reshape(value, shape)
-        result.shape = ir.Shape(known)
-        return result
-
     def reshape_like(self, value: ir.Value, like: ir.Value) -> ir.Value:
-        return self.reshape(value, self.sizes(like), list(like.shape or ()))
+        return shaped(self.Reshape(value, self.sizes(like)), dims_of(like))
 
     def matrix(self, value: ir.Value, axis: int) -> ir.Value:
         """Merge the axes before `axis`, and those from it on, as Caffe2 does for a product."""

@@ -7,7 +7,6 @@ stated. DNNLOWP (FBGEMM) stretches the range of a result that a Relu follows, ig
 stated for a Relu or a max pool, and leaves padding out of an average.
 """
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -148,11 +147,7 @@ def _softmax(g: Emitter, call: Call, x: Quantised) -> Quantised:
 @lowers("Int8Sigmoid", **_RESULT)
 def _sigmoid(g: Emitter, call: Call, x: Quantised) -> Quantised:
     if _is_dnnlowp(call):
-        warnings.warn(
-            "DNNLOWP approximates Int8Sigmoid, for one fixed input scale. It is converted as an "
-            "exact sigmoid, so compare the results with Caffe2's.",
-            stacklevel=6,
-        )
+        raise UnsupportedError("engine DNNLOWP, which approximates it for one fixed input scale")
     return _result(g, call, g.Sigmoid(_real(g, x)))
 
 

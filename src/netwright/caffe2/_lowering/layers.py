@@ -2,12 +2,20 @@
 
 from onnx_ir import Value
 
-from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dims, positive, rank
-from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, in_nchw, lowers
+from netwright._onnx.walk import dims_of
+from netwright.caffe2._lowering.emitter import (
+    Emitter,
+    UnsupportedError,
+    dims,
+    positive,
+    rank,
+    shaped,
+)
+from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, Lowered, in_nchw, lowers
 
 
 @lowers("FC FCTransposed", 3, axis=int, axis_w=int)
-def fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value) -> Value:
+def _fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value) -> Value:
     axis = positive(call.get("axis", 1), rank(x))
     weight = g.matrix(weight, call.get("axis_w", 1))
     bias = bias if rank(bias) == 1 else g.Reshape(bias, [-1])
@@ -15,7 +23,7 @@ def fully_connected(g: Emitter, call: Call, x: Value, weight: Value, bias: Value
     if axis == 1:
         return y
     shape = g.Concat(g.sizes(x, 0, axis), g.sizes(y, 1), axis=0)
-    return g.reshape(y, shape, [*list(x.shape or ())[:axis], dims(y)[1]])
+    return shaped(g.Reshape(y, shape), [*dims_of(x)[:axis], dims(y)[1]])
 
 
 @lowers("MatMul", 2, axis_a=int, axis_b=int, trans_a=FLAG, trans_b=FLAG)
@@ -71,7 +79,7 @@ def _prelu(g: Emitter, call: Call, x: Value, slope: Value) -> Value:
 
 
 @lowers("LRN", 1, "size", size=int, alpha=float, beta=float, bias=float, order=ORDER)
-def _lrn(g: Emitter, call: Call, x: Value) -> Value | list[Value | None]:
+def _lrn(g: Emitter, call: Call, x: Value) -> Lowered:
     size = call["size"]
     alpha = call.get("alpha", 0.0)
     beta = call.get("beta", 0.0)

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dims, dtype, rank
+from netwright._onnx.walk import dims_of
+from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dtype, rank, shaped
 from netwright.caffe2._lowering.registry import FLAG, Call, lowers
 
 _FLOAT = ir.DataType.FLOAT
@@ -80,5 +81,4 @@ def _segment_sums(g: Emitter, rows: Value, lengths: Value) -> Value:
     segments = g.unsqueeze(g.Slice(g.CumSum(marks, 0), [0], [-1]), 1, rank(rows) - 1)
     zeros = g.Expand(np.float32(0), g.Concat(g.sizes(lengths), g.sizes(rows, 1), axis=0))
     sums = g.ScatterElements(zeros, g.Expand(segments, g.sizes(rows)), rows, reduction="add")
-    sums.shape = ir.Shape([*(lengths.shape or ()), *dims(rows)[1:]])
-    return sums
+    return shaped(sums, dims_of(lengths) + dims_of(rows)[1:])

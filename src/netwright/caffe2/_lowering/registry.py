@@ -49,7 +49,8 @@ class Call:
 
 
 Result = ir.Value | Quantised
-Lower = Callable[..., Result | Sequence[Result | None]]
+Lowered = Result | Sequence[Result | None]  # an operator's output, or several
+Lower = Callable[..., Lowered]
 _Lower = TypeVar("_Lower", bound=Lower)
 # An argument's kind: int, float or str; list for integers; object for any; or the values allowed.
 Kind = type | tuple[object, ...]
@@ -64,8 +65,7 @@ class Operator:
     required: Sequence[str]
 
     def inputs_text(self) -> str:
-        low = self.inputs[0]
-        high = self.inputs[-1]
+        low, high = self.inputs[0], self.inputs[-1]
         return count_text(low, "input") if low == high else f"{low} to {high} inputs"
 
     def problems(self, node: ir.Node) -> Iterator[str]:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from netwright._onnx.walk import dims_of
 from netwright.caffe2._lowering.emitter import (
     Emitter,
     UnsupportedError,
@@ -11,8 +12,9 @@ from netwright.caffe2._lowering.emitter import (
     dtype,
     positive,
     rank,
+    shaped,
 )
-from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, lowers
+from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, Lowered, lowers
 
 _END = 2**62
 
@@ -31,13 +33,11 @@ def _integers(g: Emitter, call: Call, name: str, given: Value | None) -> Value |
 
 
 @lowers("Reshape", (1, 2), shape=list)
-def reshape(
-    g: Emitter, call: Call, x: Value, given: Value | None = None
-) -> Value | list[Value | None]:
+def _reshape(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Lowered:
     shape = _integers(g, call, "shape", given)
     y = g.Reshape(x, shape)
     if isinstance(shape, Value):
-        y.shape = ir.Shape([None] * (dims(shape)[0] or 0))
+        shaped(y, [None] * (dims(shape)[0] or 0))
     kind = ir.DataType.INT64 if given is None else dtype(given)
     return [y, g.cast(g.Shape(x), kind) if call.wants(1) else None]
 
@@ -81,7 +81,7 @@ def _axis(call: Call, count: int) -> tuple[int, bool]:
 
 
 @lowers("Concat DepthConcat", (1, 10_000), axis=int, order=ORDER, add_axis=FLAG)
-def concat(g: Emitter, call: Call, *inputs: Value) -> Value | list[Value | None]:
+def _concat(g: Emitter, call: Call, *inputs: Value) -> Lowered:
     axis, is_new = _axis(call, rank(inputs[0]))
     parts = [g.Unsqueeze(x, [axis]) if is_new else x for x in inputs]
     sizes = None
@@ -92,24 +92,18 @@ def concat(g: Emitter, call: Call, *inputs: Value) -> Value | list[Value | None]
 
 
 @lowers("Split DepthSplit", (1, 2), axis=int, order=ORDER, add_axis=FLAG, split=list)
-def _split(
-    g: Emitter, call: Call, x: Value, given: Value | None = None
-) -> Value | list[Value | None]:
-    (axis, is_own) = _axis(call, rank(x))
+def _split(g: Emitter, call: Call, x: Value, given: Value | None = None) -> Lowered:
+    axis, is_own = _axis(call, rank(x))
     count = len(call.wanted)
+    sizes: dict[str, object] = {"num_outputs": count} if g.opset >= 18 else {}
     if given is not None or call["split"]:
-        sizes = _integers(g, call, "split", given)
-        parts = g.node("Split", x, sizes, axis=axis, _outputs=count).outputs
-    else:
-        if (dims(x)[axis] or 0) % count:
-            raise UnsupportedError(f"{count} equal parts of {dims(x)[axis]}")
-        equal = {"num_outputs": count} if g.opset >= 18 else {}
-        parts = g.node("Split", x, axis=axis, _outputs=count, **equal).outputs
+        sizes = {"split": _integers(g, call, "split", given)}
+    elif (dims(x)[axis] or 0) % count:
+        raise UnsupportedError(f"{count} equal parts of {dims(x)[axis]}")
+    parts = g.node("Split", x, axis=axis, _outputs=count, **sizes).outputs
     for part in parts:
         if part.shape is None:
-            part.shape = ir.Shape(
-                [None if n == axis else dim for n, dim in enumerate(x.shape or ())]
-            )
+            shaped(part, [None if n == axis else dim for n, dim in enumerate(dims_of(x))])
     return [g.Squeeze(part, [axis]) if is_own else part for part in parts]
 
 
@@ -126,6 +120,4 @@ def _slice(
         else:
             bounds.append(np.where(bound == -1, _END, bound + (bound < 0)))
     y = g.Slice(x, *bounds)
-    if y.shape is None:
-        y.shape = ir.Shape([None] * rank(x))
-    return y
+    return shaped(y, [None] * rank(x)) if y.shape is None else y

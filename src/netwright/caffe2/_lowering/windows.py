@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from netwright._onnx.types import contradict
 from netwright.caffe2._lowering.emitter import Emitter, UnsupportedError, dims, rank
 from netwright.caffe2._lowering.registry import FLAG, ORDER, Call, Kind, in_nchw, lowers
 
@@ -100,9 +101,7 @@ def _fixed(length: int | None) -> int:
 def _kernel(call: Call, x: Value, weight: Value) -> list[int]:
     given = dims(weight)[2:]
     kernel = _setting(call, "kernel", _axes(x), None)
-    if len(given) != len(kernel) or any(
-        a not in (b, None) for a, b in zip(given, kernel, strict=True)
-    ):
+    if contradict((None, ir.Shape(given)), (None, ir.Shape(kernel))):
         raise UnsupportedError(f"kernel {kernel} for a weight whose kernel is {given}")
     return kernel
 
@@ -147,10 +146,8 @@ def _conv_transpose(g: Emitter, call: Call, x: Value, weight: Value, *bias: Valu
     )
 
 
-@lowers(
-    " ".join(f"{kind}Pool{n}" for kind in ("Max", "Average") for n in ("", "1D", "2D", "3D")),
-    **POOL,
-)
+@lowers("MaxPool MaxPool1D MaxPool2D MaxPool3D", **POOL)
+@lowers("AveragePool AveragePool1D AveragePool2D AveragePool3D", **POOL)
 def _pool(g: Emitter, call: Call, x: Value) -> Value:
     return in_nchw(g, call, x, lambda x: pool(g, call, x, call.get("count_include_pad", 0)))
 
@@ -178,11 +175,9 @@ def pool(g: Emitter, call: Call, x: Value, counts_pads: int) -> Value:
 )
 def _pad_image(g: Emitter, call: Call, x: Value) -> Value:
     top, left, bottom, right = _setting(call, "pad", 4, 0)
-    pads = (
-        [0, top, left, 0, 0, bottom, right, 0]
-        if call.is_nhwc
-        else [0, 0, top, left, 0, 0, bottom, right]
-    )
+    pads = [0, 0, top, left, 0, 0, bottom, right]
+    if call.is_nhwc:
+        pads = [0, top, left, 0, 0, bottom, right, 0]
     return g.Pad(x, pads, call.get("value", 0.0), mode=call.get("mode", "constant"))
 
 
@@ -218,4 +213,4 @@ def _channel_shuffle(g: Emitter, call: Call, x: Value) -> Value:
     group = call.get("group", 1)
     shape = g.Concat(g.sizes(x, 0, axis), [group, -1], g.sizes(x, axis + 1), axis=0)
     order = [*range(axis), axis + 1, axis, *range(axis + 2, rank(x) + 1)]
-    return g.reshape_like(g.Transpose(g.reshape(x, shape, [None] * len(order)), perm=order), x)
+    return g.reshape_like(g.Transpose(g.Reshape(x, shape), perm=order), x)

@@ -16,8 +16,8 @@ inputs can only refute the result.
 | `runner`, `sizes` | Run one node; what is known of a tensor at both sizes |
 """
 
-from netwright.graph._shapes.declare import Dims, with_shape
+from netwright.graph._shapes.declare import with_shape
 from netwright.graph._shapes.free import UncheckedError, WrongResultError
 from netwright.graph._shapes.statements import FIXED, Statements
 
-__all__ = ["FIXED", "Dims", "Statements", "UncheckedError", "WrongResultError", "with_shape"]
+__all__ = ["FIXED", "Statements", "UncheckedError", "WrongResultError", "with_shape"]

@@ -11,12 +11,12 @@ from onnx_ir.passes.common import InlinePass
 from netwright._onnx import agreement, feeds, inference, types
 from netwright._onnx.index import keep_given_names
 from netwright._onnx.passes import rename_axes
-from netwright._onnx.walk import constant_of, copy_model, name_of, values_of
+from netwright._onnx.walk import Dim, constant_of, copy_model, dims_of, name_of, values_of
 from netwright.errors import GraphError
 from netwright.graph._shapes import statements
-from netwright.graph._shapes.free import Freed, Place, Request, freed
+from netwright.graph._shapes.free import Place, Request, freed
 
-Dims = Sequence[int | str | None]
+Dims = Sequence[Dim]
 
 _LENGTH = re.compile(r"seq|len|time|frame|step|token|height|width|^[STLHW]$", re.IGNORECASE)
 _TEMPORARY = "free axis "
@@ -24,60 +24,58 @@ _TEMPORARY = "free axis "
 
 def with_shape(
     model: ir.Model, name: str, dims: Dims, constants: statements.Statements | None = None
-) -> tuple[ir.Model, bool]:
-    """Return a copy in which an input has that shape, and whether any node had to change.
+) -> ir.Model:
+    """Return a copy in which an input has that shape.
 
     Needs: to free an axis, a model that runs on made-up inputs. Changes: nothing.
     """
     result = copy_model(model)
     keep_given_names(result)
-    old = _input(result, name).shape
-    if old is not None and len(old) != len(dims):
+    value = _input(result, name)
+    old = dims_of(value)
+    if value.shape is not None and len(old) != len(dims):
         raise GraphError(
             f"it has {len(old)} axes, and the new shape has {len(dims)}. To change the rank, "
             "use replace_input."
         )
-    fixed = [
-        n for n, size in enumerate(old or ()) if isinstance(size, int) and 0 <= size != dims[n]
-    ]
+    fixed = [n for n, size in enumerate(old) if isinstance(size, int) and size != dims[n]]
     if fixed:
         InlinePass()(result)  # the size may be baked into a function
-    named = {str(dims[n]): (_input(result, name), n) for n in fixed if isinstance(dims[n], str)}
-    stated = statements.apply(result, constants or {}, named)
+    named = {str(dims[n]): (value, n) for n in fixed if isinstance(dims[n], str)}
+    stated = statements.apply(result, constants, named) if constants else []
     # First name each axis that changes, freeing it if it was fixed. Then rename or fix the names.
-    goals: dict[str, int | str | None] = {}
+    goals: dict[str, Dim] = {}
     sizes: dict[str, int] = {}
-    is_rewritten = False
     # The batch goes last, so that a doubt about a length names a constant that the user can see.
-    for axis, dim in reversed(list(enumerate(dims))) if old is not None else ():
-        now = (_input(result, name).shape or ir.Shape([]))[axis]
-        if isinstance(now, int) and now >= 0 and now != dim:
+    for axis in reversed(range(len(old))):
+        now = dims_of(_input(result, name))[axis]
+        if isinstance(now, int) and now != dims[axis]:
             request = _request(result, name, axis, dims, sizes, stated)
-            result, has_changed = _freed(result, request)
-            is_rewritten |= has_changed
-            goals[request.name] = dim
+            result = _freed(result, request)
+            goals[request.name] = dims[axis]
             if request.is_length:
                 sizes[request.name] = now
-        elif not isinstance(now, int) and now.value:
+        elif isinstance(now, str) and now:
             # A name that stands for two sizes of this input is given up.
-            goals[now.value] = dim if goals.get(now.value, dim) == dim else None
+            goals[now] = dims[axis] if goals.get(now, dims[axis]) == dims[axis] else None
     before = copy_model(result)
-    own_names = {key: goal for key, goal in goals.items() if goal is None and _TEMPORARY not in key}
-    kept = {value: value.shape for value in feeds.real_inputs(result)} if own_names else {}
-    rename_axes(result, goals)
-    for value, shape in kept.items():  # other inputs keep a name that this one gives up
-        if shape is not None and value.shape is not None:
-            pairs = zip(shape, value.shape, strict=True)
-            value.shape = ir.Shape(a if str(a) in own_names else b for a, b in pairs)
+    _rename(result, goals)
     _input(result, name).shape = ir.Shape(dims)
-    is_narrower = old is None or any(
-        isinstance(d, int) and d != o for d, o in zip(dims, old, strict=True)
-    )
     _infer_outputs(before, result)
     agreement.check_loads(result, model)
-    if is_narrower:
+    if not old or any(isinstance(dim, int) and dim != old[n] for n, dim in enumerate(dims)):
         agreement.check_loads(result, before, test=agreement.first_run)
-    return result, is_rewritten
+    return result
+
+
+def _rename(model: ir.Model, goals: Mapping[str, Dim]) -> None:
+    """Rename axes throughout. Other inputs keep a name that one of them gives up."""
+    kept = {name for name, goal in goals.items() if goal is None and _TEMPORARY not in name}
+    inputs = {value: dims_of(value) for value in feeds.real_inputs(model)}
+    rename_axes(model, goals)
+    for value, old in inputs.items():
+        if not kept.isdisjoint(old):
+            value.shape = ir.Shape(dim if dim in kept else goals.get(str(dim), dim) for dim in old)
 
 
 def _input(model: ir.Model, name: str) -> ir.Value:
@@ -92,7 +90,7 @@ def _request(
     sizes: Mapping[str, int],
     stated: Sequence[str],
 ) -> Request:
-    shape = _input(model, name).shape or ir.Shape([])
+    shape = dims_of(_input(model, name))
     dim = dims[axis]
     size = shape[axis]
     assert isinstance(size, int)
@@ -116,12 +114,12 @@ def _axes(model: ir.Model, dim: int | str) -> list[Place]:
     return [
         (name_of(value), axis)
         for value in feeds.real_inputs(model)
-        for axis, own in enumerate(value.shape or ())
+        for axis, own in enumerate(dims_of(value))
         if own == dim
     ]
 
 
-def _freed(model: ir.Model, request: Request) -> Freed:
+def _freed(model: ir.Model, request: Request) -> ir.Model:
     try:
         return freed(model, request)
     except GraphError:
@@ -139,7 +137,7 @@ def _infer_outputs(before: ir.Model, model: ir.Model) -> None:
     stale = {v for v in values_of(model.graph) if v.producer() and constant_of(v) is None}
     try:
         by_value = types.reinferred(
-            model, stale, strict=inference.is_valid(before), keep_dtypes=True
+            model, stale, strict=not inference.problem(before), keep_dtypes=True
         )
     except GraphError as error:
         raise GraphError(

@@ -1,11 +1,13 @@
 """The constants that may hold the old size, although the net runs at another.
 
 Running cannot show that: `sum / 12` and a sort of 12 items run at any length. A doubt leads to a
-refusal that names the constant, unless the user has said what it is.
+refusal that names the constant, unless the user has said what it is. Positions along the axis are
+in doubt unless they are at its ends. Other numbers are if they have a common relation to the size.
 """
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +16,15 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx.walk import RANDOM_OPERATORS, name_of
-from netwright.graph._shapes.sizes import BROADCASTING, INDEXING, Axis, Origin, Pair, regroupings
+from netwright.graph._shapes.sizes import (
+    BROADCASTING,
+    INDEXING,
+    Axis,
+    Inputs,
+    Origin,
+    Pair,
+    regroupings,
+)
 
 _ARITHMETIC = BROADCASTING | {"Clip"}
 _SPREADING = BROADCASTING | {"Expand", "Tile", "OneHot", "GridSample", "AffineGrid"}
@@ -24,20 +34,23 @@ _COUNTING |= {"CenterCropPad", "SplitToSequence"}
 _SUMMING = {"ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2", "MatMul", "Einsum"}
 _FILLING = ("Expand", "ConstantOfShape", "Tile")
 _BETWEEN = {"Mul", "Div", "Add", "Reshape", "Transpose", "Cast"}  # an idiom's constant and its core
+_WINDOWS = {"Conv", "MaxPool", "AveragePool"}
+_USUAL_STEP = 2
 _USUAL_WINDOW = 3
+_END = 2**31 - 1  # from here on, a position stands for the end of any axis
 
 
 class Doubt(NamedTuple):
     node: ir.Node
-    name: str  # of the constant, or of the node if an attribute is in doubt
+    holder: ir.Value | ir.Node  # the constant, or the node if an attribute is in doubt
     contents: np.ndarray
 
     def __str__(self) -> str:
         shown = np.array2string(self.contents.ravel(), threshold=6, separator=", ", precision=6)
         where = f"{self.node.op_type} node {self.node.name!r}"
-        if self.name == self.node.name:
+        if self.holder is self.node:
             return f"the attributes of {where} ({shown})"
-        return f"{self.name!r} ({shown if self.contents.ndim else shown[1:-1]}) in {where}"
+        return f"{self.holder.name!r} ({shown if self.contents.ndim else shown[1:-1]}) in {where}"
 
 
 @dataclass
@@ -65,12 +78,11 @@ class Doubts:
         self,
         node: ir.Node,
         values: Sequence[ir.Value | None],
-        inputs: Sequence[Pair | None],
+        pairs: Inputs,
         result: Pair,
         rewritten: Collection[int],
     ) -> None:
         """`values` are what the node read, and `rewritten` the positions that have changed."""
-        pairs = [pair or Pair(None, None, Origin.SIZES) for pair in (*inputs, *[None] * 4)]
         data = pairs[0]
         kind = node.op_type
         if kind.startswith("Reduce") and len(result.axes) < len(data.axes) and all(data.shape):
@@ -84,15 +96,14 @@ class Doubts:
             self._settle(values[position])
         if node.domain or result.origin is Origin.FILE:
             return
-        for position, value in enumerate(values):
-            pair = pairs[position]
+        for position, pair in pairs.items():
             if position in rewritten and (kind, position) != ("Expand", 1):
                 continue
-            for part, own in ({value: pair} if pair.origin is Origin.FILE else pair.parts).items():
-                if part and self._may_hold_size(node, position, np.asarray(own.old), pairs, result):
-                    found.append(Doubt(node, name_of(part), np.asarray(own.old)))
+            for part, array in pair.constants(values[position]).items():
+                if self._may_hold_size(node, position, array, pairs, result):
+                    found.append(Doubt(node, part, array))
         if numbers := self._doubtful_attribute(node, data, result):
-            found.append(Doubt(node, name_of(node), np.array(numbers)))
+            found.append(Doubt(node, node, np.array(numbers)))
 
     def _settle(self, value: ir.Value | None) -> None:
         """Forget the sizes that a tensor was filled to, now that its reader makes it longer."""
@@ -106,13 +117,13 @@ class Doubts:
         """An exporter folds an output such as `zeros(batch)`."""
         if pair.origin is Origin.FILE and self._sizes.intersection(pair.shape):
             node = value.producer() or ir.Node("", "Output", [], name="the net's end")
-            self._found[node] = [Doubt(node, name_of(value), np.asarray(pair.old))]
+            self._found[node] = [Doubt(node, value, np.asarray(pair.old))]
 
     def __iter__(self) -> Iterator[Doubt]:
         return (d for found in self._found.values() for d in found if not self._is_idiom(d))
 
     def _may_hold_size(
-        self, node: ir.Node, position: int, array: np.ndarray, pairs: Sequence[Pair], result: Pair
+        self, node: ir.Node, position: int, array: np.ndarray, pairs: Inputs, result: Pair
     ) -> bool:
         kind = node.op_type
         data = pairs[0]
@@ -140,15 +151,15 @@ class Doubts:
                 return position == 3 and len(result.axes) < len(data.axes)
             case "Reshape":
                 return position == 1 and bool(data.axes) and self._cuts_span(data, pairs[1], result)
-            case "Trilu" | "Slice" if position == (
-                1 if kind == "Trilu" else 4
-            ):  # an offset or step
-                return bool(data.axes) and abs(array).max() > 2
+            case "Trilu" if position == 1:
+                return bool(data.axes) and abs(array).max() > 1
+            case "Slice" if position == 4:
+                return bool(data.axes) and abs(array).max() > _USUAL_STEP
             case "Pad":
-                return position == 1 and _pads_to_a_size(data, array.ravel().tolist())
+                return position == 1 and _pads_to_a_size(node, data, array.ravel().tolist())
             case "Slice" if position in (1, 2) and data.origin is Origin.FILE:
                 return bool(counts)
-        return any(_is_far(n, axis) for n, axis in _positions(node, position, array, pairs))
+        return any(_is_inside(n, axis) for n, axis in _positions(node, position, array, pairs))
 
     def _is_derived(self, node: ir.Node, array: np.ndarray, result: Pair) -> bool:
         """Say whether a number is one that Python code commonly computes from a size."""
@@ -172,13 +183,13 @@ class Doubts:
         closeness = 1e-3 if array.itemsize == 2 else 1e-6
         return bool(np.isclose([[number], [1 / number]], forms, rtol=closeness, atol=0).any())
 
-    def _adds_axis(self, numbers: set[int], pairs: Sequence[Pair], result: Pair) -> bool:
+    def _adds_axis(self, numbers: set[int], pairs: Inputs, result: Pair) -> bool:
         """Say whether a result gets a fixed axis of the old size from nothing but a constant."""
-        computed = [pair for pair in pairs if pair.origin is not Origin.FILE]
-        return any(
-            _fixed_sizes(result).count(size) > max(_fixed_sizes(p).count(size) for p in computed)
-            for size in numbers & self._sizes
-        )
+        added = _fixed_sizes(result)
+        for pair in pairs.values():
+            if pair.origin is not Origin.FILE:
+                added &= _fixed_sizes(result) - _fixed_sizes(pair)
+        return bool(numbers & self._sizes & added.keys())
 
     def _cuts_span(self, data: Pair, target: Pair, result: Pair) -> bool:
         """Say whether a Reshape splits a length, so that either factor could be what grows."""
@@ -197,16 +208,16 @@ class Doubts:
             return result.shape if not self.is_length or self._sizes & {*result.shape} else ()
         if not self.is_length or not data.axes:
             return ()
-        if kind.endswith("Pool"):
-            return numbers("kernel_shape", ()) if _may_be_adaptive(node, data, result) else ()
+        if kind.endswith("Pool") and (kernel := numbers("kernel_shape")):
+            return kernel if _may_be_adaptive(node, data, result) else ()
         if kind == "Pad":
-            return numbers("pads", ()) if _pads_to_a_size(data, numbers("pads", ())) else ()
+            return numbers("pads", ()) if _pads_to_a_size(node, data, numbers("pads", ())) else ()
         if kind in ("Split", "SplitToSequence"):  # `split(4)` of 12 is written as `chunk(3)` is
             is_cut = data.growing(node.attributes.get_int("axis", 0)) and kind == "Split"
             is_unrolled = isinstance(result.old, list) and len(result.old) != len(result.new)  # type: ignore[arg-type]
             return result.shape if is_unrolled or (is_cut and not node.inputs[1:]) else ()
         older = [*numbers("starts", ()), *numbers("ends", ()), node.attributes.get_int("k", 0)]
-        far = [number for number in older for axis in data.axes if _is_far(number, axis)]
+        far = [number for number in older for axis in data.axes if _is_inside(number, axis)]
         return numbers("output_shape", far)
 
     def _is_idiom(self, doubt: Doubt) -> bool:
@@ -240,68 +251,62 @@ class Doubts:
         return bool(np.isclose(factor, usual, rtol=1e-3).any())
 
 
-def _fixed_sizes(pair: Pair) -> list[int]:
-    return [size for position, size in enumerate(pair.shape) if not pair.growing(position)]
-
-
-def _cut(pairs: Sequence[Pair], bounds: np.ndarray) -> dict[int, Axis]:
-    """Return a Slice's starts or ends along the axes that grow."""
-    places = pairs[3].numbers if pairs[3].shape else range(bounds.size)
-    axes = map(pairs[0].growing, places)
-    return {n: axis for n, axis in zip(bounds.ravel().tolist(), axes, strict=False) if axis}
+def _fixed_sizes(pair: Pair) -> Counter[int]:
+    return Counter(size for position, size in enumerate(pair.shape) if not pair.growing(position))
 
 
 def _positions(
-    node: ir.Node, position: int, array: np.ndarray, pairs: Sequence[Pair]
+    node: ir.Node, position: int, array: np.ndarray, pairs: Inputs
 ) -> list[tuple[int, Axis]]:
     """Return the positions along the axes that grow, which a constant operand names."""
     kind = node.op_type
-    data = pairs[0]
     if kind == "Slice" and position in (1, 2):
-        return list(_cut(pairs, array).items())
-    if position != 1 or kind not in {*INDEXING, "TopK"}:
+        columns = dict(zip(pairs.sliced_axes(), array.ravel(), strict=False))
+    elif position != 1 or kind not in {*INDEXING, "TopK"}:
         return []
-    if "ND" in kind:
+    elif "ND" in kind:
         first = node.attributes.get_int("batch_dims", 0)
         columns = dict(enumerate(array.reshape(-1, array.shape[-1]).T, first))
     else:
         columns = {node.attributes.get_int("axis", -(kind == "TopK")): array}
-    found = [(np.unique(own), data.growing(place)) for place, own in columns.items()]
+    found = [(np.unique(own), pairs[0].growing(place)) for place, own in columns.items()]
     # An index is one less than the count of the positions up to it.
-    shift = kind != "TopK"
+    shift = kind in INDEXING
     return [(n + (shift and n >= 0), axis) for own, axis in found if axis for n in own.tolist()]
 
 
-def _is_far(position: int, axis: Axis) -> bool:
-    """Say whether a position is too far from its end of an axis to be surely fixed."""
-    if position < -1:
-        is_share = position < -2 and not axis.old % position
-        return is_share or axis.old // 4 <= -position <= axis.old
-    return (1 < position <= axis.old) or position == axis.old
+def _is_inside(position: int, axis: Axis) -> bool:
+    """Only the ends of an axis, and the positions next to them, are taken to be fixed."""
+    return 1 < abs(position) < _END or position == axis.old
 
 
-def _pads_to_a_size(data: Pair, pads: Sequence[int]) -> bool:
-    """Padding at the end, or up to a round size, is usually what the length falls short by."""
-    before = pads[: len(pads) // 2]
-    after = pads[len(pads) // 2 :]
-    if len(before) != len(data.shape):
+def _pads_to_a_size(node: ir.Node, data: Pair, pads: Sequence[int]) -> bool:
+    """Only a shift by one, and a window's margin that is no wider at the end, count as fixed."""
+    rank = len(data.shape)
+    if len(pads) != 2 * rank:
         return any(pads) and bool(data.axes)
-    ends = [(axis.old, before[axis.position], after[axis.position]) for axis in data.axes]
-    return any(
-        b > a or a >= size - 1 > 1 or (a > b and not (a + b + size) % 8) for size, a, b in ends
-    )
+    is_mirrored = node.attributes.get_string("mode", "constant") != "constant"
+    is_margin = is_mirrored or any(reader.op_type in _WINDOWS for reader in node.successors())
+    for position, size, *_ in data.axes:
+        before, after = pads[position::rank]
+        is_rounded = before > after and not (before + size + after) % 8
+        is_wide = before > 1 and (before >= size - 1 or not is_margin)
+        if after > before or is_rounded or is_wide or min(before, after) < -1:
+            return True
+    return False
 
 
 def _may_be_adaptive(node: ir.Node, data: Pair, result: Pair) -> bool:
-    """Exporters write pooling to a number of bins as pooling by a window that tiles the length."""
+    """Exporters write pooling to a number of bins as a window that tiles the length, or is wide."""
     kernel = node.attributes.get_ints("kernel_shape", ())
     is_adaptive = "adaptive" in f"{node.name} {node.metadata_props}".lower()
     # PyTorch's older exporter names nodes by their path, and gives only real windows a ceil_mode.
     is_adaptive |= name_of(node).startswith("/") and "ceil_mode" not in node.attributes
-    for axis in data.axes if kernel else ():
+    is_padded = any(node.attributes.get_ints("pads", ()))
+    for axis in data.axes:
         window = kernel[axis.position - 2]
         bins = result.shape[axis.position]
-        is_tiled = axis.position > 1 and window * bins == axis.old
-        if is_tiled and (is_adaptive or bins == 1 or window > _USUAL_WINDOW):
+        is_binned = window * bins == axis.old and (is_adaptive or bins == 1)
+        if axis.position > 1 and (is_binned or (window > _USUAL_WINDOW and not is_padded)):
             return True
     return False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from netwright._onnx.builder import ModelBuilder
+from netwright._onnx.builder import Builder
 from netwright._onnx.index import Index
 from netwright._onnx.passes import drop_unused_constants
 from netwright._onnx.types import Types
@@ -16,17 +16,12 @@ class Draft:
     """`op` builds the nodes that options need. They stay in the model until `finish`."""
 
     def __init__(self, model: ir.Model) -> None:
-        index = Index(model)
-        self.op = ModelBuilder(index, Types(index), "sized")
+        self.op = Builder(Types(Index(model)), "sized")
         self.op.types.infer_once()
         self._model = model
         self._placed: set[ir.Node] = set()
         self._inputs: dict[ir.Node, Sequence[ir.Value | None]] = {}
         self._attributes: dict[ir.Node, dict[str, ir.Attr]] = {}
-
-    @property
-    def is_rewritten(self) -> bool:
-        return bool(self._inputs)
 
     def old_nodes(self, graph: ir.Graph) -> list[ir.Node]:
         return [node for node in graph if node not in self._placed]

@@ -24,7 +24,7 @@ from netwright._wording import count_text
 from netwright.errors import GraphError
 from netwright.graph._shapes import rows
 from netwright.graph._shapes.doubts import Doubt, Doubts
-from netwright.graph._shapes.sizes import Origin, Pair
+from netwright.graph._shapes.sizes import Inputs, Origin, Pair
 from netwright.graph._shapes.statements import FIXED, is_named
 from netwright.graph._shapes.trace import NodeError, Tracer
 
@@ -58,13 +58,11 @@ class Request:
         """A length of 1 shows nothing of how positions meet, so then they may not."""
         return not self.is_length or self.old_size == 1
 
+    def states(self, item: ir.Value | ir.Node) -> bool:
+        return is_named(name_of(item), self.stated)
+
     def __str__(self) -> str:
         return "axis {1} of {0!r}".format(*self.places[0])
-
-
-class Freed(NamedTuple):
-    model: ir.Model
-    is_rewritten: bool  # some node had to change
 
 
 class _Failure(NamedTuple):
@@ -73,7 +71,7 @@ class _Failure(NamedTuple):
     followers: list[Place]
 
 
-def freed(model: ir.Model, request: Request) -> Freed:
+def freed(model: ir.Model, request: Request) -> ir.Model:
     """Return a copy with the axes free."""
     size = request.old_size
     # An odd length tells sizes apart that an even one does not, but a net may need multiples, and
@@ -85,19 +83,19 @@ def freed(model: ir.Model, request: Request) -> Freed:
         probes = [request.wanted]
     for probe in probes:
         outcome = _with_followers(model, request, probe)
-        if isinstance(outcome, Freed):
+        if isinstance(outcome, ir.Model):
             return outcome
-        failure = outcome
-    raise failure.error
+        error = outcome.error
+    raise error
 
 
-def _with_followers(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
+def _with_followers(model: ir.Model, request: Request, probe: int) -> ir.Model | _Failure:
     outcome = _attempt(model, request, probe)
     while isinstance(outcome, _Failure):
         for place in outcome.followers:
             wider = replace(request, places=(*request.places, place))
             other = _attempt(model, wider, probe)
-            if isinstance(other, Freed) or _is_past(other, outcome):
+            if isinstance(other, ir.Model) or _is_past(other, outcome):
                 outcome = other
                 request = wider
                 break
@@ -111,7 +109,7 @@ def _is_past(failure: _Failure, other: _Failure) -> bool:
     return failure.step > other.step or is_nearer
 
 
-def _attempt(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
+def _attempt(model: ir.Model, request: Request, probe: int) -> ir.Model | _Failure:
     before = _declared(model, request.places, request.old_size, request.sizes)
     try:
         trial = agreement.first_run(before)
@@ -124,33 +122,23 @@ def _attempt(model: ir.Model, request: Request, probe: int) -> Freed | _Failure:
     order = list(after.graph.all_nodes())
     larger = _resized(after, trial, request.places, probe)
     doubts = Doubts(request.is_length)
-    stated = {value for value in values_of(after.graph) if is_named(name_of(value), request.stated)}
-    stated.update(
-        v for node in order if is_named(name_of(node), request.stated) for v in reads(node)
-    )
+    stated = {value for value in values_of(after.graph) if request.states(value)}
+    stated.update(value for node in order if request.states(node) for value in reads(node))
     tracer = Tracer(after, doubts, stated, is_batch=request.is_batch)
     try:
         outputs = tracer.run(_inputs(after, trial.batch, larger, request))
-        for value, pair in outputs.items() if request.is_batch else ():
-            if not rows.is_result(pair):
+        for value, pair in outputs.items():
+            if request.is_batch and not rows.is_result(pair):
                 raise NodeError(value.producer() or order[-1], "", {})
     except NodeError as error:
         refusal = _refusal(error, request, opset_of(model))
         return _Failure(refusal, order.index(error.node), _followers(error, after, request))
-    unsettled = [
-        doubt
-        for doubt in doubts
-        if not is_named(doubt.name, request.stated)
-        and not is_named(name_of(doubt.node), request.stated)
-    ]
-    if unsettled:
+    if unsettled := [d for d in doubts if not (request.states(d.holder) or request.states(d.node))]:
         raise _doubting(unsettled, request)
     _try_to_refute(after, trial, larger, outputs, request)
-    for (value, pair), original in zip(
-        outputs.items(), dict.fromkeys(model.graph.outputs), strict=True
-    ):
-        value.shape = _shape(original.shape, pair, request, probe)
-    return Freed(after, tracer.draft.is_rewritten)
+    for value, original in zip(after.graph.outputs, model.graph.outputs, strict=True):
+        value.shape = _shape(original.shape, outputs[value], request, probe)
+    return after
 
 
 def _declared(
@@ -207,28 +195,22 @@ def _try_to_refute(
 ) -> None:
     """Run the whole net: it must give what it gave, and so must the last rows of a batch."""
     session = agreement.seeded_session(model)
-    comparisons = [(trial.results, session.run(trial.batch))]
+    results = session.run(trial.batch)
+    comparisons = [(name, trial.results[name], results[name]) for name in results]
     draws = any(is_random(model, node) for node in model.graph)
     if request.is_batch and not draws and not request.stated:
         last = range(-request.old_size, 0)
         alone = larger | {name: larger[name].take(last, axis) for name, axis in request.places}
-        expected = trial.session.run(alone)
-        actual = session.run(larger)
-        parts = [
-            {
-                name_of(value): rows.by_row(results[name_of(value)], pair.axes[0])[last]
-                for value, pair in outputs.items()
-                if pair.origin is Origin.FREED and pair.axes and isinstance(pair.old, np.ndarray)
-            }
-            for results in (expected, actual)
-        ]
-        comparisons.append((parts[0], parts[1]))
-    for before, after in comparisons:
-        for name, output in before.items():
-            if distance(output, after[name]) > agreement.tolerance(model):
-                raise WrongResultError(
-                    f"output {name!r} would change. Export the model again with a dynamic axis."
-                )
+        runs = trial.session.run(alone), session.run(larger)
+        for value, pair in outputs.items():
+            if pair.origin is Origin.FREED and pair.axes and isinstance(pair.old, np.ndarray):
+                before, after = (rows.by_row(run[name_of(value)], pair.axes[0]) for run in runs)
+                comparisons.append((name_of(value), before[last], after[last]))
+    for name, expected, actual in comparisons:
+        if distance(expected, actual) > agreement.tolerance(model):
+            raise WrongResultError(
+                f"output {name!r} would change. Export the model again with a dynamic axis."
+            )
 
 
 def _shape(declared: ir.Shape | None, pair: Pair, request: Request, probe: int) -> ir.Shape | None:
@@ -257,13 +239,13 @@ def _followers(error: NodeError, model: ir.Model, request: Request) -> list[Plac
 
 
 def _doubting(doubts: Sequence[Doubt], request: Request) -> GraphError:
-    by_name = list({doubt.name: doubt for doubt in doubts}.values())
-    listed = "; ".join(map(str, by_name[:_DOUBTS_SHOWN]))
-    if more := len(by_name[_DOUBTS_SHOWN:]):
+    distinct = list({doubt.holder: doubt for doubt in doubts}.values())
+    listed = "; ".join(map(str, distinct[:_DOUBTS_SHOWN]))
+    if more := len(distinct[_DOUBTS_SHOWN:]):
         listed += f"; and {count_text(more, 'other')}"
     return WrongResultError(
         f"{request} is {request.old_size}, which these constants may have been computed from: "
-        f"{listed}. {_how_to_state(by_name[0].name, request)}"
+        f"{listed}. {_how_to_state(name_of(distinct[0].holder), request)}"
     )
 
 
@@ -287,7 +269,7 @@ def _refusal(error: NodeError, request: Request, opset: int) -> GraphError:
                 f"{where} drops every axis of size 1, so it drops {request} only for a batch of "
                 "one. Swap it for one that names its axes, with net.replace."
             )
-        inputs = [error.operands.get(value) for value in node.inputs if value is not None]
+        inputs = Inputs.of(node, error.operands)
         is_known = not error.operands or rows.is_known(node, inputs, opset)
         remedy = "If the axis is a length and no batch, name it 'length'"
         if request.is_length:
@@ -298,10 +280,11 @@ def _refusal(error: NodeError, request: Request, opset: int) -> GraphError:
             f"again with a dynamic axis. {remedy}."
         )
     reason = re.split(r"Status Message: |was false\. |the net: ", error.reason)[-1][:300]
-    fixed = {v: p for v, p in error.operands.items() if p.origin is Origin.FILE}
+    fixed = [item for item in error.operands.items() if item[1].origin is Origin.FILE]
     cause = "it"
     remedy = "Keep the size, or export the model again with a dynamic axis."
-    for value, pair in list(fixed.items())[:1]:
+    if fixed:
+        value, pair = fixed[0]
         cause = f"its constant {value.name!r} {list(pair.shape)}"
         if np.asarray(pair.old).dtype.kind == "i" and len(pair.shape) < 2:
             cause = f"its constant {value.name!r} = {pair.numbers[:8]}"

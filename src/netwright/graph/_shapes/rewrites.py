@@ -20,8 +20,8 @@ from netwright.graph._shapes.sizes import (
     BROADCASTING,
     INDEXING,
     Axis,
+    Inputs,
     Origin,
-    Pair,
     Shape,
     Source,
     regroupings,
@@ -34,6 +34,7 @@ Operands = dict[int, Callable[[], ir.Value]]
 _SIZES_INPUT = {"Expand": 1, "ConstantOfShape": 0, "Tile": 1, "Resize": 3, "Slice": 2, "Range": 1}
 _STATE_AXES = {4: 0, 5: 1, 6: 1}  # the batch axis of a recurrent layer's lengths and first states
 _RECURRENT = ("LSTM", "GRU", "RNN")
+_ALIGNING = {*BROADCASTING, *_RECURRENT, "Concat", "Expand"}
 _MOST_REGROUPINGS = 4
 
 
@@ -54,7 +55,7 @@ class Rewrites:
 
     op: Builder
     node: ir.Node
-    inputs: Sequence[Pair | None]
+    inputs: Inputs
     old_shape: Shape  # of its first output
     is_batch: bool
     sources: Sequence[Source]
@@ -62,13 +63,13 @@ class Rewrites:
     def choices(self) -> list[Option]:
         """Return ways that may all run, best first. Only a later node can tell which is right."""
         kind = "" if self.node.domain else self.node.op_type
-        data = self._input(0)
+        data = self.inputs[0]
         if kind == "Reshape" and len(self.inputs) == 2 and data.axes:
             return self._reshapes() or [AS_IT_IS]
         if kind == "Flatten" and self.node.attributes.get_int("axis") == 0:
             if (axis := data.growing(0)) and axis.old == 1:
                 return [Option(attributes={"axis": 1}), AS_IT_IS]
-        elif kind in _SIZES_INPUT and self._input(_SIZES_INPUT[kind]).old is not None:
+        elif kind in _SIZES_INPUT and _SIZES_INPUT[kind] in self.inputs:
             return [AS_IT_IS, *self._resized(_SIZES_INPUT[kind])]
         elif kind in BROADCASTING | INDEXING | {"Loop", "Scan"}:
             return [AS_IT_IS, *self._continued(self._coincidences())]
@@ -79,9 +80,6 @@ class Rewrites:
         if self.is_batch and self.node.op_type in ("Gather", "GatherND", "ScatterND"):
             yield from self._offset_indices()
         yield from self._continued(self._alignments())
-
-    def _input(self, position: int) -> Pair:
-        return next(iter(self.inputs[position:]), None) or Pair(None, None)
 
     def _value(self, position: int) -> ir.Value:
         value = self.node.inputs[position]
@@ -112,16 +110,13 @@ class Rewrites:
         return self._scaled(axis.old // period, *axis.growth)
 
     def _vector(self, entries: Sequence[Size]) -> ir.Value:
-        parts: list[ir.Value] = []
-        for is_fixed, run in itertools.groupby(entries, lambda entry: isinstance(entry, int)):
-            items = list(run)
-            fixed = [self.op.constant(np.array(items, np.int64))] if is_fixed else []
-            parts += fixed or [item for item in items if isinstance(item, ir.Value)]
-        return parts[0] if len(parts) == 1 else self.op.Concat(*parts, axis=0)
+        if all(isinstance(entry, int) for entry in entries):
+            return self.op.constant(np.array(entries, np.int64))
+        return self.op.Concat(*([n] if isinstance(n, int) else n for n in entries), axis=0)
 
     def _entries(self, position: int) -> list[Size]:
         """Return the entries of an input that lists sizes. They may follow other free axes."""
-        pair = self._input(position)
+        pair = self.inputs[position]
         if pair.origin is Origin.FILE:
             return list(map(int, pair.numbers))
         flat = self.op.Reshape(self.op.Cast(self._value(position), to="int64"), [-1])
@@ -135,18 +130,18 @@ class Rewrites:
     # Operators that are told sizes
 
     def _reshapes(self) -> list[Option]:
-        entries = self._input(1).numbers
+        entries = self.inputs[1].numbers
         found = regroupings(
-            self._input(0), self.old_shape, entries.index(-1) if -1 in entries else None
+            self.inputs[0], self.old_shape, entries.index(-1) if -1 in entries else None
         )
         options = list(map(self._reshape, itertools.islice(found, _MOST_REGROUPINGS)))
-        if not self._input(1).is_same:  # it follows the size by itself, in one of those ways
+        if not self.inputs[1].is_same:  # it follows the size by itself, in one of those ways
             options.sort(key=lambda option: bool(option.inputs))
         return options
 
     def _reshape(self, axes: list[Axis]) -> Option:
-        data = self._input(0)
-        target = self._input(1)
+        data = self.inputs[0]
+        target = self.inputs[1]
         copies = not self.node.attributes.get_int("allowzero", 0)
         given = np.asarray(target.new).tolist()
         now = [shape_of(data.new)[n] if copies and not e else e for n, e in enumerate(given)]
@@ -177,20 +172,21 @@ class Rewrites:
     def _resized(self, position: int) -> Iterator[Option]:
         """Yield the node with some of the sizes that it is given following the freed axis."""
         kind = self.node.op_type
-        data = self._input(0)
-        sizes = self._input(position)
+        data = self.inputs[0]
+        sizes = self.inputs[position]
         pairs = zip(sizes.numbers, np.ravel(np.asarray(sizes.new)), strict=False)
         entries = {n: int(old) for n, (old, new) in enumerate(pairs) if old == new}
         about: Sequence[int] = range(len(data.shape))  # the axis of the data, for each entry
         if kind == "Expand":
             about = range(len(data.shape) - len(sizes.numbers), len(data.shape))
-        elif kind == "Slice" and self._input(3).shape:
-            about = self._input(3).numbers
+        elif kind == "Slice":
+            about = self.inputs.sliced_axes()
         about = self.node.attributes.get_ints("axes", about)
         alike = {n: self._known[entry] for n, entry in entries.items() if entry in self._known}
         own = {}
-        for n, entry in entries.items() if kind in ("Expand", "Slice", "Resize") else ():
-            if (kind != "Expand" or about[n] >= 0) and (axis := data.growing(about[n])):
+        for n, entry in entries.items():
+            is_about_data = kind in ("Slice", "Resize") or (kind == "Expand" and about[n] >= 0)
+            if is_about_data and (axis := data.growing(about[n])):
                 # A lone `x[:1]` more likely asks for the first row than for all.
                 if entry == axis.old and (kind, sizes.numbers) != ("Slice", [1]):
                     own[n] = axis
@@ -222,28 +218,26 @@ class Rewrites:
                 for p, size in enumerate(pair.shape)
                 if size in known
             ]
-            for n, pair in enumerate(self.inputs)
-            if pair and (n or "Gather" not in self.node.op_type)
+            for n, pair in self.inputs.items()
+            if n or "Gather" not in self.node.op_type
             if pair.origin < Origin.FED and (len(pair.shape) > 1 or len({*pair.numbers}) > 1)
         }
         yield found
-        for place in sorted({axis.position for axes in found.values() for axis in axes}):
-            if any(len(axes) > 1 for axes in found.values()):
+        if any(len(axes) > 1 for axes in found.values()):
+            for place in sorted({axis.position for axes in found.values() for axis in axes}):
                 yield {n: [a for a in axes if a.position == place] for n, axes in found.items()}
 
     def _alignments(self) -> Iterator[dict[int, list[Axis]]]:
         """Yield, for some operands, the axes that should grow as another operand's do."""
         kind = self.node.op_type
-        pairs = {n: pair for n, pair in enumerate(self.inputs) if pair and pair.shape}
+        pairs = {n: pair for n, pair in self.inputs.items() if pair.shape}
         growing = {a.position - len(pair.shape): a for pair in pairs.values() for a in pair.axes}
         if kind == "Expand":
-            sizes = self._input(1)
+            sizes = self.inputs[1]
             listed = zip(sizes.numbers[::-1], np.ravel(np.asarray(sizes.new))[::-1], strict=False)
             growing = {~n: Axis(n, a, int(b)) for n, (a, b) in enumerate(listed) if a != b}
             del pairs[1]
-        if not growing or not (
-            self.is_batch or kind in {*BROADCASTING, *_RECURRENT, "Concat", "Expand"}
-        ):
+        if not growing or not (self.is_batch or kind in _ALIGNING):
             return
         first = next(iter(growing.values()))
         if kind in _RECURRENT:
@@ -271,11 +265,12 @@ class Rewrites:
     def _longer(self, axes: Mapping[int, Sequence[Axis]]) -> Operands:
         found: Operands = {}
         for position, wanted in axes.items():
-            pair = self._input(position)
+            pair = self.inputs[position]
             short = [
                 axis
-                for axis in (wanted if pair.origin < Origin.FED else ())
-                if axis.position >= 0
+                for axis in wanted
+                if pair.origin < Origin.FED
+                and axis.position >= 0
                 and pair.shape[axis.position :][:1] == (axis.old,)
                 and not pair.growing(axis.position)
             ]
@@ -285,26 +280,19 @@ class Rewrites:
 
     def _pattern(self, position: int, axis: Axis) -> tuple[int, np.ndarray] | None:
         """Return after how many entries a constant repeats along an axis, and what is added."""
-        pair = self._input(position)
+        pair = self.inputs[position]
         kind = self.node.op_type
         array = np.moveaxis(np.asarray(pair.old), axis.position, 0)
         # A bias or a scale that training left uniform is a weight all the same.
         is_weight = constant_of(self._value(position)) is not None and array.dtype.kind == "f"
-        if (
-            is_weight
-            and array.ndim < 3
-            and not self.is_batch
-            and kind not in ("Where", "Concat", "Expand")
-        ):
+        is_filler = self.is_batch or array.ndim > 2 or kind in ("Where", "Concat", "Expand")
+        if is_weight and not is_filler:
             return None
         for period in 1, axis.old // self.sources[0].axis.old if self.is_batch else 1:
             if period and np.array_equal(array[period:], array[:-period]):
                 return period, np.array(0)
-        if (
-            array.dtype.kind not in ("i" if self.is_batch else "if")
-            or pair.origin is not Origin.FILE
-            or not array.size
-        ):
+        may_count = array.dtype.kind in ("i" if self.is_batch else "if")
+        if not may_count or pair.origin is not Origin.FILE or not array.size:
             return None
         # It counts, as `arange` does. GatherND's indices have a step for each coordinate.
         steps = np.diff(array, axis=0)
@@ -316,7 +304,7 @@ class Rewrites:
     def _continue(self, position: int, patterns: Mapping[Axis, tuple[int, np.ndarray]]) -> ir.Value:
         op = self.op
         value = self._value(position)
-        rank = len(self._input(position).shape)
+        rank = len(self.inputs[position].shape)
         for axis, (period, step) in patterns.items():
             if axis.old > period:
                 value = op.Slice(value, starts=[0], ends=[period], axes=[axis.position])
@@ -332,8 +320,8 @@ class Rewrites:
     def _offset_indices(self) -> Iterator[Option]:
         """For a batch of one, the `arange(batch)` in `x[arange(batch), ...]` left no trace."""
         op = self.op
-        data = self._input(0)
-        indices = self._input(1)
+        data = self.inputs[0]
+        indices = self.inputs[1]
         batch = self.sources[0].axis
         axis = next(iter(data.axes), batch._replace(position=0))
         step = np.array(1)
@@ -343,9 +331,9 @@ class Rewrites:
             places = places[:-1]
         elif axis.old == 1 and indices.origin is Origin.FILE:
             return  # that is `x[[0]]`
-        others = (
-            self._longer({0: [axis], 2: [batch._replace(position=0)]}) if self.inputs[2:] else {}
-        )
+        others = {}
+        if 2 in self.inputs:
+            others = self._longer({0: [axis], 2: [batch._replace(position=0)]})
 
         def offset(place: int) -> ir.Value:
             value = op.Cast(self._value(1), to="int64")
@@ -358,6 +346,6 @@ class Rewrites:
                     value = op.Mod(value, block)  # -1 is the row's own last entry
             return op.Add(value, op.Mul(rows, step))
 
-        for place in places if batch.old == 1 else ():
-            if indices.shape[place] == 1:
+        for place in places:
+            if indices.shape[place] == 1 == batch.old:
                 yield Option({1: partial(offset, place), **others})

@@ -5,13 +5,21 @@ operator does not act along that axis. An operator that sums over the batch, or 
 already fails the first test. No contents are looked at, but those that depend on no input's.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx.walk import RANDOM_OPERATORS
-from netwright.graph._shapes.sizes import BROADCASTING, INDEXING, REGROUPING, Axis, Origin, Pair
+from netwright.graph._shapes.sizes import (
+    BROADCASTING,
+    INDEXING,
+    REGROUPING,
+    Axis,
+    Inputs,
+    Origin,
+    Pair,
+)
 
 
 def _names(text: str) -> set[str]:
@@ -48,8 +56,6 @@ _BATCH_FIRST = _names(
 _CARRYING_INDICES = REGROUPING | _names("Add Concat Expand Cast Squeeze Unsqueeze Identity")
 _RECURRENT_BATCH = {0: 1, 4: 0, 5: 1, 6: 1}  # its axis, in a recurrent layer's inputs
 
-Inputs = Sequence[Pair | None]
-
 
 def is_known(node: ir.Node, inputs: Inputs, opset: int) -> bool:
     return _acted_axes(node, 0, inputs, opset) is not None
@@ -60,15 +66,14 @@ def keeps_rows(
 ) -> bool:
     """Check a node whose results depend on the rows, and mark those that count rows."""
     kind = node.op_type
-    pairs = {position: pair for position, pair in enumerate(inputs) if pair is not None}
     if kind == "ZipMap":
-        return [axis.position for axis in pairs[0].axes] == [0]
+        return [axis.position for axis in inputs[0].axes] == [0]
     if not all(map(_has_rows, results)):
         return False
     batch = results[0].axes[0]
-    if kind in INDEXING and _picks_rows(node, pairs):
-        return _picks_own_rows(node, pairs)
-    for position, pair in pairs.items():
+    if kind in INDEXING and _picks_rows(node, inputs):
+        return _picks_own_rows(node, inputs)
+    for position, pair in inputs.items():
         if not pair.axes:
             is_size = (kind in _SIZED and position) or node.inputs[position] in stated
             is_partner = "Elements" in kind or (kind == "ScatterND" and position == 2)
@@ -105,7 +110,7 @@ def _differs_by_row(pair: Pair, batch: Axis) -> bool:
 
 def keeps_rows_around(node: ir.Node, inputs: Inputs, results: Sequence[Pair]) -> bool:
     """Check an If, Loop or Scan whose bodies keep rows apart."""
-    pairs = [pair for pair in inputs if pair is not None]
+    pairs = list(inputs.values())
     count = node.attributes.get_int("num_scan_inputs", 0)
     scanned = zip(
         pairs[-count:], node.attributes.get_ints("scan_input_axes", [0] * count), strict=False
@@ -122,18 +127,18 @@ def is_result(pair: Pair) -> bool:
     if pair.origin is not Origin.FREED or not pair.axes:
         return True
     axis = pair.axes[0]
-    span = pair.axes[0].spans[0]
+    span = axis.spans[0]
     is_plain = span.old > 1 or axis.old == 1 or (axis.position, span.outer) == (0, 1)
     return is_plain and not pair.counts_rows
 
 
 def by_row(array: np.ndarray, axis: Axis) -> np.ndarray:
     """Return an array with the batch as a first axis of its own, and its last axis as it is."""
-    outer = axis.spans[0].outer
-    rows = array.shape[axis.position] * axis.spans[0].old // axis.old
+    outer, rows, _ = axis.spans[0]
     before = array.shape[: axis.position]
     after = array.shape[axis.position + 1 :]
-    parted = array.reshape(*before, outer, rows, axis.old // axis.spans[0].old // outer, *after)
+    count = array.shape[axis.position] * rows // axis.old
+    parted = array.reshape(*before, outer, count, axis.old // rows // outer, *after)
     return np.moveaxis(parted, axis.position + 1, 0)
 
 
@@ -141,17 +146,14 @@ def _acted_axes(node: ir.Node, position: int, inputs: Inputs, opset: int) -> Seq
     """Return the axes of an operand along which an operator combines or moves elements."""
     kind = node.op_type
     number = node.attributes.get_int
-    operands = [pair or Pair(None, None) for pair in (*inputs, *[None] * 4)]
-    every = range(len(operands[position].shape))
+    every = range(len(inputs[position].shape))
     match kind:
         case "Slice":
-            axes = operands[3].numbers if operands[3].shape else every
-            steps = operands[4].numbers if operands[4].shape else ()
-            return [axis for axis, step in zip(axes, steps, strict=False) if step != 1]
+            steps = zip(inputs.sliced_axes(), inputs[4].numbers, strict=False)
+            return [axis for axis, step in steps if step not in (None, 1)]
         case "Pad":
-            pads = np.reshape(node.attributes.get_ints("pads") or operands[1].numbers, (2, -1))
-            axes = operands[3].numbers if operands[3].shape else every
-            return [axis for axis, ends in zip(axes, pads.T, strict=False) if ends.any()]
+            pads = np.reshape(node.attributes.get_ints("pads") or inputs[1].numbers, (2, -1))
+            return [n for n, ends in zip(inputs.sliced_axes(), pads.T, strict=False) if ends.any()]
         case "Softmax" | "LogSoftmax" | "Hardmax" if opset < 13:
             return every[number("axis", 1) :]
         case "Softmax" | "LogSoftmax" | "Hardmax" | "TopK" | "LpNormalization":
@@ -161,10 +163,10 @@ def _acted_axes(node: ir.Node, position: int, inputs: Inputs, opset: int) -> Seq
         case "MeanVarianceNormalization":
             return node.attributes.get_ints("axes", [0, 2, 3]) or every
         case "CumSum" | "CumProd" | "LogCumSumExp":
-            return operands[1].numbers
+            return inputs[1].numbers
         case "DFT":
             axis = number("axis", 1 if opset < 20 else -2)
-            return [axis if operands[2].old is None else operands[2].numbers[0], -1]
+            return [axis if inputs[2].old is None else inputs[2].numbers[0], -1]
         case "Trilu":
             return [-2, -1]
         case "ReverseSequence":
@@ -186,29 +188,29 @@ def _acted_axes(node: ir.Node, position: int, inputs: Inputs, opset: int) -> Seq
     return every[1:] if kind in _BATCH_FIRST else None
 
 
-def _picks_rows(node: ir.Node, pairs: Mapping[int, Pair]) -> bool:
+def _picks_rows(node: ir.Node, inputs: Inputs) -> bool:
     """Say whether indices choose along the axis in which the data has its batch."""
     if "ND" not in node.op_type:
-        return pairs[0].growing(node.attributes.get_int("axis", 0)) is not None
+        return inputs[0].growing(node.attributes.get_int("axis", 0)) is not None
     first = node.attributes.get_int("batch_dims", 0)
-    return any(first <= axis.position < first + pairs[1].shape[-1] for axis in pairs[0].axes)
+    return any(first <= axis.position < first + inputs[1].shape[-1] for axis in inputs[0].axes)
 
 
-def _picks_own_rows(node: ir.Node, pairs: Mapping[int, Pair]) -> bool:
+def _picks_own_rows(node: ir.Node, inputs: Inputs) -> bool:
     """Say whether each row's indices are the first row's, moved on to its own part of the data.
 
     All rows of the made-up batch are equal, so they differ only by what counts the rows.
     """
-    data = pairs[0]
-    indices = pairs[1]
+    data = inputs[0]
+    indices = inputs[1]
     if not _has_rows(data) or not _has_rows(indices) or "Elements" in node.op_type:
         return False
     if data.counts_rows or not (indices.origin < Origin.FED or indices.counts_rows):
         return False
-    if 2 in pairs and (pairs[2].counts_rows or pairs[2].axes[:1] != indices.axes):
+    if 2 in inputs and (inputs[2].counts_rows or inputs[2].axes[:1] != indices.axes):
         return False
     axis = data.axes[0]
-    span = data.axes[0].spans[0]
+    span = axis.spans[0]
     block = axis.old // span.old
     rows = by_row(np.asarray(indices.new), indices.axes[0])
     is_batch = np.array(True)

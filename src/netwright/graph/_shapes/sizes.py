@@ -3,7 +3,7 @@
 import enum
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ class Pair:
     origin: Origin = Origin.FILE
     axes: list[Axis] = field(default_factory=list)
     # For a list of sizes that is partly computed, the constants among its entries.
-    parts: dict[ir.Value, "Pair"] = field(default_factory=dict)
+    parts: dict[ir.Value, np.ndarray] = field(default_factory=dict)
     counts_rows: bool = False  # it holds indices that include the number of their row
 
     @property
@@ -84,25 +84,44 @@ class Pair:
     @property
     def numbers(self) -> list[int]:
         """The contents of a list of sizes or indices, at the old size."""
-        return list(np.ravel(np.asarray(self.old)).tolist())
+        return list(np.asarray(self.old).ravel().tolist())
+
+    def constants(self, value: ir.Value | None) -> dict[ir.Value, np.ndarray]:
+        """Return the constants that the tensor is, or lists."""
+        return {value: np.asarray(self.old)} if value and self.origin is Origin.FILE else self.parts
 
     def growing(self, position: int) -> Axis | None:
         position %= len(self.shape) or 1
         return next((axis for axis in self.axes if axis.position == position), None)
 
 
+class Inputs(dict[int, Pair]):
+    """A node's inputs by position. One that it leaves out reads as empty."""
+
+    def __missing__(self, position: int) -> Pair:
+        return Pair(None, None, Origin.SIZES)
+
+    @classmethod
+    def of(cls, node: ir.Node, operands: Mapping[ir.Value, Pair]) -> "Inputs":
+        return cls((n, operands[v]) for n, v in enumerate(node.inputs) if v and v in operands)
+
+    def sliced_axes(self) -> Sequence[int]:
+        """Return the axes that a Slice's or a Pad's numbers are about."""
+        return self[3].numbers if self[3].shape else range(len(self[0].shape))
+
+
 def shape_of(contents: object) -> Shape:
     """Return the shape of a tensor, or of the first in a sequence."""
-    return getattr(
-        contents[0] if isinstance(contents, list) and contents else contents, "shape", ()
-    )
+    first = contents[0] if isinstance(contents, list) and contents else contents
+    return getattr(first, "shape", ())
 
 
 def grown_axes(old: object, new: object) -> list[Axis]:
     before = shape_of(old)
     after = shape_of(new)
-    sizes = zip(before, after, strict=True) if len(before) == len(after) else ()
-    return [Axis(position, a, b) for position, (a, b) in enumerate(sizes) if a != b]
+    if len(before) != len(after):
+        return []
+    return [Axis(n, size, after[n]) for n, size in enumerate(before) if size != after[n]]
 
 
 def regroupings(data: Pair, shape: Shape, free: int | None = None) -> Iterator[list[Axis]]:

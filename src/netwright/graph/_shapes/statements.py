@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from netwright._onnx.rewrite import Rewriter
-from netwright._onnx.walk import constant_of, name_of, reads
+from netwright._onnx.walk import constant_of, dims_of, name_of, reads
 from netwright._wording import suggestion
 from netwright.errors import GraphError
 from netwright.graph._shapes.runner import NodeRunner
@@ -38,8 +38,6 @@ def apply(
 
     Needs: the fixed axes of inputs, by their new names. Changes: the model, in place.
     """
-    if not statements:
-        return []
     with Rewriter(model) as op:
         names = [*op.index.values, *op.index.nodes]
         for pattern in statements:
@@ -95,12 +93,12 @@ def _build(
         case ast.Name(name) if name in axes:
             value, axis = axes[name]
             size = op.Cast(op.Gather(op.Shape(value), [axis]), to="float64")
-            return size, int(str((value.shape or [])[axis]))
+            return size, int(dims_of(value)[axis] or 0)
         case ast.UnaryOp(ast.USub(), operand):
             return _build(op, ast.BinOp(ast.Constant(0), ast.Sub(), operand), axes)
         case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            (a, x) = _build(op, left, axes)
-            (b, y) = _build(op, right, axes)
+            a, x = _build(op, left, axes)
+            b, y = _build(op, right, axes)
             kind, function = _OPERATORS[type(sign)]
             result = op.apply(kind, a, b)
             if isinstance(sign, ast.FloorDiv):

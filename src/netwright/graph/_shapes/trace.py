@@ -31,6 +31,7 @@ from netwright.graph._shapes.runner import NodeRunner
 from netwright.graph._shapes.sizes import (
     REGROUPING,
     Axis,
+    Inputs,
     Origin,
     Pair,
     Shape,
@@ -95,7 +96,7 @@ class Tracer:
         self._doubts = doubts
         self._stated = stated
         self._is_batch = is_batch
-        self.draft = Draft(model)
+        self._draft = Draft(model)
         self._runner = NodeRunner(model)
         self._skips: dict[ir.Node, int] = {}
         self._kept: dict[ir.Value, Pair] = {}  # the sources, whose shapes new nodes read
@@ -111,15 +112,15 @@ class Tracer:
         outputs = {value: self._pair(value, state) for value in graph.outputs}
         for value, pair in outputs.items():
             self._doubts.examine_output(value, pair)
-        self.draft.finish()
+        self._draft.finish()
         return outputs
 
     # The search
 
     def _start(self, graph: ir.Graph, pairs: dict[ir.Value, Pair], sources: list[Source]) -> _State:
-        nodes = self.draft.old_nodes(graph)
+        nodes = self._draft.old_nodes(graph)
         last_reads = {
-            value: n for n, node in enumerate(nodes) for value in self.draft.old_reads(node)
+            value: n for n, node in enumerate(nodes) for value in self._draft.old_reads(node)
         }
         return _State(nodes, last_reads, pairs, sources)
 
@@ -137,7 +138,7 @@ class Tracer:
         while state.step < end:
             node = state.nodes[state.step]
             self._step(node, state)
-            for value in self.draft.old_reads(node):
+            for value in self._draft.old_reads(node):
                 if state.last_reads[value] == state.step and not value.is_graph_output():
                     state.pairs.pop(value, None)
             state.step += 1
@@ -145,15 +146,14 @@ class Tracer:
     def _backtrack(self, state: _State) -> _State | None:
         """Return a state past the failing node, reached by other choices, if there is one."""
         nodes = state.nodes
-        above = {value.producer() for value in ancestors(self.draft.old_reads(nodes[state.step]))}
+        above = {value.producer() for value in ancestors(self._draft.old_reads(nodes[state.step]))}
         choices = {choice.step: choice for choice in state.choices if nodes[choice.step] in above}
         steps = list(choices)
         trials = [{n: skip} for n in reversed(steps) for skip in range(1, choices[n].ways)]
         trials += [dict.fromkeys(steps[n:], 1) for n in reversed(range(len(steps) - 1))]
         skips = dict(self._skips)
-        for trial in sorted(
-            trials, key=min, reverse=True
-        ):  # so each rewrites all that the last did
+        trials.sort(key=min, reverse=True)  # so each rewrites all that the last did
+        for trial in trials:
             self._skips = skips | {
                 nodes[n]: skips.get(nodes[n], 0) + choices[n].failed + k for n, k in trial.items()
             }
@@ -167,15 +167,15 @@ class Tracer:
     def _step(self, node: ir.Node, state: _State) -> None:
         if node.outputs and constant_of(node.outputs[0]) is not None:
             return
-        self.draft.restore(node)
+        self._draft.restore(node)
         operands = self._operands(node, state)
         try:
             old = self._runner.run(node, {value: pair.old for value, pair in operands.items()})
         except GraphError as error:
             raise _UnreachableError(node, str(error), operands) from None
-        inputs = [None if value is None else operands[value] for value in node.inputs]
+        inputs = Inputs.of(node, operands)
         shape = shape_of(old[0])
-        rewrites = Rewrites(self.draft.op, node, inputs, shape, self._is_batch, state.sources)
+        rewrites = Rewrites(self._draft.op, node, inputs, shape, self._is_batch, state.sources)
         choices = rewrites.choices()[self._skips.get(node, 0) :]
         failures: list[NodeError] = []
         for option in itertools.chain(choices, rewrites.repairs()):
@@ -187,11 +187,11 @@ class Tracer:
             except NodeError as error:  # in one of its bodies
                 failures.append(error)
         else:
-            self.draft.restore(node)
+            self._draft.restore(node)
             raise failures[0] if failures else NodeError(node, "", operands)
         if (ways := len(choices) - len(failures)) > 1:
             state.choices.append(_Choice(state.step, ways, len(failures), state.copy()))
-        self._doubts.examine(node, self.draft.old_inputs(node), inputs, outputs[0], option.inputs)
+        self._doubts.examine(node, self._draft.old_inputs(node), inputs, outputs[0], option.inputs)
         for value, pair in zip(node.outputs, outputs, strict=True):
             self._record(value, pair, state)
 
@@ -199,7 +199,7 @@ class Tracer:
         self, node: ir.Node, option: Option, old: Sequence[object], state: _State
     ) -> list[Pair]:
         """Write a node in one way, and run it at the new size. A bare `GraphError` is mixing."""
-        self.draft.write(node, option)
+        self._draft.write(node, option)
         ends = self._trace_bodies(node, state) if bodies(node) else []
         operands = self._operands(node, state)
         outputs = self._results(node, operands, old, state)
@@ -238,7 +238,7 @@ class Tracer:
         if origin is Origin.SIZES and node.op_type in _LISTING:
             count = None if node.op_type in ("Concat", "Where") else 1  # the others are not entries
             for value, pair in list(operands.items())[:count]:
-                results[0].parts |= {value: pair} if pair.origin is Origin.FILE else pair.parts
+                results[0].parts |= pair.constants(value)
         return results
 
     def _regrouped(self, data: Pair, shape: Shape, axes: list[Axis], state: _State) -> list[Axis]:
@@ -264,21 +264,16 @@ class Tracer:
     def _keeps_rows(
         self, node: ir.Node, operands: Mapping[ir.Value, Pair], outputs: Sequence[Pair]
     ) -> bool:
-        inputs = [None if value is None else operands[value] for value in node.inputs]
+        inputs = Inputs.of(node, operands)
         used = [pair for value, pair in zip(node.outputs, outputs, strict=True) if is_used(value)]
         if bodies(node):
             return rows.keeps_rows_around(node, inputs, used)
         if not used or used[0].origin is not Origin.FREED:
             return True
-        readers = [reader.op_type for value in node.outputs for reader in value.consumers()]
-        is_measured = readers and set(readers) <= {*_MEASURING}
-        if (
-            is_measured
-            and node.op_type in rows.ELEMENTWISE
-            and not node.outputs[0].is_graph_output()
-        ):
-            return True
-        return rows.keeps_rows(node, inputs, used, self.draft.op.opset, self._stated)
+        is_read = any(reader.op_type not in _MEASURING for reader in node.successors())
+        if node.op_type in rows.ELEMENTWISE and not (is_read or node.outputs[0].is_graph_output()):
+            return True  # only its shape matters
+        return rows.keeps_rows(node, inputs, used, self._draft.op.opset, self._stated)
 
     def _operands(self, node: ir.Node, state: _State) -> dict[ir.Value, Pair]:
         return {value: self._pair(value, state) for value in reads(node)}
