@@ -16,7 +16,7 @@ import netwright as nw
 from benchmarks.harness import interleave, peak_memory, publish
 
 PACKAGES = ["onnx", "onnx-ir", "onnx-graphsurgeon"]
-TOOLS = ["netwright", "graphsurgeon, data left on disk", "graphsurgeon, as `onnx.load` defaults"]
+TOOLS = ["netwright", "graphsurgeon"]
 EDITS, LAYERS, WIDTH = 10_000, 10, 5600
 
 
@@ -103,16 +103,14 @@ def edit_large(tool, folder):
         net.reroute("t5", lambda op, x: op.Relu(x))
         net.cut(["t1"]).save(target)
     else:
-        is_on_disk = tool == TOOLS[1]
-        graph = gs.import_onnx(onnx.load(source, load_external_data=not is_on_disk))
+        graph = gs.import_onnx(onnx.load(source, load_external_data=False))
         old, new = graph.tensors()["t5"], gs.Variable("t5_relu", np.float32)
         old.outputs[0].inputs[0] = new
         graph.nodes.append(gs.Node("Relu", inputs=[old], outputs=[new]))
         graph.inputs = [graph.tensors()["t1"].to_variable(np.float32, ["N", WIDTH])]
         result = gs.export_onnx(graph.cleanup().toposort())
-        onnx.save(result, target, save_as_external_data=not is_on_disk)
-        if is_on_disk:
-            shutil.copy(folder / "weights.bin", target.parent)
+        onnx.save(result, target)
+        shutil.copy(folder / "weights.bin", target.parent)
     print(peak_memory())
 
 
@@ -139,7 +137,7 @@ def publish_memory(folder):
         "graph-2-memory",
         title="Editing a 1.25 GB model",
         method="""Load a model with external data, insert a Relu, cut off the first layer and save
-        to another folder, each in a new process. The fair peer loads with
+        to another folder, each in a new process. onnx-graphsurgeon loads with
         `load_external_data=False` and copies the data file, which still holds the layer that was
         cut off. netwright's figure includes importing onnx-ir and ONNX Runtime.""",
         rows=large(folder),
@@ -153,8 +151,8 @@ def main():
             "graph-1-speed",
             title="Edits and cuts",
             method="""Each reroute puts a Relu into a chain. netwright's time includes its checks
-            and one shape inference of the whole net; graphsurgeon inserts unchecked and sorts
-            once. The cut's peer is `onnx.utils.extract_model` with its check off, because its
+            and one shape inference of the whole net; onnx-graphsurgeon inserts unchecked and
+            sorts once. The cut's peer is `onnx.utils.extract_model` with its check off, because its
             result fails that check.""",
             rows=[reroutes(10_000), reroutes(100_000), cut(Path(folder))],
             packages=PACKAGES,
