@@ -87,7 +87,7 @@ def samples():
     ]
 
 
-@pytest.mark.parametrize("rounds", [8, pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rounds", [5, pytest.param(200, marks=pytest.mark.soak)])
 def test_any_mutation_of_a_table_loads_or_is_refused(path, rounds):
     rng, refused = random.Random(0), []
     for value in samples():

@@ -69,6 +69,7 @@ def test_a_file_written_from_the_specification_loads(path):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"", "is empty"),
         ((10**7).to_bytes(8, "little") + b"{}", "claims 10,000,000 bytes of a file of 10"),
+        ((10**8 + 1).to_bytes(8, "little") + b"{}", "does not start like"),
         (plain(dtype="U8", shape=[2**50], data_offsets=[0, 2**50]), "but the file has"),
         (plain(dtype="F32", shape=[2**50], data_offsets=[0, 4]), "impossible"),
         (craft(table(["os.system", "echo"])), "'os.system', is not registered"),

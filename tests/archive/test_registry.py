@@ -4,8 +4,8 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
+import numpy as np
 import pytest
-import torch
 
 import netwright as nw
 from netwright.errors import ArchiveError, ArgumentError
@@ -88,7 +88,7 @@ def test_a_leaf_is_upgraded(path):
 
 
 def test_a_process_without_the_types_refuses_them_or_keeps_them(path):
-    nw.save({"config": Config(0.1, Point(torch.ones(2), Mode.EVAL)), "step": 3}, path)
+    nw.save({"config": Config(0.1, Point(np.ones(2), Mode.EVAL)), "step": 3}, path)
     before = path.read_bytes()
     code = """
 import sys, netwright as nw
@@ -100,7 +100,7 @@ kept = nw.load(sys.argv[1], unknown="keep")
 print(nw.load(sys.argv[1], key="step"), kept["config"].name, kept["config"].fields["rate"])
 nw.save(kept, sys.argv[1])
 """
-    refusal, rest = finish("-c", code, path).splitlines()
+    refusal, rest = finish("-c", code, path, preload="base").splitlines()
     assert "state[\"config\"] cannot be loaded: its type, 'test.Config', is not reg" in refusal
     assert rest == "3 test.Config 0.1"
     assert path.read_bytes() == before

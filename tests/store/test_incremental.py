@@ -7,6 +7,7 @@ import random
 import shutil
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from netwright.store._chains._shared_base import SharedBase
 from netwright.store._internal import Archive
 from tests.archive.crafted import with_metadata
 from tests.compare import assert_same
-from tests.store.runs import running
+from tests.store.runs import command, running
 
 
 def steps_in(folder):
@@ -226,7 +227,7 @@ def test_a_chain_moves_whole_and_convert_makes_a_file_stand_alone(chain, tmp_pat
         assert file.metadata()["netwright.version"] == "2"
     expected = nw.load(chain[5])
     assert expected["table"].sum() == 45 * 16
-    assert "needs step-000000004" in cli("inspect", chain[5]).stdout
+    assert "needs step-000000004" in command("inspect", chain[5])
     log = cli(
         "-v", "convert", chain[5].parent, "-o", alone := tmp_path / "alone.safetensors"
     ).stderr
@@ -259,8 +260,10 @@ def test_damage_names_the_file_and_what_it_takes_with_it(chain, cli, harm):
     with pytest.raises(ArchiveError, match=f"step-000000003.*{lost}"):
         nw.load(chain[5], key="table")
     if harm == "data":
-        for path in chain[3], chain[5], folder:
-            assert lost in cli("verify", path, status=1).stderr
+        for path in chain[3], chain[5]:
+            with pytest.raises(ArchiveError, match=lost):
+                command("verify", path)
+        assert lost in cli("verify", folder, status=1).stderr
     if harm != "replaced":
         with pytest.warns(UserWarning, match=f"{lost}.*Resuming from step-000000002"):
             assert add_rows(folder, 6).sum() == 54 * 16
@@ -307,6 +310,20 @@ def test_a_reference_that_leads_elsewhere_is_refused(chain, tmp_path, base):
     with_metadata(chain[5], base=base.format(folder=folder))
     with pytest.raises(ArchiveError, match="not a file in its own directory"):
         nw.load(chain[5])
+
+
+def test_a_chain_of_over_a_thousand_files_is_refused(tmp_path):
+    with running(tmp_path, incremental=True) as save:
+        save(1, {"w": np.zeros(9000)})
+        last = Path(save(2, {"w": np.zeros(9000)}))
+    with safetensors.safe_open(last, "np") as file:
+        own_id = file.metadata()["netwright.id"]
+    for count in range(3, 1002):
+        base, last = last, Path(shutil.copyfile(last, tmp_path / str(count)))
+        with_metadata(last, base=base.name, base_id=own_id)
+    assert needs(base) == 999
+    with pytest.raises(ArchiveError, match="too long a chain"):
+        nw.load(last)
 
 
 def test_a_circle_is_refused(chain):

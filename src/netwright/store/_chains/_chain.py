@@ -154,8 +154,8 @@ class Chain:
         seen: set[str] = set()
         neighbours = Neighbours(self.path)
         while (link := self.links[-1]).base is not None:
-            if link.base in seen or len(seen) > _LONGEST:
-                raise self.damaged(f"the files that it depends on form a circle, by {link.base}")
+            if link.base in seen or len(self.links) == _LONGEST:
+                raise self.damaged(f"its bases form a circle or too long a chain, by {link.base}")
             seen.add(link.base)
             path = neighbours.path_of(link.base, link)
             try:
