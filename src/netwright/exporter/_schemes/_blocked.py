@@ -20,7 +20,7 @@ import onnx_ir as ir
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import computed_from_inputs, name_of
 from netwright.exporter._schemes._cost import BYTE, NODE, model_time, pass_time, product_time
-from netwright.exporter._schemes._folded import some_rows
+from netwright.exporter._schemes._folded import Folded, some_rows
 from netwright.exporter._schemes._gptq import Compensation, inverse, to_codes
 from netwright.exporter._schemes._moments import Moments, compensation_of, moments_of
 from netwright.exporter._schemes._scheme import Description, Format, Quantised, Scheme
@@ -39,7 +39,7 @@ _NARROWEST = {2: 0.45, 3: 0.62, 4: 0.78, 5: 0.87, 6: 0.93, 7: 0.96}  # of a bloc
 class Blocked(Scheme):
     kernel = "MatMulNBits"
     opset = 21
-    has_common_losses = True
+    loss_unit = Folded.loss_unit
     # 5 and 6 bits run as 8 do. Time alone would mix 4 and 8: a little faster, and much larger.
     worth_of_size = 0.7
 

@@ -32,7 +32,8 @@ _CACHED_ELEMENTS = _SAMPLED_ELEMENTS = 1 << 16
 class Folded(Scheme):
     """Integers of 2 to 10, 12 or 16 bits, or float16. It fits every weight."""
 
-    stand_in_is_exact = has_common_losses = True
+    stand_in_is_exact = True
+    loss_unit = "to_codes on some_rows"
 
     def formats(self, weight: Weight) -> Sequence[Format]:
         found = [self.format(weight, bits, block) for bits in range(2, 9) for block in _BLOCKS]

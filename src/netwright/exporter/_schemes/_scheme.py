@@ -73,8 +73,8 @@ class Scheme(ABC):
     kernel: ClassVar[str | None] = None  # a target that lacks it is not offered the scheme
     opset = 0  # a model with an older one is converted, if a plan uses the scheme
     stand_in_is_exact: ClassVar[bool] = False  # else whole plans are tried as rewritten graphs
-    # Its `losses` are those of `to_codes` on `some_rows`, so one probe serves all such schemes.
-    has_common_losses: ClassVar[bool] = False
+    # Schemes whose `losses` have the same unit name it, and one probe serves them all.
+    loss_unit: ClassVar[str | None] = None
     # It is useless without statistics, so a lone batch calibrates, with none left to validate.
     requires_samples: ClassVar[bool] = False
 

@@ -170,7 +170,7 @@ def _probed_together(formats: Sequence[Format]) -> list[list[list[Format]]]:
     groups: dict[object, list[list[Format]]] = {}
     for scheme in dict.fromkeys(format.scheme for format in formats):
         own = [format for format in formats if format.scheme is scheme]
-        groups.setdefault(scheme.has_common_losses or scheme, []).append(own)
+        groups.setdefault(scheme.loss_unit or scheme, []).append(own)
     return list(groups.values())
 
 

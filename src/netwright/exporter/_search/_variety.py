@@ -1,8 +1,9 @@
 """Inputs unlike the samples, for a model that reads tokens.
 
 Samples of one kind of text touch few rows of a vocabulary, and what is tuned on them alone fails
-on other text and on longer text. So copies are made whose tokens are drawn from the whole
-vocabulary, and some of which are several times as long.
+on other text and on longer text. So three kinds of copies are made: with tokens from the whole
+vocabulary; the same, several times as long; and long ones that repeat a sample's own tokens out of
+order, which attention finds as hard as a foreign language.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,15 +30,18 @@ def with_other_tokens(
     tokens = 0
     for number, batch in enumerate(batches[:count] if vocabularies else ()):
         shape = batch[next(iter(vocabularies))].shape
-        copy = _longer(batch, shape) if number % 2 else dict(batch)
+        copy = _longer(batch, shape) if number % 3 else dict(batch)
         for name, (size, markers) in vocabularies.items():
             ids = copy[name]
             copy[name] = drawn = rng.integers(size, size=ids.shape).astype(ids.dtype)
+            if number % 3 == 1:
+                own = rng.permuted(ids, axis=1)
+                np.copyto(drawn, own, where=~np.isin(own, markers))
             for end in 0, -1:
                 drawn[:, end] = np.where(np.isin(ids[:, end], markers), ids[:, end], drawn[:, end])
             tokens += ids.size
         copies.append(copy)
-        if tokens > _MOST_TOKENS and len(copies) > 1:
+        if tokens > _MOST_TOKENS and len(copies) > 2:
             break
     return copies
 

@@ -2,36 +2,33 @@
 
 import onnx_ir as ir
 
-from netwright._onnx.walk import reads
+from netwright._onnx.walk import constant_of
 
 _NORMALISING = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
 _NORMALISING |= {"GroupNormalization", "InstanceNormalization", "Softmax"}
 _NORMALISING |= {"SkipLayerNormalization", "EmbedLayerNormalization"}
-_GROWING = {"ReduceSum", "CumSum", "Exp", "Loop", "Scan"}
 _RECTIFYING = {"Relu", "Clip", "Gelu", "HardSwish", "Mish", "Swish", "Mul"}  # Mul ends GELU, SiLU
 _RECTIFYING |= {"BiasGelu", "FastGelu", "QuickGelu"}
 _KEEPING_BOUNDS = {"Reshape", "Flatten", "Transpose", "Identity", "Dropout", "MaxPool"}
 
 
-def normalised(graph: ir.Graph) -> set[ir.Value]:
-    """Return the values whose size does not follow the inputs', as a normalisation lies between."""
-    free = {
-        value
-        for value in graph.inputs
-        if not value.is_initializer() and (value.dtype is None or value.dtype.is_floating_point())
-    }
-    found: set[ir.Value] = set()
-    for node in graph:
-        if node.op_type in ("Shape", "Size"):
-            continue
+def is_normalised(value: ir.Value | None) -> bool:
+    """Say whether a value is a normalisation's result, but for constant factors and shifts.
+
+    No input can take that far from the range that samples show. What later layers compute from it
+    can go several times as far, as attention does on text of another kind.
+    """
+    while value is not None and (node := value.producer()) is not None:
         if node.op_type in _NORMALISING or _divides_by_spread(node):
-            found.add(node.outputs[0])
-            free.update(node.outputs[1:])
-        elif node.op_type in _GROWING or not free.isdisjoint(reads(node)):
-            free.update(node.outputs)
-        elif not found.isdisjoint(reads(node)):
-            found.update(node.outputs)
-    return found
+            return value is node.outputs[0]
+        varying = [given for given in node.inputs if constant_of(given) is None]
+        if node.op_type in ("Mul", "Add") and len(varying) == 1:
+            value = varying[0]
+        elif node.op_type in _KEEPING_BOUNDS:
+            value = node.inputs[0]
+        else:
+            return False
+    return False
 
 
 def _divides_by_spread(node: ir.Node) -> bool:

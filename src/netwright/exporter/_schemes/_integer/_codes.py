@@ -1,8 +1,10 @@
-"""What the integer schemes share: 7-bit weights, the ranges of activations, and smoothing.
+"""What the integer schemes share: codes that cannot saturate, activation ranges, and smoothing.
 
-Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which saturate. Weights from -64
-to 63 cannot reach that limit, so a file computes the same on every processor. Unsigned weights are
-safe too, but ONNX Runtime's kernels for them are barely faster than float32.
+Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which saturate. They cannot if the
+two weights of a pair add up to 128 at most, and then a file computes the same on every processor.
+MatMulInteger pairs neighbouring inputs, so one weight may take the room that its neighbour leaves,
+which nearly halves the step. Where the pairing is not known, each weight has 7 bits. Unsigned
+weights are safe too, but ONNX Runtime's kernels for them are barely faster than float32.
 
 Smoothing (Xiao et al. 2023) divides each channel of an activation by a factor, and multiplies the
 weights that read it by the same factor. The product is unchanged, and small channels get finer
@@ -21,27 +23,25 @@ from netwright.exporter._schemes._gptq import Compensation, to_codes
 from netwright.exporter._schemes._scheme import Description, Quantised
 from netwright.exporter._schemes._weights import Statistic
 
-LOWEST = -64
-HIGHEST = 63
 MOST_COLUMNS = 1 << 15  # longer sums of products could overflow 32 bits
 STRENGTHS = (0.0, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875)  # of smoothing: the exponents tried
+_HALF = 64  # of what a pair of codes may add up to
 _SMALLEST_STEP = 1e-30
 _SIGMAS = 4.0
 
 
 @dataclass(frozen=True)
 class IntegerCodes(Quantised):
-    """A smoothed weight, which is `(codes - zeros) * scales`, and what corrects its bias."""
+    """A smoothed weight, which is `codes * scales`, and what corrects its bias."""
 
     codes: np.ndarray  # int8 [rows, columns]
     scales: np.ndarray  # float32 [rows]
-    zeros: np.ndarray  # int8 [rows]
     correction: np.ndarray  # [rows]; the mean of what the layer's output has lost
     computes_in: str
 
     def describe(self) -> Description:
         size = self.codes.nbytes + self.scales.nbytes
-        return Description("int8 per channel, 7 bits used", size, self.computes_in)
+        return Description("int8 per channel", size, self.computes_in)
 
 
 class Grid(NamedTuple):
@@ -128,10 +128,16 @@ class Noise:
     """Predicts the squared error in a layer's output, for any smoothing of its input."""
 
     def __init__(
-        self, blocks: np.ndarray, squares: np.ndarray, gptq: Compensation | None = None
+        self,
+        blocks: np.ndarray,
+        squares: np.ndarray,
+        gptq: Compensation | None,
+        *,
+        in_pairs: bool = False,
     ) -> None:
         """`blocks` is the weight as [groups, rows, channels, taps]; `squares` is by channel."""
-        self._peaks = np.abs(blocks).max(3)
+        self._peaks = blocks[..., 0] if in_pairs else np.abs(blocks).max(3)
+        self._in_pairs = in_pairs
         self.norms = np.einsum("grct,grct->gc", blocks, blocks, dtype=np.float64).ravel()
         self._exposure = squares * blocks.shape[3]  # what an error in a channel's weights costs
         if gptq is not None:
@@ -140,7 +146,7 @@ class Noise:
 
     def of_weights(self, factors: np.ndarray) -> float:
         by_group = factors.reshape(len(self._peaks), 1, -1)
-        steps = (self._peaks * by_group).max(2).astype(np.float64) / HIGHEST
+        steps = _steps(self._peaks * by_group, self._in_pairs).astype(np.float64)
         exposure = (self._exposure / factors**2).reshape(len(steps), -1).sum(1)
         return float(np.square(steps).sum(1) @ exposure) / 12
 
@@ -153,28 +159,36 @@ def quantised_rows(
     factors: np.ndarray,
     gptq: Compensation | None,
     *,
-    is_symmetric: bool,
+    in_pairs: bool = False,
     least: np.ndarray | float = 0.0,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Quantise `matrix * factors` with a scale for each row, which is at least `least`.
 
-    Return the codes, the scales, the zero points, and what was lost of `matrix`.
+    Return the codes, the scales, and what was lost of `matrix`.
     """
     smoothed = matrix * factors
-    low = np.minimum(smoothed.min(1), 0)
-    high = np.maximum(smoothed.max(1), 0)
-    if is_symmetric:
-        scales = np.maximum(high / (HIGHEST + 0.5), low / (LOWEST - 0.5))
-    else:
-        scales = (high - low) / (HIGHEST - LOWEST + 1)
-    scales = np.maximum(scales, np.maximum(least, _SMALLEST_STEP)).astype(np.float32)
-    zeros = np.zeros_like(scales)
-    if not is_symmetric:
-        zeros = np.rint(-0.5 - (high + low) / 2 / scales).clip(LOWEST, HIGHEST)
+    scales = np.maximum(_steps(smoothed, in_pairs), np.maximum(least, _SMALLEST_STEP))
+    scales = scales.astype(np.float32)
+    middle = _lent(smoothed / scales[:, None]) if in_pairs else 0
     steps = scales[:, None] / factors
-    shift = zeros[:, None]
-    levels = to_codes(matrix, steps, LOWEST - shift, HIGHEST - shift, gptq)[0]
-    return (levels + shift).astype(np.int8), scales, zeros.astype(np.int8), matrix - levels * steps
+    codes = to_codes(matrix, steps, middle - _HALF, middle + _HALF, gptq)[0]
+    return codes.astype(np.int8), scales, matrix - codes * steps
+
+
+def _steps(rows: np.ndarray, in_pairs: bool) -> np.ndarray:
+    """Return the least step with which each row's codes fit."""
+    peaks = np.abs(rows).max(-1)
+    if not in_pairs:
+        return np.asarray(peaks / _HALF)
+    sums = np.abs(rows[..., :-1:2] + rows[..., 1::2]).max(-1, initial=0)
+    return np.asarray(np.maximum(peaks, sums) / (2 * _HALF - 1))
+
+
+def _lent(levels: np.ndarray) -> np.ndarray:
+    """Return by how much each code's range moves. Those of a pair move in opposite directions."""
+    even = np.pad(levels, [(0, 0), (0, levels.shape[1] % 2)])
+    moves = np.rint((even[:, ::2] - even[:, 1::2]) / 2).clip(1 - _HALF, _HALF - 1)
+    return np.stack([moves, -moves], 2).reshape(even.shape)[:, : levels.shape[1]]
 
 
 def finite(array: np.ndarray) -> np.ndarray:

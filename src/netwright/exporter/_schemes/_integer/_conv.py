@@ -222,16 +222,15 @@ class IntegerConv(Scheme):
         blocks = self._blocks(step)
         factors, grid = self._stored[step.inputs[0]]
         by_element = np.broadcast_to(factors.reshape(len(blocks), 1, -1, 1), blocks.shape)
-        codes, scales, zeros, lost = quantised_rows(
+        codes, scales, lost = quantised_rows(
             blocks.reshape(weight.rows, -1),
             by_element.reshape(weight.rows, -1),
             compensation_of(weight),
-            is_symmetric=True,
             least=np.abs(step.bias) / grid.step / _LARGEST_BIAS,
         )
         lost = lost.reshape(len(blocks), -1, weight.columns)
         shift = (lost * mean.mean.reshape(len(blocks), 1, -1)).sum(2).ravel()
-        return IntegerCodes(weight, format, codes, scales, zeros, shift, "int8, calibrated")
+        return IntegerCodes(weight, format, codes, scales, shift, "int8, calibrated")
 
     def rewrite(self, model: ir.Model, chosen: Sequence[Quantised]) -> None:
         layers = {q.weight.name: q for q in chosen if isinstance(q, IntegerCodes)}
@@ -288,7 +287,7 @@ class IntegerConv(Scheme):
             return op.QLinearConv(image, *operands, sums, **attributes)
         result = op.Conv(
             op.DequantizeLinear(image, *before.grid.operands),
-            op.DequantizeLinear(codes, scales, quantised.zeros, axis=0),
+            op.DequantizeLinear(codes, scales, np.zeros(len(quantised.scales), np.int8), axis=0),
             op.DequantizeLinear(sums, steps * before.grid.operands[0], axis=0),
             **attributes,
         )

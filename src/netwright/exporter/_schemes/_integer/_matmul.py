@@ -1,8 +1,8 @@
-"""MatMul and Gemm in integers: 7-bit weights times activations that are quantised at run time.
+"""MatMul and Gemm in integers: int8 weights times activations that are quantised at run time.
 
 A token's result never depends on the rest of its batch. `PerToken` finds a scale for each token, so
 it suits inputs of any size. `Normalised` saves those passes with one calibrated scale, and is
-offered only after a normalisation, which has scaled each token already.
+offered only right after a normalisation, which has scaled each token already.
 
 A target that needs the QDQ form gets a MatMul between DequantizeLinear nodes. For the others,
 ONNX Runtime fuses MatMulInteger, Cast, Mul and the bias into one kernel, if the scale is itself
@@ -23,7 +23,7 @@ import onnx_ir as ir
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import name_of
 from netwright.exporter._schemes._cost import NODE, pass_time, product_time
-from netwright.exporter._schemes._integer._activations import may_be_rectified, normalised
+from netwright.exporter._schemes._integer._activations import is_normalised, may_be_rectified
 from netwright.exporter._schemes._integer._codes import (
     MOST_COLUMNS,
     STRENGTHS,
@@ -86,11 +86,13 @@ class _Tokens(Ranges):
 
 class _IntegerMatMul(Scheme):
     kernel = "MatMulInteger"
+    loss_unit = "Noise"
     scales_tokens: ClassVar[bool]
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         self.opset = 13 if workload.target.needs_qdq else 11
+        self._in_pairs = not workload.target.needs_qdq  # other runtimes may pair otherwise
         self._readers: dict[ir.Value, dict[Weight, None]] = {}
         self._quantisers: dict[tuple[ir.Value, bool], _Quantiser] = {}
 
@@ -169,11 +171,15 @@ class _IntegerMatMul(Scheme):
         return [*moments_of(weight), _Tokens(activation, weight.columns)]
 
     def losses(self, weight: Weight, formats: Sequence[Format]) -> np.ndarray:
-        if (tokens := weight.statistic(_Tokens)) is None or len(formats) == 1:
+        if (tokens := weight.statistic(_Tokens)) is None:
             return np.ones(len(formats))
-        noise = _noise(weight, tokens)
+        noise = self._noise(weight, tokens)
         quantisers = [self._quantiser(weight, weight.products[0], f) for f in formats]
         return np.array([_loss(noise, quantiser, weight) + _TINY for quantiser in quantisers])
+
+    def _noise(self, weight: Weight, tokens: _Tokens) -> Noise:
+        blocks = weight.matrix()[None, :, :, None]
+        return Noise(blocks, tokens.square, compensation_of(weight), in_pairs=self._in_pairs)
 
     def _quantiser(self, weight: Weight, product: Product, format: Format) -> _Quantiser:
         if (tokens := weight.statistic(_Tokens)) is None:
@@ -187,7 +193,7 @@ class _IntegerMatMul(Scheme):
 
     def _smoothed(self, weight: Weight, tokens: _Tokens) -> _Quantiser:
         """Choose the smoothing that leaves the least error in all the layers that read `tokens`."""
-        noises = [_noise(reader, tokens) for reader in self._readers[tokens.values[0]]]
+        noises = [self._noise(reader, tokens) for reader in self._readers[tokens.values[0]]]
         norms = np.sqrt(np.sum([noise.norms for noise in noises], 0))
         balanced = tokens.peaks / np.maximum(norms, np.median(norms) / 8 + _TINY)
         candidates = [
@@ -219,16 +225,13 @@ class _IntegerMatMul(Scheme):
 
     def quantise(self, weight: Weight, format: Format) -> IntegerCodes:
         factors = _factors(self._quantiser(weight, weight.products[0], format), weight)
-        codes, scales, zeros, lost = quantised_rows(
-            weight.matrix(),
-            factors,
-            compensation_of(weight),
-            is_symmetric=self.workload.target.needs_qdq,
+        codes, scales, lost = quantised_rows(
+            weight.matrix(), factors, compensation_of(weight), in_pairs=self._in_pairs
         )
         tokens = weight.statistic(_Tokens)
         shift = np.zeros(1) if tokens is None else lost @ tokens.mean.astype(np.float32)
         scope = "per token" if self.scales_tokens else "calibrated"
-        return IntegerCodes(weight, format, codes, scales, zeros, shift, f"int8, {scope}")
+        return IntegerCodes(weight, format, codes, scales, shift, f"int8, {scope}")
 
     def rewrite(self, model: ir.Model, chosen: Sequence[Quantised]) -> None:
         with Rewriter(model) as op:
@@ -239,7 +242,6 @@ class _IntegerMatMul(Scheme):
                 assert isinstance(quantised, IntegerCodes)
                 weight = quantised.weight
                 codes = op.constant(np.ascontiguousarray(quantised.codes.T), f"{weight.name}.codes")
-                zeros = op.constant(quantised.zeros, f"{weight.name}.zeros")
                 one = common if len(weight.products) == 1 else copied
                 for product in weight.products:
                     quantiser = self._quantiser(weight, product, quantised.format)
@@ -252,31 +254,29 @@ class _IntegerMatMul(Scheme):
                     scale = op.constant(scales, f"{weight.name}.scales")
                     zero = quantiser.grid.operands[1]
                     if self.workload.target.needs_qdq:
+                        zeros = np.zeros(weight.rows, np.int8)
                         result = op.MatMul(
                             op.DequantizeLinear(activation, *quantiser.grid.operands),
                             op.DequantizeLinear(codes, quantised.scales * np.float32(alpha), zeros),
                         )
                     else:
-                        sums = op.MatMulInteger(activation, codes, zero, zeros)
+                        sums = op.MatMulInteger(activation, codes, zero)
                         result = op.Mul(op.Cast(sums, to="float32"), op.Mul(one, scale))
                     result = result if peaks is None else op.Mul(result, peaks)
                     _finish(op, product.node, result, quantised)
-                self._serve_other_uses(op, quantised, codes, zeros)
+                self._serve_other_uses(op, quantised, codes)
 
-    def _serve_other_uses(
-        self, op: Rewriter, quantised: IntegerCodes, codes: ir.Value, zeros: ir.Value
-    ) -> None:
+    def _serve_other_uses(self, op: Rewriter, quantised: IntegerCodes, codes: ir.Value) -> None:
         """Dequantise for what is no product: only the rows read, for a table tied to the head."""
         weight = quantised.weight
         factors = _factors(self._quantiser(weight, weight.products[0], quantised.format), weight)
 
-        def floats(*parts: ir.Value) -> ir.Value:
-            levels = op.Sub(op.Cast(parts[0], to="float32"), op.Cast(parts[1], to="float32"))
-            return op.Transpose(op.Mul(levels, parts[2]))
+        def floats(levels: ir.Value, steps: ir.Value) -> ir.Value:
+            return op.Transpose(op.Mul(op.Cast(levels, to="float32"), steps))
 
         scales = op.constant(quantised.scales, f"{weight.name}.steps")
         if weight.has_other_uses:
-            whole = floats(codes, zeros, scales)
+            whole = floats(codes, scales)
             op.replace(weight.name, op.Transpose(whole) if weight.is_transposed else whole)
             return
         for lookup in weight.lookups:
@@ -284,7 +284,7 @@ class _IntegerMatMul(Scheme):
             node = result.producer()
             assert node is not None
             ids = op.Reshape(node.inputs[1], [-1])
-            rows = floats(*(op.Gather(part, ids, axis=-1) for part in (codes, zeros, scales)))
+            rows = floats(*(op.Gather(part, ids, axis=-1) for part in (codes, scales)))
             shape = op.Concat(op.Shape(node.inputs[1]), [weight.columns], axis=0)
             op.replace(result, op.Reshape(op.Div(rows, factors), shape))
 
@@ -320,11 +320,7 @@ class Normalised(_IntegerMatMul):
 
     def fits(self, weight: Weight) -> bool:
         is_alone = self.workload.is_calibrated and len(weight.products) == 1
-        return is_alone and super().fits(weight) and weight.products[0].activation in self._bounded
-
-    @cached_property
-    def _bounded(self) -> set[ir.Value]:
-        return normalised(self.workload.model.graph)
+        return is_alone and super().fits(weight) and is_normalised(weight.products[0].activation)
 
     def fixed(self, weight: Weight, bits: int) -> Format | None:
         return None
@@ -347,10 +343,6 @@ def _sharers(product: Product) -> int:
 
 def _factors(quantiser: _Quantiser, weight: Weight) -> np.ndarray:
     return np.ones(weight.columns, np.float32) if quantiser.factors is None else quantiser.factors
-
-
-def _noise(weight: Weight, tokens: _Tokens) -> Noise:
-    return Noise(weight.matrix()[None, :, :, None], tokens.square, compensation_of(weight))
 
 
 def _loss(noise: Noise, quantiser: _Quantiser, weight: Weight) -> float:
