@@ -1,5 +1,8 @@
 """`optimize="speed"`: the integer schemes, against ONNX Runtime and ONNX's reference evaluator."""
 
+import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -58,7 +61,10 @@ def fast(original, **options):
     for node in model.graph.node:
         if position := {"MatMulInteger": 1, "QLinearConv": 3}.get(node.op_type):
             # Two products with uint8 are added in 16 bits where a processor lacks VNNI.
-            assert 2 * 255 * np.abs(stored[node.input[position]].astype(int)).max() < 2**15
+            codes = stored[node.input[position]].astype(int)
+            neighbours = codes[:-1:2] + codes[1::2]
+            pairs = neighbours if node.op_type == "MatMulInteger" else 2 * codes
+            assert 255 * np.abs(pairs).max() < 2**15
     return path, report
 
 
@@ -125,18 +131,48 @@ def test_smoothing_beats_quantize_dynamic_where_channels_are_outliers(tmp_path):
     assert error(original, path, unseen) < error(original, peer, unseen) / 3
 
 
+@pytest.mark.soak
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs QEMU")
+def test_no_sum_saturates_on_a_processor_without_vnni(tmp_path):
+    g = Graph(19)
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 383]}, g.MatMul("x", g.random(383, 64)))
+    path, _ = fast(original, bits=8)
+    script = (
+        "import sys, numpy, onnxruntime\n"
+        "x = numpy.ones((3, 383), 'float32')\n"  # every activation gets the largest code
+        "print(onnxruntime.InferenceSession(sys.argv[1]).run(None, {'x': x})[0].tolist())"
+    )
+    command = [sys.executable, "-c", script, path]
+    emulated = subprocess.check_output(["qemu-x86_64", "-cpu", "Haswell", *command])
+    assert emulated == subprocess.check_output(command)
+
+
+def test_only_a_normalisation_s_own_result_gets_a_calibrated_scale(tmp_path):
+    g = Graph(20)
+    x = g.LayerNormalization("x", np.ones(256))
+    rare = g.Relu(g.MatMul(x, g.weight(g.random(256, 256), "up")))
+    y = g.MatMul(g.Mul(rare, rare), g.weight(g.random(256, 512), "down"))
+    original = g.save(tmp_path / "float.onnx", {"x": ["N", 256]}, y)
+    path, report = fast(original, max_error=0.2, samples=normal(64, 256, count=16))
+    kinds = {tensor.name: tensor.computes_in for tensor in report.tensors}
+    assert kinds == {"up": "int8, calibrated", "down": "int8, per token"}
+    aligned = numpy_helper.to_array(
+        next(t for t in onnx.load(original).graph.initializer if t.name == "up")
+    ).T
+    assert error(original, path, [{"x": np.ascontiguousarray(aligned)}]) < 0.05
+
+
 def test_the_search_trades_time_for_error_and_gives_the_same_bytes(tmp_path):
-    original, samples = encoder(tmp_path), normal(4, 64, 128)
+    original, samples = encoder(tmp_path, 256), normal(4, 64, 256)
     found = []
-    for budget in 0.1, 0.018, 0.003:
+    for budget in 0.1, 0.015, 0.003:
         path, _ = fast(original, max_error=budget, samples=samples)
-        assert error(original, path, normal(4, 64, 128, seed=2)) <= 1.05 * budget
+        assert error(original, path, normal(4, 64, 256, seed=2)) <= 1.05 * budget
         found.append(operators(path))
         if budget == 0.1:
             data = path.read_bytes()
             assert fast(original, max_error=budget, samples=samples)[0].read_bytes() == data
     assert [own["MatMulInteger"] for own in found] == [2, 1, 0]
-    assert not found[0]["ReduceMax"], "after a normalisation, one calibrated scale is enough"
 
 
 def test_a_layer_too_small_to_gain_stays_float(tmp_path):

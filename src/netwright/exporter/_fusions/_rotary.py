@@ -4,7 +4,6 @@ That operator looks its angles up by position. Here the model's own cosines and 
 with a row for each token, so any rule for the angles stays as it is.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ import onnx_ir as ir
 
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import constant_of
+from netwright.exporter._fusions._patterns import inputs_of, joined, source_of
 
 
 class _Rotation(NamedTuple):
@@ -22,40 +22,42 @@ class _Rotation(NamedTuple):
 
 
 def fuse_rotary_embeddings(model: ir.Model) -> None:
-    found = {node: rotation for node in model.graph if (rotation := _rotation(node))}
-    if not found:
+    results = (node.outputs[0] for node in model.graph)
+    if not (found := {result: own for result in results if (own := rotation_of(result))}):
         return
     with Rewriter(model) as op:
-
-        @cache
-        def table(angles: ir.Value, width: int) -> ir.Value:
-            return op.Reshape(op.Slice(angles, [0], [width // 2], [3]), [-1, width // 2])
-
-        positions: dict[ir.Value, ir.Value] = {}
-        for node, (value, cosines, sines, width) in found.items():
-            if cosines not in positions:
-                positions[cosines] = _rows(op, cosines, value)
-            tables = table(cosines, width), table(sines, width)
-            fused = op.RotaryEmbedding(value, positions[cosines], *tables, _domain="com.microsoft")
-            op.replace(node.outputs[0], op.declare(fused, ir.DataType.FLOAT))
+        rotary = Rotary(op)
+        for result, rotation in found.items():
+            op.replace(result, rotary.apply(rotation.value, rotation))
 
 
-def _rows(op: Rewriter, angles: ir.Value, value: ir.Value) -> ir.Value:
-    """Return each token's row of the table, as [batch, length]."""
-    own, wanted = (op.Gather(op.Shape(tensor), np.array([0, 2])) for tensor in (angles, value))
-    rows = op.Range(np.int64(0), op.ReduceProd(own, keepdims=0), np.int64(1))
-    return op.Expand(op.Reshape(rows, own), wanted)
+class Rotary:
+    """Makes the fused nodes. Those with the same angles share their tables."""
+
+    def __init__(self, op: Rewriter) -> None:
+        self._op = op
+        self._operands: dict[tuple[ir.Value, ir.Value], list[ir.Value]] = {}
+
+    def apply(self, value: ir.Value, rotation: _Rotation) -> ir.Value:
+        """Rotate `rotation.value`, or the same with its heads merged into the last axis."""
+        op = self._op
+        half = rotation.width // 2
+        if (angles := (rotation.cosines, rotation.sines)) not in self._operands:
+            tables = [op.Reshape(op.Slice(own, [0], [half], [3]), [-1, half]) for own in angles]
+            self._operands[angles] = [self._rows(rotation.cosines, value), *tables]
+        fused = op.RotaryEmbedding(value, *self._operands[angles], _domain="com.microsoft")
+        return op.declare(fused, ir.DataType.FLOAT)
+
+    def _rows(self, angles: ir.Value, value: ir.Value) -> ir.Value:
+        """Return each token's row of the table, as [batch, length]."""
+        op = self._op
+        own, wanted = (op.Gather(op.Shape(v), np.array([0, -2])) for v in (angles, value))
+        rows = op.Range(np.int64(0), op.ReduceProd(own, keepdims=0), np.int64(1))
+        return op.Expand(op.Reshape(rows, own), wanted)
 
 
-def _inputs(value: ir.Value | None, op_type: str) -> list[ir.Value]:
-    """Return the inputs of the standard operator of this type that makes a value, or none."""
-    node = None if value is None else value.producer()
-    is_one = node is not None and (node.domain, node.op_type) == ("", op_type)
-    return [*filter(None, node.inputs)] if node and is_one else []
-
-
-def _rotation(node: ir.Node) -> _Rotation | None:
-    match [_inputs(term, "Mul") for term in _inputs(node.outputs[0], "Add")]:
+def rotation_of(result: ir.Value) -> _Rotation | None:
+    match [inputs_of(term, "Mul") for term in inputs_of(result, "Add")]:
         case [[value, cosines], [rotated, sines]]:
             pass
         case _:
@@ -65,24 +67,15 @@ def _rotation(node: ir.Node) -> _Rotation | None:
         return None
     if not (_is_doubled(cosines, width) and _is_doubled(sines, width)):
         return None
-    match _joined(rotated):
+    match joined(rotated, -1):
         case [negated, first] if _columns(first, value, width) == range(width // 2):
-            second = next(iter(_inputs(negated, "Neg")), None)
-            if _columns(second, value, width) == range(width // 2, width):
+            if _columns(source_of(negated, "Neg"), value, width) == range(width // 2, width):
                 return _Rotation(value, cosines, sines, width)
     return None
 
 
-def _joined(value: ir.Value) -> list[ir.Value]:
-    """Return the parts that a value is made of along its last axis."""
-    parts = _inputs(value, "Concat")
-    node = value.producer()
-    last = -1 if value.shape is None else len(value.shape) - 1
-    return parts if node and parts and node.attributes.get_int("axis") in (-1, last) else []
-
-
 def _columns(part: ir.Value | None, whole: ir.Value, width: int) -> range | None:
-    inputs = _inputs(part, "Slice")
+    inputs = inputs_of(part, "Slice")
     operands = inputs[1:]
     known = [tensor.numpy().tolist() for tensor in map(constant_of, operands) if tensor is not None]
     if inputs[:1] != [whole] or len(known) < len(operands):
@@ -98,7 +91,7 @@ def _is_doubled(angles: ir.Value, width: int) -> bool:
     shape = angles.shape
     if shape is None or len(shape) != 4 or (shape[1], shape[3]) != (1, width):
         return False
-    while not (parts := _joined(angles)):
+    while not (parts := joined(angles, -1)):
         node = angles.producer()
         if node is None or node.domain or (source := node.inputs[0]) is None:
             return False
