@@ -40,8 +40,11 @@ class Blocked(Scheme):
     kernel = "MatMulNBits"
     opset = 21
     loss_unit = Folded.loss_unit
-    # 5 and 6 bits run as 8 do. Time alone would mix 4 and 8: a little faster, and much larger.
-    worth_of_size = 0.7
+
+    @property
+    def worth_of_size(self) -> float:
+        # 5 and 6 bits run as 8 do. Time alone would mix 4 and 8: a little faster, and much larger.
+        return 0.7 if self._is_worth_it else super().worth_of_size
 
     def formats(self, weight: Weight) -> Sequence[Format]:
         if not self._is_worth_it or not _fits(weight):
@@ -102,14 +105,18 @@ class Blocked(Scheme):
         spread = [_spread(*grid, format) for grid, format in zip(grids, formats, strict=True)]
         steps, low, high = map(np.concatenate, zip(*spread, strict=True))
         by_row = to_codes(np.tile(rows, (len(formats), 1)), steps, low, high, gptq)[1]
-        losses: np.ndarray = by_row.reshape(len(formats), -1).sum(1)
+        return np.asarray(by_row.reshape(len(formats), -1).sum(1))
+
+    def unprobed_losses(self, weight: Weight, formats: Sequence[Format]) -> np.ndarray:
+        """The kernel quantises its input too."""
+        gptq = compensation_of(weight)
         moments = weight.statistic(Moments)
         peaks = weight.statistic(Peaks)
         if gptq is None or moments is None or peaks is None:
-            return losses
+            return super().unprobed_losses(weight, formats)
         unit = np.trace(moments.matrix()) / moments.count / gptq.plain_costs().sum()
-        losses += [peaks.loss(rows, format.block) / unit for format in formats]
-        return losses
+        rows = some_rows(weight)
+        return np.array([peaks.loss(rows, format.block) / unit for format in formats])
 
     def quantise(self, weight: Weight, format: Format) -> Quantised:
         matrix = weight.matrix()
@@ -141,9 +148,13 @@ class Peaks(Statistic):
         self._count = 0
 
     def add(self, arrays: Sequence[np.ndarray], batches: int, rng: np.random.Generator) -> None:
-        for array in arrays:
+        for array in filter(np.size, arrays):
             vectors = array.reshape(-1, array.shape[-1])
             some = np.square(vectors[rng.permutation(len(vectors))[:32]])
+            # A first token can be a thousand times larger than the rest, and bears its own error.
+            heights = some.max(1, keepdims=True)
+            usual = np.quantile(heights, 0.9, method="lower")
+            some *= np.divide(usual, heights, out=np.ones_like(heights), where=heights > usual)
             for block, sums in self._sums.items():
                 sums += some.reshape(len(some), len(sums), block).max(2).sum(0)
             self._count += len(some)

@@ -78,11 +78,13 @@ class Scheme(ABC):
     # It is useless without statistics, so a lone batch calibrates, with none left to validate.
     requires_samples: ClassVar[bool] = False
 
-    # For speed, all of a model's float bytes count as this share of its float time.
-    worth_of_size: ClassVar[float] = 0.05
-
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
+
+    @property
+    def worth_of_size(self) -> float:
+        """For speed, all of a model's float bytes count as this share of its float time."""
+        return 0.05
 
     @classmethod  # noqa: B027
     def prepare(cls, model: ir.Model) -> None:
@@ -134,6 +136,10 @@ class Scheme(ABC):
 
         The search finds that factor by running the model with one of the formats.
         """
+
+    def unprobed_losses(self, weight: Weight, formats: Sequence[Format]) -> np.ndarray:
+        """Return, in the same unit, what each format adds that its `stand_in` does not show."""
+        return np.zeros(len(formats))
 
     @abstractmethod
     def quantise(self, weight: Weight, format: Format) -> Quantised: ...

@@ -51,7 +51,8 @@ class Speed(Size):
     def __init__(self, weights: Sequence[Weight], schemes: Sequence[Scheme], workload: Workload):
         super().__init__(weights, schemes, workload)
         self._times: dict[tuple[Weight, Format | None], float] = {}
-        self._a_byte = (self.time({}) or 1e-9) / max(self.size({}), 1)
+        worth = max(scheme.worth_of_size for scheme in schemes)
+        self._a_byte = worth * (self.time({}) or 1e-9) / max(self.size({}), 1)
 
     def _time(self, weight: Weight, format: Format | None) -> float:
         if (weight, format) not in self._times:
@@ -68,8 +69,7 @@ class Speed(Size):
         return super().gains(weight, format) and (format.scheme.has_overhead or not is_slower)
 
     def price(self, weight: Weight, format: Format | None) -> float:
-        worth = (format.scheme if format else Scheme).worth_of_size
-        return self._time(weight, format) + worth * self._a_byte * size_of(weight, format)
+        return self._time(weight, format) + self._a_byte * size_of(weight, format)
 
     def overhead(self, plan: Plan) -> float:
         return sum(scheme.overhead(plan) for scheme in self.schemes)

@@ -124,7 +124,8 @@ class Search:
                 for probe in probes:
                     if np.isfinite(effect := prober.effect(weight, probe)).all():
                         break
-                share = losses / max(losses[own.index(probe)], 1e-300)
+                more = np.concatenate([a[0].scheme.unprobed_losses(weight, a) for a in group])
+                share = (losses + more) / max(losses[own.index(probe)], 1e-300)
                 # A weight that the samples never reach matters too, as does one that breaks.
                 least = 0 if probe is probes[0] else probe.bits
                 if prober.is_nothing(effect):
