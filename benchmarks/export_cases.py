@@ -151,28 +151,6 @@ def spectrogram_distance(expected: Outputs, actual: Outputs) -> float:
     return relative_l2(*sides)
 
 
-def distilgpt2() -> Case:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    name = "distilbert/distilgpt2"
-    ids = np.array(AutoTokenizer.from_pretrained(name)(" ".join(sentences())).input_ids)
-    batches = [{"input_ids": part} for part in ids[: 64 * 128].reshape(64, 2, 64)]
-    model = AutoModelForCausalLM.from_pretrained(name)
-    return Case(model, batches[:32], batches[32:], perplexity_rise)
-
-
-def perplexity_rise(expected: Outputs, actual: Outputs) -> float:
-    def loss(outputs: dict[str, np.ndarray], ids: np.ndarray) -> float:
-        logits = outputs["logits"][:, :-1]
-        logits = logits - logits.max(-1, keepdims=True)
-        right = np.take_along_axis(logits, ids[:, 1:, None], -1)[..., 0]
-        return float(np.mean(np.log(np.exp(logits).sum(-1)) - right))
-
-    pairs = zip(expected, actual, strict=True)
-    rises = [loss(a, e.inputs["input_ids"]) - loss(e, e.inputs["input_ids"]) for e, a in pairs]
-    return float(np.expm1(np.mean(rises)))
-
-
 def recommender() -> Case:
     import torch
 

@@ -26,7 +26,7 @@ import onnxruntime
 import netwright as nw
 from benchmarks import export_cases
 from benchmarks.export_cases import Batch, Case
-from benchmarks.harness import interleave, peak_memory, publish
+from benchmarks.harness import as_code, interleave, peak_memory, publish
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"], "1")
 TIME = "Time over float32's"
@@ -88,7 +88,6 @@ class Table(NamedTuple):
     peers: list[str]
     exports: list[dict]  # a budget may be a pair: a share, and the peer of whose error
     timed_batches: int = 2
-    is_from_module: bool = False  # else from the float32 file
 
 
 def for_speed(max_error: float | tuple[float, str]) -> dict:
@@ -101,11 +100,10 @@ TABLES = {
         """Xenova/all-MiniLM-L6-v2, calibrated on 256 sentences of the Python reference and measured
         on 256 others, without padding. The error is the relative L2 distance of the hidden states.
         MatMulNBits has blocks of 32 and `accuracy_level=4`, on MatMul and Gather. The larger budget
-        is the error of `quantize_dynamic` per channel.""",
+        is the error of `quantize_dynamic` per channel. Budgets for speed are
+        [below](#encoders-for-speed).""",
         [DYNAMIC, DEFAULT, STATIC_7, N_BITS],
         [
-            for_speed((1, DYNAMIC)),
-            for_speed(0.05),
             {"bits": 8, "optimize": "speed"},
             {"bits": 8},
             {"max_error": 0.05},
@@ -129,16 +127,6 @@ TABLES = {
         [DYNAMIC],
         [for_speed(0.05)],
         timed_batches=1,
-    ),
-    "distilgpt2": Table(
-        "distilgpt2",
-        """distilbert/distilgpt2 (81.9 million parameters) from PyTorch, without a key-value cache,
-        calibrated on 4,096 tokens of the Python reference and measured on 4,096 others. The error
-        is the rise in perplexity.""",
-        [DYNAMIC],
-        [{"max_error": 0.02}],
-        timed_batches=1,
-        is_from_module=True,
     ),
     "recommender": Table(
         "The recommender example",
@@ -187,10 +175,9 @@ def kept(path: Path, make: Callable):
     return pickle.loads(path.read_bytes())
 
 
-def export(name: str, original: Path, path: Path, options: dict) -> dict[str, float]:
-    source = getattr(export_cases, name)().source if TABLES[name].is_from_module else original
+def export(original: Path, path: Path, options: dict) -> dict[str, float]:
     start = time.process_time()
-    print(nw.export(source, path, **options), file=sys.stderr)
+    print(nw.export(original, path, **options), file=sys.stderr)
     return {"Export, s": time.process_time() - start, "Export, GB": peak_memory() / 1e9}
 
 
@@ -221,7 +208,7 @@ def make(name: str, folder: Path) -> tuple[dict[Path, dict], list[Batch]]:
                 patch.dict(os.environ, ONE_THREAD),
                 ProcessPoolExecutor(1, get_context("spawn")) as pool,
             ):
-                costs = pool.submit(export, name, original, path, options).result()
+                costs = pool.submit(export, original, path, options).result()
         else:
             costs = PEERS[label](original, path, case.samples) or {}
         cells = {"File": label, "MB": path.stat().st_size / 1e6, TIME: ""}
@@ -242,8 +229,7 @@ def make(name: str, folder: Path) -> tuple[dict[Path, dict], list[Batch]]:
         if isinstance(budget := options.get("max_error"), tuple):
             peer = next(cells for cells in rows.values() if cells["File"] == budget[1])
             options = options | {"max_error": round(budget[0] * peer["Unseen error"], 3)}
-        text = ", ".join(f"{key}={value!r}" for key, value in options.items()).replace("'", '"')
-        add(f"netwright, `{text}`", options)
+        add(f"netwright, {as_code(options)}", options)
     count = table.timed_batches
     return rows, (case.unseen * count)[:count]
 

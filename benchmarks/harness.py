@@ -85,6 +85,11 @@ def markdown_table(rows: Sequence[Mapping[str, str | float]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def as_code(options: Mapping[str, object]) -> str:
+    """Show keyword arguments as a call has them."""
+    return f"`{', '.join(f'{name}={json.dumps(value)}' for name, value in options.items())}`"
+
+
 def format_cell(value: str | float) -> str:
     """Show a number to three digits, or whole from 100 up."""
     if isinstance(value, str):

@@ -22,11 +22,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import netwright as nw
 from benchmarks import llama_cpp, texts
-from benchmarks.harness import interleave, peak_memory, publish
+from benchmarks.harness import as_code, interleave, peak_memory, publish
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BUDGETS = 0.05, 0.15
-OTHERS = ("distilbert/distilgpt2",)
+FOR_SPEED = {"max_error": 0.05, "optimize": "speed"}
+EXPORTS = {"max_error": 0.05}, FOR_SPEED, FOR_SPEED | {"max_error": 0.18}
+OTHERS = "distilbert/distilgpt2", "openai-community/gpt2"
 CONTEXTS = 64, 1024
 KINDS = {"like the samples": texts.ALIKE} | texts.OTHER
 HEADLINE = "KL, other text"
@@ -119,9 +120,8 @@ def loaded(name: str) -> tuple:
 
 def smol_files(folder: Path) -> dict[str, Path]:
     files = {"onnxruntime-genai": built(folder / "genai")}
-    for budget in BUDGETS:
-        label = f'netwright, `max_error={budget}, optimize="speed"`'
-        files[label] = exported(SMOL, folder, max_error=budget, optimize="speed")
+    for options in EXPORTS:
+        files[f"netwright, {as_code(options)}"] = exported(SMOL, folder, **options)
     return files
 
 
@@ -148,7 +148,6 @@ def errors(folder: Path) -> None:
             for label, own in found.items()
         ],
         packages=["onnxruntime", "onnxruntime-genai", "gguf"],
-        plot=["MB", HEADLINE],
     )
 
 
@@ -179,14 +178,14 @@ def speed(folder: Path) -> None:
 def others(folder: Path) -> None:
     rows = []
     for name in OTHERS:
-        file = exported(name, folder, max_error=BUDGETS[0], optimize="speed")
+        file = exported(name, folder, **FOR_SPEED)
         model, tokenizer = loaded(name)
         found = divergences(model, tokenizer, {name: Decoder(file, model.config)})[name]
         rows.append({"Model": name, "MB": megabytes(file), **found, **costs(file)})
     publish(
         "language_model-3-others",
         title="Other decoders",
-        method=f'The same samples and texts, with `max_error={BUDGETS[0]}, optimize="speed"`.',
+        method=f"The same samples and texts, with {as_code(FOR_SPEED)}.",
         rows=rows,
         packages=["onnxruntime"],
     )

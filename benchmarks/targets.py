@@ -21,7 +21,7 @@ from benchmarks.harness import interleave, publish
 from tests.generate import browser
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-ENCODERS = MINILM, "intfloat/e5-small-v2"
+ENCODERS = MINILM, "intfloat/e5-small-v2", "distilbert/distilbert-base-uncased"
 LENGTHS = 16, 256
 HEADLINE = "Error, other text"
 

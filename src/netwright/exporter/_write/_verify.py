@@ -27,7 +27,9 @@ from netwright.exporter._write._report import Report, TensorReport
 
 _UNOPTIMISED_SLACK = 1.1  # without its fusions, as in a browser, a runtime may compute otherwise
 _HELD_OUT_SLACK = 1.2  # they are few, so their error is noisy
-_HEAP_A_BYTE = 1.6  # of loaded weights
+# WebAssembly's heap for each byte, fitted to the most that onnxruntime-web took: of the file, of
+# the weights that are dequantised at load, and of the largest of those, whose steps add up.
+_HEAP = 3.2, 2.0, 5.5
 _STAGE = "checking the file"
 _NOISE = 1.05
 _NOTICEABLY_SLOWER = 1.5  # where speed was not asked for
@@ -174,8 +176,8 @@ class _Writer:
     def check_memory(self, file: _File) -> None:
         """Refuse a file that cannot load where it is to run."""
         goal = self.proposal.goal
-        growth = sum(f.scheme.memory(w, f) - f.scheme.size(w, f) for w, f in file.plan.items())
-        needed = _HEAP_A_BYTE * (2 * file.staged.size + growth)
+        growth = [f.scheme.memory(w, f) - f.scheme.size(w, f) for w, f in file.plan.items()]
+        needed = np.dot(_HEAP, [file.staged.size, sum(growth), max(growth, default=0)])
         if goal.target.memory and needed > goal.target.memory:
             is_best = goal.optimize == "speed"
             remedy = (
