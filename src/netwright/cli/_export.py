@@ -1,10 +1,9 @@
 """The export command."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,21 +15,6 @@ from netwright.cli._terminal import progress, show, show_json
 from netwright.errors import ArgumentError
 
 app = typer.Typer()
-
-
-class Objective(StrEnum):
-    size = "size"
-    speed = "speed"
-
-
-class Target(StrEnum):
-    cpu = "cpu"
-    web = "web"
-    portable = "portable"
-
-
-class Metric(StrEnum):
-    accuracy = "accuracy"
 
 
 @app.command(context_settings={"allow_extra_args": True})
@@ -52,12 +36,12 @@ def export(
     ] = None,
     bits: Annotated[int | None, typer.Option(help="One width for all: 2 to 8, or 16.")] = None,
     optimize: Annotated[
-        Objective, typer.Option(help="Find the smallest file, or the fastest.")
-    ] = Objective.size,
+        Literal["size", "speed"], typer.Option(help="Find the smallest file, or the fastest.")
+    ] = "size",
     target: Annotated[
-        Target,
+        Literal["cpu", "web", "portable"],
         typer.Option(help="Where it will run: native ONNX Runtime, a browser, or any runtime."),
-    ] = Target.cpu,
+    ] = "cpu",
     samples: Annotated[
         list[Path] | None,
         typer.Option(
@@ -66,7 +50,8 @@ def export(
         ),
     ] = None,
     metric: Annotated[
-        Metric | None, typer.Option(help="Measure the loss of top-1 accuracy. Needs --labels.")
+        Literal["accuracy"] | None,
+        typer.Option(help="Measure the loss of top-1 accuracy. Needs --labels."),
     ] = None,
     labels: Annotated[
         list[str] | None,
@@ -111,7 +96,7 @@ def export(
         )
     if (metric or labels) and not samples:
         raise typer.BadParameter("they need --samples.", param_hint="--metric and --labels")
-    if optimize is Objective.speed and max_error is None and bits is None:
+    if optimize == "speed" and max_error is None and bits is None:
         raise typer.BadParameter("speed needs --max-error or --bits.", param_hint="--optimize")
     files, label_options = _sorted_out(samples or [], labels or [], context.args)
     shapes = read_shapes(shape or ())
@@ -141,8 +126,8 @@ def export(
                 samples=batches if files else None,
                 max_error=max_error,
                 bits=bits,
-                optimize="speed" if optimize is Objective.speed else "size",
-                target=target.value,
+                optimize=optimize,
+                target=target,
                 metric=None if classes is None else "accuracy",
                 labels=classes,
                 outputs=",".join(outputs).split(",") if outputs else None,

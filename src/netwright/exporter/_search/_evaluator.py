@@ -77,15 +77,14 @@ class Trial:
         if not (results := self._of([index for part in parts for index in part])):
             return np.inf
         bound = max(self._metric.bound(results, budget), self.worst(parts[-1]))
-        if others := self._evaluator.others:
-            return max(bound, self.worst(others) / (self._metric.allowance or 1))
-        return bound
+        others = max(map(self.worst, self._evaluator.others), default=-np.inf)
+        return max(bound, others / (self._metric.allowance or 1))
 
 
 class Evaluator:
     """Splits the samples by what they are for, and keeps the original's outputs.
 
-    `all` numbers the samples' batches. `others` numbers batches unlike them, which validate too.
+    `all` numbers the samples' batches. `others` numbers batches unlike them, kind by kind.
     """
 
     def __init__(
@@ -112,7 +111,7 @@ class Evaluator:
         self.batches = [piece.inputs for piece in pieces]
         self.all = list(range(len(pieces)))
         self.split = self.metric.split(len(pieces))
-        self.others: list[int] = []
+        self.others: list[list[int]] = []
         self.expected: dict[int, Callable[[], Outputs]] = {}
         self.blank_outputs = set(self.names)
         blank = set()
@@ -148,13 +147,15 @@ class Evaluator:
                 yield batch, session.run(batch)
 
     def add_others(self, batches: Sequence[Batch]) -> None:
-        """Also validate on those of these batches that the original takes."""
+        """Also validate on a kind of batches, or those of them that the original takes."""
         spill = Spill()
+        first = len(self.batches)
         for batch, outputs in self._results(batches):
             kept = spill.keep_all({name: outputs[name] for name in self.names})
             self.expected[len(self.batches)] = partial(Outputs, kept, -1, batch, None)
-            self.others.append(len(self.batches))
             self.batches.append(batch)
+        if added := [*range(first, len(self.batches))]:
+            self.others.append(added)
 
     @property
     def parts(self) -> list[list[int]]:

@@ -323,17 +323,17 @@ class _Planner:
 
     def _others(self, evaluator: Evaluator, calibration: list[Batch]) -> list[Batch]:
         """Return inputs unlike the samples to calibrate on, and have more of them validate."""
+        is_checked = evaluator.metric.allowance and self.goal.max_error is not None
         if others := list(self.source.others):
-            checked = others[::4]
-            del others[::4]
-        else:
-            unseen = [evaluator.batches[index] for part in evaluator.unseen for index in part]
-            checked = with_other_tokens(self.weights, unseen, 16)
-            others = evaluator.accepted(with_other_tokens(self.weights, calibration, 32))
-        if checked and evaluator.metric.allowance and self.goal.max_error is not None:
-            evaluator.add_others(checked)
+            if is_checked:
+                evaluator.add_others(others[::4])
+                del others[::4]
             return others
-        return others + list(self.source.others[::4])
+        unseen = [evaluator.batches[index] for part in evaluator.unseen for index in part]
+        for kind in with_other_tokens(self.weights, unseen, 16) if is_checked else ():
+            evaluator.add_others(kind)
+        kinds = with_other_tokens(self.weights, calibration, 32)
+        return evaluator.accepted([batch for kind in kinds for batch in kind])
 
     def _check_generated_ids(self, formats: Mapping[Weight, Sequence[Format]]) -> None:
         few = [w.name for w in formats if w.rows > 8 and (w.coverage or 1) * w.rows < 2.5]

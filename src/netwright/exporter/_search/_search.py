@@ -58,8 +58,8 @@ class Search:
         return sorted((plan for plan in passing if total(plan) < total({})), key=total)
 
     def error(self, plan: Plan, *, as_measured: bool = False) -> float:
-        parts = [*self._evaluator.unseen, self._evaluator.others]
-        trial = self._candidates.trial(self._evaluator, plan, [part for part in parts if part])
+        parts = [*self._evaluator.unseen, *self._evaluator.others]
+        trial = self._candidates.trial(self._evaluator, plan, parts)
         bound = trial.bound(self._budget)
         return max(map(trial.error, self._evaluator.unseen)) if as_measured else bound
 

@@ -16,7 +16,8 @@ class Prober:
         self._evaluator = evaluator
         part = evaluator.split.probe or evaluator.split.calibration
         self._part = part[: most or evaluator.metric.enough([evaluator.batches[n] for n in part])]
-        self._part += [] if most else evaluator.others[: len(self._part) // 2 or 1]
+        count = len(self._part) // 2 // max(len(evaluator.others), 1) or 1
+        self._part += [] if most else [n for kind in evaluator.others for n in kind[:count]]
         self._floor = self._measure({})
 
     def effect(self, weight: Weight, format: Format) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Inputs unlike the samples, for a model that reads tokens.
 
 Samples of one kind of text touch few rows of a vocabulary, and what is tuned on them alone fails
-on other text and on longer text. So three kinds of copies are made: with tokens from the whole
-vocabulary; the same, several times as long; and long ones that repeat a sample's own tokens out of
-order, which attention finds as hard as a foreign language.
+on other text and on longer text. So two kinds of copies are made, most of them several times as
+long: with tokens from the whole vocabulary, and with a sample's own tokens repeated out of order,
+which attention finds about as hard as a foreign language.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,28 +22,29 @@ _MOST_TOKENS = 8192
 
 def with_other_tokens(
     weights: Sequence[Weight], batches: Sequence[Batch], count: int
-) -> list[Batch]:
-    """Return up to `count` copies, or none if the samples cover most of each vocabulary."""
+) -> list[list[Batch]]:
+    """Return up to `count` copies by kind. If the samples cover most of a vocabulary, none."""
     vocabularies = dict(_vocabularies(weights, batches))
     rng = np.random.default_rng(count)
-    copies: list[Batch] = []
+    kinds: list[list[Batch]] = [[], []]
     tokens = 0
     for number, batch in enumerate(batches[:count] if vocabularies else ()):
         shape = batch[next(iter(vocabularies))].shape
+        is_own = number % 3 == 1
         copy = _longer(batch, shape) if number % 3 else dict(batch)
         for name, (size, markers) in vocabularies.items():
             ids = copy[name]
             copy[name] = drawn = rng.integers(size, size=ids.shape).astype(ids.dtype)
-            if number % 3 == 1:
+            if is_own:
                 own = rng.permuted(ids, axis=1)
                 np.copyto(drawn, own, where=~np.isin(own, markers))
             for end in 0, -1:
                 drawn[:, end] = np.where(np.isin(ids[:, end], markers), ids[:, end], drawn[:, end])
             tokens += ids.size
-        copies.append(copy)
-        if tokens > _MOST_TOKENS and len(copies) > 2:
+        kinds[is_own].append(copy)
+        if tokens > _MOST_TOKENS and number > 1:
             break
-    return copies
+    return [copies for copies in kinds if copies]
 
 
 def _longer(batch: Batch, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
