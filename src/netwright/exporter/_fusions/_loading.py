@@ -14,8 +14,8 @@ import onnx_ir as ir
 from netwright._onnx.rewrite import Rewriter
 from netwright._onnx.walk import computed_from_inputs, name_of, opset_of
 
-_TURNS = 8
-_NEXT_SHARE = 0.94  # each turn has less room than the last, whose floats stay
+_TURNS = 9
+_NEXT_SHARE = 0.97  # each turn has less room than the last, whose floats stay
 _FEWEST_BYTES = 2**20
 _CODES = {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16}
 _SCALES = {ir.DataType.FLOAT16, ir.DataType.FLOAT}
