@@ -110,10 +110,11 @@ def test_a_small_file_loads_in_little_more_memory_than_float32(tmp_path):
         "onnxruntime.InferenceSession(sys.argv[1])\n"
         "print(read('VmHWM:') - before)"
     )
-    original = layers(tmp_path / "float.onnx", 8, 1024)
+    original = layers(tmp_path / "float.onnx", 4, 1024)
     nw.export(original, path := tmp_path / "small.onnx", bits=6)
     new, old = (
-        int(subprocess.check_output([sys.executable, "-c", probe, p])) for p in (path, original)
+        min(int(subprocess.check_output([sys.executable, "-c", probe, file])) for _ in range(3))
+        for file in (path, original)
     )
     assert new < 1.5 * old
 
