@@ -130,7 +130,7 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     )
 
 
-def write_bytes(data: bytes, path: StrPath, like: Iterable[Path]) -> None:
+def write_bytes(data: bytes | memoryview, path: StrPath, like: Iterable[Path]) -> None:
     """Write a serialised model, and delete the data that only the model it replaces read."""
     target = Path(os.path.realpath(path))
     old_data = _own_data(target)

@@ -3,10 +3,12 @@
 Weights above 2 GiB go to a data file beside it.
 """
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from netwright._io.files import check_writable
@@ -20,6 +22,7 @@ from netwright.exporter._schemes import SCHEMES
 from netwright.exporter._schemes._scheme import Quantised, Scheme
 from netwright.exporter._schemes._weights import Weight
 from netwright.exporter._search._propose import Goal, Proposal
+from netwright.exporter._write import _one_file
 from netwright.graph._internal import operator_counts
 
 
@@ -31,6 +34,7 @@ class Staged:
     size: int
     operators: dict[str, int]
     commit: Callable[[], object]
+    mapped: Path | None = None  # a large file's graph and weights, laid out to be run from disk
 
 
 class Destination:
@@ -68,21 +72,25 @@ class Destination:
         # Raw bytes are longer than varints for small int64 values, which can tip a tiny model.
         for only_if_smaller in False, True:
             _lossless.repack(packed := copy_model(result), only_if_smaller=only_if_smaller)
-            data = storage.inlined(packed).SerializeToString(deterministic=True)
-            if len(data) <= self.source.size:
+            size = _one_file.write(packed, file)
+            if size <= self.source.size:
                 break
         else:
             if not chosen and self.source.caffe2 is None:
                 as_it_came = storage.inlined(self.source.model).SerializeToString(
                     deterministic=True
                 )
-                if len(as_it_came) < len(data):
-                    data = as_it_came
+                if len(as_it_came) < size:
+                    size = file.write_bytes(as_it_came)
                     operators = operator_counts(self.source.model)
-        return Staged(file, file.write_bytes(data), operators, lambda: self._commit(file))
+        mapped = None
+        if not storage.is_light(packed):  # ONNX Runtime would hold the one file twice over
+            mapped = Path(tempfile.mkdtemp(dir=folder.parent), file.name)
+            storage.write(packed, mapped, is_scratch=True)
+        return Staged(file, size, operators, lambda: self._commit(file), mapped)
 
     def _commit(self, file: Path) -> None:
-        storage.write_bytes(file.read_bytes(), self.path, self.source.files)
+        storage.write_bytes(np.memmap(file, mode="r").data, self.path, self.source.files)
 
     def _unname_nodes(self, model: ir.Model) -> None:
         """Leave names only on the nodes that came with one."""

@@ -32,9 +32,9 @@ class Costs(NamedTuple):
     original_memory: int | None
 
 
-def costs(path: Path, original: Path, batch: Mapping[str, object]) -> Costs:
+def costs(path: Path, original: Path, batch: Mapping[str, object], mapped: Path | None) -> Costs:
     memory = [_memory(file, batch) for file in (path, original)]
-    sessions = [Session(file) for file in (path, original)]
+    sessions = [Session(file) for file in (mapped or path, original)]
     seconds: tuple[list[float], ...] = [], []
     deadline = time.perf_counter() + 0.3
     while len(seconds[0]) < 4 or (time.perf_counter() < deadline and len(seconds[0]) < 50):

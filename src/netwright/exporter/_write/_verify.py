@@ -95,7 +95,7 @@ class _Writer:
 
     def _loadable(self, file: _File) -> ir.Model | Path:
         if self.evaluator is None or not self.evaluator.is_random:
-            return file.staged.file
+            return file.staged.mapped or file.staged.file
         seed_random(model := storage.read(file.staged.file))
         return model
 
@@ -275,9 +275,8 @@ class _Writer:
             storage.write(source.reference, original, is_scratch=True)
         batch = source.timed or next(iter(source.batches), batch)
         is_timed = (modelled := objective.time(file.plan)) is not None
-        found = costs(
-            file.staged.file, original, (is_timed and objective.workload.batch()) or batch
-        )
+        batch = (is_timed and objective.workload.batch()) or batch
+        found = costs(file.staged.file, original, batch, file.staged.mapped)
         new = found.latency
         old = found.original_latency
         if file.plan and new > (1 if is_timed else _NOTICEABLY_SLOWER) * old:
