@@ -2,19 +2,19 @@
 
 import functools
 import os
-import socket
+import re
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.processes import finish, kill, started, wait_for
+from tests.processes import finish, started, wait_for
 
-EXAMPLE = Path(__file__).parents[2] / "examples/small_gpt.py"
-STEPS = 40
+EXAMPLE = Path(__file__).with_name("stalling.py")
+STEPS = 20
 
 
 def options(folder):
@@ -28,39 +28,36 @@ def unbroken():
 
 
 def test_two_agents_go_on_when_a_third_is_killed(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "JOINED": str(tmp_path / "joined")}
 
-    def agent(is_host):
+    def agent(**variables):
         return started(
             *("-m", "torch.distributed.run", "--nnodes=2:3", "--max-restarts=9"),
-            *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"),
-            f"--rdzv-conf=is_host={is_host},keep_alive_interval=1,last_call_timeout=3",
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{store.port}"),
+            "--rdzv-conf=is_host=False,keep_alive_interval=1,last_call_timeout=2",
             "--local-addr=127.0.0.1",
             EXAMPLE,
-            *options(tmp_path),
+            *options(tmp_path / "run"),
             fork_children=True,
-            env=os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+            env=os.environ | shared | variables,
         )
 
-    with ExitStack() as stack:
-        agents = [stack.enter_context(agent(is_host=number == 0)) for number in range(3)]
-        first = min(agents, key=lambda process: str(process.pid))  # torchrun makes it rank 0
-        lost = next(process for process in agents[1:] if process is not first)
-        wait_for(first, "3 ranks")
-        wait_for(first, "step", 3)
-        kill(lost)
-        lines = first.stdout.read().splitlines()
-        assert [process.wait() for process in agents if process is not lost] == [0, 0]
-    assert any(line.startswith("2 ranks") for line in lines)
-    assert lines[-2:] == unbroken()[-2:]
+    with agent() as one, agent() as other:
+        with agent(STALL_AT="9") as lost:
+            wait_for(lost, "stalled")
+        lines = [line for process in (one, other) for line in process.stdout.read().splitlines()]
+        assert [one.wait(), other.wait()] == [0, 0]
+    assert any(re.match("2 ranks, from step [1-9]", line) for line in lines)
+    assert set(unbroken()[-2:]) <= set(lines)
 
 
-def resized(sizes, reports):
+def resized(sizes, stride):
     with tempfile.TemporaryDirectory() as folder:
-        for ranks in sizes[:-1]:
-            with started(EXAMPLE, *options(folder), ranks=ranks) as process:
-                wait_for(process, "step", reports)
+        for restart, ranks in enumerate(sizes[:-1], 1):
+            variables = os.environ | {"STALL_AT": str(restart * stride)}
+            with started(EXAMPLE, *options(folder), ranks=ranks, env=variables) as process:
+                wait_for(process, "stalled")
         return finish(EXAMPLE, *options(folder), ranks=sizes[-1]).splitlines()
 
 
@@ -69,8 +66,8 @@ def test_any_sequence_of_world_sizes(examples):
     sizes = st.lists(st.integers(0, 3 if examples == 1 else 6), min_size=3, max_size=4, unique=True)
 
     @settings(max_examples=examples, phases=[Phase.generate])
-    @given(sizes, st.integers(2, 3))
-    def check(sizes, reports):
-        assert resized(sizes, reports)[-1] == unbroken()[-1]
+    @given(sizes, st.integers(5, 6))
+    def check(sizes, stride):
+        assert resized(sizes, stride)[-1] == unbroken()[-1]
 
     check()
