@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
@@ -16,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import netwright as nw
-from netwright.embedding import SparseAdagrad, SparseAdam, shard
+from netwright.embedding import SparseAdagrad, SparseAdam, _row_sums, shard
 
 SHAPES = {"flag": (2, 5), "few": (4, 16), "user": (701, 16), "tags": (90, 83)}
 OPTIMIZERS = SparseAdam, SparseAdagrad, partial(SparseAdagrad, rowwise=True)
@@ -165,8 +166,15 @@ def refusals():
             optimizer.step()
     with pytest.raises(nw.NetwrightError, match="from nw.embedding"):
         torch.optim.SparseAdam(tables.parameters()).step()
+    with pytest.raises(nw.NetwrightError, match="SGD with momentum.*sparse=False"):
+        torch.optim.SGD(tables.parameters(), momentum=0.9).step()
     with pytest.raises(nw.NetwrightError, match="without shard"):
         torch.jit.trace(tables, ({name: torch.zeros(2, 1).long() for name in SHAPES},))
+    tables["few"].weight.register_hook(lambda gradient: gradient / 2)
+    (step,) = nw.DataLoader(range(RANKS), micro_batches=RANKS)
+    for _ in nw.accumulate(tables, step):
+        with pytest.raises(nw.NetwrightError, match="gradient hook"):
+            tables(*batch(0, 4)).sum().backward()
     tables = make()
     tables["few"].max_norm = 1.0
     with pytest.raises(nw.NetwrightError, match="'few' cannot be sharded"):
@@ -233,6 +241,30 @@ def the_bits_of_one_process():
         assert_equal(accumulated(*run), expected)
 
 
+def towers():
+    """Two collections, of which one has tied tables and is left out of some steps."""
+    tied = {"user": (30, 4), "a": (30, 4), "b": (30, 4), "c": (30, 4)}
+    model = nn.ModuleList([make(), make(shapes=tied).bfloat16()])
+    model[1]["a"].weight = model[1]["b"].weight = model[1]["c"].weight
+    for tables in model:
+        shard(tables)
+    optimizer = SparseAdam(model.parameters(), lr=0.1)
+    for number, step in enumerate(nw.DataLoader(range(13), micro_batches=6)):
+        for seed in nw.accumulate(model, step):
+            loss = model[0](*batch(int(seed), 9)).sin().sum()
+            if number != 1:
+                loss += model[1]({name: torch.randint(30, (9, 2)) for name in tied}).sin().sum()
+            loss.backward()
+        if number:  # the first step's gradients are added to
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights(model, optimizer)
+
+
+def tied_tables_and_several_collections():
+    assert_equal(towers(), TOWERS_ALONE)
+
+
 def a_dense_part_without_accumulate():
     results = []
     for wrap in under_ddp, head_under_ddp, under_fsdp:
@@ -248,10 +280,19 @@ def a_dense_part_without_accumulate():
 
 
 def other_devices_take_the_same_steps():
-    """PyTorch's operators stand in for the kernels that copy rows, as they do on a GPU."""
-    tables, expected = shard(make()), make()(*batch(RANK, 9))
-    with mock.patch("netwright.embedding._exchange.gather_into", return_value=False):
-        assert_equal(tables(*batch(RANK, 9)), expected)
+    """PyTorch's operators stand in for the kernels that copy and add rows, as they do on a GPU."""
+    results = []
+    exchange = mock.patch("netwright.embedding._exchange.gather_listed", return_value=False)
+    sums = mock.patch.object(_row_sums, "_added", _row_sums._added_with_torch)
+    for patches in [], [exchange, sums]:
+        tables = shard(make())
+        with ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(patch)
+            out = tables(*batch(RANK, 9))
+            out.sin().sum().backward()
+        results.append([out, *(whole(weight.grad) for weight in tables.parameters())])
+    assert_equal(*results)
 
 
 def compiled():
@@ -268,6 +309,7 @@ def compiled():
 
 torch.set_num_threads(1)
 ALONE = [accumulated(*run) for run in RUNS]
+TOWERS_ALONE = towers()
 dist.init_process_group("gloo")
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
 for name in sys.argv[1:]:

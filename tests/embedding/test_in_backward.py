@@ -228,6 +228,18 @@ def test_tables_may_have_a_backward_pass_each():
     assert [(type(t.weight), t.weight.grad) for t in tables] == [(torch.nn.Parameter, None)] * 2
 
 
+def test_a_checkpointer_does_not_make_the_gradient_be_built(tmp_path):
+    layer = Embedding(3000, 5, sparse=True)
+    optimizer = SparseAdam(layer.parameters(), in_backward=True)
+    before = layer.weight.clone()
+    with nw.Checkpointer(tmp_path, {"layer": layer, "optimizer": optimizer}):
+        layer(IDS).sum().backward()
+        optimizer.step()
+    assert layer.weight.grad is None
+    assert not torch.equal(layer.weight, before)
+    assert nw.checkpoints(tmp_path)[-1].step == 1
+
+
 def test_a_table_is_saved_as_a_parameter_before_the_step(tmp_path):
     layer = Embedding(3000, 5, sparse=True)
     optimizer = SparseAdam(layer.parameters(), in_backward=True)

@@ -16,6 +16,7 @@ CHECKS = [
     "errors_reach_every_rank",
     "refusals",
     "the_bits_of_one_process",
+    "tied_tables_and_several_collections",
     "a_dense_part_without_accumulate",
     "other_devices_take_the_same_steps",
     "compiled",

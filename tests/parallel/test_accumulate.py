@@ -106,18 +106,18 @@ def test_the_sum_has_the_same_bits_however_it_is_shared_out(size, ranks, rng):
     terms = torch.randn(size, 64, generator=torch.Generator().manual_seed(size))
 
     def summed(numbers):
-        tree = TreeSum(size)
+        tree = TreeSum(size, torch.add)
         for number in numbers:
-            tree.add(range(number, number + 1), {0: terms[number].clone()})
+            tree.add(range(number, number + 1), terms[number])
             assert len(tree.sums) <= 2 * math.log2(len(numbers)) + 1
         assert [*tree.sums] == nodes_within(size, numbers)
         return [*tree.sums.items()]
 
     parts = [part for rank in range(ranks) for part in summed(share(size, rank, ranks))]
     rng.shuffle(parts)
-    tree = TreeSum(size)
+    tree = TreeSum(size, torch.add)
     for part in parts:
         tree.add(*part)
-    total = tree.total()[0]
-    assert total.equal(summed(range(size))[0][1][0])
+    total = tree.total()
+    assert total.equal(summed(range(size))[0][1])
     torch.testing.assert_close(total, terms.sum(0))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -55,11 +56,8 @@ copy_each = torch._foreach_copy_
 divide_each = torch._foreach_div_
 multiply_each = torch._foreach_mul_
 NormLayer = nn.modules.batchnorm._NormBase
-
-
-def times_written(tensor: torch.Tensor) -> int:
-    """Count the in-place operations on a tensor, but for those through `.data`."""
-    return tensor._version
+# Counts the in-place operations on a tensor, but for those through `.data`.
+times_written: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def own_parameters(module: nn.Module) -> Iterable[nn.Parameter | None]:
@@ -503,7 +501,10 @@ def is_inside_ddp() -> bool:
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    """Say whether a hook needs the gradient. One that only counts passes sets `needs_grad`."""
+    hooks = tensor._post_accumulate_grad_hooks
+    is_needed = hooks and any(getattr(hook, "needs_grad", True) for hook in hooks.values())
+    return bool(is_needed or tensor._backward_hooks)
 
 
 def step_is_observed(optimizer: torch.optim.Optimizer) -> bool:

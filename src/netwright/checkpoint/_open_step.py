@@ -61,3 +61,5 @@ class OpenStep:
 
     def _count(self, _: object) -> None:
         self._passes += 1
+
+    _count.needs_grad = False  # type: ignore[attr-defined]  # so a table may defer its gradient

@@ -79,8 +79,6 @@ class Terms(NamedTuple):
     `values` has a row for each bag, and the tables' columns side by side. A token contributes its
     bag's row: divided by the bag's size for a mean, and times its own of `scales`. For a maximum,
     it contributes only where `winners` has its id, and only if it is the bag's first with that id.
-
-    With `positions`, `values` is one long row, and they say where each token's part of it starts.
     """
 
     tables: Tables
@@ -89,7 +87,6 @@ class Terms(NamedTuple):
     offsets: Sequence[Tensor | None]
     scales: Sequence[Tensor | None]
     winners: Sequence[Tensor | None]
-    positions: Sequence[Tensor] | None = None
 
 
 def exact_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -146,11 +143,6 @@ def starts_of(ids: Tensor, offsets: Tensor | None, batch: int) -> Tensor:
     if offsets is not None:
         return offsets
     return torch.arange(batch, device=ids.device) * (ids.numel() // max(batch, 1))
-
-
-def indices_of(positions: Tensor, width: int) -> Tensor:
-    """Return the index of each element of rows that start at these positions: [rows, width]."""
-    return positions[:, None] + torch.arange(width, device=positions.device)
 
 
 def bag_of_each(ids: Tensor, offsets: Tensor | None, batch: int) -> Tensor:

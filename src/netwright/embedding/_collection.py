@@ -28,6 +28,7 @@ from netwright.embedding._sharded import join, pool_sharded
 from netwright.errors import ArgumentError
 
 Inputs = Mapping[str, Tensor]
+_IS_HASHED = operator.attrgetter("hashed")
 
 
 class EmbeddingBagCollection(nn.ModuleDict):
@@ -126,7 +127,8 @@ class EmbeddingBagCollection(nn.ModuleDict):
         if (weights := bare_weights(bags, EmbeddingBag)) is None:
             return None
         ids, offsets, factors = _in_order(self.keys(), given)
-        ids = [*map(_rows, bags, weights, ids)]
+        if any(map(_IS_HASHED, bags)):
+            ids = [*map(_rows, bags, weights, ids)]
         return Arguments(_labels(*self), bags, weights, ids, offsets, factors)
 
     def _sharded_bags(self, *given: Inputs | None) -> Bags:
@@ -181,12 +183,9 @@ def _column(tables: Collection[str], argument: str, given: Inputs | None) -> lis
         raise ArgumentError(
             f"{argument} is a {type(given).__name__}. Give a dict of tensors by table: {[*tables]}."
         )
-    for name in given:
-        if name not in tables:
-            raise ArgumentError(
-                f"{argument} has {name!r}, which is no table. Give only {[*tables]}."
-            )
-    tensors = [given.get(name) for name in tables]
+    for name in given.keys() - tables:
+        raise ArgumentError(f"{argument} has {name!r}, which is no table. Give only {[*tables]}.")
+    tensors = [*map(given.get, tables)]
     for name, tensor in zip(tables, tensors, strict=True):
         if not isinstance(tensor, Tensor) and (is_needed or tensor is not None):
             found = "nothing" if tensor is None else f"a {type(tensor).__name__}"

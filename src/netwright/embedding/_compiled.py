@@ -86,7 +86,8 @@ def _pool_backward(
     won = [winners if tables.any_max else None]
     terms = terms_of(tables, gradient, bags.ids, bags.offsets, bags.factors, won)
     if of_factors:
-        return F.pad(factors_gradient(terms, 0, weight), (0, ids.numel() - bags.ids[0].numel()))
+        flat = factors_gradient(terms, 0, weight)
+        return F.pad(flat, (0, ids.numel() - len(flat))).view(ids.shape)
     return summed(terms, [0])[0]
 
 

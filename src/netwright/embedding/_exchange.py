@@ -2,10 +2,14 @@
 
 A rank adds up the same numbers in the same order as an unsharded call does. However many tables
 there are, the call takes three all-to-alls (counts, ids and rows), and its backward pass one.
+
+Either pass has one flat buffer: first the rows that this rank needs, as `Routes` lays them out,
+then those that the other ranks need from it. What it needs from itself is never sent or copied.
 """
 
 import functools
 from collections.abc import Sequence
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -13,21 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from netwright._private.torch import local_of
-from netwright.embedding._bags import (
-    BadLookupError,
-    Bags,
-    Table,
-    Tables,
-    Terms,
-    exact_dtype,
-    indices_of,
-    tables_of,
-)
-from netwright.embedding._cpu import _buffers
-from netwright.embedding._cpu._forward import gather_into
+from netwright.embedding._bags import BadLookupError, Bags, Table, Tables, Terms, tables_of
+from netwright.embedding._cpu._buffers import empty_like
+from netwright.embedding._cpu._forward import gather_listed
 from netwright.embedding._cpu._plan import scatter_rows
 from netwright.embedding._cpu._routing import Counts, Routes, running_starts
 from netwright.embedding._gradient import summed
+from netwright.embedding._row_sums import Rows
 
 
 class Exchange:
@@ -36,85 +32,57 @@ class Exchange:
     def __init__(self, bags: Bags, routes: Routes) -> None:
         self.weights = bags.weights
         self._held = [*map(local_of, bags.weights)]
-        self._tables = _of_holder(bags.tables, *map(len, self._held))
+        self.tables = _of_holder(bags.tables, *[held.shape[0] for held in self._held])
         device = self._held[0].device
-        self._bounds = routes.bounds
-        relative = routes.starts - routes.bounds[:-1, None]
-        header = _swap_headers(np.c_[np.diff(routes.bounds), routes.counts, relative], device, None)
-        self._lengths = header[:, 0]
-        self._counts, starts = np.hsplit(header[:, 1:], 2)
+        relative = routes.starts - running_starts(routes.lengths)[:, None] - routes.remote.start
+        header = _swap_headers(np.column_stack([routes.lengths, routes.counts, relative]), device)
+        lengths = header[:, 0]
+        self._counts = header[:, 1 : 1 + len(self._held)]
+        self._ids = routes.rows.new_empty(self._counts.sum(), device=device)
+        asked = self._counts.sum(1).tolist(), routes.counts.sum(1).tolist()
+        dist.all_to_all_single(self._ids, routes.rows.to(device), *asked)
 
-        asked = routes.rows.new_empty(self._counts.sum(), device=device)
-        _swap(asked, routes.rows.to(device), self._counts.sum(1), routes.counts.sum(1))
-        # The requests come by rank. The kernels take them by table.
-        totals = self._counts.sum(0).tolist()
-        self._ids = asked[self._by_table(running_starts(self._counts), 1)].split_with_sizes(totals)
-        starts = starts + running_starts(self._lengths)[:, None]
-        self._positions = self._by_table(starts, self._tables.widths).split_with_sizes(totals)
+        self._needed = routes.remote, routes.lengths.tolist()
+        self._served = slice(routes.end, routes.end + int(lengths.sum())), lengths.tolist()
+        self._starts = header[:, -len(self._held) :] + running_starts(lengths)[:, None] + routes.end
+        self._starts[dist.get_rank()] = routes.starts[dist.get_rank()]
 
-    def fetch(self, bags: Bags, slots: list[Tensor]) -> Bags:
+    def fetch(self, bags: Bags, slots: Sequence[Tensor]) -> Bags:
         """Return the same lookup in the rows that it needs, which come from their holders."""
-        answers = self._empty(self._lengths.sum())
-        if not gather_into(answers, self._tables, self._held, self._ids, self._positions, False):
-            for weight, ids, positions in zip(self._held, self._ids, self._positions, strict=True):
-                answers[indices_of(positions, weight.shape[1])] = weight[ids]
-        rows = self._empty(self._bounds[-1])
-        rows[: self._bounds[0]] = 0
-        _swap(rows[self._bounds[0] :], answers, np.diff(self._bounds), self._lengths)
+        buffer = empty_like(self._held[0], self._served[0].stop)
+        buffer[: self._needed[0].start] = 0
+        requests = [*chain(*self._requests(buffer))]
+        held = self._held * len(self._counts)
+        if not gather_listed(held, b"".join(map(Rows.packed, requests)), buffer.nbytes, False):
+            for weight, rows in zip(held, requests, strict=True):
+                torch.index_select(weight.detach(), 0, rows.ids()[0], out=rows.values())
+        _swap(buffer, self._needed, self._served)
 
-        tables = _of_fetched(bags.tables, (len(rows) // min(bags.tables.widths)).bit_length())
-        matrices = {width: _as_matrix(rows, width) for width in set(tables.widths)}
-        weights = [matrices[width] for width in tables.widths]
-        slots = slots if rows.is_cpu else [each.to(rows.device) for each in slots]
+        widths = bags.tables.widths
+        tables = _of_fetched(bags.tables, (self._served[0].start // min(widths)).bit_length())
+        matrices = {width: _as_matrix(buffer, width) for width in set(widths)}
+        weights = [matrices[width] for width in widths]
         return Bags(tables, weights, slots, bags.offsets, bags.factors, bags.batch)
 
-    def send_back(self, terms: Terms | None, places: Sequence[int]) -> Tensor:
-        """Sum this rank's gradient of each fetched row, and return what the ranks send here."""
-        sums = self._empty(self._bounds[-1])
-        if terms and sums.is_cpu:
-            scatter_rows(terms, places, sums)
+    def send_back(self, terms: Terms | None, places: Sequence[int]) -> list[list[Rows]]:
+        """Sum this rank's gradient of each fetched row. Return what each rank has for its own."""
+        buffer = empty_like(self._held[0], self._served[0].stop)
+        if terms and buffer.is_cpu:
+            scatter_rows(terms, places, buffer)
         elif terms:
             for gradient in summed(terms, places):
-                _as_matrix(sums, gradient.shape[1])[gradient.indices()[0]] = gradient.values()
-        received = self._empty(self._lengths.sum())
-        _swap(received, sums[self._bounds[0] :], self._lengths, np.diff(self._bounds))
-        return received
+                _as_matrix(buffer, gradient.shape[1])[gradient.indices()[0]] = gradient.values()
+        _swap(buffer, self._served, self._needed)
+        return self._requests(buffer)
 
-    def terms(self, received: Tensor, rank: int | None) -> Terms:
-        """Return the terms of this rank's rows: those from one rank, or else the mean of all."""
-        ids: Sequence[Tensor] = self._ids
-        positions: Sequence[Tensor] = self._positions
-        if rank is not None:
-            counts = self._counts.T.tolist()
-            ids = [t.split_with_sizes(n)[rank] for t, n in zip(ids, counts, strict=True)]
-            positions = [
-                t.split_with_sizes(n)[rank] for t, n in zip(positions, counts, strict=True)
-            ]
-        tokens = [*map(Tensor.numel, ids)]
-        scale = 1 / len(self._counts) if rank is None else 1
-        scales = received.new_full([sum(tokens)], scale, dtype=exact_dtype(received.dtype))
-        nothing = [None] * len(ids)
-        return Terms(
-            self._tables,
-            received[None],
-            ids,
-            nothing,
-            scales.split_with_sizes(tokens),
-            nothing,
-            positions,
-        )
-
-    def _by_table(self, starts: Counts, steps: int | list[int]) -> Tensor:
-        """For each table, then each rank, count from its start in its table's steps."""
-        counts = self._counts.T.ravel()
-        strides = np.broadcast_to(steps, starts.shape).T.ravel()
-        bases = starts.T.ravel() - running_starts(counts) * strides
-        numbers = bases.repeat(counts) + np.arange(counts.sum()) * strides.repeat(counts)
-        return torch.from_numpy(numbers).to(self._held[0].device)
-
-    def _empty(self, size: int) -> Tensor:
-        like = self._held[0]
-        return _buffers.empty((int(size),), like.dtype) if like.is_cpu else like.new_empty(size)
+    def _requests(self, buffer: Tensor) -> list[list[Rows]]:
+        """Return the rows that each rank has asked of each table."""
+        at_ids = self._ids.data_ptr() + 8 * running_starts(self._counts)
+        at_values = buffer.data_ptr() + buffer.itemsize * self._starts
+        return [
+            [*map(Rows, *of_rank, self.tables, repeat(self._ids), repeat(buffer))]
+            for of_rank in np.array([at_ids, at_values, self._counts]).swapaxes(0, 1).tolist()
+        ]
 
 
 def fail(error: Exception, tables: int, device: torch.device) -> None:
@@ -122,7 +90,7 @@ def fail(error: Exception, tables: int, device: torch.device) -> None:
     _swap_headers(np.full((dist.get_world_size(), 1 + 2 * tables), -1), device, error)
 
 
-def _swap_headers(header: Counts, device: torch.device, error: Exception | None) -> Counts:
+def _swap_headers(header: Counts, device: torch.device, error: Exception | None = None) -> Counts:
     sent = torch.from_numpy(header).to(device)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent)
@@ -135,8 +103,9 @@ def _swap_headers(header: Counts, device: torch.device, error: Exception | None)
     return header
 
 
-def _swap(received: Tensor, sent: Tensor, received_sizes: Counts, sent_sizes: Counts) -> None:
-    dist.all_to_all_single(received, sent, received_sizes.tolist(), sent_sizes.tolist())
+def _swap(buffer: Tensor, into: tuple[slice, list[int]], out_of: tuple[slice, list[int]]) -> None:
+    """Each side is a part of the buffer, with the length of each rank's share of it."""
+    dist.all_to_all_single(buffer[into[0]], buffer[out_of[0]], into[1], out_of[1])
 
 
 def _as_matrix(flat: Tensor, width: int) -> Tensor:
@@ -144,9 +113,8 @@ def _as_matrix(flat: Tensor, width: int) -> Tensor:
 
 
 @functools.lru_cache(256)
-def _of_holder(tables: Tables, *sizes: int) -> Tables:
-    each = zip(tables.each, sizes, strict=True)
-    return tables_of(*(Table(size, *table[1:4], sparse=table.sparse) for table, size in each))
+def _of_holder(tables: Tables, *sizes: int) -> list[Table]:
+    return [table._replace(size=size) for table, size in zip(tables.each, sizes, strict=True)]
 
 
 @functools.lru_cache(256)

@@ -15,9 +15,7 @@ from torch import Tensor
 from netwright._private.torch import (
     after_backward,
     eager,
-    local_of,
     set_coalesced,
-    sharded_like,
     sparse_indices,
     sparse_values,
 )
@@ -28,11 +26,10 @@ from netwright.embedding._bags import (
     as_sparse,
     bag_of_each,
     exact_dtype,
-    indices_of,
     tables_of,
 )
 from netwright.embedding._cpu import _plan
-from netwright.embedding._cpu._updates import are_coalesced, pack_sums
+from netwright.embedding._cpu._rows import are_coalesced, pack_listed
 
 # Our operators read ids back from the device, which a CUDA graph cannot record.
 SYNCHRONISES = (torch.Tag.cudagraph_unsafe,)
@@ -80,14 +77,6 @@ def summed(terms: Terms, places: Sequence[int]) -> list[Tensor]:
     return [_sum_on_cuda(terms.tables.each[place], *spelled_out(terms, place)) for place in places]
 
 
-def gradients_of(terms: Terms, weights: dict[int, Tensor]) -> list[Tensor]:
-    """Like `summed`, for weights by place. A sharded one gets a DTensor."""
-    return [
-        gradient if local_of(weight) is weight else sharded_like(gradient, weight)
-        for weight, gradient in zip(weights.values(), summed(terms, [*weights]), strict=True)
-    ]
-
-
 def spelled_out(terms: Terms, place: int) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Return one table's terms as those of a plain sum: values, flat ids, offsets and scales."""
     table = terms.tables.each[place]
@@ -96,9 +85,7 @@ def spelled_out(terms: Terms, place: int) -> tuple[Tensor, Tensor, Tensor | None
     ids = terms.ids[place].view(-1)
     offsets = terms.offsets[place]
     winners = terms.winners[place]
-    if terms.positions:
-        values = terms.values[0, indices_of(terms.positions[place], table.width)]
-    elif table.mode == "mean":
+    if table.mode == "mean":
         bags = bag_of_each(ids, offsets, len(values))
         counted = (ids != table.skipped).long()
         sizes = ids.new_zeros(len(values)).index_add(0, bags, counted)
@@ -134,9 +121,9 @@ def _plain_terms(
 
 
 def packed_if_coalesced(
-    gradients: Sequence[Tensor], values: Iterable[int], elements: Iterable[int]
+    gradients: Sequence[Tensor], values: Iterable[int], widths: Iterable[int]
 ) -> bytes | None:
-    """Return sparse CPU gradients as `Sums`, given the addresses and sizes of their values.
+    """Return sparse CPU gradients as `Listed`, given the addresses and widths of their values.
 
     Return None unless all rows are contiguous, distinct, in order and in range, flag or no flag.
     """
@@ -144,8 +131,8 @@ def packed_if_coalesced(
     sizes = [each.shape[0] for each in gradients]
     if not all(map(Tensor.is_contiguous, rows)):
         return None
-    columns = map(Tensor.data_ptr, rows), values, map(Tensor.numel, rows), sizes, elements
-    packed = b"".join(map(pack_sums, *columns))
+    columns = map(Tensor.data_ptr, rows), values, map(Tensor.numel, rows), sizes, widths
+    packed = b"".join(map(pack_listed, *columns))
     return packed if are_coalesced(packed, len(rows)) else None
 
 

@@ -81,10 +81,10 @@ class BagLookup(torch.autograd.Function):
         terms = terms_of(ctx.tables, gradient, *parts)
         of_factors = []
         if needed := saved[4 * count :]:
-            scaled = [place for place in places if parts[2][place] is not None]
+            scaled = [(place, each) for place, each in enumerate(parts[2]) if each is not None]
             of_factors = [
-                None if weight is None else factors_gradient(terms, place, weight)
-                for place, weight in zip(scaled, needed, strict=True)
+                None if weight is None else factors_gradient(terms, place, weight).view_as(factors)
+                for (place, factors), weight in zip(scaled, needed, strict=True)
             ]
         gradients = ctx.finish(ctx, terms, [*compress(places, ctx.needs_input_grad[2:])])
         return None, None, *map(gradients.get, places), *of_factors
@@ -113,13 +113,13 @@ def terms_of(
 
 
 def factors_gradient(terms: Terms, place: int, weight: Tensor) -> Tensor:
-    """Return the gradient of one table's per-sample weights."""
+    """Return the gradient of one table's per-sample weights, flat."""
     table = terms.tables.each[place]
     values, ids, offsets, _ = spelled_out(terms, place)
     rows = F.embedding(ids, weight).to(exact_dtype(table.dtype))
     products = rows * values[bag_of_each(ids, offsets, len(values))].contiguous()
     flat = products.sum(1).masked_fill(ids == table.skipped, 0)
-    return flat.to(table.dtype).view(terms.ids[place].shape)
+    return flat.to(table.dtype)
 
 
 def of_weights(

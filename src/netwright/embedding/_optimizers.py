@@ -6,8 +6,8 @@ whichever rank holds the row.
 
 import functools
 import math
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from netwright._private.torch import (
     sparse_values,
     step_is_observed,
 )
-from netwright.embedding._bags import FLOATS, Terms
+from netwright.embedding._bags import FLOATS, Table, Terms
 from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._cpu._jit import TAGS, thread_count, threads_and_tasks
 from netwright.embedding._cpu._plan import MOVES, apply_terms
@@ -36,10 +36,12 @@ from netwright.embedding._cpu._updates import (
 from netwright.embedding._gradient import coalesced, has_rows, packed_if_coalesced
 from netwright.embedding._in_backward import Deferred, add_gradients, owners
 from netwright.embedding._placement import spread_like
+from netwright.embedding._row_sums import Rows, RowSums
 from netwright.errors import ArgumentError, StateError
 
 Group = dict[str, Any]
 State = dict[str, Any]
+Key = TypeVar("Key")
 
 # A parameter's group, its state and its rule; then this rank's part of the parameter, and of the
 # state that has a value for each element or row. A plain tuple, because a named one takes as long
@@ -91,8 +93,11 @@ class _Fused(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for terms, tables in self._deferred.take():
+        offers, sums = self._deferred.take()
+        for terms, tables in offers:
             self._apply(terms, tables)
+        if sums:
+            self._apply_sums(sums)
         steps = []
         gradients = []
         others = []
@@ -118,37 +123,52 @@ class _Fused(Optimizer):
     def _update(self, steps: list[_Step], gradients: list[Tensor]) -> None:
         """Launch once, unless the dtypes differ, a table comes twice or rows need sorting."""
         values = [*map(Tensor.contiguous, map(sparse_values, gradients))]
-        elements = [*map(Tensor.numel, values)]
-        sums = packed_if_coalesced(gradients, map(Tensor.data_ptr, values), elements)
-        dtypes = {each.dtype for each in values}
-        if sums and len(dtypes) == 1 and len({s[3][0].data_ptr() for s in steps}) == len(steps):
-            traffic = (MOVES[steps[0][2]] + 1) * values[0].itemsize * sum(elements)
-            threads, tasks = threads_and_tasks(traffic, thread_count())
-            update_all(threads, tasks, self._updates(steps), sums, len(steps), TAGS[dtypes.pop()])
+        widths = [each.shape[1:].numel() for each in values]
+        lists = packed_if_coalesced(gradients, map(Tensor.data_ptr, values), widths)
+        if lists and _can_share_a_launch(steps):
+            self._launch(steps, lists, sum(map(Tensor.numel, values)))
         elif len(steps) > 1:
             for step, gradient in zip(steps, gradients, strict=True):
                 self._update([step], [gradient])
         else:
             self._update(steps, [coalesced(set_coalesced(gradients[0].detach(), False))])
 
+    def _launch(self, steps: Collection[_Step], lists: bytes, elements: int) -> None:
+        _, _, rule, (table, *_) = next(iter(steps))
+        traffic = (MOVES[rule] + 1) * table.itemsize * elements
+        threads, tasks = threads_and_tasks(traffic, thread_count())
+        update_all(threads, tasks, self._updates(steps), lists, len(steps), TAGS[table.dtype])
+
     def _apply(self, terms: Terms, tables: dict[int, Tensor]) -> None:
         """Sum and apply the terms of the tables that the kernel can take. Others get a `.grad`."""
-        groups = {id(table): group for group in self.param_groups for table in group["params"]}
-        steps = {}
-        others = {}
-        for place, table in tables.items():
-            settings = terms.tables.each[place]
-            group = groups.get(id(table))
-            step = self._prepare(group, table, True) if group and table.grad is None else None
-            if step and _fits(step, settings[:2], settings.dtype):
-                steps[place] = step
-            else:
-                others[place] = table
+        steps = self._steps(tables, tables.values(), map(terms.tables.each.__getitem__, tables))
         if steps:
             rules = [step[2] for step in steps.values()]
             apply_terms(terms, [*steps], rules, self._updates(steps.values()))
-        if others:
-            add_gradients([(terms, others)])
+        if len(steps) < len(tables):
+            add_gradients([(terms, {p: t for p, t in tables.items() if p not in steps})], {})
+
+    def _apply_sums(self, sums: RowSums) -> None:
+        """Like `_apply`, for sharded tables."""
+        steps = self._steps(sums, sums, [rows.table for rows in sums.values()])
+        if steps and _can_share_a_launch(steps.values()):
+            taken = [*map(sums.pop, steps)]
+            elements = sum([rows.length * rows.table.width for rows in taken])
+            self._launch(steps.values(), b"".join(map(Rows.packed, taken)), elements)
+        add_gradients([], sums)
+
+    def _steps(
+        self, keys: Iterable[Key], tables: Iterable[Tensor], settings: Iterable[Table]
+    ) -> dict[Key, _Step]:
+        """Return the steps of the tables that have no `.grad`, and that the kernel can take."""
+        groups = {id(table): group for group in self.param_groups for table in group["params"]}
+        steps = {}
+        for key, table, setting in zip(keys, tables, settings, strict=True):
+            if (group := groups.get(id(table))) and table.grad is None:
+                step = self._prepare(group, table, True)
+                if _fits(step, setting[:2], setting.dtype):
+                    steps[key] = step
+        return steps
 
     def _updates(self, steps: Collection[_Step]) -> bytes:
         """Return the steps' `Update`s, which counts as taking them."""
@@ -335,12 +355,20 @@ def _filled(table: Tensor, value: float, *, by_row: bool = False) -> Tensor:
     return spread_like(prefer_huge_pages(state).fill_(value), table)
 
 
+def _can_share_a_launch(steps: Collection[_Step]) -> bool:
+    """Say whether the tables have one dtype, and none comes twice."""
+    tables = [step[3][0] for step in steps]
+    addresses = [*filter(None, map(Tensor.data_ptr, tables))]
+    return len({table.dtype for table in tables}) == 1 and len({*addresses}) == len(addresses)
+
+
 def _fits(step: _Step, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     """Say whether the kernel, which trusts every size, can apply such a gradient."""
-    _, _, rule, (table, *held) = step
+    _, _, rule, tensors = step
+    table = tensors[0]
     fits = table.shape == shape and table.dtype is dtype and table.is_cpu and table.is_contiguous()
     needed = (shape[0],) if rule == ROWWISE_ADAGRAD else shape
-    for state in held:
+    for state in tensors[1:]:
         if state.shape != needed:
             raise StateError(
                 f"The optimizer's state has shape {[*state.shape]}, but {[*needed]} is needed for "

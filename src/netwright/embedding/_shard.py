@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from netwright._private.torch import hide_from_fsdp, local_of
 from netwright.embedding._collection import EmbeddingBagCollection
@@ -55,6 +56,7 @@ def shard(tables: EmbeddingBagCollection) -> EmbeddingBagCollection:
         tables._divisors = {name: divisor_of(bag.weight) for name, bag in bags.items()}
         hide_from_fsdp(tables)
         _hide_from_ddp()
+        _guard_optimizers()
     return tables
 
 
@@ -99,6 +101,23 @@ class _Replaced(nn.Parameter):
         )
 
     grad = property(_refuse, _refuse)
+
+
+@functools.cache
+def _guard_optimizers() -> None:
+    """PyTorch's momentum buffer would be a sparse DTensor, which it cannot add to or save."""
+
+    def check(optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            gradients = (table.grad for table in group["params"] if group.get("momentum"))
+            if any(local_of(each) is not each and each.is_sparse for each in gradients):
+                raise ArgumentError(
+                    f"{type(optimizer).__name__} with momentum cannot update a sharded table with "
+                    "sparse=True. Use SparseAdam from nw.embedding, or momentum=0, or make the "
+                    "tables with sparse=False."
+                )
+
+    register_optimizer_step_pre_hook(check)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ has its own RNG state and its own gradients, which are summed in the order of `_
 """
 
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -23,8 +23,12 @@ from netwright.parallel._model import Model, is_sharded
 from netwright.parallel._reducer import Plan, Reducer, mean_of
 from netwright.parallel._shares import rank, share, world_size
 from netwright.parallel._step import UNFINISHED, Batch, Step
-from netwright.parallel._tree import Gradients, TreeSum, add_into, as_leaf
+from netwright.parallel._tree import TreeSum, add_into
 
+_NOT_HELD = (
+    "nw.accumulate: a sharded table is used that the model does not hold. Give a model that "
+    "holds every trained parameter, such as an nn.ModuleList of its parts."
+)
 _plans: MutableMapping[Channel, MutableMapping[nn.Module, Plan]] = weakref.WeakKeyDictionary()
 
 
@@ -115,9 +119,11 @@ class Accumulation:
         if world_size() > 1:
             self._reducer = Reducer(self._model.parameters, self.size, self._plan, self._channel)
         self._buffers = Buffers(self._model.modules)
-        self._whole = TreeSum(self.size)  # of a lone rank
-        self._shards = TreeSum(self.size)
-        self._handed_in: dict[int, Gradients] = {}
+        self._whole = TreeSum(self.size, add_into)  # of a lone rank
+        self._shards = TreeSum[Any](self.size, _joined)
+        self._has_tables = any(hasattr(kind, "_join") for kind in self._model.kinds)
+        self._handed_in: list[Any] = []
+        self._deliver: Callable[[Any, int], None] | None = None
         self._earlier = self._model.take_own_gradients()
 
         stack.callback(_rng.restore, _rng.capture())
@@ -128,25 +134,24 @@ class Accumulation:
     def current(cls) -> "Accumulation | None":
         return cls._current
 
-    def add(self, parameter: Tensor, number: int, gradient: Tensor) -> None:
-        """Take a micro-batch's gradient of this rank's shard of a DTensor, as `.grad` would."""
-        if (key := self._model.keys.get(id(parameter))) is None:
-            raise ArgumentError(
-                "nw.accumulate: a sharded table is trained that the model does not hold. Give a "
-                "model that holds every trained parameter, such as an nn.ModuleList of its parts."
-            )
-        gradients = self._handed_in[number]
-        gradients[key] = gradients[key] + gradient if key in gradients else gradient
+    def add(
+        self, of_ranks: Sequence[Collection[Tensor]], deliver: Callable[[Any, int], None]
+    ) -> None:
+        """Take each rank's gradients of this rank's shards, by parameter, which `+=` adds up.
+
+        When the step ends, `deliver` gets their sum and the number of micro-batches.
+        """
+        if not (self._has_tables and self._model.keys.keys() >= {*map(id, of_ranks[0])}):
+            raise ArgumentError(_NOT_HELD)
+        self._handed_in = [*map(_joined, self._handed_in, of_ranks)]
+        self._deliver = deliver
 
     def announce(self, module: nn.Module, message: object) -> None:
         """Have the ranks that are idle in this round call `module._join(message)`."""
         if None in self.numbers:
             paths = (path for path, found in self._model.modules.items() if found is module)
             if (path := next(paths, None)) is None:
-                raise ArgumentError(
-                    "nw.accumulate: a sharded table is called that the model does not hold. Give "
-                    "a model that holds it, such as an nn.ModuleList of all parts."
-                )
+                raise ArgumentError(_NOT_HELD)
             self._from_first((path, message))
 
     def _from_first(self, value: Any) -> Any:
@@ -157,7 +162,7 @@ class Accumulation:
     def _begin_round(self, turn: int, stack: ExitStack) -> bool:
         """Say whether this rank has a micro-batch."""
         self.numbers = [numbers[turn] if turn < len(numbers) else None for numbers in self._shares]
-        self._handed_in = {number: {} for number in self.numbers if number is not None}
+        self._handed_in = [None] * len(self.numbers)
         if None in self.numbers:
             self._model.stay_gathered(stack)
         if (number := self.numbers[self._rank]) is None:
@@ -169,14 +174,15 @@ class Accumulation:
 
     def _end_round(self) -> None:
         number = self.numbers[self._rank]
-        if None in self.numbers and any(hasattr(m, "_join") for m in self._model.modules.values()):
-            self._serve(is_idle=number is None)
+        if self._has_tables:
+            if None in self.numbers:
+                self._serve(is_idle=number is None)
+            for handed, sums in zip(self.numbers, self._handed_in, strict=True):
+                if handed is not None:
+                    self._shards.add(range(handed, handed + 1), sums)
+        if number is None:
+            return
         with torch.no_grad():
-            for handed, gradients in self._handed_in.items():
-                leaf = {key: as_leaf(gradient) for key, gradient in gradients.items()}
-                self._shards.add(range(handed, handed + 1), leaf)
-            if number is None:
-                return
             self._buffers.note_outcome()
             gradients = self._model.take_gradients()
             if self._is_large:
@@ -238,15 +244,23 @@ class Accumulation:
         for key, mean in means.items():
             if is_sharded(parameters[key]):
                 means[key] = _own_shard(mean, parameters[key])
-        means |= mean_of(self._shards.total(), self.size)
         earlier = {key: local_of(gradient) for key, gradient in self._earlier.items()}
         for key, gradient in add_into(earlier, means).items():
             parameter = parameters[key]
             parameter.grad = (
                 sharded_like(gradient, parameter) if is_sharded(parameter) else gradient
             )
+        if self._deliver is not None:
+            self._deliver(self._shards.total(), self.size)
         self._step._averaged.update(self._model.keys)
         self._plan.anchor = self._anchor
+
+
+def _joined(one: Any, other: Any) -> Any:
+    """Add in place. None stands for a micro-batch that gave nothing."""
+    if one and other:
+        one += other
+    return one or other
 
 
 def _highest_in_heap(*tensors: Tensor | None) -> Tensor | None:

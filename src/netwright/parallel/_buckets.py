@@ -94,10 +94,10 @@ def average(result: Tensor, sums: list[Tensor], size: int, group: dist.ProcessGr
             receipts.append((dist.irecv, parts[node], other))
     _exchange(receipts + sends, group)
 
-    tree = TreeSum(size)
+    tree = TreeSum(size, Tensor.add_)
     for node, part in parts.items():
-        tree.add(node, {0: part})
-    chunks[me].copy_(tree.total()[0])
+        tree.add(node, part)
+    chunks[me].copy_(tree.total())
     divide_each([chunks[me]], size)
 
     if is_split:

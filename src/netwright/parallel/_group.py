@@ -11,6 +11,7 @@ from netwright.errors import CheckpointError, NetwrightError
 from netwright.parallel._shares import rank, world_size
 
 T = TypeVar("T")
+Outcome = tuple[Any, Exception | None]
 
 
 class Group:
@@ -34,20 +35,13 @@ class Group:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Return what `work` gives on each rank. If it raises on one, it raises on all."""
-        if self.size == 1:
-            return [work()]
-        outcomes: list[Any] = [None] * self.size
         try:
             result = work()
         except Exception as error:
-            kind = type(error) if isinstance(error, NetwrightError) else CheckpointError
-            failure = kind(f"Rank {self.rank}: {error}")
-            dist.all_gather_object(outcomes, (None, failure), group=self.handle)
+            self._compare(None, self._for_others(error))
             raise
-        dist.all_gather_object(outcomes, (result, None), group=self.handle)
-        for _, failure in outcomes:
-            if failure is not None:
-                raise failure
+        outcomes = self._compare(result, None)
+        _raise_first(outcomes)
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:
@@ -57,10 +51,16 @@ class Group:
         return result
 
     def own(self, work: Callable[[], T]) -> T:
-        """Like `each`, but every rank keeps its result to itself."""
-        results: list[T] = []
-        self.each(lambda: results.append(work()))
-        return results[0]
+        """Like `each`, but every rank keeps its result to itself, which takes one collective."""
+        try:
+            result = work()
+        except Exception as error:
+            self.any(True)
+            self._compare(None, self._for_others(error))
+            raise
+        if self.any(False)[0]:
+            _raise_first(self._compare(None, None))
+        return result
 
     def gather(self, value: T) -> list[T]:
         """Give rank 0 every rank's value, and the others an empty list."""
@@ -70,6 +70,22 @@ class Group:
         dist.gather_object(value, values or None, dst=0, group=self.handle)
         return values
 
+    def _compare(self, result: object, failure: Exception | None) -> list[Outcome]:
+        outcomes = [(result, failure)] * self.size
+        if self.size > 1:
+            dist.all_gather_object(outcomes, outcomes[0], group=self.handle)
+        return outcomes
+
+    def _for_others(self, error: Exception) -> Exception:
+        kind = type(error) if isinstance(error, NetwrightError) else CheckpointError
+        return kind(f"Rank {self.rank}: {error}")
+
     def close(self) -> None:
         if self.handle is not None and dist.is_initialized():
             dist.destroy_process_group(self.handle)
+
+
+def _raise_first(outcomes: list[Outcome]) -> None:
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure

@@ -28,6 +28,7 @@ class Model:
     def __init__(self, root: nn.Module, stack: ExitStack) -> None:
         compile_by_shape_alone(stack)
         self.modules = dict(root.named_modules())
+        self.kinds = {*map(type, self.modules.values())}
         fsdp = sys.modules.get("torch.distributed.fsdp")
         wrappers = DistributedDataParallel, *([fsdp.FSDPModule] if fsdp else [])
         self._units: list[Any] = []

@@ -67,7 +67,7 @@ class Reducer:
         self._plan = plan
         self._channel = channel
         self._numbers = share(size, rank(), world_size())
-        self._tree = TreeSum(size)
+        self._tree = TreeSum(size, add_into)
         self._last: Gradients = {}  # kept out of the tree, so that it can be sent again
         self._sent: dict[int, _Sent | None] = {}
         self._means: Gradients = {}
@@ -184,7 +184,7 @@ class Reducer:
             for gradients in chain:
                 add_into(total, {key: gradients[key] for key in keys if key in gradients})
             own[node] = {key: gradient.cpu() for key, gradient in total.items()}
-        tree = TreeSum(self._size)
+        tree = TreeSum(self._size, add_into)
         for of_rank in self._channel.group.each(lambda: own):
             for node, gradients in of_rank.items():
                 tree.add(node, {k: g.to(self._parameters[k].device) for k, g in gradients.items()})

@@ -100,6 +100,7 @@ def _without_arrays(value: Any) -> Any:
 
 
 def _with_arrays(value: Any) -> Any:
+    """Arrays come back as lists, from which NumPy copies a state several times sooner."""
     if isinstance(value, dict):
         return {key: _with_arrays(item) for key, item in value.items()}
-    return np.frombuffer(value[1], value[0]) if isinstance(value, list) else value
+    return np.frombuffer(value[1], value[0]).tolist() if isinstance(value, list) else value

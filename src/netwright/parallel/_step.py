@@ -119,7 +119,9 @@ def _before_update(optimizer: Optimizer, *_: object) -> None:
         return
     for number, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
-            if cause := _obstacle(optimizer, group, parameter, step):
+            # Reading `.grad` comes last, since it may build a sharded table's gradient.
+            cause = _obstacle(optimizer, group, parameter, step)
+            if cause and parameter.grad is not None:
                 raise ArgumentError(
                     f"{type(optimizer).__name__}: a parameter of shape {list(parameter.shape)} in "
                     f"group {number} {cause}"
@@ -129,8 +131,6 @@ def _before_update(optimizer: Optimizer, *_: object) -> None:
 def _obstacle(
     optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, step: Step[Any]
 ) -> str | None:
-    if parameter.grad is None:
-        return None
     if id(parameter) not in step._averaged:
         return (
             "has a gradient that nw.accumulate did not average, so it depends on the number of "

@@ -8,11 +8,14 @@ Addition commutes, so it does not matter who computes a node, or when.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from netwright._private.torch import add_each
 
+Sum = TypeVar("Sum")
 Gradients = dict[int, Tensor]
 """By a parameter's position in the model. A sparse one is coalesced."""
 
@@ -46,25 +49,26 @@ def _sibling(size: int, node: range) -> range | None:
     return sibling
 
 
-class TreeSum:
+class TreeSum(Generic[Sum]):
     """Takes nodes in any order, and joins two as soon as they are siblings.
 
     Given consecutive micro-batches, it holds a number of sums that is logarithmic in theirs.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, join: Callable[[Sum, Sum], Sum]) -> None:
         self._size = size
-        self.sums: dict[range, Gradients] = {}
+        self._join = join
+        self.sums: dict[range, Sum] = {}
 
-    def add(self, node: range, gradients: Gradients) -> None:
-        """The tensors are used up."""
+    def add(self, node: range, term: Sum) -> None:
+        """The term is used up."""
         while (sibling := _sibling(self._size, node)) in self.sums:
             assert sibling is not None
-            gradients = add_into(self.sums.pop(sibling), gradients)
+            term = self._join(self.sums.pop(sibling), term)
             node = range(min(node.start, sibling.start), max(node.stop, sibling.stop))
-        self.sums[node] = gradients
+        self.sums[node] = term
 
-    def total(self) -> Gradients:
+    def total(self) -> Sum:
         return self.sums.pop(range(self._size))
 
 

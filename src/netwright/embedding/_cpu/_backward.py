@@ -110,11 +110,7 @@ def _do(
     count = counts[task.number]
     is_divided = source.mode == _MEAN and (source.offsets != 0 or source.length > 1)
     at_order, at_rows, at_starts, at_bags = lists(scratch, source.tokens)
-    if source.positions:
-        values = floats(at_values, values_tag)
-        pitch = 1
-        at_bags = source.positions
-    elif is_divided or (pitch != width and source.length > 2):
+    if is_divided or (pitch != width and source.length > 2):
         copy = floats(scratch + task.copy, values_tag)
         if task.passes and count > 0:
             _copy(source, batch, values, pitch, copy)

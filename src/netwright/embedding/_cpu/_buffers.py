@@ -55,6 +55,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return view(raw(size)[0], 0, shape, dtype)
 
 
+def empty_like(like: torch.Tensor, size: int) -> torch.Tensor:
+    """Return an uninitialised vector with the dtype and the device of `like`."""
+    return empty((size,), like.dtype) if like.is_cpu else like.new_empty(size)
+
+
 def raw(size: int) -> tuple[Memory, int]:
     """Return uninitialised bytes that start on a cache line, and their address."""
     block = take(size)

@@ -4,13 +4,14 @@ For float32 on a CPU, one launch looks up all tables and writes straight into th
 It adds in the order of PyTorch's kernel, which does all other lookups, table by table.
 """
 
+from array import array
 from collections.abc import Sequence
 from operator import mul
 
 import torch
 from torch import Tensor
 
-from netwright.embedding._bags import MODES, Bags, Table, Tables, check_bags, starts_of, tables_of
+from netwright.embedding._bags import MODES, Bags, Table, check_bags, starts_of
 from netwright.embedding._cpu import _buffers
 from netwright.embedding._cpu._jit import (
     TAGS,
@@ -21,6 +22,7 @@ from netwright.embedding._cpu._jit import (
     threads_and_tasks,
     unpack,
 )
+from netwright.embedding._cpu._rows import gather_all, pack_listed
 from netwright.embedding._cpu._simd import (
     WIDE,
     Floats,
@@ -49,30 +51,19 @@ def gather(table: Table, weight: Tensor, ids: Tensor) -> Tensor:
     is_large = ids.numel() * table.width >= _SMALLEST_GATHER
     if is_large and ids.is_cpu and ids.dtype in (torch.int32, torch.int64):
         out = _buffers.empty((*ids.shape, table.width), weight.dtype)
-        past_cache = out.nbytes > _buffers.LARGER_THAN_CACHE
-        if gather_into(
-            out, tables_of(table), [weight], [ids.long().contiguous()], None, past_cache
-        ):
+        ids = ids.long().contiguous()
+        listed = pack_listed(ids.data_ptr(), out.data_ptr(), ids.numel(), table.size, table.width)
+        if gather_listed([weight], listed, out.nbytes, out.nbytes > _buffers.LARGER_THAN_CACHE):
             return out
     return torch.embedding(weight, ids)
 
 
-def gather_into(
-    out: Tensor,
-    tables: Tables,
-    weights: Sequence[Tensor],
-    ids: Sequence[Tensor],
-    positions: Sequence[Tensor] | None,
-    past_cache: bool,
-) -> bool:
-    """Copy each token's row to its position in `out`, or else in order. Say whether that worked."""
-    if not _are_plain(weights):
-        return False
-    tokens = [*map(Tensor.numel, ids)]
-    starts = map(Tensor.data_ptr, weights)
-    sources = pack_sources(tables, starts, 1, tokens, ids, None, None, None, positions)
-    threads, shares = threads_and_tasks(2 * out.nbytes, thread_count())
-    return _gather_all(threads, (shares, sources, len(ids), out.data_ptr(), past_cache))
+def gather_listed(weights: Sequence[Tensor], lists: bytes, size: int, past_cache: bool) -> bool:
+    """Fill a `Listed` from each weight, with `size` bytes in all. Say whether that worked."""
+    threads, shares = threads_and_tasks(2 * size, thread_count())
+    return _are_plain(weights) and gather_all(
+        threads, (shares, lists, array("q", map(Tensor.data_ptr, weights)), past_cache)
+    )
 
 
 def pool(bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
@@ -93,7 +84,7 @@ def pool(bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
             ]
         tokens = [*map(Tensor.numel, ids)]
         starts = map(Tensor.data_ptr, weights)
-        sources = pack_sources(tables, starts, batch, tokens, ids, offsets, factors, winners, None)
+        sources = pack_sources(tables, starts, batch, tokens, ids, offsets, factors, winners)
         written = out.nbytes
         traffic = 4 * sum(map(mul, tokens, tables.widths)) + 32 * sum(tokens) + written
         threads, tasks = threads_and_tasks(traffic, thread_count())
@@ -133,39 +124,9 @@ def pool_with_torch(bags: Bags, place: int) -> tuple[Tensor, Tensor | None]:
 
 def _are_plain(weights: Sequence[Tensor]) -> bool:
     """Say whether the kernel can read these tables, which have one dtype and device."""
-    is_there = all(map(Tensor.is_contiguous, weights)) and all(map(Tensor.data_ptr, weights))
-    return is_there and weights[0].dtype is torch.float32 and weights[0].is_cpu
-
-
-@kernel
-def _gather_all(threads: int, args: tuple[int, bytes, int, int, bool]) -> bool:
-    are_valid: bool = spread(_gather_share, threads, args[0], args)
-    return are_valid
-
-
-@part
-def _gather_share(
-    share: int, thread: int, shares: int, sources: bytes, count: int, at_out: int, past_cache: bool
-) -> bool:
-    out = floats(at_out, _SINGLE)
-    for place in range(count):
-        source = unpack(Source, sources, place)
-        weight = floats(source.table, out)
-        ids = integers(source.ids)
-        width = source.width
-        ahead = 1 + 1024 // width
-        stop = source.tokens * (share + 1) // shares
-        for token in range(source.tokens * share // shares, stop):
-            row = ids[token]
-            if not 0 <= row < source.size:
-                return False
-            later = ids[token + ahead if token + ahead < stop else token]
-            at = integers(source.positions)[token] if source.positions else token * width
-            for column in range(0, width, LANES):
-                prefetch(weight, later * width + column, 1, zeros(out, 1))
-                lanes = load(weight, row * width + column, width - column, zeros(out, LANES))
-                stream(out, at + column, width - column, lanes, past_cache)
-    return True
+    is_there = all(map(Tensor.data_ptr, filter(Tensor.numel, weights)))
+    is_single = weights[0].dtype is torch.float32 and weights[0].is_cpu
+    return is_there and is_single and all(map(Tensor.is_contiguous, weights))
 
 
 @kernel

@@ -30,29 +30,34 @@ class Routes(NamedTuple):
     """A rank's requests, and where the answers go in one flat buffer. Arrays are [rank, table].
 
     Seen as a matrix of a table's width, that buffer has each token's row at its number in `slots`.
-    Row 0 stands for padding.
+    Row 0 stands for padding. The other ranks' answers come next, and this rank's own are last.
     """
 
     rows: Tensor  # as their holders number them; by rank, then by table
     counts: Counts
     starts: Counts  # in the buffer
-    bounds: Counts  # where each rank's part of the buffer starts, and where the last ends
-    slots: list[Tensor]
+    lengths: Counts  # of each rank's part of `remote`
+    remote: slice
+    end: int
+    slots: Sequence[Tensor]
 
 
-def route(bags: Bags, divisors: Sequence[int], ranks: int) -> Routes:
+def route(bags: Bags, divisors: Sequence[int], rank: int, ranks: int) -> Routes:
     """Check all ids and offsets, and route the ids.
 
     For a divisor `d` above 0, rank `id // d` holds the row; for `-d`, rank `id % d` does.
     """
     tables = bags.tables
-    ids = [each.cpu() for each in bags.ids]
-    offsets = [each if each is None else each.cpu() for each in bags.offsets]
-    slots = [*map(torch.zeros_like, ids)]
+    ids, offsets = bags.ids, bags.offsets
+    device = ids[0].device
+    if not ids[0].is_cpu:
+        ids = [each.cpu() for each in ids]
+        offsets = [each if each is None else each.cpu() for each in offsets]
     tokens = [*map(Tensor.numel, ids)]
+    slots = _buffers.empty_like(ids[0], sum(tokens)).zero_()
+    starts = accumulate([8 * count for count in tokens], initial=slots.data_ptr())
     # Given scales, `group` lists tokens rather than bags. It does not read them.
-    starts = map(Tensor.data_ptr, slots)
-    sources = pack_sources(tables, starts, bags.batch, tokens, ids, offsets, ids, None, None)
+    sources = pack_sources(tables, starts, bags.batch, tokens, ids, offsets, ids, None)
 
     passes, bits = zip(*map(digits, tables.sizes, tokens), strict=True)
     *scratch, end = accumulate(map(scratch_bytes, tokens, passes, bits), initial=0)
@@ -68,14 +73,19 @@ def route(bags: Bags, divisors: Sequence[int], ranks: int) -> Routes:
     # A spare row leaves each table's rows room to start at a multiple of their width.
     widths = np.array(tables.widths)
     room = (counts + (counts > 0)) * widths
-    first_slots = -(-(running_starts(room) + widths.max()) // widths)
+    own = room[rank].copy()
+    room[rank] = 0
+    remote = slice(max(tables.widths), max(tables.widths) + int(room.sum()))
+    places = remote.start + running_starts(room)
+    places[rank] = remote.stop + running_starts(own)
+    first_slots = -(-places // widths)
     cursors = running_starts(counts)
     rows = torch.empty(int(counts.sum()), dtype=torch.int64, device="cpu")
     if len(rows):
         _route_all(threads, (*job, cursors, first_slots - cursors, rows.data_ptr()))
     _buffers.give_back(block)
-    bounds = np.append(widths.max(), room.sum(1)).cumsum()
-    return Routes(rows, counts, first_slots * widths, bounds, slots)
+    layout = first_slots * widths, room.sum(1), remote, remote.stop + int(own.sum())
+    return Routes(rows, counts, *layout, slots.to(device).split_with_sizes(tokens))
 
 
 def running_starts(counts: Counts) -> Counts:

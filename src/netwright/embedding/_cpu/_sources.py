@@ -22,7 +22,6 @@ class Source(NamedTuple):
     offsets: int
     scales: int
     winners: int
-    positions: int
     size: int
     width: int
     column: int
@@ -41,7 +40,7 @@ def pack_sources(
     ids: Sequence[Tensor],
     *optional: Sequence[Tensor | None] | None,
 ) -> bytes:
-    """Return each table's `Source`. `optional` is the offsets, scales, winners and positions."""
+    """Return each table's `Source`. `optional` is the offsets, scales and winners."""
     bags = map(Tensor.data_ptr, ids), tokens, map(floordiv, tokens, repeat(batch or 1))
     settings = tables.sizes, tables.widths, tables.columns, tables.modes, tables.skipped
     return b"".join(map(_pack, starts, *bags, *map(_addresses, optional), *settings))

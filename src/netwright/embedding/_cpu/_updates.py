@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from netwright.embedding._cpu._jit import TAGS, Tag, kernel, packer, part, spread, unpack
+from netwright.embedding._cpu._rows import Listed
 from netwright.embedding._cpu._simd import (
     Floats,
     add_lanes,
@@ -43,38 +44,14 @@ class Update(NamedTuple):
     square_gain: float
 
 
-class Sums(NamedTuple):
-    """A sparse gradient: the addresses of `nnz` int64 rows and of their values."""
-
-    rows: int
-    values: int
-    nnz: int
-    size: int  # of the table
-    elements: int  # in `values`
-
-
 pack_update = packer(Update)
-pack_sums = packer(Sums)
-
-
-@kernel
-def are_coalesced(gradients: bytes, count: int) -> bool:
-    """Say whether the rows of all these `Sums` are distinct, in order and inside their tables."""
-    are = True
-    for place in range(count):
-        sums = unpack(Sums, gradients, place)
-        rows = integers(sums.rows)
-        are &= not sums.nnz or (rows[0] >= 0 and rows[sums.nnz - 1] < sums.size)
-        for g in range(1, sums.nnz):
-            are &= rows[g - 1] < rows[g]
-    return are
 
 
 @kernel
 def update_all(
     threads: int, shares: int, updates: bytes, gradients: bytes, count: int, tag: Tag
 ) -> None:
-    """Apply `count` coalesced `Sums`. Each task takes one of `shares` of every table's rows."""
+    """Apply `count` coalesced `Listed`. Each task takes one of `shares` of every table's rows."""
     spread(_update_share, threads, shares, (shares, updates, gradients, count, tag))
 
 
@@ -84,14 +61,13 @@ def _update_share(
 ) -> bool:
     for place in range(count):
         update = unpack(Update, updates, place)
-        sums = unpack(Sums, gradients, place)
+        at_ids, at_values, length, _, width = unpack(Listed, gradients, place)
         if not share:
             count_step(update)
-        rows = integers(sums.rows)
-        stop = sums.nnz * (share + 1) // shares
-        width = sums.elements // sums.nnz if sums.nnz else 0
-        for g in range(sums.nnz * share // shares, stop):
-            gradient = floats(sums.values + g * width * tag.itemsize, tag)
+        rows = integers(at_ids)
+        stop = length * (share + 1) // shares
+        for g in range(length * share // shares, stop):
+            gradient = floats(at_values + g * width * tag.itemsize, tag)
             later = rows[g + ROWS_AHEAD if g + ROWS_AHEAD < stop else g]
             step(update, gradient, width, rows[g], later)
     return True
