@@ -35,7 +35,17 @@ MODELS = {
     "26×8 to 32": [(rows, 8 if rows < 100 else 16 if rows < 10_000 else 32) for rows in ROWS],
     "1M×64": [(1_000_000, 64)],
 }
-BATCHES = [(256, 1), (256, 20), (2048, 1), (2048, 10), (4096, 1), (4096, 20)]  # bags, ids in each
+BATCHES = {  # bags, the ids in each, and how those are spread
+    "26×64": [
+        (256, 1, "Zipf"),
+        (256, 20, "uniform"),
+        (2048, 10, "Zipf"),
+        (4096, 1, "Zipf"),
+        (4096, 20, "uniform"),
+    ],
+    "26×8 to 32": [(256, 1, "uniform"), (256, 20, "Zipf"), (2048, 1, "Zipf"), (4096, 20, "Zipf")],
+    "1M×64": [(2048, 32, "uniform")],
+}
 TURNS = 8  # batches, which take turns so that their rows are not in the cache
 PACKAGES = ["torch", "numba"]
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
@@ -89,7 +99,8 @@ class Case:
         self.label = f"{name}, {spread}"
         self.rows, self.width, shape = SHAPES[name]
         self.batches = draw(np.random.default_rng(0), self.rows, (TURNS, *shape), spread).unbind()
-        self.is_bag, self.upstream = len(shape) == 2, torch.randn(shape[0], self.width)
+        self.is_bag = len(shape) == 2
+        self.upstream = torch.randn(shape[0], self.width)
         self.touched = len(self.batches[0].unique())
 
     def step(self, package, optimizer=None):
@@ -211,7 +222,8 @@ class Tables:
 
     def times(self, batch: int, length: int, spread: str) -> dict:
         """Return the milliseconds of a step, and the bytes that it must move."""
-        rng, turns = np.random.default_rng(0), TURNS if batch * length < 20_000 else 2
+        rng = np.random.default_rng(0)
+        turns = TURNS if batch * length < 20_000 else 2
         # Ours take turns on one set of weights, so each gets batches of its own.
         shape = 2 * turns, batch, length
         drawn = {name: draw(rng, rows, shape, spread) for name, (rows, _) in self.shapes.items()}
@@ -244,11 +256,9 @@ def table_times() -> list[dict]:
     results = []
     for name, shapes in MODELS.items():
         tables = Tables(shapes)
-        sizes = BATCHES if len(shapes) > 1 else [(2048, 32)]
-        for batch, length in sizes:
-            for spread in "Zipf", "uniform":
-                label = {"label": f"{name}, {batch:,}×{length}, {spread}"}
-                results.append(label | tables.times(batch, length, spread))
+        for batch, length, spread in BATCHES[name]:
+            label = {"label": f"{name}, {batch:,}×{length}, {spread}"}
+            results.append(label | tables.times(batch, length, spread))
         del tables
     return results
 
@@ -284,7 +294,8 @@ def tables() -> None:
 
 def strategies() -> None:
     def direct_gain(tokens: int, size: int) -> float:
-        batches, upstream = torch.randint(size, (16, tokens)), torch.ones(tokens, 1)
+        batches = torch.randint(size, (16, tokens))
+        upstream = torch.ones(tokens, 1)
 
         def run(layer) -> None:
             for ids in batches:

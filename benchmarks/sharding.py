@@ -66,7 +66,6 @@ def accumulated(tables, optimizer, batches: list[dict], upstream: torch.Tensor):
 
 def torchrec_tables():
     """Return whole tables dealt to the ranks by size, with the update fused into backward."""
-
     configs = [
         torchrec.EmbeddingBagConfig(rows, width, name, feature_names=[name])
         for name, (rows, width) in SHAPES.items()
@@ -86,7 +85,6 @@ def torchrec_tables():
 
 
 def theirs(tables, batches: list[dict], upstream: torch.Tensor):
-
     bags, length = batches[0]["table0"].shape
     lengths = torch.full((len(SHAPES) * bags,), length, dtype=torch.int32)
     joined = [torch.cat([*ids.values()]).view(-1) for ids in batches]
@@ -128,7 +126,7 @@ def on_rank(rank: int, ranks: int, folder: Path) -> None:
     times = [
         interleave(
             {name: make(*arguments) for name, make in rivals.items()},
-            rounds=15 if bags * length < 1000 else 5,
+            rounds=25 if bags * length < 2000 else 7,
             before=dist.barrier,
         )
         for (bags, length), arguments in given.items()
@@ -162,9 +160,12 @@ def main() -> None:
         method=f"""Lookup, backward pass and row-wise Adagrad for 26 tables of width {WIDTH}, with
         the rows of Criteo's features up to 500,000 ({sum(ROWS) * WIDTH * 4 / 1e9:.1f} GB) and
         Zipf ids of exponent 1.1. TorchRec shards table-wise, updates inside its backward pass, and
-        gets its ids already joined. All ranks share two cores, and talk through gloo. Both sides
-        run on huge pages, with an allocator that keeps freed memory. Memory is the largest growth
-        of a rank while it builds and trains netwright's tables, as a share of their size.""",
+        gets its ids already joined. It sends one pooled row for each bag, however long, and
+        netwright each distinct row: to pool where the rows are would make the bits depend on
+        the ranks. So long bags are netwright's worst case. All ranks share two cores, and talk
+        through gloo. Both sides run on huge pages, with an allocator that keeps freed memory.
+        Memory is the largest growth of a rank while it builds and trains netwright's tables, as
+        a share of their size.""",
         rows=rows,
         packages=["torch", "numba", "torchrec", "fbgemm-gpu-cpu"],
         plot=["Over TorchRec ×", "With `nw.accumulate` ×"],
