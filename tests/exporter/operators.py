@@ -155,7 +155,7 @@ class Expressions(torch.nn.Module):
         for number, case in enumerate(self.cases):
             result = eval(case, names)
             for place, part in enumerate(result if isinstance(result, tuple) else [result]):
-                results[f"case_{number}_{place}"] = part.clone()
+                results[f"case_{number}_{place}"] = part
         return results
 
 
@@ -199,5 +199,5 @@ def extreme(dtype):
     yield "edges", inputs(dtype, *rng.choice(edges, (2, 192)), rng)
     yield "zeros", inputs(dtype, 0.0, 0.0, rng)
     yield "huge", inputs(dtype, *rng.choice([top / 2, -top / 2, top**0.6, 1, -1, 3], (2, 192)), rng)
-    for odd in -np.inf, np.inf:
+    for odd in -np.inf, np.inf, np.nan:
         yield str(odd), inputs(dtype, *rng.choice([odd, *edges], (2, 192)), rng)

@@ -10,8 +10,11 @@ import pytest
 import torch
 
 import netwright as nw
-from netwright.exporter._export import export_graph
+from netwright.exporter._capture._source import Source, size_of
+from netwright.exporter._export import export_source
 from netwright.exporter._search._metrics import NextTokenKL, kl
+from netwright.exporter._search._propose import Goal
+from netwright.exporter._targets import TARGETS
 from tests.exporter.models import normal, with_weights
 from tests.web.test_web import run_in_wasm
 
@@ -35,8 +38,10 @@ def texts(count, length=48, seed=0):
 
 def export(path, **options):
     step = {name: array[:1, :1] for name, array in texts(1)[0].items()}
-    options |= {"batches": texts(16), "timed": step, "metric": NextTokenKL(), "optimize": "speed"}
-    return export_graph(nw.Net(MODEL).ir, path, **options)
+    model = nw.Net(MODEL).ir
+    source = Source(model, texts(16), size_of(model), timed=step)
+    goal = Goal(TARGETS["cpu"], optimize="speed", metric=NextTokenKL(), **options)
+    return export_source(source, path, goal, None, 0)
 
 
 def divergence(path, samples, level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL):

@@ -26,7 +26,7 @@ class Function(nn.Module):
 
 
 @pytest.fixture
-def path(tmp_path):
+def path(tmp_path, no_costs):
     torch.manual_seed(0)
     return tmp_path / "model.onnx"
 
@@ -313,7 +313,7 @@ def test_bags_need_no_loop(path, owners):
     assert "Loop" not in {node.op_type for node in onnx.load(path).graph.node}
     extreme = batch([3, 4, 2])
     extreme[3][0] = 1e30  # the weight of one id, which later bags must not feel
-    for unseen in batch([0, 5, 0, 0, 1, 9, 0]), batch([1]), batch([7, 8, 33, 16, 1]), extreme:
+    for unseen in *map(batch, [[0, 5, 0, 0, 1, 9, 0], [1], [0], [7, 8, 33, 16, 1]]), extreme:
         torch.testing.assert_close(list(run(path, *unseen).values()), model(*unseen))
 
 

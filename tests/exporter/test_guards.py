@@ -1,5 +1,6 @@
 """A file is right at every size that it accepts, and a module with state is refused."""
 
+import math
 import warnings
 
 import onnx
@@ -14,7 +15,7 @@ from tests.exporter.test_from_torch import Function, run
 
 
 @pytest.fixture
-def path(tmp_path):
+def path(tmp_path, no_costs):
     torch.manual_seed(0)
     return tmp_path / "model.onnx"
 
@@ -60,6 +61,43 @@ def test_a_branch_on_a_size_is_in_the_file(path, function, shapes):
     nw.export(model, path, samples=[torch.randn(2, 3, 4), torch.randn(2, 5, 4)])
     assert_right(path, model, (2, 3), *shapes)
     assert "MatMul" in [node.op_type for node in onnx.load(path).graph.node], "it is shared"
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x, parts):
+        y = self.layer(x / x.norm(dim=2, keepdim=True))
+        return x + (y * parts[0].cumsum(1) + parts[1] if x.shape[0] == 1 else y)
+
+
+class EarlyBranches(nn.Module):
+    """It branches before its layers and after each, and those branches read the first one's."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 32)
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def forward(self, x):
+        x = x.flip(1) if x.shape[1] % 4 == 0 else x
+        parts = x.sin().chunk(4, 2)
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x, parts)
+        return x
+
+
+def test_layers_after_and_between_branches_are_shared_and_calibrated(path):
+    model = EarlyBranches()
+    samples = [torch.randn(2, length, 4) for length in (3, 5)]
+    nw.export(model, path, samples=samples)
+    assert_right(path, model, (2, 3), (3, 8), (1, 5), (1, 4))
+    assert [node.op_type for node in onnx.load(path).graph.node].count("MatMul") == 3
+    report = nw.export(path, path.with_stem("4"), samples=samples * 4, bits=4)
+    assert "If" not in " ".join(report.notes)
 
 
 def test_global_pooling_takes_any_image(path):
@@ -187,6 +225,68 @@ def test_state_is_refused_and_left_as_it_was(path, update, name):
     assert not torch.cat([model.buffer, model.plain, *model.history]).any()
 
 
+CALLS = 0
+
+
+class Schedule:
+    step = 0
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+        self.step, self.counts, self.schedule = 0, {"step": 0}, Schedule()
+
+    def forward(self, x):
+        return x * self.count(self)
+
+
+def late_branch(self):
+    self.step += 1
+    return 2 if self.step > 1000 else 1
+
+
+def slow_decay(self):
+    self.counts["step"] += 1
+    return math.exp(-self.counts["step"] / 1e9)
+
+
+def in_a_helper(self):
+    self.schedule.step += 1
+    return [1, 1.0001][self.schedule.step // 1000]
+
+
+def in_the_class(self):
+    Counting.calls += 1
+    return 1 + (Counting.calls > 1000)
+
+
+def in_the_file(self):
+    global CALLS
+    CALLS += 1
+    return 1 + CALLS * 1e-9
+
+
+@pytest.mark.parametrize(
+    ("count", "name"),
+    [
+        (late_branch, "step"),
+        (slow_decay, "counts.step"),
+        (in_a_helper, "schedule.step"),
+        (in_the_class, "Counting.calls"),
+        (in_the_file, ".*CALLS"),
+    ],
+)
+def test_a_counter_that_is_read_is_refused_and_left_as_it_was(path, count, name):
+    model = Counting(count)
+    with pytest.raises(ExportError, match=f"keeps state.*changes '{name}'"):
+        nw.export(model, path, samples=[torch.ones(3, 4)])
+    assert (model.step, model.counts, model.schedule.step) == (0, {"step": 0}, 0)
+
+
 def test_state_that_the_first_call_sets_is_refused(path):
     class Centred(nn.Module):
         centre = None
@@ -203,12 +303,14 @@ def test_what_is_written_and_never_read_is_no_state(path):
     class Logged(nn.Linear):
         def forward(self, x):
             self.calls += 1
+            self.rows = self.rows + x.shape[0]
             self.scratch.copy_(x[0])
             self.last = super().forward(x)
             return self.last + self.scratch
 
     model = Logged(4, 4)
     model.calls, model.scratch = nn.Buffer(torch.tensor(0)), nn.Buffer(torch.zeros(4))
+    model.rows = 0
     nw.export(model, path, samples=[torch.randn(3, 4)])
-    assert model.calls == 0
+    assert model.calls == model.rows == 0
     assert_right(path, model, (5,))

@@ -9,6 +9,8 @@ import netwright as nw
 from netwright.errors import ExportError
 from tests.exporter import operators
 
+pytestmark = pytest.mark.usefixtures("no_costs")
+
 # A variance is kept in the tensor's own dtype, as the manual says.
 SQUARES = ("std", "group_norm", "instance_norm", "training=True")
 
@@ -30,10 +32,14 @@ def differences(cases, dtype, path, **options):
             assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape), case
             is_right = actual == wanted
             if wanted.dtype.kind == "f":
-                is_right |= np.isnan(wanted) | (np.isinf(wanted) & np.isnan(actual))
+                if kind == "nan":
+                    is_right |= np.isnan(wanted) & np.isnan(actual)
+                else:  # what overflows may do so in another way
+                    is_right |= np.isnan(wanted) | (np.isinf(wanted) & np.isnan(actual))
                 for reference in wanted, exact[name].numpy():
                     is_right |= np.isclose(actual.astype(float), reference, *tolerance)
             is_limit = kind in ("huge", "offset") and any(word in case for word in SQUARES)
+            is_limit |= kind == "nan" and "return_indices" in case and name.endswith("1")
             if not is_right.all() and not is_limit:
                 yield f"{case} at {kind}: {actual[~is_right][0]}, not {wanted[~is_right][0]}"
 
@@ -54,7 +60,34 @@ def test_operators_are_right_at_values_that_no_sample_held(tmp_path, dtype):
 
 def test_float16_is_widened_where_its_kernel_overflows(tmp_path):
     cases = ["F.logsigmoid(x)", "x.logsumexp(1)", "x.scatter_add(1, k, y)", "x.logaddexp(y)"]
+    cases += ["x.amax(1)", "F.max_pool1d(x, 3)"]
     assert list(differences(cases, torch.float16, tmp_path / "model.onnx")) == []
+
+
+def test_repeated_indices_lose_no_update_on_several_threads(tmp_path):
+    class Messages(torch.nn.Module):
+        def forward(self, rows, targets):
+            return rows.new_zeros(3, 64).index_add(0, targets, rows)
+
+    path = tmp_path / "model.onnx"
+    nw.export(Messages(), path, samples=[(torch.ones(4, 64), torch.arange(4) % 3)])
+    assert "ScatterND" not in {node.op_type for node in nw.Net.load(path).ir.graph}, "it races"
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 4
+    feeds = {"rows": np.ones((50_000, 64), np.float32), "targets": np.arange(50_000) % 2}
+    [totals] = onnxruntime.InferenceSession(path, options).run(None, feeds)
+    assert (totals.T == [25_000, 25_000, 0]).all()
+
+
+def test_pooling_that_keeps_a_nan_still_computes_in_integers(tmp_path):
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 64, 3))
+    samples = [torch.randn(2, 32, 24, 24)]
+    source = tmp_path / "float.onnx"
+    assert "AveragePool" in nw.export(model, source, samples=samples).operators
+    report = nw.export(source, tmp_path / "fast.onnx", samples=samples, bits=8, optimize="speed")
+    assert (report.operators["QLinearConv"], report.operators["QuantizeLinear"]) == (2, 1)
+    assert "AveragePool" not in report.operators
 
 
 @pytest.mark.soak

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from netwright.exporter._write import _measure, _verify
+
 HERE = Path(__file__).parent
 
 
@@ -19,3 +21,11 @@ def node():
         return subprocess.check_output(["node", *args], input=text, text=True, cwd=HERE)
 
     return run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_costs():
+    """Skip the timing and the two new processes that only a report's latency and memory need."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_verify, "costs", lambda *_: _measure.Costs(1.0, 1.0, None, None))
+        yield

@@ -534,6 +534,7 @@ NAMES += [
     "torch:_pad_packed_sequence",
     "torch.nn.modules.transformer:_detect_is_causal_mask",
     "torch.onnx._constants:ONNX_MAX_OPSET",
+    "torch.onnx._internal.exporter._registration:ONNXRegistry.from_torchlib",
     "torch.utils._pytree:tree_flatten_with_path",
     "torch._dynamo:OptimizedModule._orig_mod",
     "torch.fx.experimental.sym_node:SymNode.expr",
@@ -553,6 +554,17 @@ def newest_opset() -> int:
     from torch.onnx._constants import ONNX_MAX_OPSET
 
     return ONNX_MAX_OPSET
+
+
+@functools.cache
+def cached_translations() -> tuple[object, str, object]:
+    """Return arguments for `setattr`, after which exports share a registry of translations.
+
+    Building one is half the time of a small export. Translations that are passed in stay in it.
+    """
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

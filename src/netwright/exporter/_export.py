@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import onnx_ir as ir
 
 from netwright._io.files import StrPath, check_writable
 from netwright._io.storage import local_path
@@ -20,15 +19,13 @@ from netwright.exporter._capture._source import (
     Source,
     TorchOptions,
     from_torch,
-    keeping,
     open_source,
     quantisable,
-    size_of,
 )
 from netwright.exporter._schemes import SCHEMES
 from netwright.exporter._search._accuracy import Accuracy
 from netwright.exporter._search._evaluator import Progress
-from netwright.exporter._search._metrics import Batch, Custom, Metric, MetricFunction
+from netwright.exporter._search._metrics import Custom, Metric, MetricFunction
 from netwright.exporter._search._propose import WIDTHS, Goal, propose
 from netwright.exporter._targets import TARGETS
 from netwright.exporter._write._destination import Destination
@@ -106,37 +103,7 @@ def export(
     is_other = goal.is_lossy or kept is not None or origin.original or origin.was_bfloat16
     inputs = origin.files if is_other else list(storage.data_files(origin.model))
     _destination_for(origin, path).check(path, inputs)
-    return _run(origin, path, goal, progress, start)
-
-
-def export_graph(
-    model: ir.Model,
-    path: StrPath,
-    *,
-    batches: Sequence[Batch] = (),
-    others: Sequence[Batch] = (),
-    timed: Batch | None = None,
-    metric: Metric | None = None,
-    max_error: float | None = None,
-    bits: int | None = None,
-    optimize: str = "size",
-    target: str = "cpu",
-    outputs: Sequence[str] | None = None,
-    exclude: Sequence[str] = (),
-    is_opset_fixed: bool = False,
-    progress: Progress | None = None,
-) -> Report:
-    """Export a float graph that is captured already, with batches that fit it.
-
-    `others` are batches unlike those, on which the budget is to hold too.
-    `timed` is the call whose time counts, such as one step of decoding; by default a sample.
-    """
-    check_samples(bool(batches), max_error)
-    source = Source(model, list(map(dict, batches)), size_of(model), timed=timed, others=others)
-    source = source if outputs is None else keeping(source, outputs)
-    source.is_opset_fixed = is_opset_fixed
-    goal = Goal(TARGETS[target], max_error, bits, optimize, metric or Metric(), exclude)
-    return _run(source, Path(path), goal, progress, time.perf_counter())
+    return export_source(origin, path, goal, progress, start)
 
 
 def _destination_for(source: Source, path: Path) -> type[Destination]:
@@ -147,8 +114,11 @@ def _destination_for(source: Source, path: Path) -> type[Destination]:
     return Caffe2Destination
 
 
-def _run(source: Source, path: Path, goal: Goal, progress: Progress | None, start: float) -> Report:
-    source = quantisable(source) if goal.is_lossy else source
+def export_source(
+    source: Source, path: Path, goal: Goal, progress: Progress | None, start: float
+) -> Report:
+    """Pass what was captured through the other three stages."""
+    source = quantisable(source, goal.optimize) if goal.is_lossy else source
     destination = _destination_for(source, path)(path, source)
     progress = progress or (lambda stage, done, total: None)
     proposal = propose(source, destination.schemes(goal), goal, progress)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from netwright._extras import needs_extra
 from netwright._io.kinds import kind_of
 from netwright._onnx import feeds, storage
 from netwright._onnx import opset as opsets
@@ -19,7 +20,7 @@ from netwright._onnx.walk import ancestors, name_of, opset_of
 from netwright._wording import suggestion
 from netwright.errors import ArgumentError, ExportError, GraphError
 from netwright.exporter import _bfloat16
-from netwright.exporter._capture._torch import capture_module
+from netwright.exporter._capture._torch._kernels import plain_pooling
 from netwright.graph import Net
 from netwright.graph._internal import dialect_of
 
@@ -71,10 +72,13 @@ def open_source(
     if samples is not None and not given:
         raise ArgumentError("samples is empty. Give at least one batch, or leave it out.")
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
-        net, batches, notes = capture_module(
+        with needs_extra("exporting a PyTorch module"):
+            from netwright.exporter._capture._torch._module import capture_module
+
+        model, batches, notes = capture_module(
             source, given, opset=opset, outputs=outputs, **for_torch
         )
-        found = Source(net.ir, batches, size_of(net.ir), notes=list(notes))
+        found = Source(model, batches, size_of(model), notes=notes)
     elif named := [name for name, value in for_torch.items() if value is not None]:
         raise ArgumentError(f"{named[0]} is for PyTorch modules. Leave it out, or use Net.rename.")
     else:
@@ -116,10 +120,11 @@ def _from_net(source: object, given: Sequence[object], shapes: Shapes, opset: in
     return found
 
 
-def quantisable(source: Source) -> Source:
-    """Return the source with its bfloat16 weights as float32, which is what schemes take."""
-    wide = _bfloat16.with_wide_weights(source.model)
-    return source if wide is None else replace(source, model=wide, was_bfloat16=True)
+def quantisable(source: Source, optimize: str) -> Source:
+    """Return the source as schemes take it: without bfloat16, and for speed with plain pooling."""
+    if (wide := _bfloat16.with_wide_weights(source.model)) is not None:
+        source = replace(source, model=wide, was_bfloat16=True)
+    return replace(source, model=plain_pooling(source.model)) if optimize == "speed" else source
 
 
 def keeping(source: Source, outputs: Sequence[str]) -> Source:

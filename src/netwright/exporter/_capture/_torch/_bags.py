@@ -3,99 +3,81 @@
 A lookup also fails for a negative id, as it does in PyTorch. A bare Gather counts from the end.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 _CHUNK = 8
 
 
-class LooplessBags(TorchFunctionMode):
-    """While active, every call of `F.embedding_bag` is computed by whole-tensor operators."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if func is F.embedding_bag:
-            func = _embedding_bag
-        elif func is F.embedding:
-            func = _embedding
-        return func(*args, **(kwargs or {}))
-
-
-def _embedding(ids: Tensor, table: Tensor, **options: Any) -> Tensor:
+def embedding(ids: Tensor, table: Tensor, **options: Any) -> Tensor:
     return F.embedding(torch.where(ids < 0, table.shape[0], ids), table, **options)
 
 
-def _embedding_bag(
+def embedding_bag(
     ids: Tensor,
     table: Tensor,
     *,
     offsets: Tensor | None,
-    max_norm: float | None,
-    norm_type: float,
     mode: str,
     per_sample_weights: Tensor | None,
     include_last_offset: bool,
     padding_idx: int | None,
-    **_gradient_options: bool,
+    **options: Any,
 ) -> Tensor:
-    rows = _embedding(ids, table, padding_idx=padding_idx, max_norm=max_norm, norm_type=norm_type)
-    if per_sample_weights is not None:
-        rows = rows * per_sample_weights.unsqueeze(-1)
-    neutral = -torch.inf if mode == "max" else 0.0
+    weights = per_sample_weights
     counted = torch.ones_like(ids, dtype=torch.int64)
     if padding_idx is not None:
-        present = ids != padding_idx % table.shape[0]
-        rows = torch.where(present.unsqueeze(-1), rows, neutral)
-        counted = present.long()
+        counted = (ids != padding_idx % table.shape[0]).long()
+    if offsets is not None:
+        token, bag = _chunks(offsets.long(), ids.shape[0])
+        ids = _picked(ids, token)
+        counted = _picked(counted, token)
+        weights = None if weights is None else _picked(weights, token)
 
-    if offsets is None:
-        bags = rows.amax(1) if mode == "max" else rows.sum(1)
-        counts = counted.sum(1)
-    else:
-        bags, counts = _reduce_ragged(rows, counted, offsets.long(), mode, neutral)
+    rows = embedding(ids, table, **options)
+    if weights is not None:
+        rows = rows * weights.unsqueeze(2)
+    neutral = -torch.inf if mode == "max" else 0.0
+    if padding_idx is not None or offsets is not None:
+        rows = torch.where(counted.unsqueeze(2) > 0, rows, neutral)
+    bags = rows.amax(1) if mode == "max" else rows.sum(1)
+    counts = counted.sum(1, keepdim=True)
+
+    if offsets is not None:
+        start = bags.new_full((offsets.shape[0], bags.shape[1]), neutral)
+        how = "amax" if mode == "max" else "sum"
+        bags = start.scatter_reduce(0, bag.expand_as(bags), bags, how)
+        counts = counts.new_zeros(offsets.shape[0], 1).scatter_add(0, bag, counts)
         if include_last_offset:
             bags = bags[:-1]
             counts = counts[:-1]
-
     if mode == "mean":
-        return bags / counts.clamp(min=1).unsqueeze(-1).to(bags.dtype)
-    if mode == "max":
-        return torch.where(counts.unsqueeze(-1) > 0, bags, 0.0)
-    return bags
+        return bags / counts.clamp(min=1).to(bags.dtype)
+    return torch.where(counts > 0, bags, 0.0) if mode == "max" else bags
 
 
-def _reduce_ragged(
-    rows: Tensor, counted: Tensor, offsets: Tensor, mode: str, neutral: float
-) -> tuple[Tensor, Tensor]:
-    """Reduce [tokens, dim] to [bags, dim], and count each bag's tokens.
+def _chunks(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Cut each bag into chunks. Return their tokens, padded with `tokens`, and their bags.
 
-    ONNX Runtime scatters slowly, so each bag is first reduced in chunks of its own. Differences of
-    running totals would be as fast, but one huge or infinite row would spoil every later bag.
+    ONNX Runtime scatters slowly, so each chunk is reduced first. Differences of running totals
+    would be as fast, but one huge or infinite row would spoil every later bag.
     """
-    tokens = rows.shape[0]
-    bags = offsets.shape[0]
+    arange = partial(torch.arange, device=offsets.device)
     ends = torch.cat([offsets[1:], offsets.new_full((1,), tokens)])
-    chunks = torch.arange(tokens // _CHUNK + bags, device=rows.device)
-    first_chunk = offsets // _CHUNK + torch.arange(bags, device=rows.device)
+    chunks = arange(tokens // _CHUNK + offsets.shape[0])
+    first_chunk = offsets // _CHUNK + arange(offsets.shape[0])
     starts = torch.zeros_like(chunks).scatter_add(0, first_chunk, torch.ones_like(offsets))
     bag = starts.cumsum(0) - 1
     first_token = (offsets - first_chunk * _CHUNK).index_select(0, bag) + chunks * _CHUNK
-    token = first_token.unsqueeze(1) + torch.arange(_CHUNK, device=rows.device)
-    token = torch.where(token < ends.index_select(0, bag).unsqueeze(1), token, tokens)
-    padded = F.embedding(token, torch.cat([rows, rows.new_full((1, rows.shape[1]), neutral)]))
-    parts = padded.amax(1) if mode == "max" else padded.sum(1)
-    reduced = rows.new_full((bags, rows.shape[1]), neutral).scatter_reduce(
-        0, bag.unsqueeze(1).expand_as(parts), parts, "amax" if mode == "max" else "sum"
-    )
-    totals = torch.cat([counted.new_zeros(1), counted]).cumsum(0)
-    return reduced, totals.index_select(0, ends) - totals.index_select(0, offsets)
+    token = first_token.unsqueeze(1) + arange(_CHUNK)
+    is_inside = token < ends.index_select(0, bag).unsqueeze(1)
+    return torch.where(is_inside, token, tokens), bag.unsqueeze(1)
+
+
+def _picked(values: Tensor, token: Tensor) -> Tensor:
+    """Return the value of each token, and 0 for padding."""
+    return F.pad(values, (0, 1)).index_select(0, token.flatten()).view_as(token)

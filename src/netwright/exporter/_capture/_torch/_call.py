@@ -79,9 +79,8 @@ class FlatCall(nn.Module):
         return dict(self._named_tensors(self.module(*call.args, **call.kwargs), ""))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = self._outputs(tensors).values()
-        # An input that is returned as it is would lose its name to the output.
-        return tuple(t.clone() if any(t is given for given in tensors) else t for t in outputs)
+        # Without the copy, an input that is returned loses its name, and a float16 amax its dtype.
+        return tuple(map(torch.clone, self._outputs(tensors).values()))
 
     def _flatten(self, batch: object, where: str) -> tuple[list[object], Any, list[str]]:
         arguments = pytree.tree_map_only(np.ndarray, torch.tensor, self._bind(batch, where))

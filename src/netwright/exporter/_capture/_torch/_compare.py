@@ -1,7 +1,6 @@
-"""Compare a traced graph with the module that it came from, one batch at a time."""
+"""Compare a traced graph with the module that it came from."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,13 +14,6 @@ from netwright.exporter._capture._torch._sizes._axes import Batch
 from netwright.exporter._capture._torch._state import preserving
 
 
-class Mismatch(NamedTuple):
-    """How the graph fails on a batch: it `raises`, or it is wrong."""
-
-    text: str
-    raises: bool = False
-
-
 def expected(call: FlatCall, batch: Batch) -> list[np.ndarray] | None:
     """Return the module's outputs, or None if it does not take the batch. It is left as it was."""
     try:
@@ -31,40 +23,46 @@ def expected(call: FlatCall, batch: Batch) -> list[np.ndarray] | None:
         return None
 
 
-def shapes_text(call: FlatCall, batch: Batch) -> str:
-    named = zip(call.input_names, batch, strict=True)
-    return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in named)
-
-
-class Comparison:
-    def __init__(self, model: ir.Model, call: FlatCall) -> None:
-        self._call = call
-        self._is_random = any(is_random(model, node) for node in model.graph)
+def compare(
+    model: ir.Model, call: FlatCall, samples: Sequence[Batch], probes: Sequence[Batch]
+) -> list[str]:
+    """Refuse a graph that differs from the module. Return a note if it raises on a probe."""
+    try:
+        session = Session(model)
+    except GraphError as error:
+        raise ExportError(
+            f"{type(call.module).__name__} was traced, but {error}\nIf its code asks for a "
+            "dtype that the operator lacks, such as float64, use float32 there."
+        ) from None
+    draws = any(is_random(model, node) for node in model.graph)
+    notes = []
+    for number, batch in enumerate([*samples, *probes]):
+        if (wanted := expected(call, batch)) is None:
+            continue
+        feeds = call.feeds(batch)
+        where = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
         try:
-            self._session = Session(model)
+            actual = session.run(feeds)
         except GraphError as error:
-            raise ExportError(
-                f"{type(call.module).__name__} was traced, but {error}\nIf its code asks for a "
-                "dtype that the operator lacks, such as float64, use float32 there."
-            ) from None
-
-    def mismatch(self, batch: Batch, wanted: Sequence[np.ndarray]) -> Mismatch | None:
-        where = shapes_text(self._call, batch)
-        try:
-            actual = self._session.run(self._call.feeds(batch))
-        except GraphError as error:
-            return Mismatch(f"fails on {where}: {error}", raises=True)
+            if number < len(samples):
+                raise _refusal(f"fails on {where}: {error}") from None
+            notes.append(f"the file fails on {where}: {error}")
+            continue
         if len(actual) != len(wanted):
-            return Mismatch(f"is wrong on {where}: it has {len(actual)} outputs, not {len(wanted)}")
-        for index, (name, array) in enumerate(actual.items()):
-            if (problem := difference(wanted[index], array)) is None:
-                continue
-            if self._is_random and array.shape == wanted[index].shape:
-                again = list(self._call.arrays(batch).values())[index]
-                if difference(wanted[index], again) is not None:
-                    continue
-            return Mismatch(f"is wrong on {where}: output {name!r} {problem}")
-        return None
+            raise _refusal(f"is wrong on {where}: it has {len(actual)} outputs, not {len(wanted)}")
+        again = (draws and expected(call, batch)) or wanted
+        for (name, array), first, second in zip(actual.items(), wanted, again, strict=True):
+            is_noise = draws and array.shape == first.shape and difference(first, second)
+            if not is_noise and (problem := difference(first, array)):
+                raise _refusal(f"is wrong on {where}: output {name!r} {problem}")
+    return notes[:1]
+
+
+def _refusal(problem: str) -> ExportError:
+    return ExportError(
+        f"the traced module {problem}. An operator may be translated wrongly, or forward may run "
+        "other code while it is traced. Compute that output another way."
+    )
 
 
 def difference(expected: np.ndarray, actual: np.ndarray) -> str | None:

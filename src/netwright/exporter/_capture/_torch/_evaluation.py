@@ -6,11 +6,16 @@ results: TF32, autocast and the nested tensors of `nn.TransformerEncoder`.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 
 Substitute = Callable[[object, str, object], None]
+_PRECISIONS = attrgetter(
+    "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn"
+)
 
 
 @contextmanager
@@ -33,9 +38,11 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         torch.no_grad(),
         torch.random.fork_rng(list(devices), device_type="cuda"),
         torch.autocast("cuda" if devices else "cpu", enabled=False),
-        fast_attention(enabled=False),
         substituting() as substitute,
+        ExitStack() as undo,
     ):
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         widened: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for layer in module.modules():
             if hasattr(layer, "training"):  # frozen TorchScript has no mode
@@ -65,30 +72,13 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def fast_attention(*, enabled: bool) -> Iterator[None]:
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(enabled)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-@contextmanager
 def full_precision() -> Iterator[None]:
     """Compute float32 as float32. TF32, cuDNN's default, is as far off as a wrong graph.
 
     For eager calls only: `torch.export` reads the older flags, which refuse to be mixed with these.
     """
-    cudnn = torch.backends.cudnn
-    mkldnn = torch.backends.mkldnn
     with substituting() as substitute:
-        for owner, names in (
-            (torch.backends.cuda, ["matmul"]),
-            (cudnn, ["conv", "rnn"]),
-            (mkldnn, ["matmul", "conv", "rnn"]),
-        ):
-            for flags in (getattr(owner, name) for name in names):
-                if flags.fp32_precision in ("tf32", "bf16"):
-                    substitute(flags, "fp32_precision", "ieee")
+        for flags in _PRECISIONS(torch.backends):
+            if flags.fp32_precision in ("tf32", "bf16"):
+                substitute(flags, "fp32_precision", "ieee")
         yield

@@ -5,8 +5,9 @@ every sample and at other sizes. The module, and torch's RNG state, are left as 
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -17,25 +18,30 @@ from netwright._private import torch as private
 from netwright.errors import ArgumentError, ExportError, NetwrightError
 from netwright.exporter._capture._torch import _script, _state, _trace
 from netwright.exporter._capture._torch._call import FlatCall, choose_names
-from netwright.exporter._capture._torch._captured import Captured
-from netwright.exporter._capture._torch._compare import Comparison, difference, expected
-from netwright.exporter._capture._torch._evaluation import evaluating, fast_attention
+from netwright.exporter._capture._torch._compare import compare, difference, expected
+from netwright.exporter._capture._torch._counters import refuse_counters
+from netwright.exporter._capture._torch._evaluation import evaluating
 from netwright.exporter._capture._torch._sizes import _axes
 from netwright.exporter._capture._torch._sizes._axes import Batch
-from netwright.exporter._capture._torch._sizes._paths import Paths
+from netwright.exporter._capture._torch._sizes._paths import Matters, Paths
 from netwright.graph import Net
 
 
-def capture(
+def capture_module(
     module: nn.Module,
     samples: Sequence[object],
-    dynamic_shapes: object,
-    input_names: Sequence[str] | None,
-    output_names: Sequence[str] | None,
+    *,
     opset: int | None,
     outputs: Sequence[str] | None,
-    matters: Callable[[Mapping[str, int]], bool] | None,
-) -> Captured:
+    dynamic_shapes: object,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    matters: Matters | None = None,
+) -> tuple[ir.Model, list[dict[str, Any]], list[str]]:
+    """Return the module in eval mode as a model, the samples as its feeds, and notes.
+
+    The model has every output. `outputs` are those that the caller will keep, if not all.
+    """
     if not samples:
         raise ArgumentError(
             "a PyTorch module is exported by running it. Pass samples=[batch], where a batch is "
@@ -47,30 +53,29 @@ def capture(
     batches = [call.tensors(batch, f"samples[{index}]") for index, batch in enumerate(samples)]
     axes = _axes.dynamic_axes(call.input_names, batches, dynamic_shapes)
     notes = []
+    if any(getattr(layer, "use_nested_tensor", False) for layer in module.modules()):
+        notes.append(
+            "at padded positions, the file gives what nn.TransformerEncoder gives with gradients "
+            "on; under no_grad it may write zeros there"
+        )
     if any(weight.dtype == torch.bfloat16 for weight in module.parameters()):
         notes.append("the file computes the bfloat16 weights in float32, as module.float() does")
     with evaluating(call), _state.preserving(call):
         names = choose_names(output_names, _warmed_up(call, batches), "output_names")
         if both := set(names) & set(call.input_names):
             raise ArgumentError(f"{sorted(both)} name an input and an output. Pass output_names.")
-        takes = partial(_takes, call)
         if dynamic_shapes is None:
+            takes = partial(_state.takes, call)
             axes = _axes.with_batch_axes(axes, call.input_names, batches, takes)
-        trace = partial(
-            _script.trace, call, axes=axes, output_names=names, opset=opset or _trace.OLDEST_OPSET
-        )
-        paths = Paths(trace, call.input_names, axes, batches, takes, matters)
-        cautions = list(_label_notes(paths.first, outputs or names))
+        opset = opset or _trace.OLDEST_OPSET
+        tracer = _script.ScriptTracer(call, call.input_names, names, axes, opset)
+        paths = Paths(tracer, batches, matters)
+        cautions = [*_label_notes(paths.first.model, outputs or names), *paths.gaps]
         model = paths.joined(outputs or names)
-        cautions += [*paths.gaps, *_compared(model, call, batches, paths.probes())]
-        notes += [*call.notes, *_fast_path_notes(call, batches)]
+        cautions += compare(model, call, batches, paths.probes())
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
-    return Captured(Net(model), [call.feeds(batch) for batch in batches], notes + cautions)
-
-
-def _takes(call: FlatCall, batch: Batch) -> bool:
-    return expected(call, batch) is not None
+    return Net(model).ir, list(map(call.feeds, batches)), notes + call.notes + cautions
 
 
 def _warmed_up(call: FlatCall, batches: Sequence[Batch]) -> list[str]:
@@ -79,14 +84,13 @@ def _warmed_up(call: FlatCall, batches: Sequence[Batch]) -> list[str]:
     If that changes what a later call returns, the module has state, and is refused.
     """
     later = [tensor / 2 if tensor.is_floating_point() else tensor for tensor in batches[0]]
+    longest = max(range(len(batches)), key=lambda n: [tensor.shape[1:] for tensor in batches[n]])
     with torch.random.fork_rng([]):
         cold = expected(call, later)
     with torch.random.fork_rng([]):
-        longest = max(
-            range(len(batches)), key=lambda n: [tensor.shape[1:] for tensor in batches[n]]
-        )
         for number in sorted({0, longest}):
             names = _output_names(call, batches[number], f"samples[{number}]")
+        refuse_counters(call, batches[0])
     warm = expected(call, later)
     if cold is not None and warm is not None and any(map(difference, cold, warm)):
         raise _state.stateful("its outputs depend on earlier calls")
@@ -106,40 +110,6 @@ def _output_names(call: FlatCall, batch: Batch, where: str) -> list[str]:
     if not names:
         raise ExportError("the module returns no tensor. Return its results from forward.")
     return names
-
-
-def _compared(
-    model: ir.Model, call: FlatCall, samples: Sequence[Batch], probes: Sequence[Batch]
-) -> list[str]:
-    """Refuse a graph that differs from the module. Return the first probe on which it raises."""
-    comparison = Comparison(model, call)
-    cautions = []
-    for number, batch in enumerate([*samples, *probes]):
-        wanted = expected(call, batch)
-        if wanted is None or (mismatch := comparison.mismatch(batch, wanted)) is None:
-            continue
-        if number < len(samples) or not mismatch.raises:
-            raise ExportError(
-                f"the traced module {mismatch.text}. An operator may be translated wrongly, or "
-                "forward may run other code while it is traced. Compute that output another way."
-            )
-        cautions.append(f"the file {mismatch.text}")
-    return cautions[:1]
-
-
-def _fast_path_notes(call: FlatCall, batches: Sequence[Batch]) -> Iterator[str]:
-    if not any(isinstance(layer, nn.TransformerEncoder) for layer in call.modules()):
-        return
-    for batch in batches:
-        plain = call.arrays(batch).values()
-        with fast_attention(enabled=True), _trace.quiet():
-            fast = call.arrays(batch).values()
-        if any(map(difference, plain, fast)):
-            yield (
-                "at padded positions, the file gives what nn.TransformerEncoder gives with "
-                "gradients on; under no_grad it writes zeros there"
-            )
-            return
 
 
 def _label_notes(model: ir.Model, kept: Sequence[str]) -> Iterator[str]:

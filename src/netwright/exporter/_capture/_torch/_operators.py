@@ -7,6 +7,7 @@ with `stock` also get torch's translation. The sweep in the tests compares all w
 import functools
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import onnx_ir as ir
@@ -198,6 +199,11 @@ def _erfc(x: Value, *, is_scaled: bool = False) -> Value:
     return op.Where(x < 2.0, plain, op.Exp(-x * x) * tail)
 
 
+def _xlogy(x: Value, y: Value) -> Value:
+    zero = _like(0, x)
+    return op.Where(op.And(op.Equal(x, zero), op.Equal(y, y)), zero, x * op.Log(y))
+
+
 def _is_negative(x: Value) -> Value:
     """Tell a sign bit, also of a zero."""
     return (x + op.Reciprocal(x) if x.dtype.is_floating_point() else x) < _like(0, x)
@@ -215,6 +221,10 @@ def _atan2(y: Value, x: Value) -> Value:
 def _scatter_reduce(
     x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
 ) -> Value:
+    if reduce in ("amax", "amin") and not include_self and len(x.shape):
+        # Start from one of the values, where torch starts from the largest finite number.
+        start = op.ScatterElements(x, index, source, axis=dim)
+        return op.ScatterElements(start, index, source, axis=dim, reduction=reduce[1:])
     if reduce != "mean":
         return core.aten_scatter_reduce(x, dim, index, source, reduce, include_self)
     total = core.aten_scatter_reduce(x, dim, index, source, "sum", include_self)
@@ -271,6 +281,18 @@ def _without(stock: Callable[..., Value], place: int, option: str) -> Callable[.
     return checked
 
 
+def _at_nan(stock: Callable[..., Value], result: float) -> Callable[..., Value]:
+    """Give PyTorch's result for a NaN, which fails each comparison in torch's translation."""
+
+    def mended(x: Value, *args: Any, **kwargs: Any) -> Value:
+        usual = stock(x, *args, **kwargs)
+        if not x.dtype.is_floating_point():
+            return usual
+        return op.Where(op.IsNaN(x), _like(result, x), usual)
+
+    return mended
+
+
 def _multinomial(x: Value, count: int, replacement: bool = False, **_: Any) -> Value:
     if count != 1 and not replacement:
         raise ExportError(
@@ -305,22 +327,26 @@ _TRANSLATIONS: dict[str, Callable[..., Value]] = {
     "logcumsumexp": _in_float32(_logcumsumexp),
     "erfc special_erfc": _in_float32(_erfc),
     "special_erfcx": _in_float32(functools.partial(_erfc, is_scaled=True)),
+    "xlogy.Tensor": _xlogy,
     "atan2": _in_float32(_atan2),
     "scatter_reduce.two": _in_float32(_scatter_reduce),
     "diagonal diagonal_copy": _diagonal,
     "avg_pool2d": _without(nn.aten_avg_pool2d, 6, "average pooling with divisor_override"),
     "avg_pool3d": _without(nn.aten_avg_pool3d, 6, "average pooling with divisor_override"),
     "cross_entropy_loss": _without(nn.aten_cross_entropy_loss, 5, "label_smoothing"),
+    "sign": _at_nan(core.aten_sign, 0),
+    "heaviside": _at_nan(core.aten_heaviside, 0),
+    "logit": _at_nan(core.aten_logit, math.nan),
+    "angle": _at_nan(core.aten_angle, math.nan),
     "multinomial": _multinomial,
 }
 
 
-def translations(opset: int) -> dict[Callable[..., object], Callable[..., object]]:
-    table = dict(_TRANSLATIONS)
+def translations(opset: int) -> dict[Any, Callable[..., Value]]:
+    table = {name: how for names, how in _TRANSLATIONS.items() for name in names.split()}
     if opset < _FIRST_OPSET_WITH_ATTENTION:
         table["scaled_dot_product_attention"] = _attention
-    places = ((name.partition("."), how) for names, how in table.items() for name in names.split())
     return {
-        getattr(getattr(torch.ops.aten, name), overload or "default"): how
-        for (name, _, overload), how in places
+        attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten): how
+        for name, how in table.items()
     }

@@ -1,20 +1,19 @@
 """Trace recurrent layers as ONNX has them: on a padded batch, with the length of each sequence.
 
 By itself, `torch.export` fixes the length of a recurrent layer's output, and cannot follow packing,
-whose sizes depend on values. While `padded_packing` is active, a `PackedSequence` holds the padded
+whose sizes depend on values. With `Packing`, a `PackedSequence` holds the padded
 batch as its data, and only recurrent layers and `pad_packed_sequence` may read it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
-from netwright._private import torch as private
 from netwright.errors import ExportError
 
 State = Tensor | tuple[Tensor, ...]
@@ -28,49 +27,30 @@ _CELLS: dict[str, tuple[str, list[str], list[int]]] = {
 }
 
 
-@contextmanager
-def padded_packing(module: nn.Module, opset: int) -> Iterator[None]:
-    stock = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-    layers = [
-        layer
-        for layer in module.modules()
-        if isinstance(layer, nn.RNNBase) and getattr(layer.forward, "__func__", None) in stock
-    ]
-    with _PaddedPacking() as packing:
-        for layer in layers:
-            vars(layer)["forward"] = partial(_forward, layer, packing, opset)
-        try:
-            yield
-        finally:
-            for layer in layers:
-                del vars(layer)["forward"]
+class Packing:
+    """Stands in for the functions that pack and pad, and for recurrent layers."""
 
-
-class _PaddedPacking(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
         self.lengths: dict[Tensor, Tensor] = {}  # by the stand-in for `batch_sizes`
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        ours: dict[object, Callable[..., object]] = {
-            private.pack_padded_sequence: self._pack,
-            private.pad_packed_sequence: self._pad,
-        }
-        return ours.get(func, func)(*args, **(kwargs or {}))
+    @contextmanager
+    def running(self, module: nn.Module) -> Iterator[None]:
+        stock = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+        with ExitStack() as undo:
+            for layer in module.modules():
+                if getattr(getattr(layer, "forward", None), "__func__", None) in stock:
+                    vars(layer)["forward"] = partial(_forward, layer, self)
+                    undo.callback(vars(layer).pop, "forward")
+            yield
 
-    def _pack(self, padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    def pack(self, padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
         # Being empty, it makes `pad_packed_sequence` ask for length 0 if it has no total_length.
         batch_sizes = torch.empty(0, dtype=torch.int64)
         self.lengths[batch_sizes] = lengths
         return padded.transpose(0, 1) if batch_first else padded, batch_sizes
 
-    def _pad(
+    def pad(
         self, data: Tensor, batch_sizes: Tensor, batch_first: bool, filler: float, total: int
     ) -> tuple[Tensor, Tensor]:
         lengths = self.lengths[batch_sizes]
@@ -83,32 +63,27 @@ class _PaddedPacking(TorchFunctionMode):
 
 
 def _forward(
-    layer: nn.RNNBase,
-    packing: _PaddedPacking,
-    opset: int,
-    input: Tensor | PackedSequence,
-    hx: State | None = None,
+    layer: Any, packing: Packing, input: Tensor | PackedSequence, hx: State | None = None
 ) -> object:
     if layer.proj_size:
         raise ExportError(
             "the module has an LSTM with proj_size, which ONNX's LSTM lacks. Train one without it, "
             "or write its steps as a loop and export that for one length."
         )
+    first = [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
     if isinstance(input, PackedSequence):
-        first = [_in_order(state, input.sorted_indices) for state in _states(hx)]
+        first = _in_order(first, input.sorted_indices)
         lengths = packing.lengths[input.batch_sizes].int()
-        data, last = _run(layer, opset, input.data, lengths, first)
-        last = [_in_order(state, input.unsorted_indices) for state in last]
-        return input._replace(data=data), tuple(last) if len(last) > 1 else last[0]
-    if input.ndim != 3:
+        data, last = _run(layer, packing.opset, input.data, lengths, first)
+        last = _in_order(last, input.unsorted_indices)
+        output: object = input._replace(data=data)
+    elif input.ndim == 3:
+        time = int(layer.batch_first)
+        data, last = _run(layer, packing.opset, input.movedim(time, 0), None, first)
+        output = data.movedim(0, time)
+    else:
         return type(layer).forward(layer, input, hx)
-    time = int(layer.batch_first)
-    data, last = _run(layer, opset, input.movedim(time, 0), None, _states(hx))
-    return data.movedim(0, time), tuple(last) if len(last) > 1 else last[0]
-
-
-def _states(hx: State | None) -> list[Tensor]:
-    return [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
+    return output, tuple(last) if len(last) > 1 else last[0]
 
 
 def _run(
@@ -141,8 +116,8 @@ def _run(
     return data, [torch.cat(parts) for parts in zip(*last, strict=True)]
 
 
-def _in_order(state: Tensor, indices: Tensor | None) -> Tensor:
-    return state if indices is None else state.index_select(1, indices)
+def _in_order(states: list[Tensor], indices: Tensor | None) -> list[Tensor]:
+    return states if indices is None else [state.index_select(1, indices) for state in states]
 
 
 def _weights(layer: nn.RNNBase, depth: int) -> tuple[Tensor, Tensor, Tensor | None]:

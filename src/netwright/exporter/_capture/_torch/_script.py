@@ -7,22 +7,23 @@ loops over an axis goes through torch's older exporter instead, which keeps its 
 import inspect
 import io
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, cast
 
 import onnx
+import onnx_ir as ir
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.jit import ScriptModule
 
 from netwright._onnx.proto import serde
 from netwright.errors import ExportError
-from netwright.exporter._capture._torch import _trace
 from netwright.exporter._capture._torch._evaluation import substituting
 from netwright.exporter._capture._torch._interpreter import Interpreted
-from netwright.exporter._capture._torch._sizes._axes import Axis, Sizes
+from netwright.exporter._capture._torch._sizes._axes import Batch, Sizes
 from netwright.exporter._capture._torch._sizes._guards import Guards
 from netwright.exporter._capture._torch._tidy import tidy
-from netwright.exporter._capture._torch._trace import Traced, quiet
+from netwright.exporter._capture._torch._trace import Traced, Tracer, quiet
 
 # The older exporter gets these wrong for some values, and takes no translations of ours.
 _MISTRANSLATED = (
@@ -33,7 +34,7 @@ _MISTRANSLATED = (
 
 def signature(module: nn.Module) -> inspect.Signature:
     """Return the signature of `forward`, which TorchScript keeps in a schema."""
-    if not isinstance(module, torch.jit.ScriptModule):
+    if not isinstance(module, ScriptModule):
         return inspect.signature(module.forward)
     if not hasattr(module, "forward"):
         raise ExportError("the TorchScript module has no forward. Export a module that calls it.")
@@ -51,48 +52,36 @@ def signature(module: nn.Module) -> inspect.Signature:
     )
 
 
-def trace(
-    call: nn.Module,
-    example: Mapping[str, Tensor],
-    sizes: Sizes,
-    *,
-    axes: Sequence[Axis],
-    output_names: Sequence[str],
-    opset: int,
-) -> Traced:
-    """Do as `_trace.trace`, for any module."""
-    scripts = [
-        (parent, name, layer)
-        for parent in call.modules()
-        for name, layer in parent.named_children()
-        if isinstance(layer, torch.jit.ScriptModule)
-        and not isinstance(parent, torch.jit.ScriptModule)
-    ]
-    try:
-        with substituting() as substitute:
-            for parent, name, layer in scripts:
-                substitute(parent, name, Interpreted(layer))
-            traced = _trace.trace(
-                call, example, sizes, axes=axes, output_names=output_names, opset=opset
-            )
-        if scripts:
-            traced.guards.require_dynamic(axes, sizes)
-    except ExportError:
-        if not scripts or (script := _scripted(call, example)) is None:
-            raise
-        return _converted(script, example, axes, output_names, opset)
-    return traced
+class ScriptTracer(Tracer):
+    """Traces any module, also one with TorchScript in it."""
+
+    def trace(self, example: Batch, sizes: Sizes) -> Traced:
+        scripts = [
+            (parent, name, layer)
+            for parent in self.call.modules()
+            for name, layer in parent.named_children()
+            if isinstance(layer, ScriptModule) and not isinstance(parent, ScriptModule)
+        ]
+        if not scripts:
+            return super().trace(example, sizes)
+        try:
+            with substituting() as substitute:
+                for parent, name, layer in scripts:
+                    substitute(parent, name, Interpreted(layer))
+                traced = super().trace(example, sizes)
+            traced.guards.require_dynamic(self.axes, sizes)
+        except ExportError:
+            if (script := _scripted(self.call, example)) is None:
+                raise
+            return Traced(_converted(self, script, example), Guards([], []), example, sizes)
+        return traced
 
 
-def _scripted(call: nn.Module, example: Mapping[str, Tensor]) -> torch.jit.ScriptModule | None:
+def _scripted(call: nn.Module, example: Batch) -> Any:
     """Return the call as TorchScript, unless its Python code reads a tensor's size or value."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        script: torch.jit.ScriptModule = torch.jit.trace(
-            call, tuple(example.values()), check_trace=False
-        )
-    doubts = [
-        str(warning.message) for warning in caught if warning.category is torch.jit.TracerWarning
-    ]
+        script = torch.jit.trace(call, tuple(example), check_trace=False)
+    doubts = [str(item.message) for item in caught if item.category is torch.jit.TracerWarning]
     return script if all("registered as constants" in doubt for doubt in doubts) else None
 
 
@@ -104,35 +93,28 @@ def _mistranslated(graph: Any) -> Iterator[str]:
                 yield name
 
 
-def _converted(
-    script: torch.jit.ScriptModule,
-    example: Mapping[str, Tensor],
-    axes: Sequence[Axis],
-    output_names: Sequence[str],
-    opset: int,
-) -> Traced:
+def _converted(tracer: Tracer, script: Any, example: Batch) -> ir.Model:
     if found := sorted(set(_mistranslated(script.inlined_graph))):
         raise ExportError(
             f"the module has TorchScript that branches or loops, and beside that PyTorch converts "
             f"{found} wrongly for some values. Export the nn.Module as it was before "
             "torch.jit.script, with torch.cond for a branch."
         )
-    names = list(example)
     labels: dict[str, dict[int, str]] = {}
-    for axis in axes:
+    for axis in tracer.axes:
         labels.setdefault(axis.name, {})[axis.number] = axis.label
     file = io.BytesIO()
     try:
         with quiet():
             torch.onnx.export(
                 script,
-                tuple(example.values()),
+                tuple(example),
                 file,  # type: ignore[arg-type]
                 dynamo=False,
                 dynamic_axes=labels,
-                input_names=names,
-                output_names=output_names,
-                opset_version=opset,
+                input_names=tracer.input_names,
+                output_names=tracer.output_names,
+                opset_version=tracer.opset,
             )
     except Exception as error:  # its errors share no other base
         reason = str(error).strip().partition("\n")[0]
@@ -141,9 +123,9 @@ def _converted(
             "Export the nn.Module as it was before torch.jit.script or torch.jit.trace."
         ) from error
     model = serde.from_proto(onnx.ModelProto.FromString(file.getvalue()))
-    kept = {value.name: value for value in model.graph.inputs}
-    if unread := [name for name in names if name not in kept]:
+    kept = {value.name for value in model.graph.inputs}
+    if unread := [name for name in tracer.input_names if name not in kept]:
         raise ExportError(f"the TorchScript module never reads {unread}. Pass None for each.")
     with quiet():
         tidy(model)
-    return Traced(model, Guards([], []))
+    return model

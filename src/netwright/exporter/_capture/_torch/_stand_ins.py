@@ -1,39 +1,56 @@
 """What torch traces badly, or only for one size, is computed another way while it traces."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from netwright._private import torch as private
-from netwright.exporter._capture._torch._bags import LooplessBags
+from netwright.exporter._capture._torch import _bags
 from netwright.exporter._capture._torch._evaluation import substituting
-from netwright.exporter._capture._torch._recurrent import padded_packing
+from netwright.exporter._capture._torch._recurrent import Packing
+from netwright.exporter._capture._torch._state import global_scopes
 
 
 @contextmanager
 def standing_in(module: nn.Module, opset: int) -> Iterator[None]:
-    with LooplessBags(), padded_packing(module, opset), _free_len(module), substituting() as swap:
+    packing = Packing(opset)
+    functions = _Replacing(
+        {
+            F.embedding: _bags.embedding,
+            F.embedding_bag: _bags.embedding_bag,
+            F.adaptive_avg_pool1d: partial(_adaptive_pool, F.adaptive_avg_pool1d, 1),
+            F.adaptive_avg_pool2d: partial(_adaptive_pool, F.adaptive_avg_pool2d, 2),
+            F.adaptive_avg_pool3d: partial(_adaptive_pool, F.adaptive_avg_pool3d, 3),
+            private.pack_padded_sequence: packing.pack,
+            private.pad_packed_sequence: packing.pad,
+        }
+    )
+    with functions, packing.running(module), _free_len(module), substituting() as swap:
         # It reads a mask's values, and only to choose a faster kernel.
         swap(nn.modules.transformer, private.CAUSAL_MASK_TEST, _is_declared_causal)
         swap(F, "scaled_dot_product_attention", partial(_attention, F.scaled_dot_product_attention))
-        for rank in 1, 2, 3:
-            name = f"adaptive_avg_pool{rank}d"
-            stock = getattr(F, name)
-            swap(F, name, wraps(stock)(partial(_adaptive_pool, stock, rank)))
         yield
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, functions: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self._functions = functions
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._functions.get(func, func)(*args, **(kwargs or {}))
 
 
 @contextmanager
 def _free_len(module: nn.Module) -> Iterator[None]:
     """Make `len(x)` mean `x.shape[0]` in the module's source files: an int would fix the axis."""
-    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
-    own = (vars(kind).get("forward") for kind in kinds if not kind.__module__.startswith("torch."))
-    scopes = [getattr(inspect.unwrap(forward), "__globals__", {}) for forward in own if forward]
+    scopes = global_scopes(module)
     for scope in scopes:
         scope.setdefault("len", _len)
     try:

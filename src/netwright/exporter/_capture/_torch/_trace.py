@@ -7,10 +7,11 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -19,8 +20,9 @@ from torch import Tensor, nn
 
 from netwright._private import torch as private
 from netwright.errors import ArgumentError, ExportError
+from netwright.exporter._capture._torch._evaluation import substituting
 from netwright.exporter._capture._torch._operators import translations
-from netwright.exporter._capture._torch._sizes._axes import Axis, Sizes, label_symbols
+from netwright.exporter._capture._torch._sizes._axes import Axis, Batch, Sizes, label_symbols
 from netwright.exporter._capture._torch._sizes._guards import Guards, Recorder
 from netwright.exporter._capture._torch._stand_ins import standing_in
 from netwright.exporter._capture._torch._state import Writes, preserving
@@ -44,6 +46,8 @@ class Traced(NamedTuple):
 
     model: ir.Model
     guards: Guards
+    example: Batch
+    sizes: Sizes  # at which the module takes this path
 
 
 def check_opset(opset: int | None) -> None:
@@ -54,76 +58,70 @@ def check_opset(opset: int | None) -> None:
         )
 
 
-def trace(
-    call: nn.Module,
-    example: Mapping[str, Tensor],
-    sizes: Sizes,
-    *,
-    axes: Sequence[Axis],
-    output_names: Sequence[str],
-    opset: int,
-) -> Traced:
-    """Trace `call(*example.values())` on the path that it takes at `sizes`.
+@dataclass
+class Tracer:
+    call: nn.Module  # it takes and returns only tensors, and `call.module` is the user's module
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+    axes: Sequence[Axis]
+    opset: int
 
-    `call.module` is the user's module.
-    """
-    shapes: list[dict[int, object]] = [{} for _ in example]
-    for axis in axes:
-        if not axis.required or example[axis.name].shape[axis.number] != 1:  # it may broadcast
-            shapes[axis.input][axis.number] = torch.export.Dim.AUTO
-    recorder = Recorder(axes, sizes)
-    traceable = _Traceable(call, recorder, opset, len(output_names))
-    try:
-        with preserving(call), quiet(), redirect_stderr(io.StringIO()):  # it prints failed graphs
-            program = torch.onnx.export(
-                traceable,
-                tuple(example.values()),
-                dynamic_shapes=(tuple(shapes),),
-                input_names=list(example),
-                output_names=output_names,
-                opset_version=opset,
-                custom_translation_table=translations(opset),
-                optimize=False,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        raise _untraceable(type(call.module).__name__, error) from error
-    assert program is not None
-    assert program.exported_program is not None
-    model = program.model
-    traceable.writes.refuse_state(model, program.exported_program)
-    label_symbols(model, axes)
-    with quiet():
-        tidy(model)
-        onnx_fusions.fuse(model)  # into the operators of opset 23 and later
-    return Traced(model, recorder.guards(program.exported_program))
+    def trace(self, example: Batch, sizes: Sizes) -> Traced:
+        """Trace `call(*example)` on the path that it takes at `sizes`."""
+        shapes: list[dict[int, object]] = [{} for _ in example]
+        for axis in self.axes:
+            if not axis.required or axis.size(example) != 1:  # it may broadcast
+                shapes[axis.input][axis.number] = torch.export.Dim.AUTO
+        traceable = _Traceable(self, sizes)
+        try:
+            with preserving(self.call), quiet(), substituting() as substitute:
+                substitute(*private.cached_translations())
+                program: Any = torch.onnx.export(
+                    traceable,
+                    tuple(example),
+                    dynamic_shapes=(tuple(shapes),),
+                    input_names=self.input_names,
+                    output_names=self.output_names,
+                    opset_version=self.opset,
+                    custom_translation_table=translations(self.opset),
+                    optimize=False,
+                    verbose=False,
+                )
+        except torch.onnx.OnnxExporterError as error:
+            raise _untraceable(type(self.call.module).__name__, error) from error
+        model = program.model
+        traceable.writes.refuse_state(model, program.exported_program)
+        label_symbols(model, self.axes)
+        with quiet():
+            tidy(model)
+            onnx_fusions.fuse(model)  # into the operators of opset 23 and later
+        return Traced(model, traceable.recorder.guards(program.exported_program), example, sizes)
 
 
 class _Traceable(nn.Module):
     """The call, with what torch traces badly, or not at all, computed another way."""
 
-    def __init__(self, call: nn.Module, recorder: Recorder, opset: int, outputs: int) -> None:
+    def __init__(self, tracer: Tracer, sizes: Sizes) -> None:
         super().__init__()
-        self.module = call.get_submodule("module")
+        self.module = tracer.call.module
         self.writes = Writes()
-        self._forward = call.forward
-        self._recorder = recorder
-        self._opset = opset
-        self._outputs = outputs
+        self.recorder = Recorder(tracer.axes, sizes)
+        self._tracer = tracer
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if torch.compiler.is_dynamo_compiling():
             raise ExportError("torch's second attempt, with Dynamo, would hide the guards")
+        tracer = self._tracer
         with (
-            self._recorder.recording(tensors),
-            self.writes.watching(self.module),
-            standing_in(self.module, self._opset),
+            self.recorder.recording(tensors),
+            self.writes.watching(tracer.call),
+            standing_in(tracer.call, tracer.opset),
         ):
-            outputs: tuple[Tensor, ...] = self._forward(*tensors)
-        if len(outputs) != self._outputs:
+            outputs: tuple[Tensor, ...] = tracer.call.forward(*tensors)
+        if len(outputs) != len(tracer.output_names):
             raise ExportError(
-                f"the module returns {len(outputs)} tensors in one call and {self._outputs} in "
-                "another. Return the same outputs in every call."
+                f"the module returns {len(outputs)} tensors in one call and "
+                f"{len(tracer.output_names)} in another. Return the same outputs in every call."
             )
         return outputs
 
@@ -131,7 +129,8 @@ class _Traceable(nn.Module):
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hide torch's remarks on its own internals; comparing with the module is the real check."""
-    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+    failed_graphs = redirect_stderr(io.StringIO())
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"), failed_graphs:
         for logger in map(logging.getLogger, ["torch.onnx", "torch.fx.experimental", "onnxscript"]):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)

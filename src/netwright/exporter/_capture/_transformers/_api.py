@@ -10,6 +10,8 @@ from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._export import check_metric, check_options, names_in
 from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import MetricFunction
+from netwright.exporter._search._propose import Goal
+from netwright.exporter._targets import TARGETS
 from netwright.exporter._write._report import Report
 
 if TYPE_CHECKING:
@@ -65,16 +67,7 @@ def export(
     with needs_extra("exporting a Transformers model"):
         from netwright.exporter._capture._transformers import _pipeline
 
-    options = Options(
-        max_error=max_error,
-        bits=bits,
-        optimize=optimize,
-        target=target,
-        metric=metric,
-        labels=labels,
-        outputs=None if outputs is None else names_in(outputs),
-        exclude=names_in(exclude),
-        dynamic_shapes=dynamic_shapes,
-        opset=opset,
-    )
+    goal = Goal(TARGETS[target], max_error, bits, optimize, exclude=names_in(exclude))
+    kept = None if outputs is None else names_in(outputs)
+    options = Options(goal, metric, labels, kept, dynamic_shapes, opset)
     return _pipeline.export(model, local_path(directory), processor, samples, options, progress)

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
@@ -12,6 +13,12 @@ from netwright.errors import ExportError
 
 def parameters(model: nn.Module) -> set[str]:
     return set(inspect.signature(model.forward).parameters)
+
+
+def taken(model: nn.Module, step: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return a decoder's arguments for one step. Not every one takes positions."""
+    names = {"input_ids", "attention_mask"} | (parameters(model) & {"position_ids"})
+    return {name: step[name] for name in sorted(names)}
 
 
 def cache_argument(model: PreTrainedModel) -> str:
@@ -68,9 +75,6 @@ def has_dynamic_rope(model: PreTrainedModel) -> bool:
 
 
 def has_positions(model: PreTrainedModel, sizes: Mapping[str, int]) -> bool:
-    """Say whether a text is within the config's length.
-
-    Some models grow their table past it. That branch would hide every layer from the quantiser.
-    """
+    """Say whether a text is within the config's length, past which no path is looked for."""
     length = sizes.get("sequence_length", 0) + sizes.get("past_sequence_length", 0)
     return length == longest(model, length)

@@ -5,7 +5,7 @@ were traced, and take in left padding, one token, an empty cache, the end of a s
 any length at which the model's code branches.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,10 +17,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from netwright._onnx.distance import distance
-from netwright._onnx.runtime import Session
 from netwright.errors import ExportError, GraphError
 from netwright.exporter._capture._transformers import _calls
-from netwright.exporter._capture._transformers._step import PAST, PRESENT, Feeds
+from netwright.exporter._capture._transformers._decoding import Decoding, Text
 
 TOLERANCE = 1e-3
 _LONGEST = 1200  # a longer window would cost more than the export
@@ -28,106 +27,80 @@ _PIECE = 128
 _COMPARED = 8  # positions at the end of each step
 
 
-class Text(NamedTuple):
-    """Token ids, the places where they are cut into steps, and any input of an encoder."""
+class _Case(NamedTuple):
+    text: Text
+    cuts: list[int]  # the places where it is cut into steps
 
-    ids: Tensor
-    mask: Tensor
-    cuts: list[int]
-    source: Mapping[str, Tensor]
-
-
-def positions(mask: Tensor) -> Tensor:
-    return (mask.cumsum(1) - 1).clamp(min=0)
-
-
-def step_feeds(text: Text, start: int, stop: int, hidden: np.ndarray | None) -> Feeds:
-    """Return a decoder's inputs for one step, but for the cache."""
-    feeds = {"input_ids": text.ids[:, start:stop].numpy()}
-    if hidden is None:
-        feeds["attention_mask"] = text.mask[:, :stop].numpy()
-        feeds["position_ids"] = positions(text.mask)[:, start:stop].numpy()
-    else:
-        feeds["encoder_hidden_states"] = hidden
-        if "attention_mask" in text.source:
-            feeds["encoder_attention_mask"] = text.source["attention_mask"].numpy()
-    return feeds
-
-
-def feeds_of(batch: Mapping[str, Tensor]) -> Feeds:
-    return {name: tensor.numpy() for name, tensor in batch.items()}
-
-
-def encode(encoder: Session, source: Mapping[str, Tensor]) -> np.ndarray:
-    return np.asarray(encoder.run(feeds_of(source))["last_hidden_state"])
+    def compared(self, steps: Iterable[np.ndarray]) -> list[np.ndarray]:
+        """Return the logits of the last real tokens of each step."""
+        masks = np.split(self.text.ids.numpy() >= 0, self.cuts[1:-1], axis=1)
+        pairs = zip(steps, masks, strict=True)
+        return [logits[:, -_COMPARED:][mask[:, -_COMPARED:]] for logits, mask in pairs]
 
 
 class Check:
     """Holds the model's logits, so that the model is not needed when the files are ready."""
 
     def __init__(self, model: PreTrainedModel, source: Mapping[str, Tensor]) -> None:
-        self._name = type(model).__name__
+        self._model = model
         self._source = source
-        self._texts = [_text(model, source, batch, cuts) for batch, cuts in _plans(model)]
+        self._cases: list[tuple[_Case, list[np.ndarray]]] = []
         try:
-            self._expected = [list(_model_steps(model, text)) for text in self._texts]
+            for batch, cuts in _plans(model):
+                self._add(batch, cuts)
         except ExportError:
             raise
         except Exception as error:
             raise ExportError(
-                f"{self._name} itself fails to decode with its cache, in float32 on the CPU: "
-                f"{type(error).__name__}: {error}"
+                f"{type(model).__name__} itself fails to decode with its cache, in float32 on the "
+                f"CPU: {type(error).__name__}: {error}"
             ) from error
 
-    def add_step(self, model: PreTrainedModel, past: int, new: int) -> None:
+    def add_step(self, past: int, new: int) -> None:
         """Also compare at lengths where the model's code takes another path."""
-        if past + new > _calls.longest(model, _LONGEST):
-            return
-        text = _text(model, self._source, 1, sorted({0, past, past + new}))
-        with suppress(IndexError, RuntimeError, ValueError):  # that path may be to refuse the text
-            self._expected.append(list(_model_steps(model, text)))
-            self._texts.append(text)
+        if past + new <= _calls.longest(self._model, _LONGEST):
+            with suppress(IndexError, RuntimeError, ValueError):  # that path may refuse the text
+                self._add(1, sorted({0, past, past + new}))
 
-    def run(
-        self,
-        decoder: Session,
-        encoder: Session | None,
-        empty_cache: Callable[[int], Feeds],
-        *,
-        is_exact: bool,
-    ) -> None:
+    def _add(self, batch: int, cuts: list[int]) -> None:
+        cuts = [cut for cut in cuts if cut == _calls.longest(self._model, cut)]
+        rng = torch.Generator().manual_seed(0)
+        ids = torch.randint(_calls.vocabulary(self._model), (batch, cuts[-1]), generator=rng)
+        if not self._source:
+            ids[1:2, :2] = ids[2:, :5] = -1
+        rows = {name: t[torch.arange(batch) % len(t)] for name, t in self._source.items()}
+        case = _Case(Text(ids, rows), cuts)
+        self._cases.append((case, case.compared(_model_steps(self._model, *case))))
+
+    def run(self, decoding: Decoding, *, is_exact: bool) -> None:
         """Refuse graphs that differ from the model.
 
         Quantised ones differ anyway. They must do so in steps hardly more than in one call.
         """
-        for text, expected in zip(self._texts, self._expected, strict=True):
-            batch, length = text.ids.shape
+        for case, expected in self._cases:
+            batch, length = case.text.ids.shape
             if not is_exact and length > _PIECE:
                 continue
             where = f"with a batch of {batch} and {length} tokens"
+            allowed = TOLERANCE
             try:
-                hidden = None if encoder is None else encode(encoder, text.source)
-                steps = list(_graph_steps(decoder, text, hidden, empty_cache(batch)))
-                allowed = TOLERANCE
+                steps = case.compared(logits for logits, _ in decoding.steps(*case))
                 if not is_exact:
-                    feeds = step_feeds(text, 0, length, hidden) | empty_cache(batch)
-                    logits = decoder.run(feeds)["logits"]
-                    whole = [_real(logits[:, a:b], text, b) for a, b in pairwise(text.cuts)]
-                    steps = [np.concatenate(steps)]
-                    expected = [np.concatenate(expected)]
-                    allowed += 4 * min(distance(expected[0], np.concatenate(whole)), 10)
+                    whole = case.compared(np.split(decoding.logits(case.text), case.cuts[1:-1], 1))
+                    allowed += 4 * min(distance(expected, whole), 10)
             except GraphError as error:
                 raise self._refusal(f"fails {where}: {error}") from None
-            for number, (wanted, actual) in enumerate(zip(expected, steps, strict=True)):
-                if not (error_size := distance(wanted, actual)) <= allowed:
+            errors = map(distance, expected, steps) if is_exact else [distance(expected, steps)]
+            for number, apart in enumerate(errors, 1):
+                if not apart <= allowed:
                     raise self._refusal(
-                        f"differs from the model by {error_size:.2%} at step {number + 1}, {where}"
+                        f"differs from the model by {apart:.2%} at step {number}, {where}"
                     )
 
     def _refusal(self, problem: str) -> ExportError:
         return ExportError(
-            f"the graph of {self._name} {problem}. Nothing was written. Its code may keep state "
-            "outside its cache; nw.export writes a graph without a cache."
+            f"the graph of {type(self._model).__name__} {problem}. Nothing was written. Its code "
+            "may keep state outside its cache; nw.export writes a graph without a cache."
         )
 
 
@@ -143,50 +116,16 @@ def _plans(model: PreTrainedModel) -> Iterator[tuple[int, list[int]]]:
             yield 1, [*range(0, window - 1, _PIECE), *range(window - 1, window + 4)]
 
 
-def _text(
-    model: PreTrainedModel, source: Mapping[str, Tensor], batch: int, cuts: list[int]
-) -> Text:
-    cuts = [cut for cut in cuts if cut == _calls.longest(model, cut)]
-    rng = torch.Generator().manual_seed(0)
-    ids = torch.randint(_calls.vocabulary(model), (batch, cuts[-1]), generator=rng)
-    mask = torch.ones_like(ids)
-    if not source:
-        mask[1:2, :2] = mask[2:, :5] = 0
-    rows = {name: tensor[torch.arange(batch) % len(tensor)] for name, tensor in source.items()}
-    return Text(ids, mask, cuts, rows)
-
-
-def _real(logits: np.ndarray, text: Text, stop: int) -> np.ndarray:
-    """Return the logits of the last real tokens of a step that ends at `stop`."""
-    logits = logits[:, -_COMPARED:]
-    return np.asarray(logits[text.mask[:, stop - logits.shape[1] : stop].bool().numpy()])
-
-
-def _model_steps(model: PreTrainedModel, text: Text) -> Iterator[np.ndarray]:
+def _model_steps(model: PreTrainedModel, text: Text, cuts: list[int]) -> Iterator[np.ndarray]:
     carried: dict[str, object] = dict(text.source)
-    for start, stop in pairwise(text.cuts):
+    for start, stop in pairwise(cuts):
+        arguments = _calls.taken(model, text.step(start, stop))
         if text.source:
             arguments = {"decoder_input_ids": text.ids[:, start:stop]}
-        else:
-            arguments = {
-                "input_ids": text.ids[:, start:stop],
-                "attention_mask": text.mask[:, :stop],
-            }
-            if "position_ids" in _calls.parameters(model):
-                arguments["position_ids"] = positions(text.mask)[:, start:stop]
         output = model(**arguments, **carried, use_cache=True, return_dict=True)
         _calls.caches(model, output)  # refuses a model without keys and values
         carried[_calls.cache_argument(model)] = _calls.cache_of(output)
         if text.source:
             carried.pop(model.main_input_name, None)
             carried["encoder_outputs"] = BaseModelOutput(output.encoder_last_hidden_state)
-        yield _real(output.logits.numpy(), text, stop)
-
-
-def _graph_steps(
-    decoder: Session, text: Text, hidden: np.ndarray | None, cache: Feeds
-) -> Iterator[np.ndarray]:
-    for start, stop in pairwise(text.cuts):
-        outputs = decoder.run(step_feeds(text, start, stop, hidden) | cache)
-        cache = {name: outputs[name.replace(PAST, PRESENT)] for name in cache}
-        yield _real(outputs["logits"], text, stop)
+        yield output.logits.numpy()

@@ -8,9 +8,10 @@ from torch import nn
 
 from netwright._onnx.distance import distance
 from netwright.errors import ArgumentError, ExportError
-from netwright.exporter._capture._torch import capture_module
+from netwright.exporter._capture._torch._module import capture_module
 from netwright.exporter._capture._transformers import _calls, _copy, _folder, _samples
-from netwright.exporter._capture._transformers._check import TOLERANCE, feeds_of
+from netwright.exporter._capture._transformers._check import TOLERANCE
+from netwright.exporter._capture._transformers._decoding import feeds_of
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._loading import _sentences
 from netwright.exporter._capture._transformers._samples import Batch
@@ -48,7 +49,7 @@ def export_encoder(job: Job) -> Report:
     if job.sentence and job.options.outputs is None:
         metric.outputs = [_sentences.OUTPUT]
     feeds = list(map(feeds_of, batches))
-    return job.write(graph, _folder.MODEL, feeds, job.metric(metric, len(feeds)))
+    return job.write(graph, _folder.MODEL, feeds, metric=job.metric(metric, len(feeds)))
 
 
 def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.Model:
@@ -73,7 +74,7 @@ def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.
         axes[name] |= {n: label if is_main else f"{name}_{label}" for n, label in enumerate(labels)}
     samples = [{**batch, "return_dict": True} for batch in batches]
     shapes = axes if job.options.dynamic_shapes is None else job.options.dynamic_shapes
-    net, _, notes = capture_module(
+    graph, _, notes = capture_module(
         encoder,
         samples,
         dynamic_shapes=shapes,
@@ -82,4 +83,4 @@ def encoder_graph(job: Job, encoder: nn.Module, batches: Sequence[Batch]) -> ir.
         matters=partial(_calls.has_positions, job.model) if main == "input_ids" else None,
     )
     job.notes += notes
-    return net.ir
+    return graph

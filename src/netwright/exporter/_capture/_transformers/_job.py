@@ -1,5 +1,6 @@
 """What the exports of the three kinds of model share: the request, and the way to a file."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,15 +11,15 @@ from transformers import PreTrainedModel
 
 from netwright._onnx.runtime import Session
 from netwright.errors import ExportError, GraphError
+from netwright.exporter._capture._source import Source, keeping, size_of
 from netwright.exporter._capture._transformers import _folder
 from netwright.exporter._capture._transformers._loading._sentences import Steps
 from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._capture._transformers._samples import Batch, Processor
 from netwright.exporter._capture._transformers._step import Feeds
-from netwright.exporter._export import chosen_metric, export_graph
+from netwright.exporter._export import chosen_metric, export_source
 from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import Metric, NextTokenKL
-from netwright.exporter._targets import TARGETS
 from netwright.exporter._write._report import Report
 
 _OPSET = 21  # the first with 4-bit tensors
@@ -36,7 +37,7 @@ class Job:
 
     @property
     def is_exact(self) -> bool:
-        return self.options.max_error is None and self.options.bits is None
+        return not self.options.goal.is_lossy
 
     @property
     def opset(self) -> int:
@@ -61,37 +62,25 @@ class Job:
         graph: ir.Model,
         name: str,
         batches: Sequence[Feeds],
-        metric: Metric,
+        *,
         timed: Feeds | None = None,
         others: Sequence[Feeds] = (),
+        **aims: Any,
     ) -> Report:
-        options = self.options
+        """Export a graph to the file `name`. `aims` replace fields of the goal."""
         graph.producer_name = _folder.PRODUCER
-        report = export_graph(
-            graph,
-            self._file(name),
-            batches=batches,
-            others=others,
-            timed=timed,
-            metric=metric,
-            max_error=options.max_error,
-            bits=options.bits,
-            optimize=options.optimize,
-            target=options.target,
-            outputs=options.outputs,
-            exclude=options.exclude,
-            is_opset_fixed=options.opset is not None,
-            progress=self.progress,
-        )
+        source = Source(graph, list(batches), size_of(graph), timed=timed, others=others)
+        source.is_opset_fixed = self.options.opset is not None
+        if self.options.outputs is not None:
+            source = keeping(source, self.options.outputs)
+        goal = replace(self.options.goal, **aims)
+        report = export_source(source, self._file(name), goal, self.progress, time.perf_counter())
         _folder.name_data_file(self._file(name))
         return report
 
     def _file(self, name: str) -> Path:
-        is_q8 = TARGETS[self.options.target].is_downloaded and not self.is_exact
+        is_q8 = self.options.goal.target.is_downloaded and not self.is_exact
         return self.folder / (_folder.as_q8(name) if is_q8 else name)
-
-    def with_options(self, **changes: Any) -> "Job":
-        return replace(self, options=replace(self.options, **changes))
 
     def session(self, graph: ir.Model | str) -> Session:
         """Load a graph, or a file that was written."""

@@ -1,23 +1,18 @@
 """What the caller asks of an export."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
-from netwright.exporter._search._metrics import MetricFunction
+from netwright.exporter._search._propose import Goal
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Options:
-    """Each is as for `nw.export`."""
+    """Each is as for `nw.export`. The goal gets its metric once the kind of model is known."""
 
-    max_error: float | None
-    bits: int | None
-    optimize: str
-    target: str
-    metric: MetricFunction | Literal["accuracy"] | None
-    labels: Iterable[Any] | None
+    goal: Goal
+    metric: object
+    labels: object
     outputs: Sequence[str] | None
-    exclude: Sequence[str]
     dynamic_shapes: object
     opset: int | None

@@ -44,13 +44,8 @@ def export(
     check_opset(options.opset)
     notes: list[str] = []
     sources: list[Path] = []
-    with ExitStack() as stack:
-        for context in (
-            torch.no_grad(),
-            torch.random.fork_rng([]),
-            torch.autocast("cpu", enabled=False),
-        ):
-            stack.enter_context(context)
+    autocast = torch.autocast("cpu", enabled=False)
+    with torch.no_grad(), torch.random.fork_rng([]), autocast, ExitStack() as stack:
         progress = progress or stack.enter_context(_progress_bar())
         if any(kind.__name__ == "SentenceTransformer" for kind in type(model).__mro__):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="netwright-"))
@@ -64,7 +59,7 @@ def export(
         batches = [] if samples is None else _samples.batches(reference, processor, samples, notes)
         job = Job(reference, processor, batches, options, stage / "onnx", progress, notes)
         if (exporter := _exporter(job)) is not export_decoder:
-            check_samples(bool(batches), options.max_error)
+            check_samples(bool(batches), options.goal.max_error)
         report = exporter(job)
         _javascript.describe(stage, reference, processor)
         notes += [*report.notes, *_advice(job)]
@@ -93,7 +88,7 @@ def _advice(job: Job) -> Iterator[str]:
         yield "sentence-transformers puts each text through the chat template; do so too"
     if job.sentence and job.sentence.prompt:
         yield f"sentence-transformers puts {job.sentence.prompt!r} before each text; do so too"
-    if job.model.config.is_encoder_decoder and job.options.bits is not None and not job.batches:
+    if job.model.config.is_encoder_decoder and not job.is_exact and not job.batches:
         yield "give samples, such as 64 texts, to measure the error and to lower it"
 
 

@@ -8,8 +8,7 @@ both files.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,37 +16,26 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from netwright._onnx.runtime import Session
 from netwright._onnx.storage import weight_bytes
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._transformers import _calls, _copy, _folder, _samples
-from netwright.exporter._capture._transformers._check import (
-    Check,
-    Text,
-    encode,
-    feeds_of,
-    step_feeds,
-)
+from netwright.exporter._capture._transformers._check import Check
 from netwright.exporter._capture._transformers._decoders import traced_decoder
+from netwright.exporter._capture._transformers._decoding import HIDDEN, Decoding, Text, feeds_of
 from netwright.exporter._capture._transformers._encoders import encoder_graph
 from netwright.exporter._capture._transformers._job import Job
 from netwright.exporter._capture._transformers._samples import Batch
 from netwright.exporter._capture._transformers._step import (
-    PAST,
-    PRESENT,
     Feeds,
-    empty_cache,
 )
 from netwright.exporter._schemes._weights import matching
 from netwright.exporter._search._metrics import Custom, Metric, NextTokenKL, Outputs, kl
 from netwright.exporter._write._report import Report
 
 _GENERATED = 32  # tokens, for a sample without a target
-_HIDDEN = "last_hidden_state"
 # The errors of the two files add up only roughly. The decoder's share shrinks until they fit.
 _RETREATS = (0.95, 0.6, 0.3, 0.0)
-
-_Number = TypeVar("_Number", int, float)
+_COSTS = "size original_size gzipped_size latency original_latency memory original_memory"
 
 
 def export_seq2seq(job: Job) -> Report:
@@ -63,27 +51,27 @@ def export_seq2seq(job: Job) -> Report:
     decoder = traced_decoder(job, model, examples[0], check)
     del model
     excluded = _excluded(job, {"encoder": encoder, "decoder": decoder})
-    empty = partial(empty_cache, decoder)
-    original = _Pair(job.session(encoder), job.session(decoder), empty(1))
-    check.run(original.decoder, original.encoder, empty, is_exact=True)
+    original = Decoding(decoder, job.session(decoder), job.session(encoder))
+    check.run(original, is_exact=True)
 
     texts = list(_texts(job))
-    budget = job.options.max_error
-    share = budget and budget * weight_bytes(encoder) / (
-        weight_bytes(encoder) + weight_bytes(decoder)
-    )
+    budget = job.options.goal.max_error
+    size = weight_bytes(encoder)
+    share = budget and budget * size / (size + weight_bytes(decoder))
     feeds = [feeds_of(text.source) for text in texts]
     metric = _through_decoder(job, original, texts) if texts else Metric()
-    part = job.with_options(max_error=share, exclude=excluded["encoder"])
-    first = part.write(encoder, _folder.ENCODER, feeds, metric)
-    encoder_file = job.session(_folder.ENCODER)
-    feeds = [original.feeds(text, encode(encoder_file, text.source)) for text in texts]
-    timed = original.second_step(feeds[0]) if feeds else None
+    aims: dict[str, Any] = {"max_error": share, "metric": metric, "exclude": excluded["encoder"]}
+    first = job.write(encoder, _folder.ENCODER, feeds, **aims)
+
+    written = replace(original, encoder=job.session(_folder.ENCODER))
+    feeds = [written.feeds(text, written.encode(text)) for text in texts]
+    timed = _second_step(written, texts[0]) if texts else None
     for retreat in _RETREATS:
         share = budget and (budget - (first.error or 0)) * retreat
-        part = job.with_options(max_error=share, exclude=excluded["decoder"])
-        second = part.write(decoder, _folder.DECODER, feeds, job.metric(NextTokenKL(), 0), timed)
-        written = _Pair(encoder_file, job.session(_folder.DECODER), empty(1))
+        metric = job.metric(NextTokenKL(), 0)
+        aims = {"max_error": share, "metric": metric, "exclude": excluded["decoder"]}
+        second = job.write(decoder, _folder.DECODER, feeds, timed=timed, **aims)
+        written.decoder = job.session(_folder.DECODER)
         *errors, held_out = _errors(job, original, written, texts)
         if budget is None or max(errors) <= budget:
             break
@@ -93,12 +81,14 @@ def export_seq2seq(job: Job) -> Report:
             "Nothing was written. Raise max_error."
         )
     job.progress("checking cached steps", 0, 1)
-    check.run(written.decoder, written.encoder, empty, is_exact=job.is_exact)
+    check.run(written, is_exact=job.is_exact)
+    # The error over all texts decides on a retreat, so after one no text is held out.
+    is_held_out = second.held_out_error is not None and retreat == _RETREATS[0]
     return replace(
         _both(first, second),
         max_error=budget,
         error=errors[0] if texts else None,
-        held_out_error=held_out if second.held_out_error is not None else None,
+        held_out_error=held_out if is_held_out else None,
     )
 
 
@@ -116,34 +106,21 @@ def _excluded(job: Job, graphs: Mapping[str, ir.Model]) -> dict[str, list[str]]:
     """Return each graph's weights that `exclude` names, also as the report writes them."""
     weights = [(part, name) for part, graph in graphs.items() for name in graph.graph.initializers]
     spellings = {(part, name): {name, f"{part}: {name}"} for part, name in weights}
-    found = matching(job.options.exclude, sorted(set().union(*spellings.values())))
+    found = matching(job.options.goal.exclude, sorted(set().union(*spellings.values())))
     return {p: [n for part, n in weights if part == p and found & spellings[p, n]] for p in graphs}
 
 
-class _Pair:
-    def __init__(self, encoder: Session, decoder: Session, empty: Feeds) -> None:
-        self.encoder = encoder
-        self.decoder = decoder
-        self._empty = empty
+def _second_step(decoding: Decoding, text: Text) -> Feeds:
+    [(_, cache)] = decoding.steps(text, [0, 1])
+    return decoding.feeds(text, decoding.encode(text), 0, 1) | cache
 
-    def feeds(self, text: Text, hidden: np.ndarray) -> Feeds:
-        return step_feeds(text, 0, text.ids.shape[1], hidden) | self._empty
 
-    def logits(self, text: Text, hidden: np.ndarray | None = None) -> np.ndarray:
-        hidden = encode(self.encoder, text.source) if hidden is None else hidden
-        return np.asarray(self.decoder.run(self.feeds(text, hidden))["logits"])
-
-    def outputs(
-        self, texts: Sequence[Text], index: int, hidden: np.ndarray | None = None
-    ) -> Outputs:
-        """Return a text's logits as a user's metric gets them."""
-        text = texts[index]
-        return Outputs({"logits": self.logits(text, hidden)}, index, feeds_of(text.source), None)
-
-    def second_step(self, feeds: Feeds) -> Feeds:
-        feeds = feeds | {"input_ids": feeds["input_ids"][:, :1]}
-        outputs = self.decoder.run(feeds)
-        return feeds | {name: outputs[name.replace(PAST, PRESENT)] for name in self._empty}
+def _outputs(
+    decoding: Decoding, texts: Sequence[Text], index: int, hidden: np.ndarray | None = None
+) -> Outputs:
+    """Return a text's logits as a user's metric gets them."""
+    text = texts[index]
+    return Outputs({"logits": decoding.logits(text, hidden)}, index, feeds_of(text.source), None)
 
 
 class _ThroughDecoder(NextTokenKL):
@@ -152,18 +129,18 @@ class _ThroughDecoder(NextTokenKL):
     can_divide_batches = False
     allowance = None
 
-    def __init__(self, original: _Pair, texts: Sequence[Text]) -> None:
-        super().__init__(logits=_HIDDEN)
+    def __init__(self, original: Decoding, texts: Sequence[Text]) -> None:
+        super().__init__(logits=HIDDEN)
         self._original = original
         self._texts = texts
 
     def tally(self, expected: Outputs, actual: Mapping[str, np.ndarray]) -> np.ndarray:
         text = self._texts[expected.index]
-        nats = kl(*(self._original.logits(text, side[_HIDDEN]) for side in (expected, actual)))
+        nats = kl(*(self._original.logits(text, side[HIDDEN]) for side in (expected, actual)))
         return np.array([nats.sum(), nats.size])
 
 
-def _through_decoder(job: Job, original: _Pair, texts: Sequence[Text]) -> Metric:
+def _through_decoder(job: Job, original: Decoding, texts: Sequence[Text]) -> Metric:
     function = job.options.metric
     if not callable(function):
         return _ThroughDecoder(original, texts)
@@ -171,17 +148,17 @@ def _through_decoder(job: Job, original: _Pair, texts: Sequence[Text]) -> Metric
     def error(expected: list[Outputs], actual: list[Feeds]) -> float:
         indices = [outputs.index for outputs in expected]
         sides = (zip(indices, side, strict=True) for side in (expected, actual))
-        return function(*([original.outputs(texts, n, o[_HIDDEN]) for n, o in s] for s in sides))
+        return function(*([_outputs(original, texts, n, o[HIDDEN]) for n, o in s] for s in sides))
 
     return Custom(error)
 
 
-def _errors(job: Job, original: _Pair, written: _Pair, texts: Sequence[Text]) -> list[float]:
+def _errors(job: Job, original: Decoding, written: Decoding, texts: Sequence[Text]) -> list[float]:
     """Return the error over all texts, over those that validate, and over those held out."""
     split = NextTokenKL().split(len(texts))
     parts = range(len(texts)), split.validation, split.held_out
     if callable(function := job.options.metric):
-        sides = [[pair.outputs(texts, n) for n in parts[0]] for pair in (original, written)]
+        sides = [[_outputs(pair, texts, n) for n in parts[0]] for pair in (original, written)]
         return [float(function(*([s[n] for n in p] for s in sides))) if p else 0.0 for p in parts]
     nats = [kl(original.logits(text), written.logits(text)).ravel() for text in texts]
     return [float(np.concatenate([nats[n] for n in p]).mean()) if p else 0.0 for p in parts]
@@ -204,8 +181,7 @@ def _texts(job: Job) -> Iterator[Text]:
             source = _source(job, sample)
             if "attention_mask" in source:
                 source = {n: t[:, sample["attention_mask"][0] != 0] for n, t in source.items()}
-            ids = _target(job, sample, source)
-            yield Text(ids, torch.ones_like(ids), [], source)
+            yield Text(_target(job, sample, source), source)
 
 
 def _target(job: Job, sample: Batch, source: Batch) -> Tensor:
@@ -244,15 +220,9 @@ def _both(encoder: Report, decoder: Report) -> Report:
     ]
     return replace(
         decoder,
-        size=encoder.size + decoder.size,
-        gzipped_size=encoder.gzipped_size and encoder.gzipped_size + (decoder.gzipped_size or 0),
-        original_size=encoder.original_size + decoder.original_size,
+        **{name: _sum(getattr(encoder, name), getattr(decoder, name)) for name in _COSTS.split()},
         estimated_error=None,
         output_errors={},
-        latency=_sum(encoder.latency, decoder.latency),
-        original_latency=_sum(encoder.original_latency, decoder.original_latency),
-        memory=_sum(encoder.memory, decoder.memory),
-        original_memory=_sum(encoder.original_memory, decoder.original_memory),
         tensors=tensors,
         kept_exact={f"{p}: {n}": why for p, r in parts.items() for n, why in r.kept_exact.items()},
         operators=dict(Counter(encoder.operators) + Counter(decoder.operators)),
@@ -262,5 +232,5 @@ def _both(encoder: Report, decoder: Report) -> Report:
     )
 
 
-def _sum(first: _Number | None, second: _Number | None) -> _Number | None:
+def _sum(first: float | None, second: float | None) -> Any:
     return None if first is None or second is None else first + second

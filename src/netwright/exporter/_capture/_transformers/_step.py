@@ -6,7 +6,7 @@ holds every token so far, also for a sliding window, which the attention mask th
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,9 +18,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from netwright._onnx.walk import name_of
 from netwright._private.torch import assume
-from netwright.exporter._capture._torch._sizes._axes import dynamic_axes
+from netwright.exporter._capture._torch._sizes._axes import Axis, dynamic_axes
 from netwright.exporter._capture._torch._sizes._paths import Paths
-from netwright.exporter._capture._torch._trace import trace
+from netwright.exporter._capture._torch._trace import Tracer
 from netwright.exporter._capture._transformers import _calls
 
 PAST = "past_key_values"
@@ -34,13 +34,7 @@ _OLD_SOURCE = 4
 Feeds = dict[str, np.ndarray]
 
 
-class Decoder(NamedTuple):
-    graph: ir.Model
-    steps: list[tuple[int, int]]  # earlier and new tokens, for each further path of the model
-    gaps: list[str]  # where the graph fails
-
-
-def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor], opset: int) -> Decoder:
+def decoder_paths(model: PreTrainedModel, source: Mapping[str, Tensor], opset: int) -> Paths:
     """Trace a step. `source` is a batch for the encoder, and empty if there is none."""
     ids = torch.ones(_BATCH, _NEW, dtype=torch.int64)
     example = {"input_ids": ids}
@@ -75,19 +69,11 @@ def decoder_graph(model: PreTrainedModel, source: Mapping[str, Tensor], opset: i
                 axes[f"{PAST}.{name}"] = {0: "batch_size", 2: length}
                 outputs.append(f"{PRESENT}.{name}")
     depths = {side: len(cache.layers) for side, cache in caches.items()}
-    step = _Step(model, list(example), depths, axes)
     samples = [list(example.values())]
     listed = dynamic_axes(list(example), samples, axes)
-    tracer = partial(trace, step, axes=listed, output_names=outputs, opset=opset)
-    paths = Paths(
-        tracer, list(example), listed, samples, step.takes, partial(_calls.has_positions, model)
-    )
-    symbols = {axis.label: axis.symbol for axis in listed}
-    steps = [
-        (sizes[symbols["past_sequence_length"]], sizes[symbols["sequence_length"]])
-        for sizes in paths.further_sizes()
-    ]
-    return Decoder(paths.joined(["logits"], checks_ties=False), steps, paths.gaps)
+    step = _Step(model, list(example), depths, listed)
+    tracer = Tracer(step, list(example), outputs, listed, opset)
+    return Paths(tracer, samples, partial(_calls.has_positions, model))
 
 
 def empty_cache(graph: ir.Model, batch_size: int, length: int = 0) -> Feeds:
@@ -134,7 +120,7 @@ class _Step(nn.Module):
         module: PreTrainedModel,
         names: Sequence[str],
         depths: Mapping[str, int],
-        axes: Mapping[str, Mapping[int, str]],
+        axes: Sequence[Axis],
     ) -> None:
         super().__init__()
         self.module = module
@@ -142,20 +128,12 @@ class _Step(nn.Module):
         self._depths = depths
         self._axes = axes
 
-    def takes(self, tensors: Sequence[Tensor]) -> bool:
-        try:
-            self(*tensors)
-        except Exception:
-            return False
-        return True
-
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(self._names, tensors, strict=True))
         sizes: dict[str, int] = {}
-        for name, axes in self._axes.items():  # one symbol for each size keeps shape code short
-            for number, label in axes.items():
-                size = given[name].shape[number]
-                assume(size == sizes.setdefault(label, size))
+        for axis in self._axes:  # one symbol for each size keeps shape code short
+            size = axis.size(tensors)
+            assume(size == sizes.setdefault(axis.label, size))
         arguments: dict[str, object]
         if "encoder_hidden_states" in given:
             # Only what is not cached is projected: all at first, and later one row that is dropped,
@@ -168,12 +146,11 @@ class _Step(nn.Module):
                 ".decoder": self._cache(given, ".decoder"),
                 ".encoder": self._cache(given, ".encoder", length - old),
             }
-            both = EncoderDecoderCache(*caches.values())
-            both.is_updated = dict.fromkeys(both.is_updated, False)
+            whole: Any = EncoderDecoderCache(*caches.values())
+            whole.is_updated = dict.fromkeys(whole.is_updated, False)
             arguments = {
                 "decoder_input_ids": given["input_ids"],
                 "encoder_outputs": BaseModelOutput(last_hidden_state=hidden),
-                _calls.cache_argument(self.module): both,
             }
             if "encoder_attention_mask" in given:
                 arguments["attention_mask"] = given["encoder_attention_mask"]
@@ -181,10 +158,9 @@ class _Step(nn.Module):
             total = sizes["past_sequence_length"] + sizes["sequence_length"]
             assume(sizes["total_sequence_length"] == total)
             caches = {"": self._cache(given, "")}
-            arguments = {name: given[name] for name in ("input_ids", "attention_mask")}
-            if "position_ids" in _calls.parameters(self.module):
-                arguments["position_ids"] = given["position_ids"]
-            arguments[_calls.cache_argument(self.module)] = caches[""]
+            arguments = _calls.taken(self.module, given)
+            whole = caches[""]
+        arguments[_calls.cache_argument(self.module)] = whole
         logits = self.module(**arguments, use_cache=True, return_dict=True).logits
         present = [
             tensor

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -10,6 +11,8 @@ import sympy
 import torch
 from torch import Tensor
 
+from netwright._onnx.passes import rename_axes
+from netwright._onnx.walk import values_of
 from netwright.errors import ArgumentError, ExportError
 
 _MOST_TRIALS = 32
@@ -30,6 +33,9 @@ class Axis(NamedTuple):
     @property
     def symbol(self) -> sympy.Symbol:
         return sympy.Symbol(f"{self.name}.shape[{self.number}]", integer=True, nonnegative=True)
+
+    def size(self, batch: Batch) -> int:
+        return batch[self.input].shape[self.number]
 
 
 def dynamic_axes(
@@ -67,12 +73,12 @@ def with_batch_axes(
     options = []
     for index, tensor in enumerate(batches[0]):
         own = (Axis(index, n, first.label, False, names[index]) for n in range(tensor.ndim))
-        alike = [a for a in own if all(_size(b, a) == _size(b, first) for b in batches)]
+        alike = [a for a in own if all(a.size(b) == first.size(b) for b in batches)]
         options += [alike] if alike and index != first.input else []
     if not any(axis.number for alike in options for axis in alike):
         return axes
     for choice in itertools.islice(itertools.product(*options), _MOST_TRIALS):
-        if runs(resized(batches[0], dict.fromkeys([first, *choice], _size(batches[0], first) + 1))):
+        if runs(resized(batches[0], dict.fromkeys([first, *choice], first.size(batches[0]) + 1))):
             later = {axis.input: axis for axis in choice if axis.number}
             kept = [
                 axis
@@ -105,9 +111,9 @@ def _listed_axes(names: Sequence[str], batch: Batch, shapes: object) -> Iterator
 def traceable(batches: Sequence[Batch], axes: Sequence[Axis]) -> list[Tensor]:
     """Return a batch with no required axis of size 1, which torch would take for a constant."""
     required = [axis for axis in axes if axis.required]
-    batch = min(batches, key=lambda batch: sum(_size(batch, axis) < 2 for axis in required))
-    is_fit = all(_size(batch, axis) > 1 for axis in required)
-    return resized(batch, {axis: 2 for axis in axes if _size(batch, axis) == 1 and not is_fit})
+    batch = min(batches, key=lambda batch: sum(axis.size(batch) < 2 for axis in required))
+    is_fit = all(axis.size(batch) > 1 for axis in required)
+    return resized(batch, {axis: 2 for axis in axes if axis.size(batch) == 1 and not is_fit})
 
 
 def fixed_size(axis: Axis, size: int) -> ExportError:
@@ -122,16 +128,10 @@ def label_symbols(model: ir.Model, axes: Sequence[Axis]) -> None:
     """Call each dynamic size by its first axis's label, also inside formulas such as `2*s7`."""
     dims = ((declared_size(model, axis), axis.label) for axis in reversed(axes))
     labels = {str(dim): label for dim, label in dims if not isinstance(dim, int)}
-
-    def labelled(dim: int | ir.SymbolicDim) -> int | str | None:
-        if isinstance(dim, int) or dim.value is None:
-            return dim if isinstance(dim, int) else None
-        return re.sub(r"\w+", lambda word: labels.get(word[0], word[0]), dim.value)
-
-    outputs = (value for node in model.graph.all_nodes() for value in node.outputs)
-    for value in (*model.graph.inputs, *outputs):
-        if value.shape is not None:
-            value.shape = ir.Shape([labelled(dim) for dim in value.shape])
+    shapes = (value.shape or () for value in values_of(model.graph))
+    formulas = {dim.value for shape in shapes for dim in shape if not isinstance(dim, int)}
+    relabelled = partial(re.sub, r"\w+", lambda word: labels.get(word[0], word[0]))
+    rename_axes(model, {formula: relabelled(formula) for formula in formulas if formula})
 
 
 def declared_size(model: ir.Model, axis: Axis) -> int | ir.SymbolicDim:
@@ -145,16 +145,12 @@ def groups(axes: Sequence[Axis], batches: Sequence[Batch]) -> list[list[Axis]]:
     alike: dict[tuple[int, ...], list[Axis]] = {}
     for axis in axes:
         number = next(other.number for other in axes if other.label == axis.label)
-        alike.setdefault((number, *(_size(batch, axis) for batch in batches)), []).append(axis)
+        alike.setdefault((number, *(axis.size(batch) for batch in batches)), []).append(axis)
     return list(alike.values())
 
 
 def sizes_of(batch: Batch, axes: Sequence[Axis]) -> Sizes:
-    return {axis.symbol: _size(batch, axis) for axis in axes}
-
-
-def _size(batch: Batch, axis: Axis) -> int:
-    return batch[axis.input].shape[axis.number]
+    return {axis.symbol: axis.size(batch) for axis in axes}
 
 
 def resized(batch: Batch, sizes: Mapping[Axis, int]) -> list[Tensor]:
@@ -162,6 +158,6 @@ def resized(batch: Batch, sizes: Mapping[Axis, int]) -> list[Tensor]:
     tensors = [tensor.clone() for tensor in batch]  # one tensor given twice is two inputs
     for axis, size in sizes.items():
         tensor = tensors[axis.input]
-        kept = torch.arange(size, device=tensor.device).clamp(max=_size(batch, axis) - 1)
+        kept = torch.arange(size, device=tensor.device).clamp(max=axis.size(batch) - 1)
         tensors[axis.input] = tensor.index_select(axis.number, kept)
     return tensors

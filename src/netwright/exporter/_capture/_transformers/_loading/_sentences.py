@@ -127,14 +127,13 @@ def _with_vector(model: Any, args: Any, kwargs: Any, output: Any) -> dict[str, T
 
 def listed(folder: Path) -> list[tuple[str, Path]]:
     """Return the kind and the folder of each step, or nothing for another kind of folder."""
-    steps = [
-        (step["type"].rpartition(".")[2], folder / step["path"])
-        for step in settings(folder / "modules.json")
-    ]
+    steps = []
     for step in settings(folder / "modules.json"):
-        is_inside = ".." not in Path(step["path"]).parts and not Path(step["path"]).is_absolute()
+        path = Path(step["path"])
+        is_inside = ".." not in path.parts and not path.is_absolute()
         if not (is_inside and step["type"].startswith("sentence_transformers.")):
             raise _unknown(f"{step['type']} in {step['path']!r}", folder)
+        steps.append((step["type"].rpartition(".")[2], folder / path))
     return [] if [kind for kind, _ in steps] == ["Transformer"] else steps
 
 
