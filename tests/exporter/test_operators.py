@@ -60,7 +60,7 @@ def test_operators_are_right_at_values_that_no_sample_held(tmp_path, dtype):
 
 def test_float16_is_widened_where_its_kernel_overflows(tmp_path):
     cases = ["F.logsigmoid(x)", "x.logsumexp(1)", "x.scatter_add(1, k, y)", "x.logaddexp(y)"]
-    cases += ["x.amax(1)", "F.max_pool1d(x, 3)"]
+    cases += ["x.amax(1)", "F.max_pool1d(x, 3)", "x // 0.1"]
     assert list(differences(cases, torch.float16, tmp_path / "model.onnx")) == []
 
 

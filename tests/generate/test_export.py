@@ -163,15 +163,13 @@ def test_transformers_js_generates_the_same_tokens(exported, node):
 def test_the_manual_s_javascript_generates_the_same_tokens(exported, node):
     folder, model = exported("llama")
     page = (HERE.parents[1] / "docs/language-models.md").read_text(encoding="utf-8")
-    page = re.sub(r'"(models/)?chat', f'"{folder}', page).replace("_quantized.onnx", ".onnx")
-    pipeline, loop = re.findall(r"```js\n(.*?)```", page, re.DOTALL)
+    page = re.sub(r'"(models/)?chat', f'"{folder}', page)
+    [pipeline] = re.findall(r"```js\n(.*?)```", page, re.DOTALL)
 
     chat = [{"role": "user", "content": "What is 2 plus 2?"}]
     tokens, _ = models.generate(model, TOKENIZER.apply_chat_template(chat, return_tensors="pt"), 8)
     reply = TOKENIZER.decode(tokens[0], skip_special_tokens=True)
     assert node("--input-type=module", text=pipeline).strip() == reply.strip()
-    tokens, _ = models.generate(model, {"input_ids": torch.tensor([[34, 81, 216]])}, 8)
-    assert node("--input-type=module", text=loop).split()[3:] == list(map(str, tokens[0].tolist()))
 
 
 def divergence(expected, actual):

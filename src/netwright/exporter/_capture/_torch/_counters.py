@@ -56,8 +56,8 @@ def _numbers(module: nn.Module) -> Iterator[tuple[str, _Number]]:
     holders += [(scope.get("__name__", ""), scope) for scope in _state.global_scopes(module)]
     for name, holder in holders:
         is_class = isinstance(holder, type)
+        setter: Any = setattr if is_class else setitem
         items = vars(holder) if is_class else holder
         for key, value in items.items() if hasattr(items, "items") else enumerate(items):
             if isinstance(value, numbers.Number | str | itertools.count):
-                assign = partial(setattr if is_class else setitem, holder, key)
-                yield f"{name}.{key}", _Number(value, repr(value), assign)
+                yield f"{name}.{key}", _Number(value, repr(value), partial(setter, holder, key))

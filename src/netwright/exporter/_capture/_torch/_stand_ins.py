@@ -27,6 +27,7 @@ def standing_in(module: nn.Module, opset: int) -> Iterator[None]:
             F.adaptive_avg_pool1d: partial(_adaptive_pool, F.adaptive_avg_pool1d, 1),
             F.adaptive_avg_pool2d: partial(_adaptive_pool, F.adaptive_avg_pool2d, 2),
             F.adaptive_avg_pool3d: partial(_adaptive_pool, F.adaptive_avg_pool3d, 3),
+            Tensor.__floordiv__: _floor_divide,
             private.pack_padded_sequence: packing.pack,
             private.pad_packed_sequence: packing.pad,
         }
@@ -69,6 +70,12 @@ def _attention(stock: Callable[..., Tensor], *args: object, **kwargs: object) ->
     """Transformers passes `length > 1` as `is_causal`, where only a bool is taken."""
     flags = {name: bool(flag) for name, flag in kwargs.items() if isinstance(flag, torch.SymBool)}
     return stock(*args, **kwargs | flags)
+
+
+def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
+    """Torch's exporter rounds a Python divisor to float16, which PyTorch itself does not."""
+    is_narrow = x.dtype == torch.float16 and isinstance(divisor, float)
+    return (x.float() // divisor).half() if is_narrow else x // divisor
 
 
 def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:

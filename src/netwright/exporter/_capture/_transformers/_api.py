@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from netwright._extras import needs_extra
 from netwright._io.files import StrPath
 from netwright._io.storage import local_path
-from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._export import check_metric, check_options, names_in
 from netwright.exporter._search._evaluator import Progress
 from netwright.exporter._search._metrics import MetricFunction
@@ -54,6 +53,7 @@ def export(
       For sentence-transformers, the error is that of the output `sentence_embedding`.
     - The export decodes several steps beside `model`. If they differ, it raises `ExportError`
       and leaves `directory` as it was.
+    - Without `progress`, a bar shows, which `transformers.logging.disable_progress_bar()` hides.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2))
@@ -65,9 +65,9 @@ def export(
     check_options(max_error, bits, optimize, target)
     check_metric(metric, samples, labels)
     with needs_extra("exporting a Transformers model"):
-        from netwright.exporter._capture._transformers import _pipeline
+        from netwright.exporter._capture._transformers import _job, _pipeline
 
     goal = Goal(TARGETS[target], max_error, bits, optimize, exclude=names_in(exclude))
     kept = None if outputs is None else names_in(outputs)
-    options = Options(goal, metric, labels, kept, dynamic_shapes, opset)
+    options = _job.Options(goal, metric, labels, kept, dynamic_shapes, opset)
     return _pipeline.export(model, local_path(directory), processor, samples, options, progress)

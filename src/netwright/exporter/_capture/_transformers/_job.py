@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import onnx_ir as ir
 from transformers import PreTrainedModel
@@ -14,15 +14,27 @@ from netwright.errors import ExportError, GraphError
 from netwright.exporter._capture._source import Source, keeping, size_of
 from netwright.exporter._capture._transformers import _folder
 from netwright.exporter._capture._transformers._loading._sentences import Steps
-from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._capture._transformers._samples import Batch, Processor
 from netwright.exporter._capture._transformers._step import Feeds
 from netwright.exporter._export import chosen_metric, export_source
 from netwright.exporter._search._evaluator import Progress
-from netwright.exporter._search._metrics import Metric, NextTokenKL
+from netwright.exporter._search._metrics import Metric, MetricFunction, NextTokenKL
+from netwright.exporter._search._propose import Goal
 from netwright.exporter._write._report import Report
 
 _OPSET = 21  # the first with 4-bit tensors
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each is as for `nw.export`. The goal gets its metric once the kind of model is known."""
+
+    goal: Goal
+    metric: MetricFunction | Literal["accuracy"] | None
+    labels: object
+    outputs: Sequence[str] | None
+    dynamic_shapes: object
+    opset: int | None
 
 
 @dataclass

@@ -18,9 +18,8 @@ from netwright.exporter._capture._torch._trace import check_opset
 from netwright.exporter._capture._transformers import _copy, _folder, _javascript, _samples
 from netwright.exporter._capture._transformers._decoders import export_decoder
 from netwright.exporter._capture._transformers._encoders import export_encoder
-from netwright.exporter._capture._transformers._job import Job
+from netwright.exporter._capture._transformers._job import Job, Options
 from netwright.exporter._capture._transformers._loading import _pretrained
-from netwright.exporter._capture._transformers._options import Options
 from netwright.exporter._capture._transformers._samples import Processor
 from netwright.exporter._capture._transformers._seq2seq import export_seq2seq
 from netwright.exporter._export import check_samples

@@ -148,7 +148,8 @@ def _through_decoder(job: Job, original: Decoding, texts: Sequence[Text]) -> Met
     def error(expected: list[Outputs], actual: list[Feeds]) -> float:
         indices = [outputs.index for outputs in expected]
         sides = (zip(indices, side, strict=True) for side in (expected, actual))
-        return function(*([_outputs(original, texts, n, o[HIDDEN]) for n, o in s] for s in sides))
+        logits = ([_outputs(original, texts, n, o[HIDDEN]) for n, o in side] for side in sides)
+        return function(*logits)
 
     return Custom(error)
 
