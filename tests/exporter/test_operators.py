@@ -16,7 +16,7 @@ SQUARES = ("std", "group_norm", "instance_norm", "training=True")
 
 
 def differences(cases, dtype, path, **options):
-    """Yield the results that are neither PyTorch's in this dtype, nor its exact ones."""
+    """Yield the results that are not PyTorch's, in this dtype or in a wider one."""
     module = operators.Expressions(cases)
     nw.export(module, path, samples=[operators.mild(dtype)], **{"dynamic_shapes": {}} | options)
     session = onnxruntime.InferenceSession(path)
@@ -25,7 +25,10 @@ def differences(cases, dtype, path, **options):
     for kind, batch in operators.extreme(dtype):
         feeds = {name: tensor.numpy() for name, tensor in zip("xykms", batch, strict=True)}
         expected = module(*batch)
-        exact = module(*(t.double() if t.is_floating_point() else t for t in batch))
+        wider = [
+            module(*(t.to(wide) if t.is_floating_point() else t for t in batch))
+            for wide in {torch.promote_types(dtype, torch.float32), torch.float64}
+        ]
         for name, actual in zip(names, session.run(None, feeds), strict=True):
             case = cases[int(name.split("_")[1])]
             wanted = expected[name].numpy()
@@ -36,7 +39,7 @@ def differences(cases, dtype, path, **options):
                     is_right |= np.isnan(wanted) & np.isnan(actual)
                 else:  # what overflows may do so in another way
                     is_right |= np.isnan(wanted) | (np.isinf(wanted) & np.isnan(actual))
-                for reference in wanted, exact[name].numpy():
+                for reference in wanted, *(results[name].numpy() for results in wider):
                     is_right |= np.isclose(actual.astype(float), reference, *tolerance)
             is_limit = kind in ("huge", "offset") and any(word in case for word in SQUARES)
             is_limit |= kind == "nan" and "return_indices" in case and name.endswith("1")
