@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import Value, get_context
+from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ LOADERS = {"torch": data.DataLoader, "torchdata": StatefulDataLoader, "netwright
 
 class Numbers(data.Dataset):
     def __init__(self, size: int, seconds: float = 0) -> None:
-        self.size, self.seconds = size, seconds
+        self.size = size
+        self.seconds = seconds
 
     def __len__(self) -> int:
         return self.size
@@ -99,45 +100,11 @@ def resume(name: str, size: int, state: dict) -> dict[str, float]:
 
 def resuming() -> list[dict]:
     rows = []
-    for power in 6, 7, 9, 12:
+    for power in 6, 7, 12:
         rows.append({"Samples": f"10^{power}"})
         for name in ["torchdata"] * (power < 9) + ["netwright"]:
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 rows[-1] |= pool.submit(resume, name, 10**power, halfway(name, 10**power)).result()
-    return rows
-
-
-def numbered_shard(number: int, size: int = 10_000) -> range:
-    return range(number * size, (number + 1) * size)
-
-
-def loader_of(name: str, size: int) -> data.DataLoader:
-    if name == "Shards":
-        count = size // 10_000
-        shards = nw.data.Shards(range(count), numbered_shard, sizes=[10_000] * count)
-        return nw.DataLoader(shards, 1000, seed=0)
-    if name == "MixtureSampler":
-        sampler = nw.data.MixtureSampler([size // 2] * 2, [3, 1], size, seed=0)
-        return nw.DataLoader(Numbers(size), 1000, sampler=sampler)
-    sampler = nw.data.TokenBatchSampler(log_normal(size), 256_000, seed=0)
-    return nw.DataLoader(Numbers(size), batch_sampler=sampler)
-
-
-def first_batch(loader: nw.DataLoader, position: int) -> None:
-    loader.load_state_dict(loader.state_dict() | {"position": position})
-    next(iter(loader))
-
-
-def resuming_large_runs() -> list[dict]:
-    rows = []
-    for name, largest in ("Shards", 9), ("MixtureSampler", 9), ("TokenBatchSampler", 7):
-        resumes = {}
-        for power in range(6, largest + 1):
-            loader = loader_of(name, 10**power)
-            half = len(loader) // 2 if name == "TokenBatchSampler" else 10**power // 2 + 5000
-            resumes[f"10^{power}, ms"] = partial(first_batch, loader, half)
-        seconds = interleave(resumes, rounds=21)
-        rows.append({"Source": name} | {size: taken * 1e3 for size, taken in seconds.items()})
     return rows
 
 
@@ -166,51 +133,6 @@ def padding() -> list[dict]:
         row |= {f"{n}, %": 100 * (1 - lengths.sum() / sum(c)) for n, c in costs.items()}
         rows.append(row | {"Budget used, %": 100 * np.mean(costs["netwright"]) / max_tokens})
     return rows
-
-
-def reads_per_sample(sizes: list[int], before: tuple[int, int], after: tuple[int, int] | None):
-    """Count over a whole epoch, or over the last tenth after a resume on `after`."""
-    count = Value("q", 0)
-
-    def read(shard: int) -> Iterator[int]:
-        for sample in range(sizes[shard]):
-            with count.get_lock():
-                count.value += 1
-            yield sample
-
-    def loader(rank: int, ranks: int, workers: int) -> nw.DataLoader:
-        shards = nw.data.Shards(range(len(sizes)), read, sizes=sizes)
-        return nw.DataLoader(
-            shards, 64, num_workers=workers, collate_fn=len, seed=0, rank=rank, world_size=ranks
-        )
-
-    first = loader(0, *before)
-    if after:
-        deque(itertools.islice(first, len(first) * 9 // 10), 0)
-    count.value, delivered, topology = 0, 0, after or before
-    for rank in range(topology[0]):
-        (resumed := loader(rank, *topology)).load_state_dict(first.state_dict())
-        delivered += sum(resumed)
-    return count.value / delivered
-
-
-def reading() -> list[dict]:
-    uneven = np.random.default_rng(0).lognormal(6.5, 1, 512).astype(int).tolist()
-    cases = {
-        "128 of 1,000": [1000] * 128,
-        "512, log-normal sizes": uneven,
-        "128, log-normal sizes": uneven[:128],
-        "6 of 20,000": [20_000] * 6,
-    }
-    return [
-        {
-            "Shards": label,
-            "Whole epoch": reads_per_sample(sizes, (4, 2), None),
-            "Last tenth, resumed": reads_per_sample(sizes, (4, 2), (4, 2)),
-            "Last tenth, resumed on 3 ranks": reads_per_sample(sizes, (4, 2), (3, 2)),
-        }
-        for label, sizes in cases.items()
-    ]
 
 
 def write_tars(folder: str, sample_bytes: int) -> list[str]:
@@ -260,32 +182,12 @@ TABLES = {
         "rows": resuming(),
         "packages": ["torch", "torchdata"],
     },
-    "data-3-resume-sources": lambda: {
-        "title": "Resuming shards, mixtures and token batches",
-        "method": """From `load_state_dict` to the first batch of about 1,000. Shards have 10,000
-        samples, and the resume falls in the middle of one. The loader is built beforehand, which
-        takes one pass over the list of shards, or one sort of the lengths. More than ten million
-        lengths were not tried.""",
-        "rows": resuming_large_runs(),
-        "packages": ["torch"],
-    },
     "data-4-tar": lambda: {
         "title": "Samples from tar shards",
         "method": """An epoch of 8 local shards of 750 samples, in batches of 64, with a shuffle
-        buffer of 1,000 and no decoding. Python's
-        `tarfile` takes nearly all of the time in both, and runs differ by about a tenth.""",
+        buffer of 1,000 and no decoding.""",
         "rows": tar_throughput(),
         "packages": ["torch", "webdataset"],
-    },
-    "data-5-reads": lambda: {
-        "title": "Samples read for each sample delivered",
-        "method": """Counted in `read`, over 4 ranks of 2 workers each, with batches of 64 and a
-        buffer of 1,000. A `read` of your own cannot seek, so a worker runs it from the shard's
-        start. So a
-        resume costs up to one shard and one buffer for each worker, however little is left. The
-        ratio passes 2 when less than about that much is left, as with the six huge shards.""",
-        "rows": reading(),
-        "packages": ["torch"],
     },
     "data-6-padding": lambda: {
         "title": "Padding in token batches",

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 
@@ -5,10 +7,10 @@ class InlineWorkers:
     """Gives jobs to copies of the runner as torch does, so that a topology costs no processes."""
 
     def __init__(self, loader, runner):
-        self.runners = [loader._runner() for _ in range(loader.num_workers)]
+        self.runners = [copy.deepcopy(runner) for _ in range(loader.num_workers)]
 
     def run(self, jobs, seed):
-        return (self.runners[job.number % len(self.runners)][job] for job in jobs)
+        return (self.runners[job[0] % len(self.runners)][job] for job in jobs)
 
     def close(self):
         pass
@@ -16,4 +18,4 @@ class InlineWorkers:
 
 @pytest.fixture
 def inline_workers(monkeypatch):
-    monkeypatch.setattr("netwright.data._loader._loader.Workers", InlineWorkers)
+    monkeypatch.setattr("netwright.data._loader._pass.Workers", InlineWorkers)

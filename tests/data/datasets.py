@@ -12,6 +12,13 @@ def check_warm(worker_id):
     assert warm_up.cache_info().currsize, "MKL must be warmed up before the user's code runs"
 
 
+rng = None
+
+
+def shifted(index):
+    return index + rng.random()
+
+
 def noisy(index):
     noise = torch.rand(()).item(), np.random.standard_normal(), random.random()
     return torch.tensor([index, *noise], dtype=torch.float64)

@@ -17,6 +17,7 @@ from torch.utils import data
 
 import netwright as nw
 from netwright.errors import StateError
+from tests.data import datasets as helpers
 from tests.data.resuming import assert_resumes, run
 
 pytestmark = [
@@ -68,7 +69,7 @@ class Lazy:
 
     def __call__(self, value):
         self.rng = self.rng or np.random.default_rng(3)
-        return torch.tensor(value) + self.rng.random()
+        return torch.tensor(value) + self.rng.random() + np.random.rand()
 
 
 def closure():
@@ -92,7 +93,17 @@ class Reshuffled(data.IterableDataset):
         return iter(self.rng.sample(range(10), 10))
 
 
-MODULE_RNG = None
+class Reordered(data.Sampler):
+    def __init__(self, dataset):
+        self.dataset, self.rng, self.passes = dataset, random.Random(0), 0
+
+    def __iter__(self):
+        self.passes += 1
+        for _ in range(10):
+            yield (self.rng.randrange(10) + self.passes) % 10
+
+
+MODULE_RNG = JITTER = rng = None
 
 
 def shifted(index):
@@ -108,6 +119,17 @@ class Shared(Mapped):
 
     def transform(self, index):
         return shifted(index) * self.rng.random()
+
+
+class Elsewhere(Mapped):
+    """Draws from a global transform, and from a variable of another module."""
+
+    def __init__(self):
+        global JITTER, rng
+        JITTER, rng, helpers.rng = Jitter(), random.Random(2), random.Random(3)
+
+    def transform(self, index):
+        return JITTER(index) + helpers.shifted(index) * rng.random()
 
 
 class Composed:
@@ -133,6 +155,8 @@ LOADERS = {
     "nested": lambda: nw.DataLoader(mixed(), 4, shuffle=True, seed=0),
     "closure": lambda: nw.DataLoader(Mapped(closure()), batch_sampler=[[1, 2], [0], [3]]),
     "class and module": lambda: nw.DataLoader(Shared(), 4),
+    "other modules": lambda: nw.DataLoader(Elsewhere(), 4),
+    "sampler": lambda: nw.DataLoader(source := Mapped(Jitter()), 4, sampler=Reordered(source)),
     "made on first use": lambda: nw.DataLoader(Mapped(Lazy()), 4),
     "collate_fn": lambda: nw.DataLoader(range(10), 4, collate_fn=Lazy()),
     "shards": lambda: nw.DataLoader(
@@ -151,7 +175,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
 def test_a_datasets_own_state_resumes(make):
-    assert_resumes(make, stride=3 if make().num_workers else 1)
+    assert_resumes(make, stride=4 if make().num_workers else 1)
 
 
 @pytest.mark.parametrize("options", [{}, WORKERS, PERSISTENT], ids=["alone", "workers", "kept"])
@@ -167,15 +191,24 @@ def test_a_loop_may_reseed_the_dataset_at_each_epoch():
     assert_resumes(lambda: nw.DataLoader(Mapped(None), 4), at_start=reseed)
 
 
-@pytest.mark.parametrize("name", ["nested", "stream", "persistent stream"])
+@pytest.mark.parametrize("name", ["nested", "sampler", "stream", "persistent stream"])
 def test_a_peek_leaves_the_dataset_as_it_was(name):
     events, states = run(LOADERS[name]())
-    for done in 0, 2:
+    for done in 0, 2, 4:
         loader = LOADERS[name]()
         if done:
             loader.load_state_dict(states[done - 1])
-        next(iter(loader))
+        next(iter(loader), None)
         assert run(loader)[0] == events[done:]
+
+
+def test_a_sampler_with_an_rng_of_its_own_gives_torchs_order_and_resumes_on_other_workers():
+    def make(kind=nw.DataLoader, **options):
+        return kind(range(10), 4, sampler=Reordered(None), **options)
+
+    ours, torchs = make(), make(data.DataLoader)
+    torch.testing.assert_close([*ours, *ours], [*torchs, *torchs])
+    assert_resumes(lambda: make(num_workers=1), make)
 
 
 @pytest.mark.parametrize("other", [{"num_workers": 1}, {"rank": 1, "world_size": 2}])

@@ -1,8 +1,10 @@
 """The built-in readers: every format, as users save it, and what they say of a bad file."""
 
+import io
 import itertools
 import json
 import math
+import subprocess
 import tarfile
 
 import fsspec
@@ -61,6 +63,22 @@ def test_csv_takes_its_delimiter_from_the_header(tmp_path, delimiter):
     assert list(Shards(tmp_path / "a.csv")) == [{"a,;": "1", "b": "two\nlines"}]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "sample"),
+    [
+        ("a.csv", 'a, b\n1, "x, y"\n', {"a": "1", "b": "x, y"}),
+        ("a.csv", "a,b\n1, x\n", {"a": "1", "b": " x"}),
+        ("a.csv", "sep=;\r\na,b;c\r\n1,5;x\r\n", {"a,b": "1,5", "c": "x"}),
+        ("a.csv", ",\na,b\n1,x\n", {"a": "1", "b": "x"}),
+        ("a.tsv", "text\nx, y\n", {"text": "x, y"}),
+        ("a.txt", "x\0\n", "x\0"),
+    ],
+)
+def test_text_as_users_type_it(tmp_path, name, text, sample):
+    (tmp_path / name).write_bytes(text.encode())
+    assert list(Shards(tmp_path / name)) == [sample]
+
+
 def test_json_as_python_writes_it(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps([math.inf, "\ud800", 2**70]))
     assert list(Shards(tmp_path / "a.jsonl")) == [[math.inf, "\ud800", 2**70]]
@@ -75,6 +93,31 @@ def test_a_tars_neighbours_are_one_sample(tmp_path):
         {"__key__": "v1.0/a", "jpg": b"", "seg.png": b""},
         {"__key__": "b" * 120, "cls": b""},
     ]
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_tars_give_what_tarfile_wrote_also_when_joined(tmp_path, format):
+    stems = ["a", "é" * 40, "folder/" * 20 + "b", "c" * 96, "\udcff" * 90]
+    wanted = [{"__key__": stem, "bin": bytes(range(256)) * n} for n, stem in enumerate(stems)]
+    with tarfile.open(tmp_path / "a.tar", "w", format=format, pax_headers={"comment": "x"}) as tar:
+        tar.add(tmp_path, "folder", recursive=False)
+        for sample in wanted:
+            member = tarfile.TarInfo(f"{sample['__key__']}.bin")
+            member.size, member.mtime = len(sample["bin"]), 1.5
+            tar.addfile(member, io.BytesIO(sample["bin"]))
+    (tmp_path / "a.tar").write_bytes((tmp_path / "a.tar").read_bytes() * 2)
+    assert list(Shards(tmp_path / "a.tar")) == wanted * 2
+
+
+def test_a_link_in_a_tar_is_refused_and_the_remedy_works(tmp_path):
+    (tmp_path / "a.cls").write_text("1")
+    (tmp_path / "b.cls").hardlink_to(tmp_path / "a.cls")
+    command = ["tar", "cf", "a.tar", "a.cls", "b.cls"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    with pytest.raises(FileError, match="b.cls is a link.*--hard-dereference"):
+        list(Shards(tmp_path / "a.tar"))
+    subprocess.run([*command, "--hard-dereference"], cwd=tmp_path, check=True)
+    assert list(Shards(tmp_path / "a.tar")) == [{"__key__": key, "cls": b"1"} for key in "ab"]
 
 
 def spoiled(line):

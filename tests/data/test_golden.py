@@ -18,7 +18,10 @@ from netwright.data import MixtureSampler, Shards, TokenBatchSampler
 from netwright.data._internal import LengthGroupedSampler
 from netwright.errors import StateError
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.usefixtures("inline_workers"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 FOLDER = Path(__file__).parents[1] / "golden/v2/data"
 LENGTHS = [(n * n * 7919) % 97 + 100 * (n % 3 > 0) for n in range(200)]

@@ -1,11 +1,13 @@
 """The orders and states of steps, files and packed rows never change.
 
-`python -m tests.data.test_golden_streams` wrote `orders.json`. Each restart of a case goes on
+`python -m tests.data.test_golden_streams FILE` wrote each file. Each restart of a case goes on
 from the stored state of the one before.
 """
 
 import contextlib
 import json
+import random
+import sys
 import tempfile
 from pathlib import Path
 
@@ -38,21 +40,38 @@ def shards(names, **options):
     return nw.DataLoader(files(names, "txt"), 4, collate_fn=numbers, seed=1, **options)
 
 
-def packed(names, **options):
+def packed(names, micro_batches=None, **options):
     sources = {
         "lines": files(names, "jsonl"),
         "table": files("ef", "csv"),
         "read": Shards([400, 450], lambda n: (document(n + k, 3) for k in range(50)), buffer=20),
         "index": [document(500 + n, 1 + n % 5) for n in range(9)],
     }
-    return nw.DataLoader(
-        Packed(sources, tokenize, length=12, **options), 4, collate_fn=firsts, seed=1
-    )
+    dataset = Packed(sources, tokenize, length=12, **options)
+    size = 1 if micro_batches else 4
+    return nw.DataLoader(dataset, size, collate_fn=firsts, seed=1, micro_batches=micro_batches)
 
 
 def mixture():
     sampler = MixtureSampler([3, 25, 90], [2, 0.7, 1], 7, seed=1)
     return nw.DataLoader(range(118), 2, sampler=sampler, collate_fn=list, micro_batches=3)
+
+
+def tars():
+    return nw.DataLoader(files("ab", "tar"), 2, collate_fn=numbers, seed=1, micro_batches=3)
+
+
+class Drawn:
+    def __init__(self):
+        self.rng, self.passes = random.Random(0), 0
+
+    def __iter__(self):
+        self.passes += 1
+        return (self.rng.getrandbits(4) + self.passes for _ in range(10))
+
+
+def third_party():
+    return nw.DataLoader(range(99), 2, sampler=Drawn(), collate_fn=list, seed=1)
 
 
 WEIGHTS = {"lines": 3, "table": 2, "read": 1, "index": 1}
@@ -61,7 +80,11 @@ CASES = {
     "shards": lambda: [shards("bc"), shards("abc"), shards("abc", micro_batches=2)],
     "packed": lambda: [packed("bc"), packed("abc"), packed("abc", weights=WEIGHTS)],
     "whole documents": lambda: [packed("bc", weights=WEIGHTS, split=False) for _ in range(2)],
+    "steps of tars": lambda: [tars(), tars()],
+    "steps of rows": lambda: [packed("bc", 18, weights=WEIGHTS) for _ in range(2)],
+    "third-party sampler": lambda: [third_party(), third_party()],
 }
+FILES = {"orders.json": [*CASES][:4], "steps.json": [*CASES][4:]}
 
 
 def play(name, saved=None):
@@ -74,10 +97,10 @@ def play(name, saved=None):
     return record
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_orders_and_states_are_the_stored_ones(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("file", "name"), [(file, n) for file in FILES for n in FILES[file]])
+def test_orders_and_states_are_the_stored_ones(file, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    saved = json.loads((GOLDEN / "v3/data/orders.json").read_text())[name]
+    saved = json.loads((GOLDEN / "v3/data" / file).read_text())[name]
     assert play(name, saved) == saved
 
 
@@ -91,6 +114,6 @@ def test_a_sum_of_shards_continues_from_release_0_2():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        lines = [f"{json.dumps(name)}: {json.dumps(play(name))}" for name in CASES]
-    with (GOLDEN / "v3/data/orders.json").open("x") as file:
+        lines = [f"{json.dumps(name)}: {json.dumps(play(name))}" for name in FILES[sys.argv[1]]]
+    with (GOLDEN / "v3/data" / sys.argv[1]).open("x") as file:
         file.write("{\n" + ",\n".join(lines) + "\n}\n")

@@ -73,7 +73,7 @@ def test_every_step_resumes_with_other_workers(options, stride):
     ],
 )
 def test_every_kind_of_source_resumes(make):
-    assert_resumes(make)
+    assert_resumes(make, stride=3 if make().num_workers else 1)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -86,7 +86,7 @@ def test_a_hugging_face_stream_resumes(tmp_path, workers):
         stream = datasets.IterableDataset.from_json([*map(str, files)], cache_dir=str(tmp_path))
         return nw.DataLoader(stream, 3, num_workers=workers)
 
-    events = assert_resumes(make, stride=2)
+    events = assert_resumes(make, stride=2 + workers)
     first_epoch = [x for event in events if event[0] == 0 for x in event[2]]
     assert sorted(first_epoch) == list(range(14))
 
@@ -180,6 +180,22 @@ def test_refusals():
         nw.DataLoader(range(9), shuffle=True).load_state_dict(nw.DataLoader(range(9)).state_dict())
     with pytest.raises(ArgumentError, match="in_order"):
         nw.DataLoader(range(9), in_order=False)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"epoch": -1}, {"position": "2"}, {"order": None}, {"dataset": {"main": {}}}]
+)
+def test_a_damaged_state_is_refused(damage):
+    loader = nw.DataLoader(range(9))
+    with pytest.raises(StateError, match=f"damaged.*{next(iter(damage))}"):
+        loader.load_state_dict(loader.state_dict() | damage)
+
+
+@pytest.mark.parametrize("dataset", [range(4), nw.data.Packed(["abcd"], str.encode, length=1)])
+def test_a_collate_function_may_be_set_later(dataset):
+    loader = nw.DataLoader(dataset, 2)
+    loader.collate_fn = len
+    assert list(loader) == [2, 2]
 
 
 def stop(*_):

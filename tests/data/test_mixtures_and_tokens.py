@@ -10,8 +10,6 @@ import netwright as nw
 from netwright.data import MixtureSampler, TokenBatchSampler
 from netwright.errors import ArgumentError, StateError
 
-pytestmark = pytest.mark.filterwarnings("ignore:Source . is due")
-
 WEIGHTS = {
     "equal": np.ones(64),
     "one source": [0, 2.5],

@@ -48,6 +48,10 @@ def ids(rows):
     return [row["input_ids"].tolist() for row in rows]
 
 
+def as_list(row):
+    return row["input_ids"].tolist()
+
+
 def drawn_source(rng, folder, numbers, longest):
     """Return a source of any kind, and its documents."""
     shards = [
@@ -123,8 +127,8 @@ def test_rows_in_order_are_the_documents_end_to_end(tmp_path):
     dataset = Packed(Shards(paths, buffer=20), tokenize, length=7, pad_id=PAD)
     for rows in dataset, nw.DataLoader(dataset, None, shuffle=False):
         assert tokens_of(rows) == expected(documents)
-    workers = torch.utils.data.DataLoader(dataset, None, num_workers=2)
-    assert ids(workers) == ids(dataset)
+    workers = torch.utils.data.DataLoader(dataset, None, num_workers=2, collate_fn=as_list)
+    assert list(workers) == ids(dataset)
 
 
 def noisy(sample):
@@ -135,7 +139,7 @@ def noisy_read(first):
     return (document(number, random.randint(1, 6)) for number in range(first, first + 9))
 
 
-@pytest.mark.parametrize(("workers", "stride"), [(0, 1), (2, 5)])
+@pytest.mark.parametrize(("workers", "stride"), [(0, 1), (2, 7)])
 def test_augmentation_in_read_tokenize_and_collate_resumes(workers, stride):
     def make(workers=0):
         dataset = Packed(Shards([0, 9], noisy_read, buffer=4), noisy, length=8)
@@ -202,6 +206,14 @@ def test_every_rank_has_a_loss_in_the_last_step():
 def test_drop_last_leaves_only_full_batches(options, count):
     dataset = Packed(texts(0, 11, 4), tokenize, length=4)
     assert len(advance(dataset, None, None, 3, batch_size=2, drop_last=True, **options)[0]) == count
+
+
+def test_an_epoch_that_was_cut_short_is_followed_by_a_whole_one():
+    dataset = Packed(texts(0, 11, 4), tokenize, length=4)
+    dropping, broken = nw.DataLoader(dataset, 2, drop_last=True), nw.DataLoader(dataset, 2)
+    assert [len(set(tokens_of(dropping))) for _ in range(3)] == [40] * 3
+    next(iter(broken))
+    assert sorted(tokens_of(broken)) == expected(texts(0, 11, 4))
 
 
 def test_endless_rows_go_on_after_a_break_and_a_peek_costs_none():

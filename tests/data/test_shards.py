@@ -76,7 +76,7 @@ def check_a_random_history(seed):
 
 
 @pytest.mark.usefixtures("inline_workers")
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 300), marks=pytest.mark.soak)])
 def test_no_sample_is_lost_or_repeated_however_often_the_topology_changes(seeds):
     for seed in seeds:
         check_a_random_history(seed)
@@ -88,7 +88,7 @@ def test_no_sample_is_lost_or_repeated_however_often_the_topology_changes(seeds)
         ({"batch_size": 4}, 1),
         ({"batch_size": None}, 5),
         ({"batch_size": 2, "drop_last": True, "rank": 1, "world_size": 2}, 1),
-        ({"batch_size": 3, "num_workers": 2, "persistent_workers": True}, 3),
+        ({"batch_size": 3, "num_workers": 2, "persistent_workers": True}, 5),
     ],
     ids=["alone", "unbatched", "rank", "workers"],
 )

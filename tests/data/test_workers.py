@@ -55,6 +55,13 @@ def test_a_loader_in_a_reference_cycle_stops_its_workers_in_order(monkeypatch):
     assert worker.exitcode == 0  # it was told to stop, and did not have to be killed
 
 
+@pytest.mark.parametrize("dataset", [range(9), nw.data.Packed(["abcdef"], str.encode, length=1)])
+def test_the_workers_of_a_pass_that_is_dropped_end_at_once(dataset):
+    others = set(multiprocessing.active_children())
+    next(iter(nw.DataLoader(dataset, num_workers=1)))
+    assert set(multiprocessing.active_children()) <= others
+
+
 def test_the_programs_later_children_of_a_fork_server_obey_sigterm(tmp_path):
     (tmp_path / "main.py").write_text(
         "import multiprocessing, signal, netwright as nw\n"

@@ -2,12 +2,16 @@
 
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from netwright.data._order import MAX_SIZE, Indices
 from netwright.errors import ArgumentError, StateError
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 STATE_VERSION = 1
 
@@ -56,24 +60,28 @@ def valid_seed(seed: object) -> int:
     return whole_number("seed", seed, -(2**63), 2**64 - 1)
 
 
-def check_layout(state: object, own: Mapping[str, object], owner: str) -> None:
-    """Refuse a state without the version and the entries of `own`, which is a whole one."""
-    remedy = f"Pass what state_dict() of netwright's {owner} returned."
-    if not isinstance(state, Mapping):
-        raise StateError(f"{owner} cannot load a {type(state).__name__}. {remedy}")
-    if state.get("version", STATE_VERSION) != STATE_VERSION:
+def check_layout(state: Any, layout: type, kind: str) -> None:
+    """Refuse a state of another version or kind, or one that does not have a layout."""
+    header = parsed(state, dict[str, object], kind)
+    if header.get("version", STATE_VERSION) != STATE_VERSION:
         raise StateError(
-            f"{owner} reads states of version {STATE_VERSION}, but this one has version "
+            f"{kind} reads states of version {STATE_VERSION}, but this one has version "
             f"{state['version']!r}. Upgrade netwright."
         )
-    if "kind" in state:
-        check_same(state, {"kind": own["kind"]}, owner)
-    if missing := [name for name in own if name not in state]:
-        raise StateError(f"{owner} cannot load a state that lacks {', '.join(missing)}. {remedy}")
-    for name, value in own.items():
-        lowest = {"seed": -(2**63), "batch_index": -1}.get(name, 0)
-        if type(value) is int and not (type(state[name]) is int and state[name] >= lowest):
-            raise StateError(f"{owner} cannot load a state with {name} {state[name]!r}. {remedy}")
+    if "kind" in header:
+        check_same(header, {"kind": kind}, kind)
+    parsed(state, layout, kind)
+
+
+def parsed(stored: object, layout: type[T], owner: str) -> T:
+    """Return a part of a state as the type that it must have."""
+    try:
+        return msgspec.convert(stored, layout)
+    except msgspec.ValidationError as error:
+        raise StateError(
+            f"{owner} cannot load this state, which is damaged or not its own: {error}. "
+            f"Pass what state_dict() of netwright's {owner} returned."
+        ) from None
 
 
 def check_same(saved: Mapping[str, object], own: Mapping[str, object], owner: str) -> None:

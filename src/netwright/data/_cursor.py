@@ -5,7 +5,7 @@ A *pass* is one `iter(loader)`. One that stops early may be a `break`, or a *pee
 in torch. `set_epoch` and `epochs` go back to the *anchor*, the position before any such pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 States = dict[str, object]  # what a dataset keeps for itself, by path
@@ -23,6 +23,7 @@ class Bookmark(TypedDict, total=False):
     random: bool  # set if that cannot continue it. For a replay:
     draws: list[list[int]]  # runs of equal draws: [items asked for, times]
     rngs: States  # as they were before the first draw
+    kept: States  # the same of a sampler, and its counters
     hash: int  # of the items drawn
     digest: int  # what release 0.2 stored in its place, which samples large arrays
     checksum: int  # what release 0.1 stored, for samplers alone
@@ -46,11 +47,14 @@ class Progress(NamedTuple):
     bookmarks: tuple[Bookmark | None, ...] = ()  # one, or for a stream one per worker
     turn: int = 0  # the worker whose copy of a stream gives the next batch
     copies: Copies = Copies()
-    sources: dict[str, Any] | None = None  # of `Packed`, which go on from epoch to epoch
+    sources: Mapping[str, Any] = {}  # of `Packed`, which go on from epoch to epoch
 
-    def after(self, position: int) -> "Progress":
+    def after(
+        self, position: int, bookmarks: tuple[Bookmark | None, ...] = (), turn: int = 0
+    ) -> "Progress":
         """Return the progress one batch later."""
-        return Progress(self.epoch, position, self.batches + 1, self.batch_index + 1)
+        batches = self.batches + 1
+        return Progress(self.epoch, position, batches, self.batch_index + 1, False, bookmarks, turn)
 
     def start_of(self, epoch: int) -> "Progress":
         """Return the start of an epoch, with what carries over from here."""
@@ -84,17 +88,12 @@ class Cursor:
             start = self.now.start_of(epoch)
         self.move_to(start if start.position else start._replace(batch_index=-1))
 
-    def hold(self, epoch: int) -> Progress:
-        """Select an epoch for every pass until the next selection, and return where it starts."""
-        self.held = None
-        self.set_epoch(epoch)
-        self.held = self.now
-        return self.now
-
     def epochs(self, epoch: int, stop: float) -> Iterator[int]:
-        """Hold each epoch in turn."""
+        """Hold each epoch in turn, so that every pass in it starts at the same place."""
         while epoch < stop:
-            start = self.hold(epoch)
+            self.held = None
+            self.set_epoch(epoch)
+            self.held = start = self.now
             try:
                 yield epoch
             finally:

@@ -1,21 +1,24 @@
 """What a dataset and a collate function keep for themselves: `state_dict`s and RNGs.
 
-They are found by following attributes, containers and closures to any depth, and so is an RNG in a
-class or a global variable that the code for a sample names. All are stored as plain values under
-their paths, such as `dataset.transform.rng`. Nothing is ever reseeded, so a run that is not
+They are found by following attributes, containers and closures to any depth, and the class
+attributes and global variables that the code for a sample names. All are stored as plain values
+under their paths, such as `dataset.transform.rng`. Nothing is ever reseeded, so a run that is not
 interrupted gives what it would give in torch's DataLoader.
 """
 
 import copy
+import dis
 import functools
 import gc
 import inspect
 import itertools
 import logging
 import random
+import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -34,6 +37,7 @@ _NOT_ENTERED = (
 )
 _CONTAINERS = list, tuple, dict, deque
 _SAMPLING = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Stateful(Protocol):
@@ -53,20 +57,17 @@ def is_stateful(value: object) -> TypeGuard[Stateful]:
     return True
 
 
+@dataclass(eq=False)
 class DatasetState:
-    """Reads and restores the state in one process's copy of some objects.
+    """Reads and restores the state in one process's copy of some objects."""
 
-    Args:
-        roots: The objects, by the names that their paths begin with.
-        rngs_only: Whether to leave `state_dict`s alone.
-    """
-
-    def __init__(self, roots: Mapping[str, object], *, rngs_only: bool = False) -> None:
-        self.roots = dict(roots)
-        self._rngs_only = rngs_only
-        self._found: dict[str, Stateful] = {}
-        self._bulky: dict[int, tuple[object, int, bool]] = {}  # its length, and whether to enter it
-        self.missing: States = {}  # restored for objects that do not exist yet
+    roots: Mapping[str, object]  # by the names that their paths begin with
+    rngs_only: bool = False  # whether to leave `state_dict`s alone
+    ignored: Iterable[object] = ()
+    missing: States = field(default_factory=dict)  # restored for objects that do not exist yet
+    _found: dict[str, Stateful] = field(default_factory=dict)
+    # Long containers by their ids, each with its length and whether to enter it.
+    _bulky: dict[int, tuple[object, int, bool]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_found": {}, "_bulky": {}}
@@ -75,6 +76,8 @@ class DatasetState:
         """Return a copy of the state. Without `search`, look only where it was last time."""
         if search:
             self._search()
+        if not self._found:  # as for most datasets, at every batch
+            return self.missing
         found = {path: copy.deepcopy(item.state_dict()) for path, item in self._found.items()}
         return found | self.missing
 
@@ -96,7 +99,8 @@ class DatasetState:
         """Yield every object that could hold state, under its shortest path."""
         # The global RNGs are seeded for each batch, and belong to the caller.
         python = random.seed.__self__  # type: ignore[attr-defined]
-        seen = {id(rng): rng for rng in (torch.default_generator, global_random_state(), python)}
+        ignored = torch.default_generator, global_random_state(), python, *self.ignored
+        seen = {id(value): value for value in ignored}
         queue = deque(self.roots.items())
         while queue:
             path, value = queue.popleft()
@@ -118,9 +122,11 @@ class DatasetState:
         for path, value in self.reachable():
             kind = type(value)
             is_data = path in self.roots or (_has(kind, "state_dict") and _has(kind, "__getitem__"))
+            while path in self._found:  # global variables of two modules may share a name
+                path += "'"
             if issubclass(kind, _RNGS):
                 self._found[path] = _Rng(value)
-            elif is_data and not (self._rngs_only or issubclass(kind, torch.nn.Module)):
+            elif is_data and not (self.rngs_only or issubclass(kind, torch.nn.Module)):
                 self._found |= {path: value} if is_stateful(value) else {}
 
     def _enters(self, value: Any, seen: Iterable[int]) -> bool:
@@ -162,41 +168,58 @@ def _children(value: Any, *, is_new_kind: bool) -> Iterator[tuple[str, object]]:
                 yield f"[{key!r}]", item
     elif kind is types.MethodType:
         yield "", value.__self__
-        yield from _named_rngs(type(value.__self__), value.__func__)
+        yield from _named(type(value.__self__), value.__func__)
     elif kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if cell != types.CellType():  # one that is not assigned yet has no contents
                 yield f".{name}", cell.cell_contents
         yield ".__defaults__", value.__defaults__
-        yield from _named_rngs(object, value)
+        yield from _named(object, value)
     elif kind is functools.partial:
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif not issubclass(kind, _NOT_ENTERED):
         yield from ((f".{name}", item) for name, item in attributes(value).items())
         if is_new_kind:  # a mixture may have thousands of datasets of one class
-            yield from _named_rngs(kind, *(_member(kind, name) for name in _SAMPLING))
+            yield from _named(kind, *(_member(kind, name) for name in _SAMPLING))
 
 
-def _named_rngs(owner: type, *starts: object) -> Iterator[tuple[str, object]]:
-    """Yield the RNGs that some functions name: class attributes of `owner`, and global variables.
+def _named(owner: type, *starts: object) -> Iterator[tuple[str, object]]:
+    """Yield what some functions name: RNGs among the attributes of `owner`, and global variables.
 
-    Calls are followed into the class's other methods, and the functions of the same module.
+    Calls are followed into the class's other methods, the same module and the user's other modules.
+    Of an installed package's variables, only RNGs count.
     """
     functions = [*filter(inspect.isfunction, starts)]
     for caller in functions:
         if f"{caller.__module__}.".startswith("torch."):  # much code, and no RNG of its own
             continue
-        for name in _names(caller.__code__):
-            member = _member(owner, name)
-            variable: Any = caller.__globals__.get(name)
-            for step, value in (".__class__.", member), (".__globals__.", variable):
-                if issubclass(type(value), _RNGS):
-                    yield step + name, value
-            if type(member) is types.FunctionType and member not in functions:
-                functions.append(member)
-            is_new = type(variable) is types.FunctionType and variable not in functions
-            if is_new and variable.__globals__ is caller.__globals__:
-                functions.append(variable)
+        names = _names(caller.__code__)
+        found = [(f".__class__.{name}", _member(owner, name), False) for name in names]
+        scopes = [caller.__globals__]
+        for scope in scopes:
+            for name in filter(scope.__contains__, names):
+                value = scope[name]
+                is_used = names[name] or scope is not caller.__globals__
+                found.append((f".__globals__.{name}", value, is_used and _is_users(scope)))
+                is_module = type(value) is types.ModuleType and _is_users(vars(value))
+                if is_module and not any(vars(value) is seen for seen in scopes):
+                    scopes.append(vars(value))
+        for step, value, is_users_variable in found:
+            if type(value) is not types.FunctionType:
+                if is_users_variable or issubclass(type(value), _RNGS):
+                    yield step, value
+            elif value not in functions and (
+                step.startswith(".__class__")
+                or value.__globals__ is caller.__globals__
+                or _is_users(value.__globals__)
+            ):
+                functions.append(value)
+
+
+def _is_users(scope: dict[str, Any]) -> bool:
+    """Say whether a module's variables are neither an installed package's nor Python's."""
+    file = scope.get("__file__") or ""
+    return "-packages" not in file and not file.startswith(_STANDARD_LIBRARY)
 
 
 def _member(owner: type, name: str) -> object:
@@ -207,17 +230,21 @@ def _member(owner: type, name: str) -> object:
     return None
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.cache
+def _names(code: types.CodeType) -> dict[str, bool]:
+    """Return the names that code uses, each with whether it loads a global variable of it."""
+    names = dict.fromkeys(code.co_names, False)
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
+        names |= _names(inner)
+    loads = (it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_GLOBAL")
+    return names | dict.fromkeys(loads, True)
 
 
+@dataclass
 class _Rng:
     """Any library's random number generator, with a state of short, plain values."""
 
-    def __init__(self, rng: Any) -> None:
-        self._rng = rng
+    _rng: Any
 
     def state_dict(self) -> object:
         if isinstance(self._rng, torch.Generator):

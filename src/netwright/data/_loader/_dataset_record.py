@@ -4,26 +4,21 @@ It continues exactly on the same rank, with as many ranks and workers. Anywhere 
 of samples can continue, so the state is refused unless that is accepted.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
+from netwright.data._checks import Count
 from netwright.data._cursor import Copies, Progress, States
 from netwright.data._dataset_state import DatasetState
 from netwright.data._digest import digest
+from netwright.data._loader._source import Setting
 from netwright.errors import StateError
-
-
-class Topology(NamedTuple):
-    rank: int
-    world_size: int
-    num_workers: int
 
 
 class Entry(TypedDict):
     topology: list[int]
     main: States
     workers: list[States | None]
-    turn: int
+    turn: Count
 
 
 class DatasetRecord:
@@ -31,44 +26,46 @@ class DatasetRecord:
 
     def __init__(self, state: DatasetState) -> None:
         self.state = state
+        self.before_last: tuple[Progress, States] | None = None  # the batch handed out last
         self._loaded: tuple[tuple[int, int], States] | None = None
         self._pass: tuple[tuple[int, int], States] | None = None  # the last one's start
         self._after_peek: int | None = None
 
-    def entry(self, main: States, copies: Copies, topology: Topology) -> Entry | None:
+    def entry(self, main: States | None, at: Progress, setting: Setting) -> Entry | None:
         """Return what to store, or None if the dataset keeps nothing."""
-        if not main and not any(copies.states):
+        main = self.state.capture() if main is None else main
+        workers, turn = copies_at(at, setting)
+        if not main and not any(workers):
             return None
-        workers = list(copies.states)
-        return {"topology": list(topology), "main": main, "workers": workers, "turn": copies.turn}
+        return {"topology": _topology(setting), "main": main, "workers": [*workers], "turn": turn}
 
-    def check_exact(self, entry: Entry | None, topology: Topology) -> None:
+    def check_exact(self, entry: Entry | None, setting: Setting) -> None:
         """Refuse state that was used on another topology."""
-        if entry is None or Topology(*entry["topology"]) == topology:
+        if entry is None or entry["topology"] == _topology(setting):
             return
-        copies = [copy for copy in (entry["main"], *entry["workers"]) if copy]
+        copies = [*filter(None, [entry["main"], *entry["workers"]])]
         if {*map(digest, copies)} != {digest(self.state.capture())}:
             paths = sorted({path for copy in copies for path in copy})
-            saved = Topology(*entry["topology"])
+            place = "rank {} of {} with num_workers={}".format
             raise StateError(
-                f"The state of {', '.join(paths[:3])} was saved on {_describe(saved)}, and cannot "
-                f"continue exactly on {_describe(topology)}. Resume as it was saved, or pass "
-                "exact=False: no sample is then lost or repeated, but what depends on this state "
-                "will differ. The global random number generators have no such limit."
+                f"The state of {', '.join(paths[:3])} was saved on {place(*entry['topology'])}, "
+                f"and cannot continue exactly on {place(*_topology(setting))}. Resume as it was "
+                "saved, or pass exact=False: no sample is then lost or repeated, but what depends "
+                "on this state will differ. The global random number generators have no such limit."
             )
 
-    def load(self, entry: Entry | None, at: Progress, topology: Topology) -> Copies:
+    def load(self, entry: Entry | None, at: Progress, setting: Setting) -> Copies:
         """Restore the main process's copy, and return what the workers start from."""
-        self._loaded = self._after_peek = None
+        self._loaded = self._after_peek = self.before_last = None
         if entry is None:
             return Copies()
-        saved = Topology(*entry["topology"])
-        same_rank = saved[:2] == topology[:2]
+        same_rank = entry["topology"][:2] == [*setting.dealt]
         # One rank's RNGs would give every rank the same noise.
         self.state.restore(entry["main"], rngs=same_rank)
-        if same_rank:
-            self._loaded = (at.epoch, at.position), entry["main"]
-        return Copies(tuple(entry["workers"]), entry["turn"]) if saved == topology else Copies()
+        if not same_rank:
+            return Copies()
+        self._loaded = (at.epoch, at.position), entry["main"]
+        return Copies(tuple(entry["workers"]), entry["turn"])
 
     def begin_pass(self, start: Progress) -> None:
         """Put the copy where it belongs at `start`."""
@@ -91,26 +88,18 @@ class DatasetRecord:
             self._after_peek = digest(self.state.capture())
 
     def end_pass(self) -> None:
-        self._after_peek = None
+        self._after_peek = self.before_last = None
 
 
-def check_entry(entry: object) -> None:
-    """Refuse an entry that `DatasetRecord.entry` cannot have returned."""
-    match entry:
-        case None:
-            return
-        case {
-            "topology": [int(), int(), int(count)],
-            "main": Mapping(),
-            "workers": list(workers),
-            "turn": int(turn),
-        } if len(workers) in (0, count) and 0 <= turn < max(1, count):
-            if all(isinstance(copy, Mapping | None) for copy in workers):
-                return
-    raise StateError(
-        "The dataset's part of the DataLoader's state is damaged. Load an earlier one."
-    )
+def copies_at(progress: Progress, setting: Setting) -> Copies:
+    """Return the workers' copies of the dataset. Only persistent ones outlive an epoch."""
+    if len(progress.copies.states) != setting.num_workers:
+        return Copies()
+    if progress.position:
+        return progress.copies
+    return Copies(progress.copies.states if setting.persistent_workers else ())
 
 
-def _describe(topology: Topology) -> str:
-    return f"rank {topology.rank} of {topology.world_size} with num_workers={topology.num_workers}"
+def _topology(setting: Setting) -> list[int]:
+    """Return what the dataset's own state depends on, which with micro-batches is nothing."""
+    return [*setting.dealt, 0 if setting.micro_batches else setting.num_workers]

@@ -3,19 +3,11 @@
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    IterableDataset,
-    IterDataPipe,
-    MapDataPipe,
-)
+from torch.utils.data import BatchSampler, DataLoader, IterDataPipe, MapDataPipe
 
-from netwright.data._checks import whole_number
-from netwright.data._dataset_state import DatasetState
-from netwright.data._loader._iterable_source import Stream
-from netwright.data._loader._sampler_sources import Batching, OwnSampler, ThirdPartySampler
+from netwright.data._loader._sampler_source import OwnSampler
 from netwright.data._loader._source import Source, length
+from netwright.data._loader._third_party_sources import ThirdPartySampler
 from netwright.data._samplers._sampler import (
     RandomSampler,
     Sampler,
@@ -89,43 +81,15 @@ def default_sampler(dataset: object, shuffle: bool | None, pad: bool) -> Sampler
 
 def index_source(loader: DataLoader[Any]) -> Source:
     """Return the source of a map-style dataset's order."""
-    sampler: object = loader.batch_sampler
-    batching = None
-    if sampler is None:
-        sampler = loader.sampler
-        batching = Batching(1, False)
-    elif type(sampler) is BatchSampler:
-        batching = Batching(sampler.batch_size, sampler.drop_last)
+    sampler: object = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    yields_batches = sampler is loader.batch_sampler
+    if yields_batches and type(sampler) is BatchSampler:
         sampler = sampler.sampler
-    is_ours = isinstance(sampler, Sampler) and type(sampler).__iter__ is Sampler.__iter__
-    fits = isinstance(sampler, TokenBatchSampler) == (batching is None)
-    if isinstance(sampler, Sampler) and is_ours and fits:
-        return OwnSampler(sampler, batching or Batching(1, False))
-    return ThirdPartySampler(sampler, batching)
-
-
-def state_of(loader: DataLoader[Any], source: Source) -> DatasetState:
-    """Return what the loader must save besides its order."""
-    roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-    is_replayed = isinstance(source, Stream) and not source.third_party.stateful
-    if isinstance(loader.dataset, IterableDataset) and not is_replayed:
-        del roots["dataset"]  # shards keep no state, and a stream's own is in its bookmark
-    return DatasetState(roots, rngs_only=is_replayed)
-
-
-def ranks_of(rank: int | None, world_size: int | None, group: tuple[int, int]) -> tuple[int, int]:
-    """Return the rank and the world size, from the process group where they are not given."""
-    if world_size is None:
-        world_size = group[1]
-    world_size = whole_number("world_size", world_size, 1)
-    if rank is None and world_size not in (1, group[1]):
-        raise ArgumentError(
-            f"DataLoader got world_size={world_size} and no rank, and there is no process "
-            "group of that size to take it from. Pass rank as well."
-        )
-    if rank is None:
-        rank = group[0] if world_size > 1 else 0
-    return whole_number("rank", rank, 0, world_size - 1), world_size
+        yields_batches = False
+    fits = isinstance(sampler, TokenBatchSampler) == yields_batches
+    if isinstance(sampler, Sampler) and type(sampler).__iter__ is Sampler.__iter__ and fits:
+        return OwnSampler(sampler)
+    return ThirdPartySampler(sampler, loader.dataset, yields_batches)
 
 
 def check_micro_batches(source: Source, micro_batches: int, world_size: int) -> None:

@@ -1,5 +1,6 @@
 """A DataLoader that resumes at any batch, with the same samples and the same augmentation."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.context import BaseContext
@@ -8,52 +9,31 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from netwright._private.accelerate import Prepared
 from netwright.data._checks import valid_seed, whole_number
-from netwright.data._cursor import Copies, Cursor, Progress, States
-from netwright.data._dataset_state import DatasetState
+from netwright.data._cursor import Cursor, Progress, States
 from netwright.data._loader import _states
-from netwright.data._loader._dataset_record import DatasetRecord, Topology
-from netwright.data._loader._dispatch import (
-    check_micro_batches,
-    check_sharded,
-    check_supported,
-    default_sampler,
-    index_source,
-    ranks_of,
-    state_of,
-)
-from netwright.data._loader._fetchers import Fetcher
-from netwright.data._loader._iterable_source import Stream
+from netwright.data._loader._base import BaseLoader
+from netwright.data._loader._dispatch import check_supported, default_sampler, index_source
 from netwright.data._loader._packed_source import PackedSource
-from netwright.data._loader._pass import Pass, Started, jobs
-from netwright.data._loader._runner import Runner, Watch
-from netwright.data._loader._sampler_sources import Batching, OwnSampler
+from netwright.data._loader._pass import Pass
 from netwright.data._loader._shard_source import ShardSource
-from netwright.data._loader._source import Setting, Source
-from netwright.data._loader._third_party import own_generators
-from netwright.data._loader._workers import Workers
-from netwright.data._order import derive_keys
-from netwright.data._samplers._sampler import (
-    RandomSampler,
-    Sampler,
-    StreamSampler,
-    process_group,
-)
+from netwright.data._loader._third_party_sources import Stream
+from netwright.data._samplers._sampler import StreamSampler
 from netwright.data._streams._packed import Packed
 from netwright.data._streams._shards import Shards, as_shards
 from netwright.errors import ArgumentError
-from netwright.parallel._internal import Step, settle_threads
+from netwright.parallel._internal import settle_threads
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
+class DataLoader(BaseLoader[T_co]):
     """Torch's DataLoader, with a state that continues it bit for bit from any batch.
 
     For each batch, torch's, NumPy's and Python's random number generators are seeded from
     the seed, epoch, position and rank. Your own RNG state is left as it was. The
-    dataset's own `state_dict` and random number generators are part of the state.
+    dataset's own `state_dict` and random number generators are part of the state. A
+    `StopIteration` from your code becomes a `RuntimeError`, where torch would end the epoch.
 
     Args:
         dataset: A map-style or iterable dataset, `Shards` or `Packed`.
@@ -74,7 +54,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         prefetch_factor: Batches that each worker makes ahead.
         persistent_workers: Whether workers stay from one epoch to the next.
         pin_memory_device: As in torch, which has deprecated it.
-        in_order: Must be True: batches in order of arrival could not be repeated.
+        in_order: Must be True, since batches in order of arrival could not be repeated.
         seed: Picks the order and the augmentation, and must be the same on every rank. None
             draws it from torch's generator, or is 0 on several ranks and with `micro_batches`.
         rank: Which share of each epoch this loader reads. By default the process group's rank.
@@ -128,25 +108,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         is_our_stream = shards is not None or isinstance(dataset, Packed)
         # Lightning rebuilds a loader for `predict` from attributes named as its arguments.
         self.pad = pad
-        self.micro_batches = micro_batches
         if micro_batches is not None:
             self.micro_batches = whole_number("micro_batches", micro_batches, 1)
             settle_threads()
         self._shards_itself = is_our_stream if streams else not has_order
-        self._default_sampler: Sampler[int] | None = None
         if is_our_stream:
             self.shuffle = (
                 isinstance(dataset, Shards | Packed) if shuffle is None else bool(shuffle)
             )
-            shuffle = None
-        elif not streams and not has_order:
+        elif self._shards_itself:
             sampler = self._default_sampler = default_sampler(dataset, shuffle, pad)
-            shuffle = None
         try:
             super().__init__(
                 dataset,
                 batch_size,
-                shuffle,
+                None if self._shards_itself else shuffle,
                 sampler if counter is None else None,
                 batch_sampler,
                 num_workers,
@@ -163,33 +139,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
             )
         except ValueError as error:
             raise ArgumentError(f"DataLoader: {error}") from None
-        batching = Batching(self.batch_size or 1, self.drop_last)
         if shards is not None:
-            self._use(ShardSource(shards, batching, self.shuffle, pad))
+            self._use(ShardSource(shards, self.shuffle, pad))
         elif isinstance(dataset, Packed):
-            collator = Fetcher[None](dataset, self.collate_fn, batched=batch_size is not None)
-            pins = pin_memory and torch.accelerator.is_available()
-            self._use(PackedSource(dataset, batching, self.shuffle, collator, pins))
+            self._use(PackedSource(dataset, self.shuffle))
         else:
-            self._use(Stream(self, counter) if streams else index_source(self))
-        self._own_sampler = (
-            self._source.sampler if isinstance(self._source, OwnSampler) else counter
-        )
+            self._use(Stream(dataset, counter) if streams else index_source(self))
         self._plain_cursor = Cursor()
-        self._was_prepared = False  # by Accelerate
-        self._before_last: tuple[Progress, States] | None = None  # the batch handed out last
-        self._is_unread = False
-        self._last_step: Step[object] | None = None
-        self._inexact: str | None = None  # why no resume could continue exactly, once known
         self._given = rank, world_size
-        self._group = 0, 1
-        self._seed = 0 if seed is None else valid_seed(seed)
         self._seed_is_drawn = seed is None and micro_batches is None
-        self._refresh()
+        self._reseed(0 if seed is None else valid_seed(seed))
+        self._setting()  # refuses bad ranks
         if self._seed_is_drawn:
-            self._seed = self._draw_seed()
-        if isinstance(self._default_sampler, RandomSampler):
-            self._default_sampler._seed = self._seed
+            self._reseed(self._draw_seed())
 
     def __iter__(self) -> Pass:  # type: ignore[override]
         """Iterate over the next epoch, or after a resume over the rest of the current one."""
@@ -197,11 +159,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
 
     def __len__(self) -> int:
         """Return how many batches this rank gets in a whole epoch, also after a resume."""
-        steps = self._source.steps(self._setting())
-        return super().__len__() if steps is None else steps
-
-    def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_idle_workers": [], "_last_step": None}
+        setting = self._setting()
+        counter = self._source.counter(setting)
+        return super().__len__() if counter is None else setting.steps(counter)
 
     @property
     def batch_index(self) -> int:
@@ -232,15 +192,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
             raise ArgumentError(
                 f"consumed() counts Packed rows, not {type(self.dataset).__name__}."
             )
-        states = self.dataset._states(self._cursor.now.sources or {}, 0)
+        states = self.dataset._states(self._cursor.now.sources, 0)
         return {
             name: {"tokens": it["tokens"], "passes": it["passes"]} for name, it in states.items()
         }
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch you received. Prefetched ones do not count."""
-        if self._is_unread and self._before_last is not None:
-            return self._state_at(*self._before_last)
+        if self._is_unread and (before := self._dataset_record.before_last):
+            return self._state_at(*before)
         return self._state_at(self._cursor.now.upcoming())
 
     def load_state_dict(
@@ -263,16 +223,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         """
         progress = _states.progress_of(state)
         if state["order"].get("kind") == "ChainDataset" and isinstance(self._source, ShardSource):
-            self._use(Stream(self, None))  # release 0.2 read a sum of `Shards` as any other stream
+            self._use(Stream(self.dataset))  # release 0.2 read a sum of `Shards` as any stream
         setting = self._setting()._replace(seed=state["seed"])
-        _states.check_fits(state, self._source, self.dataset, setting, exact, amend)
+        _states.check_fits(state, self._source, setting, exact, amend)
+        entry = state.get("dataset")
         if exact:
-            self._dataset_record.check_exact(state.get("dataset"), self._place())
+            self._dataset_record.check_exact(entry, setting)
         progress = self._source.adopt(state["order"], progress, setting, amend)
-        copies = self._dataset_record.load(state.get("dataset"), progress, self._place())
-        self._seed = state["seed"]
+        copies = self._dataset_record.load(entry, progress, setting)
+        self._seed = setting.seed
         self._seed_is_drawn = False
-        self._before_last = None
         while self._idle_workers and not self._source.has_one_size:
             self._idle_workers.pop().close()  # they have the shards in the order of before
         self._select().move_to(progress._replace(copies=copies))
@@ -287,7 +247,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
     ) -> None:
         """Continue a run. `ranks` has the state of each saved rank, if their number has changed."""
         if ranks is not None and self._source.third_party is None:
-            state = self._source.merged(_states.least_advanced(ranks, exact))
+            state = _states.merged(ranks, exact)
         self.load_state_dict(state, exact=exact, amend=amended)
 
     @property
@@ -304,44 +264,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         finally:
             self._is_unread = False
 
-    @property
-    def _state_is_per_rank(self) -> bool:
-        """Whether the order's position is per rank, or rank 0's state serves any world size."""
-        world_size = self._setting().world_size
-        if isinstance(self._source, OwnSampler) and not self.micro_batches:
-            world_size = self._source.sampler._world_size
-        return self._source.third_party is not None or (self._group[1] > 1 and world_size == 1)
-
-    @property
-    def _cursor(self) -> Cursor:
-        return self._plain_cursor if self._own_sampler is None else self._own_sampler._cursor
-
-    def _select(self) -> Cursor:
-        """Return the cursor in order to move it, overriding an epoch set on the source itself."""
-        if self._source.third_party is not None:
-            self._source.third_party.chosen_epoch()
-        return self._plain_cursor if self._own_sampler is None else self._own_sampler._select()
-
-    def _use(self, source: Source) -> None:
-        self._source = source
-        self._dataset_record = DatasetRecord(state_of(self, source))
-        fixed = self._dataset_record.state.roots if self.micro_batches else {}
-        self._fixed = DatasetState(source.stateless() | fixed)
-        self._idle_workers: list[Workers] = []
-
     def _state_at(self, progress: Progress, main: States | None = None) -> dict[str, object]:
-        state = _states.state_of(progress, self._source, self.dataset, self._setting())
-        record = self._dataset_record
-        main = record.state.capture() if main is None else main
-        entry = record.entry(main, self._copies_at(progress), self._place())
-        optional = {"dataset": entry, "inexact": self._inexact}
-        return state | {name: value for name, value in optional.items() if value is not None}
-
-    def _place(self) -> Topology:
-        """Return what the dataset's own state depends on, which with micro-batches is nothing."""
-        if self.micro_batches:
-            return Topology(0, 1, 0)
-        return Topology(*self._topology(), self.num_workers)
+        setting = self._setting()
+        optional = {
+            "micro_batches": self.micro_batches,
+            "sources": progress.sources,
+            "dataset": self._dataset_record.entry(main, progress, setting),
+            "inexact": self._inexact,
+        }
+        state = _states.state_of(progress, self._source, setting)
+        return state | {name: value for name, value in optional.items() if value}
 
     def _undo_peeks(self) -> int:
         cursor = self._select()
@@ -352,7 +284,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
         cursor = self._cursor
         if cursor.now.batches >= total:
             return
-        for _ in cursor.epochs(epoch, float("inf")):
+        for _ in cursor.epochs(epoch, math.inf):
             for batch in self:
                 yield batch
                 if cursor.now.batches >= total:
@@ -363,95 +295,3 @@ class DataLoader(torch.utils.data.DataLoader[T_co], Prepared):
                     "batches. Check that the dataset is not empty, nor with drop_last smaller "
                     "than a batch."
                 )
-
-    def _before_batch(self) -> None:
-        """Do nothing. `netwright check` replaces this, to look at the run between two steps."""
-
-    def _start_pass(self) -> Started:
-        setting = self._setting()._replace(
-            in_loop=self._cursor.held is not None,
-            is_by_default=self._given[1] is None,
-            is_gathered=self._was_prepared and self._source.pads and not self.micro_batches,
-        )
-        third_party = self._source.third_party
-        if self._given[1] != 1:
-            check_sharded(self._source, setting.world_size)
-        chosen = None if third_party is None else third_party.chosen_epoch()
-        if chosen is not None and self._cursor.held is None:
-            self.set_epoch(chosen)
-        start = self._select().begin_pass()
-        if not start.position:
-            start = start._replace(batch_index=-1)
-        start = start._replace(copies=self._copies_at(start))
-        self._dataset_record.begin_pass(start)
-        route = self._source.route(start, setting)
-        tasks = jobs(route, start.copies, self.num_workers)
-        if not (self.num_workers or self.pin_memory):
-            return Started(start, setting, route, map(self._runner().__getitem__, tasks), None)
-        # A pass borrows the persistent workers, so one that overlaps it starts its own.
-        workers = self._idle_workers.pop() if self._idle_workers else Workers(self, self._runner())
-        seed = derive_keys("workers", self._seed, start.epoch, setting.rank)[0]
-        return Started(start, setting, route, workers.run(tasks, seed), workers)
-
-    def _take_back(self, workers: Workers) -> None:
-        if self.persistent_workers and not self._idle_workers:
-            self._idle_workers.append(workers)
-        else:
-            workers.close()
-
-    def _runner(self) -> Runner:
-        batched = self.batch_sampler is not None
-        fetcher = self._source.fetcher(self.dataset, self.collate_fn, batched=batched)
-        watch = Watch(self._fixed, is_fatal=bool(self.micro_batches))
-        return Runner(fetcher, self._dataset_record.state, watch, self._place().num_workers > 0)
-
-    def _copies_at(self, progress: Progress) -> Copies:
-        """Return the workers' copies of the dataset. Only persistent ones outlive an epoch."""
-        if len(progress.copies.states) != self.num_workers:
-            return Copies()
-        if progress.position:
-            return progress.copies
-        return Copies(progress.copies.states if self.persistent_workers else ())
-
-    def _setting(self) -> Setting:
-        self._refresh()
-        return Setting(self._seed, *self._topology(), self.num_workers, self.micro_batches)
-
-    def _topology(self) -> tuple[int, int]:
-        """Return the rank and the world size that this loader serves."""
-        sampler = self._own_sampler
-        if sampler is not None and not self._deals(sampler) and sampler._world_size > 1:
-            return sampler._rank, sampler._world_size
-        return ranks_of(*self._given, self._group)
-
-    def _deals(self, sampler: Sampler[Any]) -> bool:
-        """Say whether it is for this loader to give a sampler its rank."""
-        return sampler is self._default_sampler or sampler._lacks_rank
-
-    def _refresh(self) -> None:
-        """Follow a process group that started after we were built, and a dataset that grew."""
-        self._group = process_group() or self._group
-        rank, world_size = self._topology()
-        if isinstance(self._source, Stream):
-            self._source.num_workers = self.num_workers
-        if self.micro_batches:
-            check_micro_batches(self._source, self.micro_batches, world_size)
-        if self._own_sampler is not None and self._deals(self._own_sampler):
-            self._own_sampler._serve(rank, world_size)
-        sampler = self._default_sampler
-        if world_size > 1 and self._seed_is_drawn and self._shards_itself:
-            self._seed = 0
-            if isinstance(sampler, RandomSampler):
-                sampler._seed = 0
-        if sampler is not None and not self._cursor.now.upcoming().position:
-            sampler._size = len(self.dataset)  # type: ignore[arg-type]
-
-    def _draw_seed(self) -> int:
-        sampler = self._own_sampler
-        is_sharded = self._shards_itself or (sampler is not None and sampler._world_size > 1)
-        if is_sharded and self._topology()[1] > 1:
-            return 0
-        third_party = self._source.third_party
-        generators = [self.generator] if self.generator is not None else []
-        generators += own_generators(third_party.source) if third_party is not None else []
-        return int(torch.randint(2**62, (), generator=next(iter(generators), None), device="cpu"))

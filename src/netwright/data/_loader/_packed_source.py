@@ -8,9 +8,11 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import default_collate
 
@@ -18,11 +20,8 @@ from netwright._private.torch import pinned
 from netwright.data._checks import check_same
 from netwright.data._cursor import Progress
 from netwright.data._dataset_state import DatasetState
-from netwright.data._loader._fetchers import Fetcher, Reply
 from netwright.data._loader._runner import Watch, refuse_stop
-from netwright.data._loader._sampler_sources import Batching
-from netwright.data._loader._source import OWNER, Delivery, Route, Setting, Source, has_other_ranks
-from netwright.data._streams import _listing
+from netwright.data._loader._source import OWNER, Fetcher, Reply, Route, Setting, Source
 from netwright.data._streams._corpus import WIDTH, Corpus, Window
 from netwright.data._streams._documents import Request, Round, Tokenised, Tokeniser, joined
 from netwright.data._streams._packed import UNNAMED, Packed
@@ -30,7 +29,7 @@ from netwright.data._streams._packer import Packer, Row, fresh, grown
 from netwright.data._streams._rows import spread, tensors, unbatched
 from netwright.data._streams._shards import Shards
 from netwright.errors import StateError
-from netwright.parallel._internal import Group, share, world_size
+from netwright.parallel._internal import Group, share
 
 Windows = dict[int, Window]  # by their numbers in a round
 Task = tuple[Request, Windows]
@@ -38,19 +37,21 @@ Task = tuple[Request, Windows]
 _GROUPS: weakref.WeakKeyDictionary[object, Group] = weakref.WeakKeyDictionary()
 
 
-class PackedFetcher(Fetcher[Task]):
+@dataclass
+class _PackedFetcher(Fetcher):
     """Tokenises windows. Batches are made in the main process."""
 
-    make_tokeniser: Callable[[], Tokeniser]
+    corpora: Mapping[str, Corpus]
 
     @cached_property
     def _tokeniser(self) -> Tokeniser:
-        return self.make_tokeniser()
+        dataset: Packed = self.setting.dataset
+        return dataset._tokeniser(self.corpora)
 
     def fetch(self, task: Task) -> Reply:
         request, windows = task
         parts = {number: self._tokeniser.run(request, it) for number, it in windows.items()}
-        return Reply(tokens=(request, parts))
+        return Reply((request, parts))
 
 
 def _dealt(windows: Windows, count: int, turn: int) -> list[Windows]:
@@ -71,19 +72,22 @@ class _Exchange:
     def __init__(self, corpora: Mapping[str, Corpus], setting: Setting) -> None:
         self._corpora = corpora
         self._setting = setting
-        self._queues: list[deque[Task]] = [deque() for _ in range(max(1, setting.num_workers))]
+        self._queues: list[deque[Task]] = [deque() for _ in range(setting.workers)]
         self._ordered: dict[Request, tuple[list[Window], int, dict[int, Tokenised]]] = {}
         self._failure: Exception | None = None
-        self._can_share = has_other_ranks(setting)
         # One rank may peek by itself, so outside a training loop the first batch needs no other.
-        self.is_alone = self._can_share and not setting.in_loop
+        self.is_alone = setting.has_other_ranks and not setting.in_loop
+
+    @property
+    def _is_shared(self) -> bool:
+        return self._setting.has_other_ranks and not self.is_alone
 
     def tasks(self) -> Iterator[Task | None]:
         return (queue.popleft() if queue else None for queue in itertools.cycle(self._queues))
 
     def supply(self, request: Request) -> Round:
         self._order(request)
-        if self._can_share and not self.is_alone:
+        if self._is_shared:
             if dist.group.WORLD not in _GROUPS:
                 _GROUPS[dist.group.WORLD] = Group()
             shares = _GROUPS[dist.group.WORLD].each(partial(self._own, request))
@@ -104,8 +108,8 @@ class _Exchange:
         windows = self._corpora[request.source].windows(request.place)
         own = dict(enumerate(windows))
         turn = request.place.lap + request.place.unit // WIDTH
-        if self._can_share and not self.is_alone:
-            own = _dealt(own, world_size(), turn)[dist.get_rank()]
+        if self._is_shared:
+            own = _dealt(own, self._setting.world_size, turn)[dist.get_rank()]
         self._ordered[request] = windows, len(own), {}
         for queue, hand in zip(self._queues, _dealt(own, len(self._queues), turn), strict=True):
             if hand:
@@ -122,7 +126,7 @@ class _Exchange:
         """Take replies. An error waits for the next exchange, where all ranks learn of it."""
         try:
             while self._failure is None and not is_enough():
-                if (tokens := next(self.replies).tokens) is not None:
+                if (tokens := next(self.replies).batch) is not None:
                     self._ordered[tokens[0]][2].update(tokens[1])
         except Exception as error:
             self._failure = error
@@ -131,79 +135,62 @@ class _Exchange:
 class _PackedRoute(Route):
     can_skip = False
 
-    def __init__(self, source: "PackedSource", start: Progress, setting: Setting) -> None:
-        self._source = source
+    def __init__(self, corpora: Mapping[str, Corpus], start: Progress, setting: Setting) -> None:
+        self._corpora = corpora
         self._setting = setting
-        self.end = start
-        self._exchange = _Exchange(source.corpora(setting), setting)
+        self._dataset: Packed = setting.dataset
+        self._exchange = _Exchange(corpora, setting)
         self.tasks = self._exchange.tasks()
-        self._states = source.dataset._states(start.sources or {}, start.epoch)
-        if not start.position and source.dataset._weights is None:
+        self.fetcher = _PackedFetcher(setting, corpora)
+        self.now = start
+        self._states = self._dataset._states(start.sources, start.epoch)
+        if not start.position and self._dataset._weights is None:
             self._states = {name: it | fresh(start.epoch) for name, it in self._states.items()}
-        fixed = {"collate_fn": source.collator._collate} if setting.micro_batches else {}
+        fixed = {"collate_fn": setting.collate_fn} if setting.micro_batches else {}
         self._watch = Watch(DatasetState(fixed), is_fatal=True)
 
     @cached_property
     def _packer(self) -> Packer:
-        corpora = self._source.corpora(self._setting)
-        return self._source.dataset._packer(corpora, self._states, self._exchange.supply)
+        return self._dataset._packer(self._corpora, self._states, self._exchange.supply)
 
-    def advance(self, replies: Iterator[Reply]) -> Delivery | None:
+    def advance(self, replies: Iterator[Reply]) -> list[object] | None:
         self._exchange.replies = replies
-        size, drop_last = self._source.batching
-        rank = self._setting.rank
-        ranks = self._setting.world_size
-        micro_batches = self._setting.micro_batches
-        wanted = size * (micro_batches or ranks)
+        setting = self._setting
+        size = setting.batch_size
+        rank = setting.rank
+        ranks = setting.world_size
+        wanted = size * (setting.micro_batches or ranks)
         rows = self._packer.rows(wanted)
+        del self._exchange.replies  # they hold the pass, whose workers end when it is dropped
         self._exchange.is_alone = False
-        if drop_last:
-            del rows[len(rows) - len(rows) % (size if micro_batches else wanted) :]
+        if setting.drop_last:
+            del rows[len(rows) - len(rows) % (size if setting.micro_batches else wanted) :]
         if not rows:
             return None
-        before = self.end.position
+        before = self.now.position
         self._states = self._states | {feed.name: feed.state() for feed in self._packer.feeds}
-        self.end = self.end.after(before + len(rows))._replace(sources=self._states)
-        count = -(-len(rows) // size)
-        if micro_batches:
-            own = {n: rows[n * size : (n + 1) * size] for n in share(count, rank, ranks)}
-        elif len(rows) == wanted:
-            own = {rank: rows[rank * size : (rank + 1) * size]}
+        self.now = self.now.after(before + len(rows))._replace(sources=self._states)
+        self.step_size = -(-len(rows) // size)
+        if setting.micro_batches or len(rows) == wanted:
+            own = {n: rows[n * size : (n + 1) * size] for n in share(self.step_size, rank, ranks)}
         else:  # all ranks take the last step, whatever `pad` is
-            rows = spread(rows, ranks, self._source.dataset._split)
+            rows = spread(rows, ranks, self._dataset._split)
             own = {rank: (rows + [[]] * (-len(rows) % ranks))[rank::ranks]}
-        batches = [self._batch(part, before + number * size) for number, part in own.items()]
-        return Delivery(batches, self.end, count)
+        return [self._batch(part, before + number * size) for number, part in own.items()]
 
     def _batch(self, rows: list[Row], position: int) -> object:
-        dataset = self._source.dataset
-        collator = self._source.collator
-        batch: Any = tensors(rows, dataset._length, dataset._pad_id)
-        if collator._collate is not default_collate or not collator._batched:
-            key = "batch", self._setting.seed, 0, self.end.epoch, position
+        setting = self._setting
+        batch: Any = tensors(rows, self._dataset._length, self._dataset._pad_id)
+        if setting.collate_fn is not default_collate or not setting.is_batched:
+            key = "batch", setting.seed, 0, self.now.epoch, position
             try:
-                batch = collator.seeder.call(key, self._watch.run, self._collated, batch).batch
+                batch = self.fetcher.seeder.call(key, self._watch.run, self._collated, batch).batch
             except StopIteration as stop:
                 refuse_stop(stop)
-        return pinned(batch) if self._source.pin else batch
+        return pinned(batch) if setting.pin_memory and torch.accelerator.is_available() else batch
 
     def _collated(self, batch: Any) -> Reply:
-        return Reply(self._source.collator.collate(unbatched(batch)))
-
-
-class _Saved(NamedTuple):
-    """What a source keeps of how it was when it joined the run."""
-
-    arrangement: _listing.Arrangement
-    buffer: int
-    name: str  # which seeds its order
-
-
-class _Built(NamedTuple):
-    seed: int
-    width: int
-    corpora: dict[str, Corpus]
-    identities: dict[str, dict[str, Any]]
+        return Reply(self._setting.collate(unbatched(batch)))
 
 
 class PackedSource(Source):
@@ -211,107 +198,75 @@ class PackedSource(Source):
 
     has_one_size = False
 
-    def __init__(
-        self, dataset: Packed, batching: Batching, shuffle: bool, collator: Fetcher[Any], pin: bool
-    ) -> None:
-        self.dataset = dataset
-        self.batching = batching
-        self.collator = collator
-        self.pin = pin
+    def __init__(self, dataset: Packed, shuffle: bool) -> None:
+        self._dataset = dataset
         self._shuffle = shuffle
-        self._saved: dict[str, _Saved] = {}
-        self._width: int | None = None
-        self._built: _Built | None = None
+        self._corpora = dataset._corpora(shuffle)
+        self._saved_width: int | None = None
 
-    def corpora(self, setting: Setting) -> dict[str, Corpus]:
-        return self._build(setting).corpora
+    def _under(self, setting: Setting) -> dict[str, Corpus]:
+        """Return the sources, with the seed and the width of rounds that this loader has now."""
+        width = self._saved_width or max(WIDTH, setting.micro_batches or setting.world_size)
+        if any((it.seed, it.width) != (setting.seed, width) for it in self._corpora.values()):
+            self._corpora = {
+                name: replace(corpus, seed=setting.seed, width=width)
+                for name, corpus in self._corpora.items()
+            }
+        return self._corpora
 
     def describe(self, setting: Setting) -> dict[str, object]:
-        built = self._build(setting)
-        order = {"kind": "Packed", "shuffle": self._shuffle, "width": built.width}
-        return order | {"sources": built.identities} | self._amendable()
-
-    def _build(self, setting: Setting) -> _Built:
-        width = self._width or max(WIDTH, setting.micro_batches or setting.world_size)
-        if self._built is not None and self._built[:2] == (setting.seed, width):
-            return self._built
-        built = _Built(setting.seed, width, {}, {})
-        for name in self.dataset._sources:
-            saved = self._saved.get(name)
-            key = setting.seed, saved.name if saved else name
-            corpus = built.corpora[name] = self.dataset._corpus(name, width, key, self._shuffle)
-            if saved:
-                corpus.shards = corpus.shards._selected(saved.arrangement.numbers)
-                corpus.shards._buffer = saved.buffer
-            entry = corpus.identity() | {"buffer": corpus.shards._buffer, "name": key[1]}
-            count = len(corpus.shards._shards) * len(self.dataset._sources)
-            is_moved = saved and saved.arrangement.is_moved
-            if "shards" in entry and (is_moved or count <= _listing.MOST_NAMES):
-                entry["names"] = "".join(_listing.short_names(corpus.shards))
-            built.identities[name] = entry
-        self._built = built
-        return built
+        corpora = self._under(setting)
+        width = corpora[self._dataset._first].width
+        sources = {name: corpus.identity for name, corpus in corpora.items()}
+        order = {"kind": "Packed", "shuffle": self._shuffle, "width": width, "sources": sources}
+        return order | self._amendable()
 
     def _amendable(self) -> dict[str, object]:
-        dataset = self.dataset
+        dataset = self._dataset
         return {"length": dataset._length, "split": dataset._split, "weights": dataset._weights}
 
     def adopt(
         self, saved: Mapping[str, Any], at: Progress, setting: Setting, amend: bool
     ) -> Progress:
         check_same(saved, {"kind": "Packed", "shuffle": self._shuffle}, OWNER)
-        names = self.dataset._sources
-        renamed = {} if UNNAMED in names else {UNNAMED: self.dataset._first}
+        corpora = self._dataset._corpora(self._shuffle)
+        renamed = {} if UNNAMED in corpora else {UNNAMED: self._dataset._first}
         sources = {renamed.get(name, name): it for name, it in saved["sources"].items()}
-        states = {renamed.get(name, name): it for name, it in (at.sources or {}).items()}
-        if lost := sources.keys() - names.keys():
+        states = {renamed.get(name, name): it for name, it in at.sources.items()}
+        if lost := sources.keys() - corpora.keys():
             raise StateError(
                 f"The state has read from source {min(lost)!r}, which this {OWNER} lacks. Put it "
                 "back; to stop reading it, give it the weight 0 and name the loader in amend=."
             )
-        own = self._amendable() | {"sources": sorted(names)}
-        theirs = {key: saved[key] for key in own} | {"sources": sorted(sources)}
-        for key in own:
-            if theirs[key] != own[key] and not amend:
+        theirs = {**saved, "sources": sorted(sources)}
+        for key, value in (self._amendable() | {"sources": sorted(corpora)}).items():
+            if theirs[key] == value:
+                continue
+            if not amend:
                 raise StateError(
                     f"The state was saved with {key} {theirs[key]!r}, but this {OWNER} has "
-                    f"{own[key]!r}. To change that from here on, name the loader in amend=."
+                    f"{value!r}. To change that from here on, name the loader in amend=."
                 )
-        fitted = {}
-        for name, source in sources.items():
-            corpus = self.dataset._corpus(name, WIDTH, (), False)
-            arrangement = corpus.fit(source, f"source {name!r}", amend)
-            fitted[name] = _Saved(arrangement, source["buffer"], source["name"])
-            if name in states and arrangement.known < len(arrangement.numbers):
-                states[name] = grown(states[name], arrangement.known)
-        if theirs != own:  # shares count from here
+            # Shares count from here.
             states = {name: state | {"clock": 0.0} for name, state in states.items()}
-        self._saved = fitted
-        self._width = saved["width"]
-        self._built = None
-        return at._replace(sources=states or None)
+        for name, source in sources.items():
+            known = corpora[name].adopt(source, f"source {name!r}", amend)
+            if name in states and known < len(corpora[name].shards._shards):
+                states[name] = grown(states[name], known)
+        self._corpora = corpora
+        self._saved_width = saved["width"]
+        return at._replace(sources=states)
 
-    def size(self, dataset: object) -> None:
-        return None
-
-    def steps(self, setting: Setting) -> int:
+    def counter(self, setting: Setting) -> None:
         raise TypeError("A DataLoader of Packed rows has no len(), since nothing is counted.")
 
     def stateless(self) -> dict[str, object]:
-        roots: dict[str, object] = {"tokenize": self.dataset._tokenize}
-        for name, source in self.dataset._sources.items():
+        roots: dict[str, object] = {"tokenize": self._dataset._tokenize}
+        for name, source in self._dataset._sources.items():
             roots |= (
                 source._functions(f"{name}.read") if isinstance(source, Shards) else {name: source}
             )
         return roots
 
     def route(self, start: Progress, setting: Setting) -> Route:
-        return _PackedRoute(self, start, setting)
-
-    def fetcher(
-        self, dataset: object, collate: Callable[[Any], object], *, batched: bool
-    ) -> PackedFetcher:
-        fetcher = PackedFetcher(dataset, collate, batched=batched)
-        assert self._built is not None  # by the route
-        fetcher.make_tokeniser = partial(self.dataset._tokeniser, self._built.corpora)
-        return fetcher
+        return _PackedRoute(self._under(setting), start, setting)

@@ -5,12 +5,12 @@ last handed out, however far the worker has run ahead.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from netwright.data._cursor import States
 from netwright.data._dataset_state import DatasetState
 from netwright.data._digest import digest
-from netwright.data._loader._fetchers import Fetcher, Reply
+from netwright.data._loader._source import Fetcher, Reply
 from netwright.errors import ArgumentError
 
 T = TypeVar("T")
@@ -18,13 +18,9 @@ T = TypeVar("T")
 _USE_GLOBAL = "Draw from torch's, NumPy's or Python's global generator, which the loader seeds."
 
 
-class Job(NamedTuple):
-    """A task, or None to pass a worker over. Torch gives job `n` to worker `n % num_workers`."""
-
-    number: int
-    task: object
-    is_first: bool = False  # of this worker in this pass
-    state: States | None = None  # what the first starts from; None for what the worker began with
+# A job is its number, a task or None, and in a worker's first job of a pass the state to start
+# from. That is empty for what the worker began with. Torch gives job `n` to worker `n % workers`.
+Job = tuple[int, object, States | None]
 
 
 def refuse_stop(stop: StopIteration) -> NoReturn:
@@ -47,15 +43,15 @@ class Watch:
         self._state = state
         self._is_fatal = is_fatal
         self._is_first = True
+        self.is_idle = not state.roots
         state.capture()  # workers then find long lists looked through
 
     def run(self, fetch: Callable[[T], Reply], task: T) -> Reply:
-        if not self._state.roots:
-            return fetch(task)
         before = self._state.capture(search=self._is_first)
         reply = fetch(task)
         after = self._state.capture(search=self._is_first)
         self._is_first = False
+        self.is_idle = not after
         for path, value in after.items():
             if digest(value) == digest(before.get(path)):
                 continue
@@ -74,38 +70,43 @@ class Watch:
 class Runner:
     """The dataset that torch's workers see: indexing it with a job runs the job."""
 
-    def __init__(
-        self, fetcher: Fetcher[Any], state: DatasetState, watch: Watch, reports: bool
-    ) -> None:
-        self.dataset = fetcher.dataset
+    def __init__(self, fetcher: Fetcher, state: DatasetState, fixed: DatasetState) -> None:
+        setting = fetcher.setting
+        self.dataset = setting.dataset
         self._fetcher = fetcher
         self._state = state
-        self._watch = watch
-        self._reports = reports
+        self._watch = Watch(fixed, is_fatal=bool(setting.micro_batches))
+        self._reports = setting.num_workers and not setting.micro_batches
         self._initial: States | None = None
         self._last: States = {}
         self._has_fetched = False
 
     def __getitem__(self, job: Job) -> Reply:
+        number, task, start = job
         try:
-            if job.is_first:
-                self._begin(job.state)
-            reply = Reply() if job.task is None else self._watch.run(self._fetch, job.task)
-            reply.number = job.number
+            if start is not None:
+                self._begin(start)
+            if task is None:
+                reply = Reply()
+            elif self._watch.is_idle and not self._state.missing:
+                reply = self._fetcher.fetch(task)
+            else:
+                reply = self._watch.run(self._fetch, task)
+            reply.number = number
             if self._reports:
                 self._last = self._state.capture(search=bool(self._last) or not self._has_fetched)
-                self._has_fetched |= job.task is not None
+                self._has_fetched |= task is not None
                 reply.dataset_state = self._last or None
         except StopIteration as stop:
             refuse_stop(stop)
         return reply
 
-    def _begin(self, state: States | None) -> None:
+    def _begin(self, state: States) -> None:
         self._last = self._state.capture()
         self._has_fetched = False
         if self._initial is None:
             self._initial = self._last
-        wanted = self._initial if state is None else state
+        wanted = state or self._initial
         if wanted is not self._last and digest(wanted) != digest(self._last):
             self._state.restore(wanted)
 
@@ -115,7 +116,9 @@ class Runner:
             return self._fetcher.fetch(task)
         # An RNG that is made on first use can be restored only after that use.
         before = self._state.capture()
+        self._fetcher.may_repeat = True
         reply = self._fetcher.fetch(task)
+        self._fetcher.may_repeat = False
         self._state.forget_what_exists()
         if missing.keys() == self._state.missing.keys():
             return reply

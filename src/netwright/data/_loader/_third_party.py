@@ -9,8 +9,9 @@ import copy
 import itertools
 import pickle
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import InitVar, dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,17 +37,12 @@ def _steps(source: object, kind: str) -> list[Any]:
     return [step for step in theirs if type(step).__name__ == kind]
 
 
-def has_exact_state(source: object) -> bool:
-    """Say whether an iterable's own `state_dict` can continue it: none holds a shuffle buffer."""
-    return is_stateful(source) and not _steps(source, "BufferShuffledExamplesIterable")
-
-
-def own_generators(sampler: object) -> list[torch.Generator]:
+def own_generator(sampler: object) -> torch.Generator | None:
     """Return the RNG that torch's samplers keep if they were given one."""
     for holder in (sampler, getattr(sampler, "sampler", None)):
         if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
-            return [generator]
-    return []
+            return generator
+    return None
 
 
 class _FirstDraw(NamedTuple):
@@ -61,18 +57,20 @@ class ThirdParty:
 
     Args:
         source: The iterable.
-        selects_epochs: Whether to call its `set_epoch`, if it has one.
+        is_counted: Whether a `StreamSampler` cuts it into epochs.
     """
 
-    def __init__(self, source: Any, *, selects_epochs: bool = True) -> None:
+    def __init__(self, source: Any, *, is_counted: bool = False) -> None:
         self.source = source
-        self.is_stream = isinstance(source, IterableDataset)
-        self.stateful = has_exact_state(source)
+        # A shuffle buffer is not part of the state that Hugging Face's streams give.
+        self.stateful = is_stateful(source) and not _steps(source, "BufferShuffledExamplesIterable")
         # Loading its state maps the last batch again, under other random numbers.
         maps = _steps(source, "MappedExamplesIterable") if self.stateful else []
         self.maps_ahead = any(step.batched for step in maps)
-        self.selects_epochs = selects_epochs
-        holders = (source, getattr(source, "sampler", None)) if selects_epochs else ()
+        # A stream that carries on over counted epochs must stay in the order it started in.
+        self.selects_epochs = not (is_counted and self.stateful)
+        self.is_hashed = self.maps_ahead or not self.stateful  # so that a replay can be checked
+        holders = (source, getattr(source, "sampler", None)) if self.selects_epochs else ()
         self._epoch_holders: list[Any] = [
             holder for holder in holders if hasattr(holder, "set_epoch")
         ]
@@ -107,71 +105,56 @@ class ThirdParty:
             self._loaded.pop().load_state_dict(None)
 
 
+@dataclass
 class Reading:
-    """One pass over a third-party iterable.
+    """One pass over a third-party iterable."""
 
-    Args:
-        third_party: The iterable.
-        key: Seeds the draws, together with the epoch and the number of items drawn.
-        epoch: The epoch to read.
-        bookmark: Where to continue. One that ends an earlier epoch carries state into this one.
-    """
+    _third_party: ThirdParty
+    _key: Key  # seeds the draws, together with the epoch and the number of items drawn
+    _epoch: int
+    start: InitVar[Bookmark | None]  # one that ends an earlier epoch carries state into this one
 
-    def __init__(
-        self,
-        third_party: ThirdParty,
-        key: Key,
-        epoch: int,
-        bookmark: Bookmark | None,
-    ) -> None:
-        self._third_party = third_party
-        self._key = key
-        self._epoch = epoch
-        self._is_random = False  # whether a stream that maps ahead has drawn random numbers
+    _items = _digest = 0
+    _is_random = False  # whether a stream that maps ahead has drawn random numbers
+    _state: object = None
+    _done = False
+
+    def __post_init__(self, start: Bookmark | None) -> None:
+        third_party = self._third_party
         self._firsts: list[int] = []
-        self._is_first = bookmark is None and not epoch
-        self._seeder = Seeder(own_generators(third_party.source))
-        self._items = self._digest = 0
+        self._is_first = start is None and not self._epoch
+        self._seeder = Seeder(own_generator(third_party.source))
         self._rngs: States = {}
         self._draws: list[tuple[int, int]] = []  # runs of equal draws: (items asked for, times)
-        self._state: object = None
-        self._iterator: Iterator[object] = iter(())
-        self._last_items: list[object] = []
-        self.done = False
-        third_party.set_epoch(epoch)
-        if third_party.is_stream and not third_party.stateful:
+        third_party.set_epoch(self._epoch)
+        if isinstance(third_party.source, IterableDataset) and not third_party.stateful:
             # A replay must begin with the stream's own RNGs as the first reading did.
             rngs = DatasetState({"dataset": third_party.source}, rngs_only=True)
-            if bookmark is not None and "rngs" in bookmark and not bookmark["done"]:
-                rngs.restore(bookmark["rngs"])
+            if start is not None and "rngs" in start and not start["done"]:
+                rngs.restore(start["rngs"])
             self._rngs = rngs.capture()
-        if bookmark is None:
+        if start is None:
             self._begin()
-        elif bookmark["done"] and bookmark["epoch"] != epoch:
-            self._follow(bookmark)
-        elif bookmark["done"] or ("state" in bookmark and "random" not in bookmark):
-            self._jump_to(bookmark)
+        elif start["done"] and start["epoch"] != self._epoch:
+            self._follow(start)
+        elif start["done"] or ("state" in start and "random" not in start):
+            self._jump_to(start)
         else:
-            self._replay(bookmark)
+            self._replay(start)
 
     def draw(self, count: int, finish: Callable[[list[object]], T]) -> T:
         """Draw up to `count` items. Return `finish(items)`, called under their seed."""
         key = (*self._key, self._epoch, self._items)
         return self._seeder.call(key, self._draw, count, finish)
 
-    def redo(self, finish: Callable[[list[object]], T]) -> T:
-        """Finish the last draw again."""
-        with self._seeder.resumed():
-            return finish(self._last_items)
-
     def bookmark(self) -> Bookmark:
         """Return the place after the last draw."""
-        place: Bookmark = {"epoch": self._epoch, "items": self._items, "done": self.done}
+        place: Bookmark = {"epoch": self._epoch, "items": self._items, "done": self._done}
         if self._third_party.stateful:
             place["state"] = self._state
         if self._is_random and not self.inexact():
             place["random"] = True
-        if self._third_party.maps_ahead or not self._third_party.stateful:
+        if self._third_party.is_hashed:
             place["draws"] = [list(run) for run in self._draws]
             place["hash"] = self._digest
         if self._rngs:
@@ -189,13 +172,13 @@ class Reading:
 
     def opening(self) -> int | None:
         """Return a hash of the run's first items, once: when there are enough to tell ranks by."""
-        if not self._is_first or not (self.done or len(self._firsts) >= _TELLING):
+        if not self._is_first or not (self._done or len(self._firsts) >= _TELLING):
             return None
         self._is_first = False
         return digest(self._firsts) if len(set(self._firsts)) > 1 else None
 
     def _draw(self, count: int, finish: Callable[[list[object]], T]) -> T:
-        if self.done:
+        if self._done:
             return finish([])
         third_party = self._third_party
         watches = third_party.maps_ahead and not self._is_random
@@ -211,16 +194,13 @@ class Reading:
             if third_party.first_draw is None and not self._items:
                 after = pickle.dumps(self._state)  # only ever compared, never loaded or stored
                 third_party.first_draw = _FirstDraw(self._epoch, count, before, after)
-        if third_party.maps_ahead or not third_party.stateful:
+        if third_party.is_hashed:
             times = self._draws.pop()[1] if self._draws and self._draws[-1][0] == count else 0
             self._draws.append((count, times + 1))
             self._digest = digest(items, self._digest)
         self._items += len(items)
-        self.done = len(items) < count
-        third_party.finished = (self._epoch, self._items) if self.done else None
-        if third_party.is_stream:
-            self._last_items = items
-            self._seeder.pause()
+        self._done = len(items) < count
+        third_party.finished = (self._epoch, self._items) if self._done else None
         return finish(items)
 
     def _open(self) -> None:
@@ -240,7 +220,7 @@ class Reading:
                 third_party.load(first.state_before)
             self._items = self._digest = 0
             self._draws = []
-            self.done = False
+            self._done = False
         if third_party.stateful:
             self._state = third_party.state()
         self._open()
@@ -262,9 +242,9 @@ class Reading:
 
     def _jump_to(self, bookmark: Bookmark) -> None:
         self._items = bookmark["items"]
-        self.done = bookmark["done"]
+        self._done = bookmark["done"]
         self._state = bookmark.get("state")
-        if not self.done:
+        if not self._done:
             self._draws = [(count, times) for count, times in bookmark.get("draws", ())]
             self._digest = bookmark.get("hash", 0)
             self._third_party.load(self._state)

@@ -17,6 +17,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,8 +26,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from netwright._private.torch import queues_of, stop_workers
 from netwright._warmup import warm_up
-from netwright.data._loader._fetchers import Reply
 from netwright.data._loader._runner import Job, Runner, refuse_stop
+from netwright.data._loader._source import Reply
 
 _GRACE_SECONDS = 5  # as long as torch waits for a worker to finish its batch
 _SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)}
@@ -126,12 +127,12 @@ def _is_the_programs(handler: object) -> bool:
     return handler != signal.SIG_DFL and not module.startswith("netwright.")
 
 
+@dataclass
 class _Setup:
     """What a worker does first: tie its life to its parent's, then run the user's setup."""
 
-    def __init__(self, user_setup: Callable[[int], None] | None, closing: Connection) -> None:
-        self._user_setup = user_setup
-        self._closing = closing
+    user_setup: Callable[[int], None] | None
+    closing: Connection
 
     def __call__(self, worker_id: int) -> None:
         for number in _SIGNALS:
@@ -145,13 +146,13 @@ class _Setup:
         object.__setattr__(worker, "dataset", worker.dataset.dataset)
         warm_up()
         try:
-            if self._user_setup is not None:
-                self._user_setup(worker_id)
+            if self.user_setup is not None:
+                self.user_setup(worker_id)
         except StopIteration as stop:
             refuse_stop(stop)
 
     def _on_signal(self, *_: object) -> None:
-        if self._closing.poll():
+        if self.closing.poll():
             os._exit(0)
 
     def _watch(self, parent_id: int) -> None:
@@ -160,7 +161,7 @@ class _Setup:
         deadline = float("inf")
         # The parent's later forks keep its end of the sentinel open, hence the look at its id.
         while parent.is_alive() and os.getppid() == parent_id and time.monotonic() < deadline:
-            if self._closing.poll():
+            if self.closing.poll():
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             parent.join(0.1)
         os._exit(0)

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from netwright.data._checks import valid_seed, whole_number, whole_numbers
 from netwright.data._order import Indices, derive_keys
-from netwright.data._samplers._sampler import Sampler
-from netwright.data._samplers._token_batches import fingerprint, longest_first
+from netwright.data._samplers._sampler import Sampler, fingerprint
+from netwright.data._samplers._token_batches import longest_first
 
 
 class LengthGroupedSampler(Sampler[int]):
@@ -36,7 +36,7 @@ class LengthGroupedSampler(Sampler[int]):
         super().__init__(len(self._lengths), rank, world_size, pad=True)
         self._step_size = whole_number("step_size", step_size, 1)
         self._seed = valid_seed(seed)
-        self._fingerprint = fingerprint(self._lengths)
+        self._fingerprint = fingerprint(self._lengths, f"largest {self._lengths.max(initial=0)}")
         self._cached: tuple[int, Indices] | None = None
 
     def _identity(self) -> dict[str, object]:

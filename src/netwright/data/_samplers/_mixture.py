@@ -7,7 +7,6 @@ a leaf, so they add up to less than two. Where an epoch's shares are not whole n
 carries its error into the next epoch. All of it is integer arithmetic, and never changes.
 """
 
-import hashlib
 import heapq
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
@@ -18,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from netwright.data._checks import valid_seed, whole_number, whole_numbers
 from netwright.data._order import Bits, Indices, derive_keys, permute_each, random_bits
-from netwright.data._samplers._sampler import ONE_RANK, Sampler
+from netwright.data._samplers._sampler import ONE_RANK, Sampler, fingerprint
 from netwright.data._samplers._weighted import valid_weights
 from netwright.errors import ArgumentError
 
@@ -31,9 +30,10 @@ _FEW = 2000  # draws an epoch, from which on rounding them costs a source less t
 class MixtureSampler(Sampler[int]):
     """Yields indices into a `ConcatDataset`, drawing from its sources in fixed proportions.
 
-    At any point of an epoch, each source has had its share to within about two samples. A source
-    is used up, in a new random order, before any of it repeats, and the next epoch continues where
-    this one stopped. Memory and the time to resume do not grow with the sizes.
+    At any point of an epoch, all ranks together have drawn each source's share to within about two
+    samples, and shares that are not whole numbers even out over the epochs. A source is used up, in
+    a new random order, before any of it repeats, and the next epoch continues where this one
+    stopped. Memory and the time to resume do not grow with the sizes.
 
     Args:
         sizes: The length of each source.
@@ -86,13 +86,12 @@ class MixtureSampler(Sampler[int]):
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._schedule = _Schedule(shares.tolist())
         self._sources = {
-            "sizes": _summary(self._sizes.astype("<i8"), f"{total} in all"),
-            "weights": _summary(shares.astype("<f8"), f"largest {shares.max():.6g}"),
+            "sizes": _summary(self._sizes, f"{total} in all"),
+            "weights": _summary(shares, f"largest {shares.max():.6g}"),
         }
 
-    def reset(self, size: int | None = None) -> None:
-        """Return to the start of the current epoch, which has `size` draws if that is given."""
-        super().reset(size if size is None else whole_number("size", size, 0, _MOST_SAMPLES))
+    def _check_size(self, size: int) -> None:
+        whole_number("size", size, 0, _MOST_SAMPLES)
 
     def _identity(self) -> dict[str, object]:
         return {"kind": self._kind, **self._sources, "num_samples": self._size}
@@ -213,15 +212,11 @@ class _Schedule:
             low, high = np.split(passed.clip(counts + (now - total), now), 2)
             light = high > low
             fewest, rest = divmod(most * fork.share, _ONE)
-            lighter = earlier, now, fewest + bool(rest), where[light], low[light]
-            heavier = (
-                before - earlier,
-                total - now,
-                most - fewest,
-                where[~light],
-                (draws - low)[~light],
+            lighter = _Branch(earlier, now, fewest + bool(rest), where[light], low[light])
+            heavier = _Branch(
+                before - earlier, total - now, most - fewest, where[~light], (draws - low)[~light]
             )
-            stack += [(fork.lighter, _Branch(*lighter)), (fork.heavier, _Branch(*heavier))]
+            stack += [(fork.lighter, lighter), (fork.heavier, heavier)]
 
     def _passed(self, keys: tuple[int, ...], share: int, total: int, counts: Indices) -> Indices:
         """Return how many of a fork's first `counts` draws go to its lighter branch."""
@@ -247,6 +242,4 @@ def _multiply(values: Bits, factor: int) -> tuple[Bits, Bits]:
 
 def _summary(values: np.ndarray, figure: str) -> str:
     """Spell a few values out, and many by their hash."""
-    if len(values) <= 8:
-        return str(values.tolist())
-    return f"{len(values)} values, {figure}, hash {hashlib.sha256(values.data).hexdigest()[:16]}"
+    return str(values.tolist()) if len(values) <= 8 else fingerprint(values, figure)

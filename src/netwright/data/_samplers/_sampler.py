@@ -9,16 +9,18 @@ on any number of ranks.
 ([1, 3], 4)
 """
 
+import hashlib
 import itertools
 import operator
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 
 from netwright.data._checks import (
     STATE_VERSION,
+    Count,
     check_layout,
     check_same,
     valid_seed,
@@ -30,8 +32,13 @@ from netwright.errors import ArgumentError, StateError
 
 BLOCK = 16384  # indices computed at a time: enough to hide NumPy's overhead, and fits the cache
 
-
 T = TypeVar("T")
+
+
+class _Layout(TypedDict):
+    seed: NotRequired[int]
+    epoch: Count
+    position: Count
 
 
 class _Default(int):
@@ -54,6 +61,12 @@ def refuse_unsharded(what: str, world_size: int, remedy: str) -> NoReturn:
         f"{what}, so each of the {world_size} ranks would read the same samples. {remedy} "
         "If that is meant, or something else shards them, pass world_size=1."
     )
+
+
+def fingerprint(values: np.ndarray, figure: str) -> str:
+    """Return how a state names an array of 64-bit numbers. `figure` is for the reader of errors."""
+    stored = values.astype(values.dtype.newbyteorder("<"), copy=False)
+    return f"{len(values)} values, {figure}, hash {hashlib.sha256(stored.data).hexdigest()[:16]}"
 
 
 class Sampler(Generic[T]):
@@ -109,7 +122,9 @@ class Sampler(Generic[T]):
         """Return to the start of the current epoch, with a new `size` if one is given."""
         cursor = self._select()
         if size is not None:
-            self._size = whole_number("size", size)
+            size = whole_number("size", size)
+            self._check_size(size)
+            self._size = size
         cursor.move_to(Progress(cursor.now.epoch, batches=cursor.now.batches))
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,11 +139,12 @@ class Sampler(Generic[T]):
         Raises:
             StateError: The state belongs to another kind of sampler, size or weights.
         """
-        own = self.state_dict()
-        own.pop("rounding", None)  # which a mixture's state from release 0.2 lacks
-        check_layout(state, own, self._kind)
+        check_layout(state, _Layout, self._kind)
         self._adopt(state, state["position"], self._kind)
         self._select().move_to(Progress(state["epoch"], state["position"]))
+
+    def _check_size(self, size: int) -> None:
+        """Refuse a size that an epoch cannot have."""
 
     def _order(self, epoch: int, positions: Indices) -> Indices:
         """Return the indices at `positions` of an epoch's global order."""

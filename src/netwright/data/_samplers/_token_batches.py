@@ -5,22 +5,20 @@ within 2% of each other. An epoch shuffles the items in each bucket, and the ord
 So every epoch has as many batches, and any of them is computed without those before it.
 """
 
-import hashlib
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from netwright.data._checks import valid_seed, whole_number, whole_numbers
 from netwright.data._order import Indices, derive_keys, permute, permute_each, random_bits
-from netwright.data._samplers._sampler import BLOCK, ONE_RANK, Sampler
+from netwright.data._samplers._sampler import BLOCK, ONE_RANK, Sampler, fingerprint
 from netwright.errors import ArgumentError
 
 
 class TokenBatchSampler(Sampler[list[int]]):
     """A `batch_sampler` that fills each batch with items of like length, up to `max_tokens`.
 
-    Each epoch has every item once, in a new order of batches. Ranks deal out whole batches, and
-    `len`, `take` and `position` count batches.
+    Each epoch has every item once, regroups those whose lengths are within 2% of each other, and
+    shuffles the batches. Ranks deal out whole batches, and `len`, `take` and `position` count them.
 
     Args:
         lengths: The length of each item: a list, an array or a tensor.
@@ -56,7 +54,7 @@ class TokenBatchSampler(Sampler[list[int]]):
                 f"Item {long[0]} has length {values[long[0]]}, which exceeds max_tokens="
                 f"{self._max_tokens}{others}. Truncate it, leave it out, or raise max_tokens."
             )
-        self._fingerprint = fingerprint(values)
+        self._fingerprint = fingerprint(values, f"largest {values.max(initial=0)}")
         self._by_length = longest_first(values)
         buckets = _buckets(-values[self._by_length], self._max_tokens)
         self._starts, self._counts, self._batch_sizes = np.array(buckets, np.int64).reshape(-1, 3).T
@@ -66,14 +64,12 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._seed = valid_seed(seed)
         self._block_size = max(1, BLOCK // 2 * self._size // max(1, len(values)))
 
-    def reset(self, size: int | None = None) -> None:
-        """Return to the start of the current epoch. Its `size` follows from the lengths."""
-        if size not in (None, self._size):
+    def _check_size(self, size: int) -> None:
+        if size != self._size:
             raise ArgumentError(
                 f"TokenBatchSampler has {self._size:,} batches, and cannot be given another "
                 "size. Build a new one for other lengths."
             )
-        super().reset()
 
     def _identity(self) -> dict[str, object]:
         return {"kind": self._kind, "lengths": self._fingerprint, "max_tokens": self._max_tokens}
@@ -82,12 +78,9 @@ class TokenBatchSampler(Sampler[list[int]]):
         return permute(derive_keys("token batches", self._seed, epoch), self._size, positions)
 
     def _items(self, epoch: int, position: int, count: int) -> list[list[int]]:
-        items: list[list[int]] = []
-        for done in range(0, count, self._block_size):
-            start = self._after(position, done)
-            size = min(self._block_size, count - done)
-            items += [batch.tolist() for batch in self._batches(epoch, start, size, 1)]
-        return items
+        return (
+            [batch.tolist() for batch in self._batches(epoch, position, count, 1)] if count else []
+        )
 
     def _batches(self, epoch: int, position: int, count: int, size: int) -> list[Indices]:
         batches = self._indices(epoch, position, count)
@@ -100,11 +93,6 @@ class TokenBatchSampler(Sampler[list[int]]):
         seeds = random_bits(derive_keys("token buckets", self._seed, epoch), buckets)
         places = permute_each(seeds, self._counts[buckets], places)
         return np.split(self._by_length[self._starts[buckets] + places], ends[:-1])
-
-
-def fingerprint(lengths: Indices) -> str:
-    code = hashlib.sha256(lengths.astype("<i8", copy=False).data).hexdigest()[:16]
-    return f"{len(lengths)} values, largest {lengths.max(initial=0)}, hash {code}"
 
 
 def longest_first(lengths: Indices) -> Indices:

@@ -1,6 +1,5 @@
 """Weighted sampling in float64, for any number of items, the same on every machine."""
 
-import hashlib
 import math
 from typing import Any
 
@@ -9,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from netwright.data._checks import valid_seed, whole_number
 from netwright.data._order import Indices, derive_keys, random_bits
-from netwright.data._samplers._sampler import BLOCK, ONE_RANK, Sampler
+from netwright.data._samplers._sampler import BLOCK, ONE_RANK, Sampler, fingerprint
 from netwright.errors import ArgumentError
 
 Floats = NDArray[np.float64]
@@ -49,24 +48,17 @@ class WeightedSampler(Sampler[int]):
         self._seed = valid_seed(seed)
         self._replacement = bool(replacement)
         values = valid_weights(weights, "item")
-        digest = hashlib.sha256(values.astype("<f8", copy=False).data).hexdigest()[:16]
-        self._fingerprint = f"{len(values)} values, largest {values.max():.6g}, hash {digest}"
+        self._fingerprint = fingerprint(values, f"largest {values.max():.6g}")
         values /= values.max()  # so that their sum cannot overflow
         self._drawable = int(np.count_nonzero(values))
-        self._check_drawable(self._size)
+        self._check_size(self._size)
         self._table = np.cumsum(values, out=values) if replacement else values
         self._ranking: tuple[tuple[int, ...], Indices] | None = None
 
-    def reset(self, size: int | None = None) -> None:
-        """Return to the start of the current epoch, which has `size` draws if that is given."""
-        if size is not None:
-            self._check_drawable(whole_number("size", size))
-        super().reset(size)
-
-    def _check_drawable(self, count: int) -> None:
-        if not self._replacement and count > self._drawable:
+    def _check_size(self, size: int) -> None:
+        if not self._replacement and size > self._drawable:
             raise ArgumentError(
-                f"WeightedSampler cannot draw {count:,} samples without replacement from "
+                f"WeightedSampler cannot draw {size:,} samples without replacement from "
                 f"{self._drawable:,} weights above zero. Draw fewer, or pass replacement=True."
             )
 

@@ -7,6 +7,7 @@ shuffles them together. All of this is part of the stored format, and never chan
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -65,28 +66,30 @@ class Part(NamedTuple):
     width: int  # units in a group
 
 
+@dataclass
 class Corpus:
-    """A source of `Packed`.
+    """A source of `Packed`."""
 
-    Args:
-        shards: Its shards, or one that stands for a dataset with an index.
-        width: Windows in a round.
-        key: Seeds the order and the user's functions.
-        shuffle: Whether the order is random, or as given.
-    """
+    shards: Shards[Any]  # or one shard that stands for a dataset with an index
+    first_name: str  # under which it joined the run
+    shuffle: bool
+    most_names: int  # of shards, that its state has room for
+    seed: int = 0
+    width: int = WIDTH  # windows in a round
 
-    def __init__(self, shards: Shards[Any], width: int, key: Key, shuffle: bool) -> None:
-        self.shards = shards
-        self.key = key
-        self.shuffle = shuffle
-        self._width = width
+    def __post_init__(self) -> None:
         self._parts: dict[tuple[int, int], Part] = {}
+
+    @property
+    def key(self) -> Key:
+        """What seeds the order and the user's functions."""
+        return self.seed, self.first_name
 
     def windows(self, place: Place) -> list[Window]:
         """Return a round's windows."""
         live = [it for it in enumerate(self._group(place)) if not place.ended >> it[0] & 1]
         size = -(-self.shards._buffer // WIDTH)
-        stop = place.first + size * (self._width // len(live))
+        stop = place.first + size * (self.width // len(live))
         marks = {slot: Mark(*mark) for slot, *mark in place.marks}
         windows = []
         for slot, unit in live:
@@ -148,7 +151,7 @@ class Corpus:
                 for shard, size, is_cut in zip(range(start, stop), sizes, has_ranges, strict=True)
             ]
             ends = np.cumsum(np.maximum(counts, 1))
-            width = self._width if self.shuffle or all(has_ranges) else 1
+            width = self.width if self.shuffle or all(has_ranges) else 1
             if start in self._row_groups:  # a resume skips through every row group that is open
                 fitting = max(_SKIPPED, sum(sizes) // 10) * int(ends[-1]) // sum(sizes)
                 width = min(width, max(1, fitting))
@@ -180,15 +183,26 @@ class Corpus:
             return 0, 1 / max(1, len(self.shards))
         return 1e-6 / len(self.shards._shards), 0
 
+    @cached_property
     def identity(self) -> dict[str, Any]:
-        return _listing.identity(self.shards, None)
+        """What a state keeps of this source."""
+        return self._contents() | {"buffer": self.shards._buffer, "name": self.first_name}
 
-    def fit(self, saved: Mapping[str, Any], owner: str, amend: bool) -> _listing.Arrangement:
-        """Return the order in which a saved source has these shards, unless it is another."""
-        numbers, known = arrangement = _listing.arrange(saved, self.shards)
-        own = _listing.identity(self.shards._selected(numbers[:known]), None)
-        _listing.check_fits(saved, own, len(numbers) - known, owner, amend)
-        return arrangement
+    def adopt(self, saved: Mapping[str, Any], owner: str, amend: bool) -> int:
+        """Take over a saved source's order, and return how many of the shards it knows."""
+        self.shards, known = self._fitted(saved, owner, amend)
+        self.shards._buffer = saved["buffer"]
+        self.first_name = saved["name"]
+        return known
+
+    def _contents(self) -> dict[str, Any]:
+        found = _listing.identity(self.shards, with_sizes=False)
+        return found | _listing.short_names(self.shards, self.most_names)
+
+    def _fitted(self, saved: Mapping[str, Any], owner: str, amend: bool) -> tuple[Shards[Any], int]:
+        if "shards" not in saved:  # it was a dataset with an index
+            check_same(saved, self._contents(), owner)
+        return _listing.fitted(saved, self.shards, owner, amend, with_sizes=False)
 
 
 def _count_row_groups(file: DataFile) -> int:
@@ -219,14 +233,14 @@ class IndexedCorpus(Corpus):
     def _part(self, start: int, stop: int) -> Part:
         size = len(self.shards)
         step = max(1, min(size // _UNITS, self.shards._buffer // WIDTH))
-        return Part(np.array([max(1, -(-size // step))]), step, self._width)
+        return Part(np.array([max(1, -(-size // step))]), step, self.width)
 
     def _has_ranges(self, shard: int) -> bool:
         return True
 
-    def identity(self) -> dict[str, Any]:
+    def _contents(self) -> dict[str, Any]:
         return {"size": len(self.shards)}
 
-    def fit(self, saved: Mapping[str, Any], owner: str, amend: bool) -> _listing.Arrangement:
-        check_same(saved, self.identity(), owner)
-        return _listing.Arrangement([0], 1)
+    def _fitted(self, saved: Mapping[str, Any], owner: str, amend: bool) -> tuple[Shards[Any], int]:
+        check_same(saved, self._contents(), owner)
+        return self.shards, 1

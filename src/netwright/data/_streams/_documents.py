@@ -5,6 +5,7 @@ A document is the bytes of its int64 ids, which are cheap to cut, join and send.
 
 import struct
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,20 +40,15 @@ class _Open(NamedTuple):
     stop: int = 0
 
 
+@dataclass
 class Tokeniser:
     """Keeps open the units that it has read from, until their group ends."""
 
-    def __init__(
-        self,
-        corpora: Mapping[str, Corpus],
-        tokenize: Callable[[Any], object],
-        longest: int | None,
-    ) -> None:
-        self._corpora = corpora
-        self._tokenize = tokenize
-        self._longest = longest
-        self._seeder = Seeder()
-        self._groups: dict[str, tuple[object, dict[int, _Open]]] = {}
+    _corpora: Mapping[str, Corpus]
+    _tokenize: Callable[[Any], object]
+    _longest: int | None
+    _seeder: Seeder = field(default_factory=Seeder)
+    _groups: dict[str, tuple[object, dict[int, _Open]]] = field(default_factory=dict)
 
     def run(self, request: Request, window: Window) -> Tokenised:
         source, place = request
@@ -88,13 +84,13 @@ class Tokeniser:
         if unit is None or unit.stop > window.first:
             reader = corpus.open(window, place.lap)
             unit = _Open(reader, None if isinstance(reader, FileReader) else Seeder())
-        if unit.seeder is None:
+            if unit.seeder is not None:
+                key = "shard", *corpus.key, place.lap, window.unit.shard
+                unit.seeder.call(key, unit.seeder.pause)
+        if (seeder := unit.seeder) is None:
             samples = unit.reader.take(window.first, window.stop)
         else:
-            with unit.seeder.resumed():
-                if not unit.stop:
-                    unit.seeder.seed(("shard", *corpus.key, place.lap, window.unit.shard))
-                samples = unit.reader.take(window.first, window.stop)
+            samples = seeder.call(None, seeder.resume, unit.reader.take, window.first, window.stop)
         units[window.slot] = unit._replace(stop=window.stop)
         return samples, unit.reader.mark if len(samples) == window.stop - window.first else None
 

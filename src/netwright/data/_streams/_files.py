@@ -110,7 +110,7 @@ class DataFile:
                 raw = stack.enter_context(
                     filesystem.open(key, "rb", block_size=min(ahead + 2**14, 2**20))
                 )
-                file = io.BufferedReader(_Raw(raw))
+                file = io.BufferedReader(raw)  # fsspec's own `readline` takes no limit
             else:
                 with local(self.path, "read"):
                     file = stack.enter_context(open(self.path, "rb"))
@@ -139,22 +139,3 @@ class DataFile:
                 line += data.count(b"\n")
                 offset -= len(data)
         return line
-
-
-class _Raw(io.RawIOBase):
-    """Lets `BufferedReader` read an fsspec file, whose own `readline` takes no limit."""
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return int(self._file.seek(offset, whence))
-
-    def readinto(self, buffer: Any) -> int:
-        return int(self._file.readinto(buffer))

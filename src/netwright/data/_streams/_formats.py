@@ -7,11 +7,12 @@ import codecs
 import csv
 import itertools
 import json
-import posixpath
-import tarfile
+import re
+import struct
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
@@ -22,6 +23,7 @@ LARGEST_RECORD = 64 * 2**20
 _TOO_LARGE = "the record is larger than 64 MiB. Split it, or pass a `read` of your own"
 _NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8"
 _BLOCK = 2**16  # bytes
+_TAR = struct.Struct("100s24x12s12x8sc100x6s82x155s12x")  # the fields of a header that we read
 
 File = IO[bytes]
 
@@ -59,7 +61,7 @@ def _lines(parse: Callable[[bytes], object], file: File, span: Span) -> Iterator
         last = data.rfind(b"\n", 0, _BLOCK) + 1
         if len(data) > LARGEST_RECORD and len(data[last:].rstrip(b"\r\n")) > LARGEST_RECORD:
             raise RecordError(_TOO_LARGE, offset + last)
-        if b"\0" in data and (b"\n\0" in data or b"\0\n" in data):  # UTF-16
+        if b"\0" in data and b"\0\n\0" in data:  # UTF-16. The first test is far quicker.
             raise RecordError(_NOT_UTF8, 0)
         text = data if offset else data.removeprefix(codecs.BOM_UTF8)
         lines = text.splitlines() if b"\r" in text else text.split(b"\n")
@@ -99,104 +101,152 @@ def _json_object(line: bytes) -> object:
     return sample
 
 
-class _CsvLines:
-    """A file's lines for `csv`, which never looks ahead, so `offset` is where a row begins."""
+def _in_blocks(
+    records: Callable[[File, int], Iterator[tuple[object, int]]], file: File, span: Span
+) -> Iterator[Block]:
+    """Gather records, each of which comes with the byte at which the next one begins."""
+    start = span.start
+    samples = []
+    for sample, end in records(file, start):
+        samples.append(sample)
+        if end - start >= _BLOCK:
+            yield Block(start, len(samples), samples.copy)
+            samples = []
+            start = end
+    yield Block(start, len(samples), samples.copy)
 
-    def __init__(self, file: File, offset: int) -> None:
-        self.file = file
-        self.offset = offset
 
-    def __iter__(self) -> Iterator[str]:
-        while data := self.file.readline(LARGEST_RECORD + 1):
+def _csv(delimiters: str, file: File, start: int) -> Iterator[tuple[object, int]]:
+    """Read rows, split by whichever of `delimiters` the header has most of."""
+    offset = 0  # `csv` never looks ahead, so between two rows this is where the second begins
+
+    def lines() -> Iterator[str]:
+        nonlocal offset
+        while data := file.readline(LARGEST_RECORD + 1):
             if len(data) > LARGEST_RECORD:
-                raise RecordError(_TOO_LARGE, self.offset)
+                raise RecordError(_TOO_LARGE, offset)
             for line in data.splitlines(keepends=True):
-                try:
-                    text = line.decode("utf-8" if self.offset else "utf-8-sig")
-                except UnicodeError:
-                    raise RecordError(_NOT_UTF8, self.offset) from None
-                self.offset += len(line)
+                text = line.decode("utf-8" if offset else "utf-8-sig")
+                offset += len(line)
                 yield text.replace("\r\n", "\n")
 
-
-def _csv(file: File, span: Span) -> Iterator[Block]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
-    lines = _CsvLines(file, 0)
-    rest = iter(lines)
-    header = next(filter(str.strip, rest), "")
-    delimiter = max(",;\t|", key="".join(header.split('"')[::2]).count)
-    rows = csv.reader(itertools.chain([header], rest), delimiter=delimiter, strict=True)
-    start = offset = span.start
-    samples: list[object] = []
+    row_start = 0
     try:
+        rest = lines()
+        header = next((line for line in rest if line.strip(delimiters + " \r\n")), "")
+        if hint := re.fullmatch(r"sep=(.)[\r\n]+", header):  # as Excel takes it
+            delimiters = hint[1]
+            header = next(rest, "")
+        unquoted = "".join(header.split('"')[::2])
+        delimiter = max(delimiters, key=unquoted.count)
+        is_spaced = f"{delimiter} " in unquoted
+        reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+        rows = reader(itertools.chain([header], rest))
         names = [name.strip() for name in next(rows)]
         if len(set(filter(None, names))) < sum(map(bool, names)):
             raise RecordError("two columns have the same name. Rename one", 0)
         if start:
-            lines = _CsvLines(file, file.seek(start))
-            rows = csv.reader(lines, delimiter=delimiter, strict=True)
-        offset = lines.offset
+            offset = file.seek(start)
+            rows = reader(lines())
+        row_start = offset
         for row in rows:
             if "".join(row).strip():
-                samples.append(_named(names, row))
-            offset = lines.offset
-            if offset - start >= _BLOCK:
-                yield Block(start, len(samples), samples.copy)
-                samples = []
-                start = offset
+                yield _named(names, row), offset
+            row_start = offset
+    except UnicodeError:
+        raise RecordError(_NOT_UTF8, offset) from None
     except csv.Error as error:
         remedy = "Begin the file with one row of names, and quote fields that hold a delimiter"
-        raise RecordError(f"this is not a CSV row ({error}). {remedy}", offset) from None
-    yield Block(start, len(samples), samples.copy)
+        raise RecordError(f"this is not a CSV row ({error}). {remedy}", row_start) from None
 
 
 def _named(names: list[str], row: list[str]) -> dict[str, str]:
     if len(row) != len(names):
         raise csv.Error(f"it has {len(row)} fields, and the header has {len(names)}")
+    if all(names):
+        return dict(zip(names, row, strict=True))
     fields = [*zip(names, row, strict=True)]
     if any(value and not name for name, value in fields[1:]):  # pandas leaves its index unnamed
         raise csv.Error("it has a value in a column without a name")
     return {name: value for name, value in fields if name or value}
 
 
-class _Member(tarfile.TarInfo):
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
-        """Refuse a damaged or missing header, which `tarfile` takes for the archive's end."""
-        try:
-            return super().fromtarfile(tar)
-        except tarfile.HeaderError as error:
-            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
-                raise
-            raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from None
-
-
-def _tar(file: File, span: Span) -> Iterator[Block]:
+def _tar(file: File, start: int) -> Iterator[tuple[object, int]]:
     """As in webdataset, neighbours whose names agree up to the first dot are one sample."""
-    if span.start:
-        file.seek(span.start)
     sample: dict[str, object] = {}
-    offset = 0
-    with tarfile.open(fileobj=file, mode="r:" if file.seekable() else "r|", tarinfo=_Member) as tar:
-        while (member := tar.next()) is not None:
-            tar.members.clear()  # type: ignore[attr-defined]
-            folder, name = posixpath.split(member.name.removeprefix("./"))
-            if not member.isfile() or name.startswith("."):
-                continue
-            if member.size > LARGEST_RECORD:
-                raise tarfile.ReadError(f"at {member.name}, {_TOO_LARGE}")
-            stem, _, suffix = name.partition(".")
-            key = posixpath.join(folder, stem)
-            if key != sample.get("__key__") or suffix in sample:
-                if sample:
-                    yield Block(offset, 1, [sample].copy)
-                sample = {"__key__": key}
-                offset = member.offset
-            sample[suffix] = data = tar.fileobj.read(member.size)
-            if len(data) < member.size:
-                raise tarfile.ReadError(f"it ends inside {member.name}")
+    for offset, path, data in _members(file, start):
+        folder, slash, name = path.removeprefix("./").rpartition("/")
+        stem, _, suffix = name.partition(".")
+        if not stem:  # a hidden file
+            continue
+        key = folder + slash + stem
+        if key != sample.get("__key__") or suffix in sample:
+            if sample:
+                yield sample, offset
+            sample = {"__key__": key}
+        sample[suffix] = data
     if sample:
-        yield Block(offset, 1, [sample].copy)
+        yield sample, 0
+
+
+def _members(file: File, offset: int) -> Iterator[tuple[int, str, bytes]]:
+    """Yield each file of a tar with its offset and path, several times as fast as `tarfile`."""
+    if offset:
+        file.seek(offset)
+    first = offset  # of the headers that describe one member
+    long_path = None
+    has_ended = False
+    while header := file.read(_TAR.size):
+        has_ended = not (header[0] or any(header))
+        if has_ended:  # but another archive may have been appended
+            first = offset = offset + len(header)
+            continue
+        path, size, checksum, kind, magic, folder = _TAR.unpack(header.ljust(_TAR.size))
+        # The lower half of an Adler-32 is one more than the sum of the bytes, modulo 65,521.
+        total = zlib.adler32(header) % 2**16 - 1 - sum(checksum) + 8 * ord(" ")
+        if (total - _octal(checksum)) % 65521:
+            raise ValueError(f"there is no valid tar header at byte {offset:,}")
+        path = long_path or _until_zero(path)
+        if folder[0] and magic == b"ustar\0" and not long_path:
+            path = _until_zero(folder) + b"/" + path
+        name = path.decode(errors="surrogateescape")
+        size = _octal(size)
+        if size > LARGEST_RECORD:
+            raise ValueError(f"at {name}, {_TOO_LARGE}")
+        data = file.read(size)
+        if len(data) < size:
+            raise ValueError(f"it ends inside {name}")
+        offset += _TAR.size + size + len(file.read(-size % _TAR.size))
+        if kind in b"12S" or (kind == b"x" and b" GNU.sparse." in data):
+            raise ValueError(
+                f"{name} is a link or a sparse file. Make the archive with "
+                "tar --dereference --hard-dereference, and without --sparse"
+            )
+        if kind == b"L":
+            long_path = _until_zero(data)
+        elif kind == b"x":
+            found = re.search(rb"(?m)^\d+ path=(.*)", data)
+            long_path = found and found[1]
+        else:
+            if kind in b"07\0" and not name.endswith("/"):
+                yield first, name, data
+            first = offset
+            long_path = None
+    if not has_ended:
+        raise ValueError(f"it is cut off at byte {offset:,}")
+
+
+def _until_zero(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _octal(field: bytes) -> int:
+    """Return a header's number, or more than any record has if it is none."""
+    try:
+        return int(_until_zero(field).strip() or b"0", 8)
+    except ValueError:
+        return MAX_SIZE
 
 
 def open_parquet(file: File) -> Any:
@@ -232,8 +282,8 @@ FORMATS = {
     ".ndjson": _JSON_LINES,
     ".json": Format(partial(_lines, _json_object), is_lines=True),
     ".txt": Format(partial(_lines, bytes.decode), is_lines=True),
-    ".csv": Format(_csv),
-    ".tsv": Format(_csv),
+    ".csv": Format(partial(_in_blocks, partial(_csv, ",;\t|"))),
+    ".tsv": Format(partial(_in_blocks, partial(_csv, "\t,;|"))),
     ".parquet": PARQUET,
-    ".tar": Format(_tar),
+    ".tar": Format(partial(_in_blocks, _tar)),
 }

@@ -13,7 +13,7 @@ import numpy as np
 
 from netwright.data._order import Key
 from netwright.data._seeding import Seeder
-from netwright.data._streams._partition import Catalogue, History, Layout, Stage
+from netwright.data._streams._partition import Catalogue, Deal, Layout, Stage
 from netwright.data._streams._readers import START, Mark, Reader
 from netwright.data._streams._shards import Shards
 
@@ -48,32 +48,35 @@ class Lane:
     ) -> None:
         self.id = id
         self.offset = offset
-        self._history = history = History(Layout(catalogue, id.seed, id.epoch), id.stages)
-        stage = history.deal.stage
+        *earlier, stage = id.stages
+        self._deal = deal = Deal(Layout(catalogue, id.seed, id.epoch), stage, earlier)
         self.number = id.rank * stage.lanes + id.lane
-        self.size = int(history.deal.sizes[self.number])
+        self.size = int(deal.sizes[self.number])
         self.mark: list[int] | None = None  # where the current window begins, if files can seek
         self._width = stage.buffer
         self._stride = -(-_MARKED // stage.buffer) * stage.buffer
         self._marks: deque[tuple[int, list[int]]] = deque()  # ahead, each with its offset
-        self._walk = _Walk(dataset, history.layout.key, marks)
+        self._walk = _Walk(dataset, deal.layout.key, marks)
+        self.seeder = self._walk.seeder
         first = offset // stage.buffer * stage.buffer
-        self._order = itertools.chain.from_iterable(_shuffled(history, self.number, first))
+        step = max(1, _BLOCK // stage.buffer) * stage.buffer
+        starts = range(first, self.size, step)
+        blocks = (deal.shuffled(self.number, start, start + step).tolist() for start in starts)
+        self._order = itertools.chain.from_iterable(blocks)
         self._runs = self._located(first, [*itertools.islice(self._order, offset - first)])
         self._begun: _Run | None = None
         self._held: dict[int, object] = {}
 
     def take(self, count: int) -> list[object]:
+        """Return the next samples. Call it through `seeder.resume`."""
         held = self._held
         stop = min(self.offset + count, self.size)
         window_end = -(-stop // self._width) * self._width
         ahead = min(self._width - len(held), 2 * count)  # after a resume, it fills up by degrees
-        to_read = max(window_end - self.offset - len(held), ahead)
-        with self._walk.seeder.resumed():
-            self._read(to_read)
-            samples = [*map(held.pop, itertools.islice(self._order, count))]
-            if len(samples) < count:
-                samples.append(self._padding())
+        self._read(max(window_end - self.offset - len(held), ahead))
+        samples = [*map(held.pop, itertools.islice(self._order, count))]
+        if len(samples) < count:
+            samples.append(self._padding())
         self.offset = stop
         while self._marks and self._marks[0][0] < stop:
             self.mark = self._marks.popleft()[1]
@@ -97,7 +100,7 @@ class Lane:
             offsets = np.arange(block, min(block + _BLOCK, self.size), dtype=np.int64)
             if gone and block < first + self._width:
                 offsets = np.setdiff1d(offsets, gone, assume_unique=True)
-            shards, indices = self._history.locate(offsets + self._history.deal.starts[self.number])
+            shards, indices = self._deal.locate(offsets + self._deal.starts[self.number])
             is_start = offsets % self._stride == 0
             is_start[:1] = True
             is_start[1:] |= (
@@ -110,19 +113,12 @@ class Lane:
 
     def _padding(self) -> object:
         """Return one of the epoch's first samples, which are the cheapest to reach."""
-        layout = self._history.layout
-        stage = self._history.deal.stage
+        layout = self._deal.layout
+        stage = self._deal.stage
         total = layout.catalogue.total
         position = (self.id.rank - (total - stage.start) % stage.ranks) % total
         shards, offsets = layout.locate(np.array([position]))
         return self._walk.read(int(shards[0]), int(offsets[0]), int(offsets[0]) + 1)[0][0]
-
-
-def _shuffled(history: History, lane: int, first: int) -> Iterator[list[int]]:
-    deal = history.deal
-    step = max(1, _BLOCK // deal.stage.buffer) * deal.stage.buffer
-    for start in range(first, int(deal.sizes[lane]), step):
-        yield deal.shuffled(lane, start, start + step).tolist()
 
 
 class _Walk:

@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from netwright.data._checks import whole_number
-from netwright.data._order import Key
 from netwright.data._samplers._weighted import valid_weights
-from netwright.data._streams._corpus import WIDTH, Corpus, IndexedCorpus
+from netwright.data._streams._corpus import Corpus, IndexedCorpus
 from netwright.data._streams._documents import Request, Round, Tokeniser, joined
+from netwright.data._streams._listing import MOST_NAMES
 from netwright.data._streams._packer import Feed, Pace, Packer, Supply, fresh
 from netwright.data._streams._rows import tensors, unbatched
 from netwright.data._streams._shards import Shards, as_shards
@@ -75,7 +75,7 @@ class Packed(IterableDataset[dict[str, torch.Tensor]]):
             self._weights = dict(zip(self._sources, shares.tolist(), strict=True))
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        corpora = {name: self._corpus(name, WIDTH, (0, name), False) for name in self._sources}
+        corpora = self._corpora(shuffle=False)
         tokeniser = self._tokeniser(corpora)
 
         def supply(request: Request) -> Round:
@@ -94,11 +94,13 @@ class Packed(IterableDataset[dict[str, torch.Tensor]]):
     def __repr__(self) -> str:
         return f"Packed({[*self._sources]}, length={self._length}, weights={self._weights})"
 
-    def _corpus(self, name: str, width: int, key: Key, shuffle: bool) -> Corpus:
-        source = self._sources[name]
-        if isinstance(source, Shards):
-            return Corpus(source, width, key, shuffle)
-        return IndexedCorpus(Shards([source], iter, sizes=[len(source)]), width, key, shuffle)
+    def _corpora(self, shuffle: bool) -> dict[str, Corpus]:
+        corpora = {}
+        for name, source in self._sources.items():
+            kind = Corpus if isinstance(source, Shards) else IndexedCorpus
+            shards = source if kind is Corpus else Shards([source], iter, sizes=[len(source)])
+            corpora[name] = kind(shards, name, shuffle, MOST_NAMES // len(self._sources))
+        return corpora
 
     def _tokeniser(self, corpora: Mapping[str, Corpus]) -> Tokeniser:
         return Tokeniser(corpora, self._tokenize, None if self._split else self._length)

@@ -33,7 +33,8 @@ class Pace(NamedTuple):
 
 def fresh(lap: int) -> dict[str, Any]:
     """Return the part of a source's state that starts over with each finite epoch."""
-    return {"place": _stored(Place(lap)), "index": 0, "offset": 0, "taken": "0", "clock": 0.0}
+    place = _stored(Place(lap))
+    return {"place": place, "index": 0, "offset": 0, "taken": "0", "clock": 0.0, "check": None}
 
 
 def grown(state: Mapping[str, Any], known: int) -> dict[str, Any]:

@@ -9,25 +9,29 @@ out at any position, so the next stage deals exactly the rest, and a state is ju
 stages. All of this is part of the stored format, and never changes.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
 import numpy as np
 
-from netwright.data._order import Indices, derive_keys, permute, random_bits
+from netwright.data._checks import Count
+from netwright.data._order import MAX_SIZE, Indices, derive_keys, permute, random_bits
 
 _GROUP = 1024  # shards
+
+Readers = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIZE)]
 
 
 class Stage(NamedTuple):
     start: int  # how many samples of the epoch earlier stages handed out
-    ranks: int
-    lanes: int  # of each rank
-    batch_size: int
-    buffer: int
-    shards: int = 0  # how many there were, if more have been added since
+    ranks: Readers
+    lanes: Readers  # of each rank
+    batch_size: Size
+    buffer: Size
+    shards: Count = 0  # how many there were, if more have been added since
 
     def row(self) -> list[int]:
         return list(self if self.shards else self[:-1])
@@ -72,15 +76,18 @@ class Layout:
             ]
         )
         self._starts = _starts(catalogue.group_sizes[self._groups])
-        self._shards_of = functools.cache(functools.partial(_shards_of, catalogue, self.key))
 
     def locate(self, positions: Indices) -> tuple[Indices, Indices]:
         """Return the shard at each of some ascending positions, and the offset in that shard."""
         shards = np.empty_like(positions)
         offsets = np.empty_like(positions)
         slots = self._starts.searchsorted(positions, "right") - 1
-        for slot, part in _runs(slots):
-            members, starts = self._shards_of(int(self._groups[slot]))
+        for slot in np.unique(slots):
+            part = slots == slot
+            group = self._groups[slot]
+            members = self.catalogue.groups[group]
+            members = members[self.catalogue.order(len(members), "shards", *self.key, group)]
+            starts = _starts(self.catalogue.sizes[members])
             inside = positions[part] - self._starts[slot]
             found = starts.searchsorted(inside, "right") - 1
             shards[part] = members[found]
@@ -88,17 +95,13 @@ class Layout:
         return shards, offsets
 
 
-def _shards_of(catalogue: Catalogue, key: tuple[int, int], group: int) -> tuple[Indices, Indices]:
-    members = catalogue.groups[group]
-    members = members[catalogue.order(len(members), "shards", *key, group)]
-    return members, _starts(catalogue.sizes[members])
-
-
 class Deal:
     """One stage's lanes. Its *places* number the samples that were left when it began."""
 
-    def __init__(self, layout: Layout, stage: Stage) -> None:
+    def __init__(self, layout: Layout, stage: Stage, earlier: Sequence[Stage] = ()) -> None:
+        self.layout = layout
         self.stage = stage
+        self._earlier = [Deal(layout, it) for it in earlier]
         catalogue = layout.catalogue
         self.total = int(catalogue.sizes[: stage.shards].sum()) if stage.shards else catalogue.total
         self.sizes = self._taken(self.total)
@@ -113,49 +116,38 @@ class Deal:
             return offsets[np.argsort(bits)]
         return offsets[np.lexsort((bits, offsets // self.stage.buffer))]
 
-    def left_over(self, position: int, places: Indices) -> Indices:
-        """Return our places for the ascending `places` of a stage that begins at `position`."""
-        old, added = np.split(places, [places.searchsorted(self.total - position)])
-        return np.concatenate([self._left_over(position, old), added + position - self.stage.start])
+    def locate(self, places: Indices) -> tuple[Indices, Indices]:
+        """Return the shards and offsets of some ascending places."""
+        for later, earlier in itertools.pairwise([self, *reversed(self._earlier)]):
+            places = earlier._left_over(later.stage.start, places)
+        return self.layout.locate(places)
 
     def _left_over(self, position: int, places: Indices) -> Indices:
+        """Return our places for the ascending `places` of a stage that begins at `position`."""
+        places, added = np.split(places, [places.searchsorted(self.total - position)])
         taken = self._taken(position)
         width = self.stage.buffer
         starts = _starts(self.sizes - taken)
         lanes = starts.searchsorted(places, "right") - 1
         offsets = places - starts[lanes] + taken[lanes]
         # A window that was begun has gaps: what is left of it is the end of its shuffle.
-        begun = np.flatnonzero(offsets // width * width < taken[lanes])
-        for lane, part in _runs(lanes[begun]):
+        is_begun = offsets // width * width < taken[lanes]
+        for lane in np.unique(lanes[is_begun]).tolist():
+            part = is_begun & (lanes == lane)
             done = int(taken[lane])
             first = done // width * width
             rest = np.sort(self.shuffled(lane, first, first + width)[done - first :])
-            offsets[begun[part]] = rest[offsets[begun[part]] - done]
-        return offsets + self.starts[lanes]
+            offsets[part] = rest[offsets[part] - done]
+        return np.concatenate([offsets + self.starts[lanes], added + position - self.stage.start])
 
     def _taken(self, position: int) -> Indices:
         """Return how many samples each lane has handed out at a position of the epoch."""
         start, ranks, lanes, batch_size, *_ = self.stage
         by_rank = (position - start + ranks - 1 - np.arange(ranks, dtype=np.int64)) // ranks
         rounds, rest = np.divmod(by_rank[:, None], lanes * batch_size)
-        last = np.minimum(np.maximum(rest - np.arange(lanes) * batch_size, 0), batch_size)
+        last = (rest - np.arange(lanes) * batch_size).clip(0, batch_size)
         taken: Indices = (rounds * batch_size + last).ravel()
         return taken
-
-
-class History:
-    """An epoch's stages so far. The last is under way."""
-
-    def __init__(self, layout: Layout, stages: Sequence[Stage]) -> None:
-        self.layout = layout
-        self._deals = [Deal(layout, stage) for stage in stages]
-        self.deal = self._deals[-1]
-
-    def locate(self, places: Indices) -> tuple[Indices, Indices]:
-        """Return the shards and offsets of the current stage's ascending `places`."""
-        for earlier, later in zip(self._deals[-2::-1], self._deals[:0:-1], strict=True):
-            places = earlier.left_over(later.stage.start, places)
-        return self.layout.locate(places)
 
 
 def first_useful(
@@ -167,8 +159,8 @@ def first_useful(
     """
     unshuffled = [before._replace(buffer=1) for before in earlier]  # near enough, and quick
     for stage in choices[:-1]:
-        history = History(layout, [*unshuffled, stage])
-        _, offsets = history.locate(history.deal.starts[history.deal.sizes > 0])
+        deal = Deal(layout, stage, unshuffled)
+        _, offsets = deal.locate(deal.starts[deal.sizes > 0])
         if sum(offsets.tolist()) <= skipped * (layout.catalogue.total - stage.start):
             return stage
     return choices[-1]
@@ -176,11 +168,3 @@ def first_useful(
 
 def _starts(sizes: Indices) -> Indices:
     return np.cumsum(sizes) - sizes
-
-
-def _runs(values: Indices) -> list[tuple[int, slice]]:
-    """Return each value of a sorted array, with the slice that it fills."""
-    if not len(values):
-        return []
-    cuts = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
-    return [(int(values[a]), slice(a, b)) for a, b in itertools.pairwise(cuts)]

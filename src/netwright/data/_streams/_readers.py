@@ -23,7 +23,7 @@ WHOLE = Span()
 class FileReader:
     """Reads a built-in format. Blocks that hold no wanted sample are not decoded."""
 
-    def __init__(self, file: DataFile, span: Span = WHOLE, mark: Mark = START) -> None:
+    def __init__(self, file: DataFile, span: Span, mark: Mark) -> None:
         self._file = file
         self._blocks = _blocks(file, span._replace(start=mark.offset or span.start))
         self._samples: list[object] = []

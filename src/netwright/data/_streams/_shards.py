@@ -31,6 +31,7 @@ from netwright.errors import ArgumentError
 T_co = TypeVar("T_co", covariant=True)
 Shard = TypeVar("Shard")
 UNKNOWN = -1
+_AT_ONCE = 32  # samples that plain iteration takes from a file
 
 
 class Shards(IterableDataset[T_co]):
@@ -55,6 +56,8 @@ class Shards(IterableDataset[T_co]):
     >>> list(nw.DataLoader(shards, batch_size=2, seed=0))
     [['d', 'b'], ['a', 'e'], ['c']]
     """
+
+    _is_moved = False  # whether a state has put the shards in another order than the user's
 
     def __init__(
         self,
@@ -102,10 +105,12 @@ class Shards(IterableDataset[T_co]):
         share = slice(worker.id, None, worker.num_workers) if worker else slice(None)
         for number in range(len(self._shards))[share]:
             reader = self._open(number)
-            for index in itertools.count():
-                if not (samples := self._take(reader, number, index, index + 1)):
+            step = 1 if self._reads[number] else _AT_ONCE  # the user's `read` stays lazy
+            for start in itertools.count(0, step):
+                samples: list[Any] = self._take(reader, number, start, start + step)
+                yield from samples
+                if len(samples) < step:
                     break
-                yield from samples  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"Shards({len(self._shards):,} from {self._name(0)}, buffer={self._buffer})"
@@ -165,6 +170,7 @@ class Shards(IterableDataset[T_co]):
         selected._reads = [self._reads[number] for number in numbers]
         selected._counts = self._counts[numbers]
         selected._file_sizes = self._file_sizes[numbers]
+        selected._is_moved = numbers != sorted(numbers)
         return selected
 
     def _name(self, number: int) -> str:
