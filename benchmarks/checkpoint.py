@@ -1,7 +1,4 @@
-"""How long a checkpoint holds up training, and sharded ones, beside torch's own.
-
-Name `stall`, `ranks` or `incremental` as arguments to measure only those.
-"""
+"""How long a checkpoint holds up training, and sharded ones, beside torch's own."""
 
 import os
 import shutil
@@ -172,19 +169,12 @@ def on_two_ranks(folder: Path) -> None:
     dist.destroy_process_group()
 
 
-def launch_ranks(folder: Path) -> None:
-    subprocess.run([sys.executable, *TORCHRUN, "-m", "benchmarks.checkpoint", folder], check=True)
-
-
-def launch_incremental(_: Path) -> None:
-    subprocess.run([sys.executable, "-m", "benchmarks.incremental"], check=True)
-
-
 if __name__ == "__main__":
     if "RANK" in os.environ:
         on_two_ranks(Path(sys.argv[1]))
     else:
-        tables = {"stall": stall, "ranks": launch_ranks, "incremental": launch_incremental}
-        for table in sys.argv[1:] or tables:
-            with tempfile.TemporaryDirectory() as scratch:
-                tables[table](Path(scratch))
+        with tempfile.TemporaryDirectory() as scratch:
+            stall(Path(scratch))
+        with tempfile.TemporaryDirectory() as scratch:
+            command = [sys.executable, *TORCHRUN, "-m", "benchmarks.checkpoint", scratch]
+            subprocess.run(command, check=True)

@@ -34,7 +34,7 @@ def train(folder: Path, stop: int, *, save: bool = False) -> int:
         model(torch.rand(8, 512)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        checkpoints.steps += 1
+        checkpoints.step()
     if save:
         checkpoints.save()
     return zlib.crc32(model.weight.detach().numpy().tobytes())

@@ -1,5 +1,6 @@
 """Incremental checkpoints beside full ones and `torch.distributed.checkpoint.async_save`."""
 
+import gc
 import itertools
 import os
 import shutil
@@ -111,6 +112,7 @@ def timed(name: str, folder: Path) -> list[dict]:
                     folder / f"{mode} run", state, every=1, incremental=mode != "full"
                 )
                 saves[mode], waits[mode] = stack.enter_context(ours).step, ours._life.wait
+            gc.collect()
             release_memory()
             Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
             before = peak_memory()
@@ -158,7 +160,7 @@ def count_bytes(scratch: Path) -> None:
     for name in WORKLOADS:
         (scratch / name).mkdir()
     publish(
-        "checkpoint-3-incremental-bytes",
+        "incremental-1-bytes",
         title="Incremental checkpoints: bytes",
         method="""A checkpoint at every step, with `keep=3`. Changed and written are the means for a
         step after the first, rebases included; a full checkpoint writes the whole state. The
@@ -171,7 +173,7 @@ def count_bytes(scratch: Path) -> None:
 
 def measure_time(scratch: Path) -> None:
     publish(
-        "checkpoint-4-incremental-time",
+        "incremental-2-time",
         title="Incremental checkpoints: time and memory",
         method="""The same runs, for a save between rebases. `async_save` reuses its buffers. Host
         memory is the rise in the process's peak. Restore is the time to enter a Checkpointer,

@@ -16,6 +16,7 @@ SECTIONS = {
     "data": "Samplers and loader",
     "streams": "Streams and packing",
     "checkpoint": "Checkpointer",
+    "incremental": "Incremental checkpoints",
     "accumulate": "Any number of ranks",
     "first_call": "Resuming on Intel processors",
     "embedding": "Embeddings",
