@@ -207,9 +207,11 @@ def test_a_live_run_is_read_while_it_prunes(tmp_path, incremental):
             while checkpoints.steps < 30 and thread.is_alive():
                 found = nw.load(folder)
                 assert found["table"].sum() == found["netwright"]["steps"] * 40 * 16
-                _archives.inspect(str(folder), as_json=False)
+                _archives.inspect(str(folder), as_json=False, find=None, plot=None)
                 _archives.verify(str(folder))
-                _archives.convert(str(folder), str(tmp_path / "a.safetensors"))
+                _archives.convert(
+                    str(folder), str(tmp_path / "a.safetensors"), from_pickle=False, key=None
+                )
         finally:
             done.set()
             thread.join()

@@ -228,9 +228,9 @@ def data_parallel():
         3,
         is_exact("default", loop(ddp())),
         is_exact("bare", loop(ddp(bucket_cap_mb=0.001), sync=no_sync, bare=True)),
-        is_exact("views", loop(ddp(gradient_as_bucket_view=True), sync=no_sync), (1, 4)),
+        is_exact("views", loop(ddp(gradient_as_bucket_view=True), sync=no_sync), (3, 4)),
         is_exact("static", loop(ddp(static_graph=True)), (2, 4)),
-        is_exact("sparse", loop(ddp(), torch.optim.SGD, make=sparse), (2, 4)),
+        is_exact("sparse", loop(ddp(), torch.optim.SGD, make=sparse), (1, 3, 4, 6)),
         is_exact("rates", loop(ddp(), by_rank), (3, 4)),
         is_exact("zero", loop(ddp(), zero), (3, 6)),
     )
