@@ -16,16 +16,16 @@ from benchmarks.harness import interleave, peak_memory, publish, release_memory
 RATIO = "Speed over the best peer ×"
 
 
-def large(scale: int = 1) -> dict:
-    return {f"layer{n}.weight": torch.rand(2500, 1000) for n in range(50 * scale)}
+def large() -> dict:
+    return {f"layer{n}.weight": torch.rand(2500, 1000) for n in range(50)}
 
 
-def small(scale: int = 1) -> dict:
-    return {f"layer{n}.bias": torch.rand(64) for n in range(20_000 * scale)}
+def small() -> dict:
+    return {f"layer{n}.bias": torch.rand(64) for n in range(20_000)}
 
 
-def plain(scale: int = 1) -> dict:
-    rows = range(20_000 * scale)  # ten nodes each
+def plain() -> dict:
+    rows = range(20_000)  # ten nodes each
     return {
         "log": [{"step": n, "loss": 1 / (n + 3), "tags": [f"run{n}", n % 7, None]} for n in rows]
     }
@@ -94,21 +94,10 @@ def loading(name: str, folder: Path) -> list[dict]:
             f"{name}: mmap": lambda: used(nw.load(ours, mmap=True)),
         } | own
     os.sync()
-    seconds = interleave(own | peers, before=release_memory)
+    seconds = interleave(
+        own | peers, rounds=3 if STATES[name] is small else 5, before=release_memory
+    )
     return [compared(label, {p: seconds[p] for p in peers}, seconds[label]) for label in own]
-
-
-def scaling(name: str, folder: Path) -> dict:
-    seconds = {}
-    for scale in (1, 10):
-        state, path = STATES[name](scale), folder / "scaled"
-        rivals = {"save": lambda: nw.save(state, path), "load": lambda: nw.load(path)}  # noqa: B023
-        if STATES[name] is large:
-            raw = folder / "raw"
-            rivals["write plainly"] = partial(synced, write_raw, state, raw)
-            rivals["read plainly"] = raw.read_bytes
-        seconds[scale] = interleave(rivals, rounds=3, before=release_memory)
-    return {"State": name} | {f"Time to {k}": seconds[10][k] / seconds[1][k] for k in seconds[1]}
 
 
 def extra_memory(folder: Path) -> float:
@@ -149,19 +138,8 @@ def publish_loading(folder: Path) -> None:
     )
 
 
-def publish_growth(folder: Path) -> None:
-    publish(
-        "archive-3-growth",
-        title="Ten times the size",
-        method="""How many times longer a state ten times as large takes; 10 is linear. At 5 GB the
-        disk and the page faults decide, so plain I/O stands beside it.""",
-        rows=[scaling(name, folder) for name in STATES],
-        packages=["torch"],
-    )
-
-
 if __name__ == "__main__":
-    tables = {"save": publish_saving, "load": publish_loading, "growth": publish_growth}
+    tables = {"save": publish_saving, "load": publish_loading}
     with tempfile.TemporaryDirectory() as scratch:
         for table in sys.argv[1:] or tables:
             tables[table](Path(scratch))

@@ -1,4 +1,4 @@
-"""The chores on a run of 10 and of 10,000 checkpoints, on a disk and on S3.
+"""Listing, reading and averaging a small and a large run, on a disk and on S3.
 
 `python -m benchmarks.store disk` and `python -m benchmarks.store s3` do one part.
 """
@@ -6,7 +6,6 @@
 import itertools
 import logging
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -21,8 +20,6 @@ import netwright as nw
 from benchmarks.harness import interleave, publish
 from netwright.archive._internal import Layout, Snapshot
 
-COUNTS = 10, 10_000
-
 
 def fill(folder: Path, count: int) -> None:
     """Save one checkpoint, and write it again under other steps without waiting for the disk."""
@@ -36,7 +33,7 @@ def fill(folder: Path, count: int) -> None:
         layout.write(folder / f"step-{step:09d}.safetensors")
 
 
-def chores(run: str, scratch: Path) -> dict:
+def tasks(run: str, scratch: Path) -> dict:
     def command(*words):
         arguments = [sys.executable, "-m", "netwright", *words]
         return partial(
@@ -48,7 +45,6 @@ def chores(run: str, scratch: Path) -> dict:
         "`nw.checkpoints`": partial(nw.checkpoints, run),
         '`nw.load(key="model")`': partial(nw.load, run, key="model"),
         "`inspect`": command("inspect", run),
-        "`inspect --plot`": command("inspect", run, "--plot", "metrics.png"),
         "`convert --key`": command("convert", run, *weights),
         "`diff --key`": command("diff", run, "out.safetensors", "--key", "model"),
         "`average --last 3`": command("average", run, *weights),
@@ -58,14 +54,14 @@ def chores(run: str, scratch: Path) -> dict:
 
 def on_disk(scratch: Path) -> None:
     rows: dict[str, dict] = {}
-    for count in COUNTS:
+    for count in 10, 10_000:
         fill(run := scratch / str(count), count)
         rounds = {"rounds": 3, "warmup": 1} if count < 100 else {"rounds": 1, "warmup": 0}
-        for chore, seconds in interleave(chores(str(run), scratch), **rounds).items():
-            rows.setdefault(chore, {"Chore": chore})[f"{count:,} checkpoints, ms"] = seconds * 1e3
+        for task, seconds in interleave(tasks(str(run), scratch), **rounds).items():
+            rows.setdefault(task, {"Task": task})[f"{count:,} checkpoints, ms"] = seconds * 1e3
     publish(
         "store-disk",
-        title="Chores on a disk",
+        title="A run on a disk",
         method="Each checkpoint has 8 tensors and a metric. A command's time includes its start.",
         rows=[*rows.values()],
         packages=["torch"],
@@ -76,7 +72,6 @@ def saving(scratch: Path) -> None:
     rows = []
     policies = {
         "keep=None": {"keep": None},
-        "keep=2000": {"keep": 2000},
         "keep_every=1, keep_best": {"keep_every": 1, "keep_best": ("loss", "min", 3)},
     }
     for number, (label, policy) in enumerate(policies.items()):
@@ -151,36 +146,31 @@ def on_s3(scratch: Path) -> None:
         "no_proxy": "127.0.0.1",
     }
     backend, rows = s3_backends["123456789012"]["aws"], {}
-    for count in COUNTS:
+    for count in 10, 1000:
         fill(folder := scratch / f"upload-{count}", count)
         backend.create_bucket(bucket := f"bucket-{count}", "us-east-1")
         for file in folder.glob("step-*"):
             backend.put_object(bucket, f"run/{file.name}", file.read_bytes())
         nw.load(f"s3://{bucket}/run/{file.name}")
-        for chore, do in chores(f"s3://{bucket}/run", scratch).items():
-            if chore == "`verify`" and count > 1000:
+        for task, do in tasks(f"s3://{bucket}/run", scratch).items():
+            if task == "`verify`" and count > 100:
                 continue
             first = next(requests)
-            began = busy()
+            began = time.perf_counter()
             do()
-            row = rows.setdefault(chore, {"Chore": chore})
-            row[f"{count:,} checkpoints, ms"] = (busy() - began) * 1e3
+            row = rows.setdefault(task, {"Task": task})
+            row[f"{count:,} checkpoints, ms"] = (time.perf_counter() - began) * 1e3
             row[f"Requests for {count:,}"] = next(requests) - first - 1
     server.stop()
     publish(
         "store-s3",
-        title="Chores on S3",
-        method="""The same runs in moto's server on loopback. Times are the processor time of client
-        and server together, so the number of requests says more about a real store. Headers are
-        fetched 16 at a time. `verify` makes 6 requests for each checkpoint, and is left out of the
-        large run.""",
+        title="A run on S3",
+        method="""Such runs in moto's server on loopback, which takes most of the time, so the
+        number of requests says more about a real store. Headers are fetched 16 at a time. `verify`
+        makes several requests for each checkpoint, and is left out of the large run.""",
         rows=[*rows.values()],
         packages=["s3fs", "moto"],
     )
-
-
-def busy() -> float:
-    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What kind of file a path holds, and opening or saving a net of either kind."""
 
 import logging
+import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 from netwright._io import kinds
 from netwright._io.kinds import DESCRIPTIONS, Kind
 from netwright._io.outputs import check_outputs
-from netwright._io.storage import is_folder, listing, look_up
+from netwright._io.storage import listing, look_up
 from netwright.errors import FileError
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def log_read(path: object, kind: Kind) -> None:
 
 def log_write(path: str, began: float) -> int:
     """Log the size of a file or a folder that was written, and return it."""
-    items = listing(path).values() if is_folder(path) else [look_up(path)]
+    items = listing(path).values() if os.path.isdir(path) else [look_up(path)]
     size = sum(item.size for item in items if item)
     _log.info("wrote %s (%d bytes, %.2f seconds)", path, size, time.monotonic() - began)
     return size
