@@ -12,6 +12,8 @@ from pydoc_data.topics import topics
 import numpy as np
 from huggingface_hub import hf_hub_download
 
+from benchmarks import texts
+
 Batch = dict[str, np.ndarray]
 Outputs = list[dict[str, np.ndarray]]
 
@@ -57,11 +59,12 @@ def minilm() -> Case:
     repository = "Xenova/all-MiniLM-L6-v2"
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     tokenizer.no_padding()
+    tokenizer.no_truncation()
 
-    def batches(texts: list[str]) -> list[Batch]:
+    def batches(passages: list[str]) -> list[Batch]:
         """Put sentences of one length together: outputs at padded positions mean nothing."""
         by_length: dict[int, list[list[int]]] = {}
-        for row in tokenizer.encode_batch(texts):
+        for row in tokenizer.encode_batch(passages):
             by_length.setdefault(len(row.ids), []).append(row.ids)
         return [
             {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
@@ -69,7 +72,8 @@ def minilm() -> Case:
         ]
 
     model = Path(hf_hub_download(repository, "onnx/model.onnx"))
-    return Case(model, batches(sentences()[:256]), batches(sentences()[256:512]))
+    other = batches([passage for kind in texts.OTHER.values() for passage in kind])
+    return Case(model, batches(sentences()[:256]), batches(sentences()[256:512]), unlike=other)
 
 
 def resnet18() -> Case:

@@ -30,6 +30,7 @@ from benchmarks.harness import as_code, interleave, peak_memory, publish
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"], "1")
 TIME = "Time over float32's"
+ERROR = "Error, like the samples"
 
 
 def dynamic(original: Path, path: Path, samples: list[Batch], **options: bool) -> None:
@@ -88,6 +89,7 @@ class Table(NamedTuple):
     peers: list[str]
     exports: list[dict]  # a budget may be a pair: a share, and the peer of whose error
     timed_batches: int = 2
+    unlike: str = "Error, other photos"  # the heading for inputs from another source
 
 
 def for_speed(max_error: float | tuple[float, str]) -> dict:
@@ -98,7 +100,8 @@ TABLES = {
     "minilm": Table(
         "MiniLM",
         """Xenova/all-MiniLM-L6-v2, calibrated on 256 sentences of the Python reference and measured
-        on 256 others, without padding. The error is the relative L2 distance of the hidden states.
+        on 256 others, without padding. The other text is prose, law, German and code.
+        The error is the relative L2 distance of the hidden states.
         MatMulNBits has blocks of 32 and `accuracy_level=4`, on MatMul and Gather. The larger budget
         is the error of `quantize_dynamic` per channel. Budgets for speed are
         [below](#encoders-for-speed).""",
@@ -110,6 +113,7 @@ TABLES = {
             {"max_error": (1, DYNAMIC)},
         ],
         timed_batches=8,
+        unlike="Error, other text",
     ),
     "resnet": Table(
         "ResNet-50",
@@ -212,11 +216,11 @@ def make(name: str, folder: Path) -> tuple[dict[Path, dict], list[Batch]]:
         else:
             costs = PEERS[label](original, path, case.samples) or {}
         cells = {"File": label, "MB": path.stat().st_size / 1e6, TIME: ""}
-        cells["Unseen error"] = error(path, "unseen")
+        cells[ERROR] = error(path, "unseen")
         if options.get("optimize") == "speed":
             cells["Without optimisations"] = error(path, "unseen", optimise=False)
         if case.unlike:
-            cells["On other photos"] = error(path, "unlike")
+            cells[table.unlike] = error(path, "unlike")
         return cells | costs
 
     def add(label: str, options: dict) -> None:
@@ -228,7 +232,7 @@ def make(name: str, folder: Path) -> tuple[dict[Path, dict], list[Batch]]:
     for options in table.exports:
         if isinstance(budget := options.get("max_error"), tuple):
             peer = next(cells for cells in rows.values() if cells["File"] == budget[1])
-            options = options | {"max_error": round(budget[0] * peer["Unseen error"], 3)}
+            options = options | {"max_error": round(budget[0] * peer[ERROR], 3)}
         add(f"netwright, {as_code(options)}", options)
     count = table.timed_batches
     return rows, (case.unseen * count)[:count]
@@ -246,7 +250,6 @@ def measure(name: str, rows: dict[Path, dict], batches: list[Batch]) -> None:
         peak memory, in a new process.""",
         rows=list(rows.values()),
         packages=["onnxruntime"],
-        plot=[TIME],
     )
 
 

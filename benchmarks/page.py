@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.harness import RESULTS, format_cell, markdown_table
+from benchmarks.picture import picture
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -63,6 +64,7 @@ def write_page() -> None:
         for stem, table in _tables(name).items():
             if table["plot"]:
                 _plot(table).savefig(DOCS / "plots" / f"{stem}.png", dpi=90)
+    picture().savefig(DOCS / "plots/size-and-error.png", dpi=110)
     (DOCS / "benchmarks.md").write_text(page_text(), encoding="utf-8")
 
 

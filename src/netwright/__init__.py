@@ -13,7 +13,7 @@ from netwright.errors import NetwrightError
 # ONNX Runtime reads this once, as it is imported, and otherwise starts uploading telemetry.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Checkpointer",
