@@ -21,12 +21,14 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import onnx
+import onnx_ir as ir
 import onnxruntime
 
 import netwright as nw
 from benchmarks import export_cases
 from benchmarks.export_cases import Batch, Case
 from benchmarks.harness import as_code, interleave, peak_memory, publish
+from netwright.exporter._capture._torch._kernels import plain_pooling
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"], "1")
 TIME = "Time over float32's"
@@ -192,6 +194,8 @@ def make(name: str, folder: Path) -> tuple[dict[Path, dict], list[Batch]]:
     def load() -> Case:
         case = getattr(export_cases, name)()
         nw.export(case.source, original, samples=case.samples[:2])
+        # What takes a NaN through MaxPool would slow the peers' files down.
+        ir.save(plain_pooling(ir.load(original)), original)
         case.source = None
         return case
 

@@ -22,7 +22,7 @@ def pack_projections(model: ir.Model) -> None:
             weights = [inputs_of(node.inputs[1], "DequantizeLinear") for node in nodes]
             parts = [_side_by_side(op, values) for values in zip(*weights, strict=True)]
             weight = op.DequantizeLinear(*parts, axis=0, block_size=_kind(nodes[0].inputs[1])[0])
-            widths = [_width(op, scales) for _, scales, *_ in weights]
+            widths = [[*(op.shape_of(scales) or ())][1] for _, scales, *_ in weights]
             product = op.MatMul(nodes[0].inputs[0], weight)
             split = op.node("Split", product, widths, axis=-1, _outputs=len(nodes))
             for node, result in zip(nodes, split.outputs, strict=True):
@@ -36,10 +36,6 @@ def _kind(weight: ir.Value | None) -> tuple[object, ...]:
     if not parts or not node or not (block := node.attributes.get_int("block_size")):
         return ()
     return block, *((part.dtype, part.is_initializer()) for part in parts)
-
-
-def _width(op: Rewriter, scales: ir.Value) -> object:
-    return (op.shape_of(scales) or ())[1]
 
 
 def _side_by_side(op: Rewriter, values: Sequence[ir.Value]) -> ir.Value:
