@@ -113,7 +113,6 @@ class Accumulation:
             self._model.check(self._channel.group)
             plans[root] = Plan()
         self._plan = plans[root]
-        self._is_large = sum(map(Tensor.numel, self._model.parameters)) > 2**20
         self._anchor: Tensor | None = None
         self._reducer = None
         if world_size() > 1:
@@ -185,8 +184,7 @@ class Accumulation:
         with torch.no_grad():
             self._buffers.note_outcome()
             gradients = self._model.take_gradients()
-            if self._is_large:
-                self._anchor = _highest_in_heap(self._anchor, *gradients.values())
+            self._anchor = _highest_in_heap(self._anchor, *gradients.values())
             if self._reducer is None:
                 self._whole.add(range(number, number + 1), gradients)
             else:

@@ -11,7 +11,6 @@ from netwright.errors import CheckpointError, NetwrightError
 from netwright.parallel._shares import rank, world_size
 
 T = TypeVar("T")
-Outcome = tuple[Any, Exception | None]
 
 
 class Group:
@@ -38,11 +37,9 @@ class Group:
         try:
             result = work()
         except Exception as error:
-            self._compare(None, self._for_others(error))
+            self._fail(error)
             raise
-        outcomes = self._compare(result, None)
-        _raise_first(outcomes)
-        return [result for result, _ in outcomes]
+        return self._results(result)
 
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give all ranks its result or its error."""
@@ -56,10 +53,10 @@ class Group:
             result = work()
         except Exception as error:
             self.any(True)
-            self._compare(None, self._for_others(error))
+            self._fail(error)
             raise
         if self.any(False)[0]:
-            _raise_first(self._compare(None, None))
+            self._results(None)
         return result
 
     def gather(self, value: T) -> list[T]:
@@ -70,22 +67,22 @@ class Group:
         dist.gather_object(value, values or None, dst=0, group=self.handle)
         return values
 
-    def _compare(self, result: object, failure: Exception | None) -> list[Outcome]:
-        outcomes = [(result, failure)] * self.size
+    def _fail(self, error: Exception) -> None:
+        """Take the place of `_results`, which then raises on the other ranks."""
         if self.size > 1:
-            dist.all_gather_object(outcomes, outcomes[0], group=self.handle)
-        return outcomes
+            kind = type(error) if isinstance(error, NetwrightError) else CheckpointError
+            failure = kind(f"Rank {self.rank}: {error}")
+            dist.all_gather_object([None] * self.size, (None, failure), group=self.handle)
 
-    def _for_others(self, error: Exception) -> Exception:
-        kind = type(error) if isinstance(error, NetwrightError) else CheckpointError
-        return kind(f"Rank {self.rank}: {error}")
+    def _results(self, result: T) -> list[T]:
+        outcomes: list[tuple[T, Exception | None]] = [(result, None)] * self.size
+        if self.size > 1:
+            dist.all_gather_object(outcomes, (result, None), group=self.handle)
+        for _, failure in outcomes:
+            if failure is not None:
+                raise failure
+        return [each for each, _ in outcomes]
 
     def close(self) -> None:
         if self.handle is not None and dist.is_initialized():
             dist.destroy_process_group(self.handle)
-
-
-def _raise_first(outcomes: list[Outcome]) -> None:
-    for _, failure in outcomes:
-        if failure is not None:
-            raise failure
