@@ -72,7 +72,7 @@ def _attention(stock: Callable[..., Tensor], *args: object, **kwargs: object) ->
     return stock(*args, **kwargs | flags)
 
 
-def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
+def _floor_divide(x: Tensor, divisor: Any) -> Any:
     """Torch's exporter rounds a Python divisor to float16, which PyTorch itself does not."""
     is_narrow = x.dtype == torch.float16 and isinstance(divisor, float)
     return (x.float() // divisor).half() if is_narrow else x // divisor
