@@ -18,6 +18,7 @@ SECTIONS = {
     "streams": "Streams and packing",
     "checkpoint": "Checkpointer",
     "incremental": "Incremental checkpoints",
+    "trainers": "The Trainer and Lightning",
     "accumulate": "Any number of ranks",
     "first_call": "Resuming on Intel processors",
     "embedding": "Embeddings",

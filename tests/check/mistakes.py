@@ -66,8 +66,6 @@ with nw.Checkpointer(folder, state, every=1000) as checkpoints:
                 checkpoints.step()
             if mistake == "late":
                 gain.data *= 0.9
-            if mistake == "exit" and checkpoints.steps == 5:
-                sys.exit()
             if checkpoints.steps == 2 and mistake in ("hang", "crash"):
                 print("the last words \x1b[31m")
                 time.sleep(600) if mistake == "hang" else sys.exit(3)

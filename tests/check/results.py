@@ -7,6 +7,7 @@ from pathlib import Path
 
 if "--early" in sys.argv:
     Path("early.log").write_text("new")
+    os.system("echo new > native")
 
 import numpy as np
 import safetensors.torch
@@ -19,7 +20,7 @@ model = torch.nn.Linear(2, 2)
 with nw.Checkpointer("run", {"model": model}) as checkpoints:
     shutil.rmtree("plots", ignore_errors=True)
     os.makedirs("plots/new")
-    while checkpoints.steps < 2:
+    while True:
         model.bias.data += 1
         torch.save(model.state_dict(), "torch.pt")
         safetensors.torch.save_file(model.state_dict(), "plain.safetensors")
@@ -32,3 +33,5 @@ with nw.Checkpointer("run", {"model": model}) as checkpoints:
         shutil.rmtree("best")
         os.rename("draft", "best")
         checkpoints.step()
+        if checkpoints.steps == 2:
+            sys.exit()

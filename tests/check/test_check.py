@@ -57,7 +57,7 @@ def test_a_correct_script_is_exact_and_its_files_are_left_alone(tmp_path):
 @pytest.mark.parametrize("preload", ["torch", pytest.param(None, marks=SOAK)])
 def test_the_scripts_own_results_are_as_they_were(tmp_path, preload):
     names = "early.log", "torch.pt", "plain.safetensors", "archive.safetensors", "losses.csv"
-    for name in *names, "plots/old/loss.svg", "best/model.bin", "target":
+    for name in *names, "plots/old/loss.svg", "best/model.bin", "target", "native":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
     (tmp_path / "link").symlink_to("target")
@@ -69,63 +69,41 @@ def test_the_scripts_own_results_are_as_they_were(tmp_path, preload):
     before = contents()
     early = [] if preload else ["--early"]  # a forked interpreter has started already
     result = check(SCRIPT.with_name("results.py"), *early, preload=preload, cwd=tmp_path)
-    assert json.loads(result.stdout)["verdict"] == "exact"
+    report = json.loads(result.stdout)  # the script ends by exiting
+    assert (report["verdict"], report["steps"], report["finished"]) == ("exact", 2, True)
     assert contents() == before
 
 
+WEIGHT = "model.0.weight"
+MISTAKES = {  # the verdict, the step, the entry, and a part of the cause
+    "enumerate": ("differs", 4, WEIGHT, "plain variable"),
+    "torch loader": ("differs", 4, WEIGHT, "torch DataLoader"),
+    "late": ("differs", 4, WEIGHT, "Code after step() changes `gain`"),
+    "reseeding": ("differs", 4, WEIGHT, "before the batch loop changes the global"),
+    "noise": ("differs", 4, WEIGHT, "generator `noise`"),
+    "loader": ("differs", 4, WEIGHT, "loader `loader`"),
+    "gain": ("differs", 4, WEIGHT, "parameter `gain`"),
+    "average": ("differs", 4, "average.module.0.weight", "averaged model `average`"),
+    "shadow": ("differs", 4, "shadow.0.weight", "`shadow`"),
+    "scheduler": ("differs", 21, "optimizer.param_groups.0.lr", "scheduler `scheduler`"),
+    "slow scheduler": ("differs", 18, "scheduler.last_epoch", "`scheduler`"),
+    "range": ("differs", 22, "steps", "loader.epochs"),
+    "unseeded": ("nondeterministic", 1, WEIGHT, "torch.manual_seed"),
+    "python": ("nondeterministic", 1, f"{WEIGHT}.grad", "random.seed"),
+    "clock": ("nondeterministic", 1, f"{WEIGHT}.grad", "nondeterministic kernel"),
+    "time": ("nondeterministic", 1, "log.time", "a time"),
+    "unseeded noise": ("nondeterministic", 1, "noise", "`noise`"),
+}
+QUICK = "enumerate", "noise", "unseeded"
+
+
 @pytest.mark.parametrize(
-    ("mistake", "verdict", "step", "entry", "cause"),
-    [
-        ("enumerate", "differs", 4, "model.0.weight", "plain variable"),
-        pytest.param(
-            "torch loader", "differs", 4, "model.0.weight", "torch DataLoader", marks=SOAK
-        ),
-        pytest.param(
-            "late", "differs", 4, "model.0.weight", "Code after step() changes `gain`", marks=SOAK
-        ),
-        pytest.param(
-            "reseeding",
-            "differs",
-            4,
-            "model.0.weight",
-            "before the batch loop changes the global",
-            marks=SOAK,
-        ),
-        pytest.param("noise", "differs", 4, "model.0.weight", "generator `noise`", marks=SOAK),
-        pytest.param(
-            "average",
-            "differs",
-            4,
-            "average.module.0.weight",
-            "averaged model `average`",
-            marks=SOAK,
-        ),
-        pytest.param(
-            "slow scheduler", "differs", 18, "scheduler.last_epoch", "`scheduler`", marks=SOAK
-        ),
-        ("unseeded", "nondeterministic", 1, "model.0.weight", "torch.manual_seed"),
-        pytest.param(
-            "python", "nondeterministic", 1, "model.0.weight.grad", "random.seed", marks=SOAK
-        ),
-        pytest.param(
-            "clock",
-            "nondeterministic",
-            1,
-            "model.0.weight.grad",
-            "nondeterministic kernel",
-            marks=SOAK,
-        ),
-        ("scheduler", "differs", 21, "optimizer.param_groups.0.lr", "scheduler `scheduler`"),
-        pytest.param("loader", "differs", 4, "model.0.weight", "loader `loader`", marks=SOAK),
-        pytest.param("gain", "differs", 4, "model.0.weight", "parameter `gain`", marks=SOAK),
-        pytest.param("shadow", "differs", 4, "shadow.0.weight", "`shadow`", marks=SOAK),
-        pytest.param("range", "differs", 22, "steps", "loader.epochs", marks=SOAK),
-        pytest.param("time", "nondeterministic", 1, "log.time", "a time", marks=SOAK),
-        pytest.param("unseeded noise", "nondeterministic", 1, "noise", "`noise`", marks=SOAK),
-    ],
+    "mistake", [m if m in QUICK else pytest.param(m, marks=SOAK) for m in MISTAKES]
 )
-def test_a_mistake_is_found_and_named(tmp_path, mistake, verdict, step, entry, cause):
-    report = json.loads(check(SCRIPT, tmp_path / "run", mistake, status=1).stdout)
+def test_a_mistake_is_found_and_named(tmp_path, mistake):
+    verdict, step, entry, cause = MISTAKES[mistake]
+    options = ("--json", "--steps", 5) if mistake in QUICK else ("--json",)
+    report = json.loads(check(SCRIPT, tmp_path / "run", mistake, options=options, status=1).stdout)
     assert (report["verdict"], report["step"], report["entry"]) == (verdict, step, entry), report
     assert cause in report["cause"]
 
@@ -137,11 +115,6 @@ def test_a_mistake_beyond_the_last_step_gets_a_note(tmp_path):
     )
     assert (report["verdict"], report["finished"]) == ("exact", False)
     assert "refused. The scheduler `scheduler`" in report["notes"][0]
-
-
-def test_a_script_may_end_by_exiting(tmp_path):
-    report = json.loads(check(SCRIPT, tmp_path, "exit").stdout)
-    assert (report["verdict"], report["steps"], report["finished"]) == ("exact", 5, True)
 
 
 @pytest.mark.parametrize(
@@ -194,20 +167,28 @@ def test_the_cause_may_lie_on_another_rank(tmp_path):
 @pytest.mark.soak
 def test_in_a_trainer(tmp_path, example):
     options = {"options": ("--steps", 2), "preload": "frameworks", "cwd": tmp_path}
-    assert check(EXAMPLES / example, **options).stdout.startswith("exact for 2 steps")
+    printed = check(EXAMPLES / example, **options).stdout
+    assert printed.startswith("exact for 2 steps")
+    assert "refused" not in printed
     assert os.listdir(tmp_path) == []
 
 
-def on_ranks(folder, ranks, *arguments, options=("--json",), status=None):
+def on_ranks(folder, ranks, *arguments, steps=4, status=None):
     script = SCRIPT.with_name("any_ranks.py")
-    options = *options, "--ranks", ranks, "--steps", 4
+    options = "--json", "--ranks", ranks, "--steps", steps
     return check(script, folder, *arguments, options=options, status=status)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=SOAK)])
-def test_the_next_number_of_ranks_follows_each_kill(tmp_path, wrapper):
-    report = json.loads(on_ranks(tmp_path, "1,3,2", wrapper, status=0).stdout)
-    assert (report["verdict"], report["ranks"], report["notes"]) == ("exact", [1, 3, 2], [])
+@pytest.mark.parametrize(
+    ("wrapper", "ranks"),
+    [("ddp", [1, 2]), *(pytest.param(each, [1, 3, 2], marks=SOAK) for each in ("ddp", "fsdp"))],
+)
+def test_the_next_number_of_ranks_follows_each_kill(tmp_path, wrapper, ranks):
+    given = ",".join(map(str, ranks))
+    report = json.loads(
+        on_ranks(tmp_path, given, wrapper, steps=2 * len(ranks) - 2, status=0).stdout
+    )
+    assert (report["verdict"], report["ranks"], report["notes"]) == ("exact", ranks, [])
 
 
 @pytest.mark.parametrize(

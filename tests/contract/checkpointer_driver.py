@@ -9,7 +9,8 @@ from tests.contract.drivers import Network, Noisy
 def train(folder, run):
     model = wrapped = Network()
     if "RANK" in os.environ:
-        torch.distributed.init_process_group("gloo")
+        if not torch.distributed.is_initialized():
+            torch.distributed.init_process_group("gloo")
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), run.lr)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

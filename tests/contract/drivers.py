@@ -1,8 +1,8 @@
 """One small run, written for each driver of the life cycle.
 
 A driver is `train(folder, run)`. It saves after every second step, calls `run.during` after the
-backward pass of each step, and returns the model. `python -m tests.contract.drivers NAME FOLDER
-[STEP SIGNAL]` trains, and the last rank sends itself that signal within that step.
+backward pass of each step, and returns the model. `python -m tests.contract.drivers NAME FOLDERS
+[STEP SIGNAL]` trains in each, and the last rank sends itself that signal within that step.
 """
 
 import importlib
@@ -65,16 +65,17 @@ def train(driver, folder, run=None):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
-def main(driver, folder, step=0, name=""):
+def main(driver, folders, step=0, name=""):
     def send(_):
         if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
             os.kill(os.getpid(), signal.Signals[name])
 
     torch.set_num_threads(1)
-    run = Run(at={int(step): send})
-    weights = train(driver, folder, run)
-    if not int(os.environ.get("RANK", 0)):
-        nw.save({"weights": weights, "taken": run.taken}, f"{folder}.safetensors")
+    for folder in folders.split(os.pathsep):
+        run = Run(at={int(step): send})
+        weights = train(driver, folder, run)
+        if not int(os.environ.get("RANK", 0)):
+            nw.save({"weights": weights, "taken": run.taken}, f"{folder}.safetensors")
 
 
 if __name__ == "__main__":

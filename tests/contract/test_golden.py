@@ -1,5 +1,6 @@
 """Folders of each version go on. Each is from a run of `drivers` that died in its fifth step."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -28,11 +29,12 @@ def test_a_run_goes_on(tmp_path, version, driver):
 
 
 def test_a_run_on_two_ranks_goes_on(tmp_path):
-    in_a_process("checkpointer", tmp_path / "whole", ranks=2)
-    expected = nw.load(tmp_path / "whole.safetensors", key="weights")
     for version in "v2", "v3":
         shutil.copytree(GOLDEN / version / "runs/checkpointer-two-ranks", tmp_path / version)
-        in_a_process("checkpointer", tmp_path / version, ranks=2)
+    folders = (str(tmp_path / name) for name in ("whole", "v2", "v3"))
+    in_a_process("checkpointer", os.pathsep.join(folders), ranks=2)
+    expected = nw.load(tmp_path / "whole.safetensors", key="weights")
+    for version in "v2", "v3":
         found = nw.load(tmp_path / f"{version}.safetensors")
         assert found["taken"] == [5, 6, 7, 8]
         torch.testing.assert_close(found["weights"], expected, **CLOSE)

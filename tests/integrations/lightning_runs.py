@@ -15,7 +15,14 @@ from netwright.integrations.lightning import ArchiveIO, ExactResume
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 ONLY_LIGHTNING_WARNS = pytest.mark.filterwarnings(
-    "error", "ignore:.*LeafSpec", "ignore:::lightning", "ignore:::torch", "ignore:::torchmetrics"
+    "error",
+    "ignore:.*LeafSpec",
+    "ignore:.*does not have many workers",
+    "ignore:Checkpoint directory .* is not empty",
+    "ignore:Be aware that when using `ckpt_path`",
+    "ignore:You're resuming from a checkpoint that ended before",
+    "ignore:The number of training batches",
+    "ignore:The dirpath has changed",
 )
 
 

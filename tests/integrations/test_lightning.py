@@ -1,6 +1,12 @@
+import copy
+import functools
 import logging
+import random
 import signal
+import tempfile
+import time
 import uuid
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -87,6 +93,45 @@ class GivingUp(Model):
         self.trainer.should_stop |= self.global_step == 7
 
 
+class Forgetful(pl.Callback):
+    """Steers the run by all sorts of attributes, and has no state dict."""
+
+    def __init__(self):
+        self.batches = self.validated = 0
+        self.noise = random.Random(0)
+        self.is_hooked = False
+
+    def on_train_start(self, trainer, module):
+        self.average = copy.deepcopy(module.layers[2])
+        self.last = None
+
+    def on_validation_batch_end(self, *_):
+        self.validated += 1  # in the sanity check too
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if not self.is_hooked:
+            self.hook = module.layers[2].register_forward_hook(lambda *seen: seen[-1] * 0.9)
+            self.is_hooked = True
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.batches += 1
+        bias = module.layers[2].bias.data
+        self.average.bias.data.lerp_(bias, 0.5)
+        bias += 0.01 * (self.batches + self.validated + self.noise.random() + self.average.bias)
+        bias += 0 if self.last is None else 0.01 * self.last
+        self.last = outputs["loss"]
+
+
+class Remembering(Model):
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def on_train_batch_end(self, outputs, *_):
+        self.losses.append(outputs["loss"].item())
+        self.layers[2].bias.data += 0.001 * sum(self.losses)
+
+
 def averaging():
     return [callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=3)]
 
@@ -118,6 +163,7 @@ RUNS = {
             )
         ]
     },
+    "plain attributes": {"kind": Remembering, "extra": lambda: [Forgetful()]},
     "logged sums": {"kind": Logging},
     "out of patience": {
         "extra": lambda: [callbacks.EarlyStopping("loss", min_delta=9, patience=1)]
@@ -140,12 +186,24 @@ def differing(folder, *, thorough=False, **options):
     return [name for name, found in results.items() if not is_same(found, expected)]
 
 
+@functools.cache
+def unbroken(**options):
+    with tempfile.TemporaryDirectory() as folder:
+        return fit(Path(folder), save=None, **options)
+
+
 def is_same(found, expected):
     return all(map(torch.equal, found.values(), expected.values()))
 
 
-@pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.soak)])
-@pytest.mark.parametrize("run", RUNS)
+VARIANTS = {"validation across epochs", "unsized, estimated", "reloaded", "pruning for good", "ema"}
+
+
+@pytest.mark.parametrize(
+    ("run", "thorough"),
+    [(run, False) for run in RUNS if run not in VARIANTS]
+    + [pytest.param(run, True, marks=pytest.mark.soak) for run in RUNS],
+)
 def test_checkpoints_resume_bit_for_bit(run, thorough, tmp_path):
     assert differing(tmp_path, thorough=thorough, **RUNS[run]) == []
 
@@ -154,7 +212,7 @@ def test_without_the_callback_they_do_not(tmp_path):
     assert len(differing(tmp_path, exact=False)) > 2
 
 
-@pytest.mark.parametrize("run", ["unsized", "logged sums"])
+@pytest.mark.parametrize("run", ["unsized", "logged sums", "plain attributes"])
 def test_a_resumed_run_resumes_again(run, tmp_path):
     expected = fit(tmp_path / "first", **RUNS[run])
     fit(tmp_path / "second", tmp_path / "first/batch-0-4.ckpt", **RUNS[run])
@@ -176,14 +234,14 @@ class Interrupting(callbacks.Checkpoint):
 
 @pytest.mark.parametrize("loader", ["sized", "unsized"])
 def test_a_batch_that_had_begun_runs_again_and_a_time_limit_is_not_final(loader, tmp_path):
-    expected = fit(tmp_path, save=None, loader=loader)
+    expected = unbroken(loader=loader)
     fit(tmp_path, save=lambda _: [Interrupting()], loader=loader)
     for name in "begun", "limit":
         assert is_same(fit(tmp_path, tmp_path / f"{name}.ckpt", save=None, loader=loader), expected)
 
 
 def test_signals_within_a_step_save_after_it(tmp_path, monkeypatch):
-    expected = fit(tmp_path, save=None)
+    expected = unbroken()
     for number in signal.SIGTERM, signal.SIGUSR1:
         with pytest.raises(SystemExit):
             fit(tmp_path / number.name, save=last, extra=lambda n=number: [Signal(n, 6)])
@@ -261,6 +319,13 @@ def test_omegaconf_and_load_from_checkpoint(kind, tmp_path, caplog):
     assert is_same(model.state_dict(), weights)
 
 
+@pytest.mark.parametrize("name", ["_instantiator", "_class_path"])
+def test_load_from_checkpoint_imports_nothing_that_a_file_names(name, tmp_path):
+    nw.save({"hyper_parameters": {name: "never_imported.build"}}, tmp_path / "a.ckpt")
+    with pytest.raises(CheckpointError, match="names code to run"):
+        load_from_checkpoint(Model, tmp_path / "a.ckpt")
+
+
 class Thawing(Model):
     def on_train_start(self):
         self.layers[0].requires_grad_(False)
@@ -292,7 +357,7 @@ def test_a_torch_loader_resumes_at_an_epochs_end_and_is_refused_within_one(tmp_p
 
 
 def test_saving_on_an_exception_is_refused(tmp_path):
-    with pytest.raises(CheckpointError, match="within a training step"):
+    with pytest.warns(match="ckpt_path"), pytest.raises(CheckpointError, match="within a training"):
         fit(tmp_path, save=lambda folder: [callbacks.OnExceptionCheckpoint(folder)])
 
 
@@ -309,11 +374,11 @@ def test_last_finds_the_run_in_the_default_folder(tmp_path):
         with pytest.raises(SystemExit):
             start(extra=lambda step=step: [Signal(signal.SIGTERM, step)])
     other = tmp_path / "lightning_logs/version_7/checkpoints"
-    assert is_same(start(), fit(tmp_path / "whole", save=None))
+    assert is_same(start(), unbroken())
     (folder,) = tmp_path.glob("lightning_logs/*/checkpoints")
     assert [checkpoint.step for checkpoint in nw.checkpoints(folder)][-1] == 15
     start(logger={"version": 7}, max_epochs=1)  # a version that the script names is another run
-    assert [checkpoint.step for checkpoint in nw.checkpoints(other)] == [5]
+    assert [checkpoint.step for checkpoint in nw.checkpoints(other)] == [5, 5]
 
 
 def test_last_passes_over_weights_alone_and_follows_a_return_to_an_earlier_step(tmp_path):
@@ -336,8 +401,15 @@ def test_last_passes_over_weights_alone_and_follows_a_return_to_an_earlier_step(
     assert resumed_at(best) == 9
 
 
-@pytest.mark.parametrize("save_last", [False, True])
-@pytest.mark.parametrize("limit", ["time", "steps"])
+@pytest.mark.parametrize(
+    ("limit", "save_last"),
+    [
+        ("time", False),
+        ("steps", True),
+        pytest.param("time", True, marks=pytest.mark.soak),
+        pytest.param("steps", False, marks=pytest.mark.soak),
+    ],
+)
 def test_a_limit_within_an_epoch_loses_no_batch(limit, save_last, tmp_path):
     def stop(trainer, *_):
         trainer.should_stop |= trainer.global_step == 7
@@ -347,7 +419,52 @@ def test_a_limit_within_an_epoch_loses_no_batch(limit, save_last, tmp_path):
 
     timer = {"extra": lambda: [callbacks.LambdaCallback(on_train_batch_end=stop)]}
     fit(tmp_path, save=save, **timer if limit == "time" else {"max_steps": 7})
-    assert is_same(fit(tmp_path, "last", save=save), fit(tmp_path, save=None))
+    assert is_same(fit(tmp_path, "last", save=save), unbroken())
+
+
+class Budget(pl.Callback):
+    """Allows each start seven batches."""
+
+    def __init__(self):
+        self.taken = 0
+
+    def on_train_batch_end(self, trainer, *_):
+        self.taken += 1
+        trainer.should_stop |= self.taken >= 7
+
+
+class Recording(pl.Callback):
+    def __init__(self, label):
+        self.label = label
+        self.steps = []
+
+    def on_train_start(self, *_):
+        self.began = time.time_ns()
+
+    def on_train_batch_end(self, trainer, *_):
+        self.steps.append((self.label, trainer.global_step))
+
+
+def test_settings_start_times_logs_and_budgets_are_of_this_start(tmp_path):
+    first, second = Recording("first"), Recording("second")
+    fit(tmp_path, "last", save=best, extra=lambda: [Budget(), first])
+    fit(tmp_path, "last", save=best, extra=lambda: [Budget(), second])
+    assert second.steps == [("second", step) for step in range(8, 15)]
+    assert second.began != first.began
+
+
+def test_last_ckpt_is_the_end_of_the_run_and_from_before_its_last_hooks(tmp_path):
+    spoil = callbacks.LambdaCallback(on_train_end=lambda _, m: m.layers[0].bias.data.zero_())
+    fit(tmp_path, save=best, max_epochs=2, resuming={"every": 3}, extra=lambda: [spoil])
+    assert nw.load(tmp_path / "last.ckpt", key="global_step") == 10
+    assert is_same(fit(tmp_path, "last", save=best), unbroken())
+
+
+def test_pruning_spares_what_the_user_links_to(tmp_path):
+    (tmp_path / "good").symlink_to("step=2.ckpt")
+    saver = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_last="link")
+    fit(tmp_path, save=lambda _: [saver], max_epochs=1)
+    assert sorted(file.stem for file in tmp_path.glob("*.ckpt")) == ["last", "step=2", "step=5"]
 
 
 def test_a_longer_schedule_needs_amend(tmp_path):
@@ -388,7 +505,7 @@ def test_a_hyperparameter_that_cannot_be_saved_is_refused_before_any_step(tmp_pa
 def test_a_tuner_may_try_the_model_first(tmp_path):
     finder = callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
     fit(tmp_path, save=best, extra=lambda: [finder], max_epochs=1)
-    assert [checkpoint.step for checkpoint in nw.checkpoints(tmp_path)] == [5]
+    assert [checkpoint.step for checkpoint in nw.checkpoints(tmp_path)] == [5, 5]
 
 
 def test_a_password_in_the_savers_folder_is_not_stored():
@@ -428,6 +545,19 @@ def test_a_stock_run_is_adopted(tmp_path):
     assert is_same(fit(run, "last", **options), expected)
 
 
+def test_an_adopted_run_in_the_default_folder_gets_a_last_ckpt(tmp_path):
+    pl.seed_everything(0)
+    pl.Trainer(max_epochs=1, **lightning_runs.QUIET | {"logger": CSVLogger(tmp_path)}).fit(Plain())
+    adopt(str(tmp_path))
+    options = {"kind": Plain, "max_epochs": 2}
+    weights = fit(
+        tmp_path, "last", logger=CSVLogger(tmp_path), save=lambda _: best(None), **options
+    )
+    assert is_same(weights, unbroken(**options))
+    file = tmp_path / "lightning_logs/version_0/checkpoints/last.ckpt"
+    assert is_same(nw.load(file, key="state_dict"), weights)
+
+
 class Plain(Model):
     """It draws no random numbers, so all that it needs is in a stock checkpoint."""
 
@@ -443,7 +573,8 @@ def test_freezing_in_hooks_resumes(tmp_path):
     assert differing(tmp_path, kind=Thawing) == []
 
 
-def test_a_warning_hides_the_password_of_its_checkpoint(monkeypatch):
+def test_no_message_shows_the_password_of_a_checkpoint(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
     folder = "memory://ada:tangerine@host/warned"
     options = {"save": lambda _: [callbacks.ModelCheckpoint(folder, save_last=True)]}
     fit(None, max_epochs=1, **options)
@@ -453,6 +584,10 @@ def test_a_warning_hides_the_password_of_its_checkpoint(monkeypatch):
         fit(None, "last", max_epochs=2, **options)
     (ours,) = (str(each.message) for each in caught if "was saved with" in str(each.message))
     assert ours.startswith("memory://ada:***@host/warned")
+    said = caplog.text + "".join(str(each.message) for each in caught)
+    assert "Restored all states" in said
+    assert "is not empty" in said
+    assert "tangerine" not in said
 
 
 def test_other_versions(tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def size_of(folder):
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
-@pytest.mark.parametrize("name", some(TASKS, "gpt_neox", "mixtral", "vit"))
+@pytest.mark.parametrize("name", some(TASKS, "mixtral", "vit"))
 def test_an_architecture_resumes_and_its_folder_opens(name, tmp_path):
     expected = assert_resumes(lambda: tiny(name), tmp_path, again=lambda: tiny(name, seed=1))
     opened = auto_class(name).from_pretrained(tmp_path / "checkpoint-4")
@@ -76,7 +76,7 @@ METHODS = {name.value: LAYERS for name in peft.PeftType} | {
 }
 
 
-@pytest.mark.parametrize("method", some(METHODS, "LORA", "PREFIX_TUNING", "CPT"))
+@pytest.mark.parametrize("method", some(METHODS, "PREFIX_TUNING", "CPT"))
 def test_a_peft_method_resumes(method, tmp_path, monkeypatch):
     def with_tasks(_, args, kwargs):
         return args, kwargs | {"task_ids": torch.zeros(4, dtype=torch.long)}
@@ -115,7 +115,7 @@ def batch_norm():
     return with_lora(tiny("resnet"), ["convolution"])
 
 
-@pytest.mark.parametrize("make", [unfrozen_norm, added_by_transformers, batch_norm])
+@pytest.mark.parametrize("make", [unfrozen_norm, added_by_transformers, *some([batch_norm])])
 def test_what_changes_outside_an_adapter_is_kept(make, tmp_path):
     assert_resumes(make, tmp_path)
 

@@ -2,7 +2,7 @@ import json
 import logging
 import shutil
 import signal
-import time
+import threading
 from pathlib import Path
 
 import datasets
@@ -58,10 +58,32 @@ class Meddling(transformers.TrainerCallback):
         torch.rand(1)
 
 
+class Forgetful(transformers.TrainerCallback):
+    def __init__(self):
+        self.recent = []
+        self.is_odd = False
+
+    def on_epoch_begin(self, *_, **__):
+        self.is_odd = not self.is_odd
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.recent = [*self.recent[-2:], state.global_step]
+        model.transformer.ln_f.bias.data += 0.01 * (sum(self.recent) + self.is_odd)
+
+
+class Annealing(Trainer):
+    calls = 0
+
+    def compute_loss(self, model, inputs, **_):
+        self.calls += 1
+        return model(**inputs).loss ** (1 + self.calls / 10)
+
+
 PATIENT = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
 STOCK_RESUME = {"ignore_data_skip": True, "restore_callback_states_from_checkpoint": True}
 RUNS = {
     "a callback's state": {"extra": lambda: [Scheduling()]},
+    "plain attributes": {"kind": Annealing, "extra": lambda: [Forgetful()]},
     "a meddling callback": {"extra": lambda: [Meddling()]},
     "out of patience": PATIENT
     | STOCK_RESUME
@@ -77,8 +99,14 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.soak)])
-@pytest.mark.parametrize("run", RUNS)
+VARIANTS = {"evaluation after the checkpoint", "stream", "stream by epoch", "packed"}
+
+
+@pytest.mark.parametrize(
+    ("run", "thorough"),
+    [(run, False) for run in RUNS if run not in VARIANTS]
+    + [pytest.param(run, True, marks=pytest.mark.soak) for run in RUNS],
+)
 def test_checkpoints_resume_bit_for_bit(run, thorough, tmp_path):
     expected = train(tmp_path / "whole", **RUNS[run])
     folders = sorted(tmp_path.glob("whole/checkpoint-*"))
@@ -97,7 +125,9 @@ class Stopping(transformers.TrainerCallback):
 
 class Waiting(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, *_, **__):
-        time.sleep(0.1)  # for the timer that requests a just-in-time checkpoint
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):  # it requests a just-in-time checkpoint
+                thread.join()
 
 
 def test_a_signal_within_a_step_saves_after_it(tmp_path, monkeypatch):

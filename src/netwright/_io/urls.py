@@ -33,10 +33,10 @@ def without_secrets_of(url: str, text: str) -> str:
     return text
 
 
-def _redact_record(record: logging.LogRecord) -> bool:
+def redact_record(record: logging.LogRecord) -> bool:
     record.msg = redacted(record.getMessage())
     record.args = ()
     return True
 
 
-logging.getLogger("netwright").addFilter(_redact_record)
+logging.getLogger("netwright").addFilter(redact_record)

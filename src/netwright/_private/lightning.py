@@ -2,14 +2,18 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks import model_checkpoint
 from lightning.pytorch.core import saving
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning_utilities.core import rank_zero
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -39,6 +43,7 @@ PATHS = {
     "val_results": f"{_EPOCH}.val_loop._results",
     "modes_before_validation": f"{_EPOCH}.val_loop._module_mode",
 }
+_GETTERS = {name: operator.attrgetter(path) for name, path in PATHS.items()}
 _CLASSES = {
     "": ":Trainer",
     "_data_connector": ".trainer.connectors.data_connector:_DataConnector",
@@ -54,6 +59,8 @@ NAMES = [f"lightning.pytorch{_CLASSES[owner]}.{name}" for owner, _, name in _ON_
     "lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector._select_ckpt_path",
     "lightning.pytorch.trainer.call:_call_lightning_module_hook",
     "lightning.pytorch.core.saving:pl_load",
+    "lightning.pytorch.callbacks.model_checkpoint:warnings",
+    "lightning_utilities.core.rank_zero:warnings",
     "lightning.pytorch.utilities:CombinedLoader._iterator",
     "lightning.pytorch.loggers:CSVLogger._version",
     "lightning.pytorch.callbacks:ModelCheckpoint._every_n_train_steps",
@@ -79,7 +86,7 @@ class Insides:
     def __getattr__(self, name: str) -> Any:
         if name not in PATHS:
             raise AttributeError(name)
-        return operator.attrgetter(PATHS[name])(self.trainer)
+        return _GETTERS[name](self.trainer)
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(*self.place_of(name), value)
@@ -109,6 +116,17 @@ def intercept_ckpt_path(choose: Callable[[pl.Trainer, Any, Callable[[], Any]], A
         return choose(connector.trainer, path, resolve) if function == "fit" else resolve()
 
     _CheckpointConnector._select_ckpt_path = select  # type: ignore[assignment,method-assign]
+
+
+def reword_warnings(reworded: Callable[[str], str]) -> None:
+    """Pass the text of the warnings that may name a checkpoint through a function."""
+
+    def warn(message: Any, category: Any = None, stacklevel: int = 1) -> None:
+        text = reworded(message) if isinstance(message, str) else message
+        warnings.warn(text, category, stacklevel + 1)
+
+    for module in rank_zero, model_checkpoint:
+        vars(module)["warnings"] = SimpleNamespace(**vars(warnings) | {"warn": warn})
 
 
 @contextmanager

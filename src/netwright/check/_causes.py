@@ -1,14 +1,11 @@
-"""Compare what runs of a script recorded: where they first part, and the likely cause."""
+"""The likely cause of a difference between two runs of a script, and its remedy."""
 
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import pairwise, zip_longest
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator
+from itertools import pairwise
 
-from netwright.check._records import ABSENT, GENERATOR, GLOBAL_RNG, Record, Variable, differing
-
-Trace = dict[int, list[Record]]  # by rank
+from netwright.check._comparison import Difference, Runs, difference
+from netwright.check._records import GENERATOR, GLOBAL_RNG, Record, differing
 
 _MOST_NAMED = 5
 _SEEDS = {
@@ -32,62 +29,13 @@ _COPIES = "module", "weights"
 _TRAINED = "scheduler", "optimizer", "parameter"
 
 
-class Difference(NamedTuple):
-    step: int
-    rank: int
-    entry: str
-    values: tuple[str, str]
+def _remedy(runs: Runs, for_checkpointer: str) -> str:
+    return _IN_TRAINER if runs.first[0][0].in_trainer else for_checkpointer
 
 
-@dataclass
-class Runs:
-    """Two unbroken runs, and one that was killed and resumed, without its later starts."""
-
-    first: Trace
-    second: Trace
-    resumed: Trace = field(default_factory=dict)
-    restarts: dict[int, Mapping[int, Record]] = field(default_factory=dict)  # by step, then rank
-
-    def remedy(self, for_checkpointer: str, for_trainer: str = _IN_TRAINER) -> str:
-        return for_trainer if self.first[0][0]["in_trainer"] else for_checkpointer
-
-    def unsaved(self, kind: str, name: str) -> str:
-        found = f"The {_KINDS[kind]} `{name}` is not in state, so it starts afresh on a resume."
-        return f"{found} {self.remedy('Add it to state.')}"
-
-    def add(self, ranks: Trace, killed_after: int | None) -> None:
-        for rank, records in compared(ranks).items():
-            self.resumed.setdefault(rank, []).extend(records[killed_after is not None :])
-        if killed_after is not None:
-            self.restarts[killed_after] = {r: x[0] for r, x in compared(ranks).items() if x}
-
-
-def compared(ranks: Trace) -> Trace:
-    return {rank: [r for r in records if "state" in r] for rank, records in sorted(ranks.items())}
-
-
-def first_difference(a: Trace, b: Trace, *, partial: bool = False) -> Difference | None:
-    """Compare the states after each step. A `partial` second run may have fewer steps so far."""
-    found = (_first_of_rank(rank, a[rank], b.get(rank, []), partial) for rank in a)
-    return min(filter(None, found), default=None)
-
-
-def _first_of_rank(rank: int, a: list[Record], b: list[Record], partial: bool) -> Difference | None:
-    for x, y in zip_longest(a[1:], b[1:]):
-        if y is None and partial:
-            break
-        if x is None or y is None or (x["event"], x["step"]) != (y["event"], y["step"]):
-            record = x or y
-            step = record["step"] + (record["event"] == "end")
-            return Difference(step, rank, "steps", (_where(x), _where(y)))
-        for name in differing(x["state"], y["state"]):
-            values = x["state"].get(name, ABSENT), y["state"].get(name, ABSENT)
-            return Difference(x["step"], rank, name, values)
-    return None
-
-
-def _where(record: Record | None) -> str:
-    return "the end" if record is None or record["event"] == "end" else f"step {record['step']}"
+def _unsaved(runs: Runs, kind: str, name: str) -> str:
+    found = f"The {_KINDS[kind]} `{name}` is not in state, so it starts afresh on a resume."
+    return f"{found} {_remedy(runs, 'Add it to state.')}"
 
 
 def _listed(names: list[str]) -> str:
@@ -97,27 +45,25 @@ def _listed(names: list[str]) -> str:
 def of_nondeterminism(runs: Runs, found: Difference) -> str:
     a = runs.first[found.rank]
     b = runs.second[found.rank]
-    until = [(x, y) for x, y in zip(a, b, strict=False) if x["step"] <= found.step]
-    at_start = differing(a[0]["state"], b[0]["state"])
-    unseeded = [name for name in _SEEDS if a[0]["rng"][name] != b[0]["rng"][name]]
-    drawn = [n for n in unseeded if a[0]["rng"][n] != until[-1][0]["rng"][n]]
+    until = [(x, y) for x, y in zip(a, b, strict=False) if x.step <= found.step]
+    at_start = differing(a[0].state, b[0].state)
+    unseeded = [name for name in _SEEDS if a[0].rng[name] != b[0].rng[name]]
+    drawn = [n for n in unseeded if a[0].rng[n] != until[-1][0].rng[n]]
     variables = {
-        name: variable["kind"]
+        name: variable.kind
         for x, y in until
-        for name, variable in x["outside"].items()
-        if variable != y["outside"].get(name, variable)
+        for name, variable in x.outside.items()
+        if variable != y.outside.get(name, variable)
     }
-    changed = {
-        name for x, y in zip(a, b, strict=False) for name in differing(x["state"], y["state"])
-    }
-    if all(a[-1]["state"].get(n, "")[:1] != "#" for n in changed) and not at_start:
+    changed = {name for x, y in zip(a, b, strict=False) for name in differing(x.state, y.state)}
+    if all(a[-1].state.get(n, "")[:1] != "#" for n in changed) and not at_start:
         return (
             "Only plain values differ, and no tensor does. If one is a time or a name, take it out "
             "of state; otherwise seed what it is drawn from."
         )
     if "torch" in drawn or (at_start and "torch" in unseeded):
         drawn = ["torch", *(name for name in drawn if name != "torch")]
-    generators = [name for name in at_start if a[0]["state"].get(name, "").startswith(GENERATOR)]
+    generators = [name for name in at_start if a[0].state.get(name, "").startswith(GENERATOR)]
     generators += [name for name, kind in variables.items() if kind == "generator"]
     if generators and "torch" not in drawn:
         return f"The random number generator {_listed(generators)} is unseeded. Give it a seed."
@@ -127,8 +73,8 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
             f"The script uses {' and '.join(owners)} global random number generator unseeded. Call "
             f"{' and '.join(calls)} before building anything."
         )
-    held = a[0]["outside"].items()
-    built = [n for n, v in held if n in variables and "#" in "".join(v["values"].values())]
+    held = a[0].outside.items()
+    built = [n for n, v in held if n in variables and "#" in "".join(v.values.values())]
     if early := at_start + built:
         return (
             f"{_listed(early[:1])} differs before the first step, so it comes from an unseeded "
@@ -142,45 +88,36 @@ def of_nondeterminism(runs: Runs, found: Difference) -> str:
     )
 
 
-def _lost(runs: Runs, rank: int) -> Iterator[tuple[Record, str, Variable, Variable, bool]]:
-    """Yield the variables that only a resume makes differ, and whether that step changed them."""
-    others = runs.second[rank][1:], runs.resumed.get(rank, [])[1:]
-    for (before, x), y, z in zip(pairwise(runs.first[rank]), *others, strict=False):
-        for name, variable in x["outside"].items():
-            other = z["outside"].get(name)
-            if other is not None and variable == y["outside"].get(name) != other:
-                yield x, name, variable, other, variable != before["outside"].get(name)
-
-
 def of_divergence(runs: Runs, found: Difference) -> str:
     first = runs.first[found.rank]
     killed = max(runs.restarts)
     restart = runs.restarts[killed].get(found.rank)
-    if restart is not None and restart["step"] != killed:
+    if restart is not None and restart.step != killed:
         return (
-            f"Killed after step {killed}, the script began again at step {restart['step']}. "
+            f"Killed after step {killed}, the script began again at step {restart.step}. "
             "It must save its whole state, and leave its checkpoints alone when it starts."
         )
     if found.entry == "steps":
         return "The loop counts from 0 again. Write it with loader.epochs(n) or loader.batches(n)."
     lost = _suspects(runs, found)
-    causes = [runs.unsaved(kind, lost[kind][0]) for kind in _KINDS if kind in lost]
-    if (omission := first[-1]["omission"]) and omission not in causes:
-        causes.insert(0, omission)
+    causes = [_unsaved(runs, kind, lost[kind][0]) for kind in _KINDS if kind in lost]
+    if omission := first[-1].omission:  # it may be among them, in other words
+        causes = [omission, *(c for c in causes if c.partition(",")[0] not in omission)]
     if causes := causes or _outside_steps(runs, found.rank, killed):
         return " ".join(causes[:2])
-    saved = next(record for record in first if record["step"] == killed)
-    if restart is not None and found.entry in differing(saved["state"], restart["state"]):
+    saved = next(record for record in first if record.step == killed)
+    if restart is not None and found.entry in differing(saved.state, restart.state):
         return f"`{found.entry}` does not get its saved value back. Look at its load_state_dict."
     # What exists as soon as the script has started again is a cause, and the rest may be effects.
-    held = restart["outside"] if restart is not None else {}
+    held = restart.outside if restart is not None else {}
     counters, values = (_plain(lost.get(kind, []), first=held) for kind in ("counter", "value"))
     # So is a list, such as a replay buffer, though it is empty then.
     kept = [name for name in values if name in held or name not in lost["value"]]
     if counters and (not kept or counters[0] in held):
-        remedy = runs.remedy(
+        remedy = _remedy(
+            runs,
             "Count with checkpoints.steps, loader.batch_index and loader.epochs(n) in place of "
-            "enumerate and range, or keep it in a dict in state."
+            "enumerate and range, or keep it in a dict in state.",
         )
         return (
             "A counter is kept in a plain variable, which starts afresh on a resume: "
@@ -188,42 +125,41 @@ def of_divergence(runs: Runs, found: Difference) -> str:
             + (f" These start afresh too: {_listed(kept)}." if kept else "")
         )
     if variables := kept + counters or values:
-        remedy = runs.remedy("Keep it in a dict in state.")
+        remedy = _remedy(runs, "Keep it in a dict in state.")
         return (
             "Something that changes is kept in a plain variable, which starts afresh on a resume. "
             f"It may be among these: {_listed(variables)}. {remedy}"
         )
-    return runs.remedy(
-        "Something that changes is not in state. Or code runs between two steps: what comes after "
-        "step() is skipped on a resume, and what comes before the batch loop runs a second time.",
-        f"Something that changes is not saved. {_IN_TRAINER}",
+    return "Something that changes is not saved. " + _remedy(
+        runs,
+        "Add it to state. Or code runs between two steps: what comes after step() is skipped on a "
+        "resume, and what comes before the batch loop runs a second time.",
     )
 
 
 def _suspects(runs: Runs, found: Difference) -> dict[str, list[str]]:
     """Name, by kind, the variables that differ by then on any rank, since ranks share gradients."""
-    lost: dict[str, list[str]] = {}
+    names: dict[str, list[str]] = {}
     for rank, first in runs.first.items():
-        for record, name, variable, _, has_changed in _lost(runs, rank):
-            kind = variable["kind"]
+        for lost in runs.lost(rank):
+            kind = lost.unbroken.kind
             # A loader for validation is harmless, and stands still at most steps.
-            is_idle = kind == "loader" and not (has_changed and _always_moves(first, name))
-            if record["step"] <= found.step and not is_idle:
-                # A copy that has not been updated since the restart may be mere scratch space.
-                is_stale = kind in _COPIES and not has_changed
-                names = lost.setdefault("value" if is_stale else kind, [])
-                names += [] if name in names else [name]
-    return lost
+            is_idle = kind == "loader" and not _always_moves(first, lost.name)
+            # A copy that has not been updated since the restart may be mere scratch space.
+            is_stale = kind in _COPIES and not lost.has_changed
+            if lost.record.step <= found.step and not is_idle:
+                names.setdefault("value" if is_stale else kind, []).append(lost.name)
+    return names
 
 
 def _outside_steps(runs: Runs, rank: int, killed: int) -> list[str]:
     """Blame the code that runs between a step and the next batch, if a resume changed its work."""
     unbroken, resumed = (
-        next((record["between"] for record in trace[rank] if record["step"] > killed), {})
+        next((record.between for record in trace[rank] if record.step > killed), {})
         for trace in (runs.second, runs.resumed)
     )
     # Libraries draw from the generators that a script has no use for, and so has not seeded.
-    unseeded = differing(runs.first[rank][0]["rng"], runs.second[rank][0]["rng"])
+    unseeded = differing(runs.first[rank][0].rng, runs.second[rank][0].rng)
     for name in differing(resumed, unbroken):
         if (owner := name.removeprefix(GLOBAL_RNG)) != name and owner in unseeded:
             continue
@@ -241,7 +177,7 @@ def _outside_steps(runs: Runs, rank: int, killed: int) -> list[str]:
 
 
 def _always_moves(records: list[Record], name: str) -> bool:
-    steps = [record["outside"].get(name) for record in records if record["event"] == "step"]
+    steps = [record.outside.get(name) for record in records if record.event == "step"]
     return all(x != y for x, y in pairwise(steps))
 
 
@@ -257,43 +193,38 @@ def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
 
     A scratch copy is told apart by being right again whenever the script updates it.
     """
-    for rank in runs.first:
-        lost = list(_lost(runs, rank))
-        for_good = {name for record, name, *_ in lost if record is runs.first[rank][-1]}
-        updated = {name for _, name, *_, has_changed in lost if has_changed}
-        for record, name, variable, other, _ in lost:
-            kind = variable["kind"]
-            if (kind in _COPIES and name in updated) or (kind in _TRAINED and name in for_good):
-                ours = variable["values"]
-                theirs = other["values"]
-                entry = next(iter(differing(ours, theirs)), name)
-                values = ours.get(entry, ABSENT), theirs.get(entry, ABSENT)
-                return Difference(record["step"], rank, entry, values), runs.unsaved(kind, name)
+    for rank, first in runs.first.items():
+        found = [*runs.lost(rank)]
+        for_good = {lost.name for lost in found if lost.record is first[-1]}
+        updated = {lost.name for lost in found if lost.has_changed}
+        for record, name, unbroken, resumed, _ in found:
+            kind = unbroken.kind
+            is_result = (kind in _COPIES and name in updated) or (
+                kind in _TRAINED and name in for_good
+            )
+            if is_result and (at := difference(record.step, rank, unbroken.values, resumed.values)):
+                return at, _unsaved(runs, kind, name)
     return None
 
 
-def notes_on_start(runs: Runs) -> Iterator[str]:
-    """Say what would keep a real run from starting, or from finding its checkpoints."""
-    if omission := runs.first[0][-1]["omission"]:
+def notes(runs: Runs) -> Iterator[str]:
+    """Say what would keep a real run from resuming, or differed and may have an effect later."""
+    if omission := runs.first[0][-1].omission:
         yield f"Without exact=False, this run is refused. {omission}"
-    first, second = (trace[0][0]["directory"] for trace in (runs.first, runs.second))
+    first, second = (trace[0][0].directory for trace in (runs.first, runs.second))
     if first != second:
         yield (
             f"The script chooses a new directory at each start ({first}, then {second}), so a "
             "real restart would find no checkpoint."
         )
-
-
-def notes_on_resume(runs: Runs) -> Iterator[str]:
-    """Say what differed without effect in these steps, and might have one later."""
-    names = [name for _, name, variable, *_ in _lost(runs, 0) if variable["kind"] != "loader"]
-    if names := _plain(names):
+    if names := _plain(lost.name for lost in runs.lost(0) if lost.unbroken.kind != "loader"):
         yield (
             f"These variables differ after a resume: {_listed(names)}. That is harmless if they "
             "are only printed. If they end the loop or steer later steps, they must be saved."
         )
     records = zip(runs.first[0], runs.second[0], runs.resumed[0], strict=False)
-    if any(x["rng"]["torch"] == y["rng"]["torch"] != z["rng"]["torch"] for x, y, z in records):
+    has_drawn = any(x.rng["torch"] == y.rng["torch"] != z.rng["torch"] for x, y, z in records)
+    if has_drawn and not runs.is_resized:
         yield (
             "Torch's global generator differs after a resume, because code before the batch loop "
             "draws from it again. No step that was checked used it."

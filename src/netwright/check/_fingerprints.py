@@ -29,6 +29,7 @@ _LONGEST_TEXT = 40  # of a value that is shown as it is
 _DEEPEST = 4
 _WIDEST = 32
 _MOST_VARIABLES = 2000
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
 def of_state(state: RunState, skip: Collection[str], *, whole: bool = False) -> Fingerprints:
@@ -69,16 +70,20 @@ def _leaves(name: str, root: object) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def _fingerprint(value: Any, *, sampled: bool = False) -> str:
+def _fingerprint(value: Any) -> str:
     if isinstance(value, _SCALARS) and len(repr(value)) <= _LONGEST_TEXT:
         return repr(value)
-    if isinstance(value, torch.Tensor) and nn.parameter.is_lazy(value):
+    if nn.parameter.is_lazy(value):
         return "empty"
-    if sampled and isinstance(value, np.ndarray):
-        value = value.flat[:: value.size // _SAMPLED + 1]
-    elif sampled and type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided:
-        value = value.detach().reshape(-1)[:: value.numel() // _SAMPLED + 1]
     return (GENERATOR if tree.is_generator(value) else "#") + digest([value])
+
+
+def _sample(value: Any) -> object:
+    if isinstance(value, np.ndarray):
+        return value.flat[:: value.size // _SAMPLED + 1]
+    if type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided:
+        return value.detach().reshape(-1)[:: value.numel() // _SAMPLED + 1]
+    return value
 
 
 def of_variables(state: RunState, others: Mapping[str, object]) -> dict[str, Variable]:
@@ -114,11 +119,11 @@ class _Search:
 
     def __init__(self, state: RunState) -> None:
         self.held = held = state.inventory()
-        parts = [part for parts in held.parts.values() for part in parts.values()]
+        parts = held.by_path.values()
         self._covered = set(map(id, [*parts, *held.modules.values(), *held.optimizers.values()]))
         weights = [t for t in parts if isinstance(t, torch.Tensor)]
-        weights += [t for m in held.modules.values() for t in m.parameters(recurse=False)]
-        weights += [t for m in held.modules.values() for t in m.buffers(recurse=False)]
+        for module in held.modules.values():
+            weights += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         self._memory = set(map(_address, weights))
         self._updated = set(map(id, held.tensors.values()))
         self._shapes = Counter(t.shape for t in held.distinct.values() if _is_trained(t))
@@ -126,32 +131,40 @@ class _Search:
     def describe(self, name: str, value: object) -> Variable | None:
         if id(value) in self._covered or id(optimizers.inner(value)) in self._covered:
             return None
+        kind, content = self._kind_of(value)
+        if kind is None:
+            return None
+        values: Fingerprints = {}
+        for key, leaf in _leaves(name, content):
+            with suppress(Exception):  # it cannot be hashed
+                values[key] = _fingerprint(_sample(leaf))
+        return Variable(kind, values)
+
+    def _kind_of(self, value: object) -> tuple[str | None, object]:
+        """Return a variable's kind, or None if only its parts may have one, and its content."""
         if isinstance(value, bool | int | float):
-            return _variable("counter" if type(value) is int else "value", value, value, name)
+            return "counter" if type(value) is int else "value", value
         if isinstance(value, tree.GENERATORS):
-            return _variable("generator", value, value, name)
+            return "generator", value
         if isinstance(value, nn.Module):
             named = itertools.chain(value.named_parameters(), value.named_buffers())
             own = {k: t for k, t in named if _address(t) not in self._memory}
-            return _variable("module", value, own, name) if own else None
-        content = value.state_dict() if tree.is_stateful(value) else value
+            return "module" if own else None, own
         if isinstance(value, LRScheduler):  # one that is made anew at the right epoch is as good
-            public = {k: v for k, v in value.state_dict().items() if not k.startswith("_")}
-            return _variable("scheduler", value, public, name)
+            return "scheduler", {k: v for k, v in value.state_dict().items() if k[0] != "_"}
+        content = value.state_dict() if tree.is_stateful(value) else value
         if isinstance(value, torch.optim.Optimizer):
-            return _variable("optimizer", value, content, name)
+            return "optimizer", content
         if isinstance(value, torch.utils.data.DataLoader):
-            return _variable("loader", value, content, name) if content is not value else None
+            return None if content is value else "loader", content
+        is_new = _address(value) not in self._memory
         if isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad:
-            is_updated = id(value) in self._updated and _address(value) not in self._memory
-            return _variable("parameter", value, value, name) if is_updated else None
+            return "parameter" if is_new and id(value) in self._updated else None, value
         if self._is_like_weights(content):
-            return _variable("weights", value, content, name)
+            return "weights", content
         if content is not value and content:
-            return _variable("stateful", value, content, name)
-        if isinstance(value, torch.Tensor | np.ndarray) and _address(value) not in self._memory:
-            return _variable("value", value, value, name)
-        return None
+            return "stateful", content
+        return "value" if is_new and isinstance(value, torch.Tensor | np.ndarray) else None, value
 
     def inside(self, value: object) -> list[tuple[object, object]]:
         if _is_users_class(type(value)) and hasattr(value, "__dict__"):
@@ -160,10 +173,10 @@ class _Search:
             return [item for item in vars(value).items() if item[0] not in _OF_EVERY_MODULE]
         if isinstance(value, torch.utils.data.DataLoader):
             return [("dataset", value.dataset)]
-        if id(value) in self._covered and not isinstance(value, dict):
+        is_covered = id(value) in self._covered
+        if is_covered and not isinstance(value, dict):
             return []
         items = itertools.islice(tree.children(value), _WIDEST)
-        is_covered = id(value) in self._covered
         return [(k, v) for k, v in items if not (is_covered and isinstance(v, _SCALARS))]
 
     def _is_like_weights(self, content: object) -> bool:
@@ -184,20 +197,9 @@ def _size(shapes: Counter[torch.Size]) -> int:
     return sum(shape.numel() for shape in shapes.elements())
 
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
-
-
 def _is_trained(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and not nn.parameter.is_lazy(tensor)
 
 
 def _address(value: object) -> int:
     return memory_of(value) if isinstance(value, torch.Tensor) else id(value)
-
-
-def _variable(kind: str, value: object, content: object, name: str) -> Variable:
-    values: Fingerprints = {}
-    for key, leaf in _leaves(name, content):
-        with suppress(Exception):  # an archive cannot hold it
-            values[key] = _fingerprint(leaf, sampled=True)
-    return {"kind": kind, "type": type(value).__name__, "values": values}

@@ -4,7 +4,6 @@ It sends the run to a scratch directory, records a fingerprint of the state at e
 halts the script where the command's plan says.
 """
 
-import json
 import logging
 import os
 import sys
@@ -14,17 +13,19 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
+import msgspec
 import psutil
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from netwright._state._internal import RunState, tree
-from netwright.check import _files, _fingerprints
+from netwright.check import _audit, _fingerprints
 from netwright.check._records import (
     ABSENT,
     GLOBAL_RNG,
     PLAN,
+    Event,
     Fingerprints,
     Plan,
     Record,
@@ -48,15 +49,14 @@ class Probe:
     _checked: ClassVar["Probe | None"] = None
 
     def __init__(self, directory: object) -> None:
-        _files.watch()  # already on, unless Python ignored its environment
-        plan: Plan = json.loads(os.environ[PLAN])
-        self._plan = plan
+        self._plan = plan = msgspec.json.decode(os.environ[PLAN], type=Plan)
+        _audit.watch(os.path.dirname(plan.records))  # in case Python ignored its environment
         self._real_directory = str(directory)
-        self.directory = os.path.join(plan["checkpoints"], str(Probe._attached))
-        if plan["log"] is not None and not Probe._attached:
+        self.directory = os.path.join(plan.checkpoints, str(Probe._attached))
+        if plan.log is not None and not Probe._attached:
             logger = logging.getLogger("netwright")
             logger.setLevel(logging.INFO)
-            logger.addHandler(logging.FileHandler(plan["log"], encoding="utf-8"))
+            logger.addHandler(logging.FileHandler(plan.log, encoding="utf-8"))
         Probe._attached += 1
 
     def start(
@@ -68,18 +68,10 @@ class Probe:
         *,
         skip: Collection[str] = (),
     ) -> None:
-        """Note the restored or fresh state.
-
-        Args:
-            state: The run's.
-            group: Its ranks.
-            steps: How many it has taken.
-            others: A trainer's objects, to search like the script's variables.
-            skip: Entries that may differ between equal runs.
-        """
+        """Note the restored or fresh state. `others` are searched like the script's variables."""
         self._state = state
         self._group = group
-        self._others = others or {}
+        self._others = others
         self._skip = skip
         self._first = steps
         self._updated = False
@@ -87,24 +79,19 @@ class Probe:
         self._omissions.at_entry()
         self._epoch: int | None = None
         self._epoch_ended: int | None = None
-        self._began: float | None = None
         self._epoch_name: str | None = None
         self._between: Fingerprints = {}
         self._loaders = {
-            tree.dotted(name, *keys): part
-            for name, parts in state.inventory().parts.items()
-            for keys, part in parts.items()
+            tree.dotted(*path): part
+            for path, part in state.inventory().by_path.items()
             if isinstance(part, DataLoader) and hasattr(part, "_before_batch")
         }
         for name, loader in self._loaders.items():
             loader._before_batch = partial(self._before_batch, name, loader)
-        self._opening = self._record("start", steps, None) | Record(
-            in_trainer=others is not None,
-            has_micro_batches=any(getattr(x, "micro_batches", 0) for x in self._loaders.values()),
-            sources=_sources(),
-        )
+        self._opening = self._record("start", steps, None)
         register_optimizer_step_post_hook(lambda *_: setattr(self, "_updated", True))
-        self._write({"event": "opened", "step": steps})
+        self._file = Path(self._plan.records, f"{group.rank}-of-{group.size}.jsonl")
+        self._file.touch()
 
     def step(self, steps: int, save: Callable[[], None], epoch: int | None = None) -> None:
         """Record a step. If the plan ends here, `save` if it says so, and never return."""
@@ -114,20 +101,20 @@ class Probe:
         self._omissions.look_again()
         record = self._record("step", steps, epoch)
         self._write(record)
-        if self._epoch not in (None, record["epoch"]) and self._epoch_ended is None:
+        if self._epoch not in (None, record.epoch) and self._epoch_ended is None:
             self._epoch_ended = steps
         self._updated = False
-        self._epoch = record["epoch"]
+        self._epoch = record.epoch
         if self._group.any(self._is_far_enough(steps))[0]:
-            if self._plan["saves"]:
+            if self._plan.saves:
                 save()
-            self._halt(steps)
+            self._halt()
 
     def finish(self, steps: int) -> None:
         """Record the end of the run, and halt before the script ships anything."""
-        if Probe._checked is self or (steps == self._plan["resumes_at"] and self._claim()):
+        if Probe._checked is self or (steps == self._plan.resumes_at and self._claim()):
             self._write(self._record("end", steps, None))
-            self._halt(steps)
+            self._halt()
 
     def _claim(self) -> bool:
         if Probe._checked is None:
@@ -137,18 +124,18 @@ class Probe:
         return Probe._checked is self
 
     def _is_far_enough(self, steps: int) -> bool:
-        if self._plan["stop_at"] is not None:
-            return steps >= self._plan["stop_at"]
+        if self._plan.stop_at is not None:
+            return steps >= self._plan.stop_at
         taken = steps - self._first
-        seconds = time.monotonic() - (self._began or 0)
-        if self._plan["steps"] is not None:
-            return taken >= self._plan["steps"]
+        seconds = time.monotonic() - self._began
+        if self._plan.steps is not None:
+            return taken >= self._plan.steps
         has_passed = self._epoch_ended and steps >= self._epoch_ended + _STEPS_AFTER_EPOCH
         limit = _SECONDS if has_passed or self._epoch is None else _SECONDS_FOR_EPOCH
         return taken >= _MOST_STEPS or (taken >= _FEWEST_STEPS and seconds > limit)
 
-    def _record(self, event: str, steps: int, epoch: int | None) -> Record:
-        is_whole = self._plan["whole_tensors"]
+    def _record(self, event: Event, steps: int, epoch: int | None) -> Record:
+        is_whole = self._plan.whole_tensors
         state = _fingerprints.of_state(self._state, self._skip, whole=is_whole)
         if event == "step" and epoch is None:
             self._epoch_name = self._epoch_name or _name_of_epoch(state)
@@ -157,47 +144,49 @@ class Probe:
             own = tuple(f"{name}." for name in self._loaders)
             state = {name: value for name, value in state.items() if not name.startswith(own)}
         tensors = self._state.inventory().tensors.values()
-        record: Record = {
-            "event": event,
-            "step": steps,
-            "epoch": epoch,
-            "accumulating": not self._updated,
-            "directory": self._real_directory,
-            "state": state,
-            "rng": _fingerprints.of_rng(),
-            "outside": _fingerprints.of_variables(self._state, self._others),
-            "omission": self._omissions.found,
-            "threads": torch.get_num_threads(),
-            "is_sharded": any(hasattr(tensor, "device_mesh") for tensor in tensors),
-            "between": self._between,
-        }
-        self._watched = record if steps in self._plan["watched"] else None
+        record = Record(
+            event=event,
+            step=steps,
+            epoch=epoch,
+            accumulating=not self._updated,
+            directory=self._real_directory,
+            state=state,
+            rng=_fingerprints.of_rng(),
+            outside=_fingerprints.of_variables(self._state, self._others or {}),
+            omission=self._omissions.found,
+            threads=torch.get_num_threads(),
+            is_sharded=any(hasattr(tensor, "device_mesh") for tensor in tensors),
+            between=self._between,
+            in_trainer=self._others is not None,
+            has_micro_batches=any(getattr(x, "micro_batches", 0) for x in self._loaders.values()),
+            sources=_sources() if event == "start" else [],
+        )
+        self._watched = record if steps in self._plan.watched else None
         self._between = {}
         return record
 
     def _before_batch(self, name: str, loader: object) -> None:
         """Note what has changed since the last step, or since the restore, outside any step."""
         is_validation = getattr(loader, "batch_index", -1) < 0
-        if self._watched is None or is_validation or self._plan["whole_tensors"]:
+        if self._watched is None or is_validation or self._plan.whole_tensors:
             return
         last = self._watched
         self._watched = None
         for prefix, before, now in (
-            ("", last["state"], _fingerprints.of_state(self._state, self._skip)),
-            (GLOBAL_RNG, last["rng"], _fingerprints.of_rng()),
+            ("", last.state, _fingerprints.of_state(self._state, self._skip)),
+            (GLOBAL_RNG, last.rng, _fingerprints.of_rng()),
         ):
             changed = (key for key in differing(before, now) if not key.startswith(f"{name}."))
             self._between |= {prefix + key: now.get(key, ABSENT) for key in changed}
 
-    def _write(self, record: Record) -> None:
-        file = Path(self._plan["records"], f"{self._group.rank}-of-{self._group.size}.jsonl")
-        with file.open("a", encoding="utf-8") as lines:
-            lines.write(json.dumps(record) + "\n")
+    def _write(self, record: Record | None) -> None:
+        with self._file.open("ab") as lines:
+            lines.write(msgspec.json.encode(record) + b"\n")
 
-    def _halt(self, steps: int) -> NoReturn:
+    def _halt(self) -> NoReturn:
         """Wait for the command's SIGKILL. Exiting would let the script, or torchrun, clean up."""
-        self._write({"event": "halt", "step": steps})
-        while psutil.pid_exists(self._plan["command"]):
+        self._write(None)
+        while psutil.pid_exists(self._plan.command):
             time.sleep(0.2)
         os._exit(1)
 

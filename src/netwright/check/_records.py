@@ -1,20 +1,23 @@
 """What `netwright check` and the script that it runs tell each other."""
 
-from typing import TypedDict
+from typing import Literal
+
+from msgspec import Struct
 
 PLAN = "NETWRIGHT_CHECK"  # the environment variable that holds a `Plan` as JSON
 
 Fingerprints = dict[str, str]  # by dotted name: a short value as it is, or "#" and a hash
+Event = Literal["start", "step", "end"]
 GENERATOR = "#rng:"  # begins the hash of a random number generator
 GLOBAL_RNG = "netwright.rng."  # begins the name of a global one, among the names of the state
 ABSENT = "nothing"  # stands in for a fingerprint that only the other side has
 
 
-class Plan(TypedDict):
+class Plan(Struct):
     """What one start of the script is to do."""
 
     checkpoints: str  # stands in for the run's directory
-    records: str  # the folder where each rank appends its `Record`s
+    records: str  # the folder where each rank appends its `Record`s, and None when it halts
     resumes_at: int | None  # the step after which the last start was killed
     stop_at: int | None  # the step after which to halt
     steps: int | None  # or how many to take; without either, as many as are cheap
@@ -25,18 +28,17 @@ class Plan(TypedDict):
     command: int  # the process that waits for it
 
 
-class Variable(TypedDict):
+class Variable(Struct):
     """Something that the script holds outside `state`."""
 
     kind: str
-    type: str
     values: Fingerprints
 
 
-class Record(TypedDict, total=False):
+class Record(Struct):
     """What one rank saw at one moment."""
 
-    event: str  # opened, start, step, end or halt
+    event: Event
     step: int
     epoch: int | None
     accumulating: bool  # no optimizer was stepped in this step
@@ -50,7 +52,10 @@ class Record(TypedDict, total=False):
     between: Fingerprints  # what changed from the last record until this step's batch was loaded
     in_trainer: bool  # Lightning's or Transformers', where the user writes no `state`
     has_micro_batches: bool
-    sources: list[str]  # the script's own files
+    sources: list[str]  # the script's own files, at the start
+
+
+Trace = dict[int, list[Record]]  # by rank
 
 
 def differing(a: Fingerprints, b: Fingerprints) -> list[str]:

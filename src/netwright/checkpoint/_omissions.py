@@ -91,8 +91,7 @@ class Omissions:
     def at_entry(self) -> str | None:
         """Note what exists, and find a schedule that is about to begin."""
         held = self._state.inventory()
-        parts = (part for parts in held.parts.values() for part in parts.values())
-        self._loaders: list[Any] = [part for part in parts if _is_our_loader(part)]
+        self._loaders: list[Any] = [*filter(_is_our_loader, held.by_path.values())]
         own: list[Any] = [*held.optimizers.values()]
         for optimizer in [*own, *self._scan(Optimizer)]:
             is_wrapper = optimizers.inner(optimizer) is not optimizer
@@ -225,10 +224,9 @@ class _Saved:
     """What the open runs put back on a resume."""
 
     def __init__(self) -> None:
-        self._held = [run._state.inventory() for run in Omissions._open]
-        entries = (parts for held in self._held for parts in held.parts.values())
-        self.parts = [part for parts in entries for part in parts.values()]
-        self._modules = [module for held in self._held for module in held.modules.values()]
+        runs = [run._state.inventory() for run in Omissions._open]
+        self.parts = [part for held in runs for part in held.by_path.values()]
+        self._modules = [module for held in runs for module in held.modules.values()]
 
     def restores(self, value: object, past: tuple[type, ...] = ()) -> bool:
         """Say whether it is an entry, or one leads to it by another way than `past` some kinds."""
@@ -279,7 +277,7 @@ def _restored_by(owner: Any) -> list[object]:
     if isinstance(owner, Optimizer | Iterable) and not isinstance(owner, nn.Module):
         return gc.get_referents(owner)
     if type(owner).__module__.startswith("netwright."):
-        return []
+        return getattr(owner, "restored", [])
     found: list[object] = []
     names = [*_STATE_METHODS]
     kinds = [kind for kind in type(owner).__mro__ if kind is not nn.Module]
@@ -357,9 +355,10 @@ def _named(kind: str, value: object) -> str:
 
 
 def _left_out(kind: str, value: object) -> str:
+    also = "" if kind == "optimizer" else ", and delete any code that moves it forward on a resume"
     return (
         f"The {_named(kind, value)} is not in state, so it starts afresh on a resume. "
-        "Add it to state."
+        f"Add it to state{also}."
     )
 
 

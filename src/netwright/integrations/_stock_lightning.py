@@ -1,13 +1,15 @@
 """Adopt a run that Lightning's own plugin has saved. Lightning itself is not imported."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from netwright._io.kinds import kind_of
 from netwright.archive import save
 from netwright.archive._internal import read_pickle
-from netwright.errors import CheckpointError
+from netwright.errors import CheckpointError, MissingFileError
+from netwright.store._internal import Directory
 
 KEY = "netwright"  # of what ExactResume adds to a checkpoint
 VERSION = 3
@@ -24,12 +26,11 @@ _NOT_HELD = [
 def adopt(run: str) -> tuple[str, list[str]] | None:
     """Add an archive with the newest checkpoint. Return its path, and what the pickle lacked.
 
-    `run` is the folder of the checkpoints, or one above it, such as `default_root_dir`.
+    `run` is the folder of the checkpoints, or `default_root_dir` above it.
     """
-    files = [file for file in Path(run).rglob("[!.]*.ckpt") if file.is_file()]
-    if not files:
+    if (place := newest_version(run)) is None:
         return None
-    folder = max(files, key=lambda file: file.stat().st_mtime).parent
+    folder = Path(place)
     files = sorted(folder.glob("[!.]*.ckpt"), key=_age, reverse=True)
     if ours := [file for file in files if kind_of(file) == "archive"]:
         raise CheckpointError(
@@ -52,6 +53,14 @@ def adopt(run: str) -> tuple[str, list[str]] | None:
         f"The checkpoints in {folder} hold only weights. Load them into the module, and start a "
         "new run in another folder."
     )
+
+
+def newest_version(root: str) -> str | None:
+    """Return the folder that has a run's checkpoints: `root`, or its newest `version_N`'s."""
+    with suppress(MissingFileError):
+        if (run := Directory.at(root)) is not None and run.kind == "lightning":
+            return run.place
+    return None
 
 
 def _age(file: Path) -> tuple[bool, int, float]:

@@ -15,12 +15,10 @@ from netwright.checkpoint._internal import TEN_MINUTES, Lifecycle
 from netwright.data._internal import shards_itself
 from netwright.integrations import _versions
 from netwright.integrations._stock_lightning import KEY
+from netwright.integrations.lightning._driver import Driver
 from netwright.integrations.lightning._fit import Fit
-from netwright.integrations.lightning._folder import (
-    note_request,
-    respell_folders,
-    return_to_last_version,
-)
+from netwright.integrations.lightning._folder import note_request, return_to_last_version
+from netwright.integrations.lightning._secrets import hide_in_messages, respell_folders
 from netwright.integrations.lightning._store import Store
 from netwright.parallel._internal import Group
 
@@ -29,8 +27,9 @@ class ExactResume(pl.Callback):
     """A callback that makes every checkpoint of `Trainer.fit` resume bit for bit.
 
     It stores what Lightning leaves out, for each rank: RNG and loader states, half-accumulated
-    gradients, frozen layers and logged sums. It claims the folder of `ModelCheckpoint`, and saves
-    `last.ckpt` there on SIGTERM. It also keeps Lightning from sharding a `nw.DataLoader` again.
+    gradients, frozen layers, logged sums and callbacks' attributes. It claims the folder of
+    `ModelCheckpoint`, and saves `last.ckpt` there on SIGTERM and at the end. It also keeps
+    Lightning from sharding a `nw.DataLoader` again.
 
     Args:
         every: Also save `last.ckpt` after this many batches, or this much time. None never does.
@@ -43,6 +42,8 @@ class ExactResume(pl.Callback):
     >>> trainer = pl.Trainer(plugins=[ArchiveIO()], callbacks=[ExactResume()], logger=False)
     """
 
+    _store: Store  # from the first call of `fit` on
+
     def __init__(
         self,
         *,
@@ -52,7 +53,6 @@ class ExactResume(pl.Callback):
     ) -> None:
         self._life_in = partial(Lifecycle, kind="lightning", every=every, exact=exact, amend=amend)
         self._stack = ExitStack()
-        self._store: Store | None = None
         self._fit: Fit | None = None
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -63,7 +63,8 @@ class ExactResume(pl.Callback):
         if stage == "fit":
             return_to_last_version(trainer)
             self._store = Store(trainer)
-            self._fit = Fit(self._stack, trainer, self._store, self._life_in, self)
+            driver = Driver(self._stack, self._store, self._life_in, self)
+            self._fit = Fit(self._stack, self._store, driver)
 
     def _close(self, *_: object, **__: object) -> None:
         self._fit = None
@@ -71,34 +72,30 @@ class ExactResume(pl.Callback):
 
     teardown = on_exception = _close
 
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        assert self._store is not None
+    def on_train_epoch_start(self, trainer: pl.Trainer, *_: object) -> None:
         self._store.loaders.set_epoch(trainer.current_epoch)
 
     def on_train_batch_start(self, *_: object, **__: object) -> None:
-        assert self._store is not None
         self._store.loaders.begin_batch()
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        assert self._store is not None
+    def on_train_epoch_end(self, *_: object) -> None:
         self._store.loaders.end_pass()
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        assert self._fit is not None
-        self._fit.ended = True
+    def on_train_end(self, *_: object) -> None:
+        self._store.has_ended = True
 
     def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+        self, trainer: pl.Trainer, _: object, checkpoint: dict[str, Any]
     ) -> None:
         respell_folders(trainer, checkpoint, hide=True)
         if self._fit is not None:
             checkpoint[KEY] = self._fit.gather()
-        elif self._store is not None:
+        elif hasattr(self, "_store"):
             with closing(Group()) as group:
-                checkpoint[KEY] = self._store.gather(group, None, ended=True, stopped=False)
+                checkpoint[KEY] = self._store.gather(group)
 
     def on_load_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+        self, trainer: pl.Trainer, _: object, checkpoint: dict[str, Any]
     ) -> None:
         respell_folders(trainer, checkpoint, hide=False)
         if self._fit is not None and KEY in checkpoint:
@@ -112,9 +109,5 @@ def _needs_sharding(
     return not any(map(shards_itself, (loader, *samplers))) and original(loader)
 
 
-def _note_request(trainer: Any, path: object, resolve: Callable[[], object]) -> object:
-    has_callback = any(isinstance(callback, ExactResume) for callback in trainer.callbacks)
-    return note_request(trainer, path, resolve, has_callback=has_callback)
-
-
-intercept_ckpt_path(_note_request)
+intercept_ckpt_path(partial(note_request, ExactResume))
+hide_in_messages()

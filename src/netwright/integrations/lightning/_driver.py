@@ -1,9 +1,11 @@
 """Lightning's calls to the life cycle. Its own callbacks write and prune, and the rest is there."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -11,13 +13,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from netwright._io.storage import split
-from netwright._private.lightning import Insides, saves_by_step_or_time, wrap
+from netwright._private.lightning import saves_by_step_or_time, wrap
 from netwright.checkpoint._internal import Lifecycle
 from netwright.errors import ArgumentError
+from netwright.integrations._attributes import ENTRY, named
 from netwright.integrations.lightning._folder import (
+    REQUESTS,
     folder_of,
-    resumes_last,
     saver_of,
     writes_archives,
 )
@@ -41,34 +43,32 @@ class Driver:
     """Acts between two batches, on all ranks alike, whenever and wherever a signal arrived."""
 
     def __init__(
-        self,
-        stack: ExitStack,
-        trainer: pl.Trainer,
-        store: Store,
-        life_in: Callable[..., Lifecycle],
-        callback: pl.Callback,
+        self, stack: ExitStack, store: Store, life_in: Callable[..., Lifecycle], callback: object
     ) -> None:
         self._stack = stack
-        self._trainer: Any = trainer
-        self._insides = insides = Insides(trainer)
         self._store = store
+        self._trainer = trainer = store.trainer
         self._life_in = life_in
         self._callback = callback
-        self._saver = None if vars(trainer)["fast_dev_run"] else saver_of(trainer)
-        self._saved_at: int | None = None  # in batches, once training has begun
+        self._saver = None if trainer.fast_dev_run else saver_of(trainer)
+        self._last_at: int | None = None  # the batches in `last.ckpt`, once training has begun
         self.has_loaded = False
         self._is_owed = False  # a save that must wait for the epoch's end
         self._is_cut = False  # the epoch ends early, which a restart is not to take over
-        self._requeue: Method = insides.requeue
+        self._requeue: Method = store.insides.requeue
         self._requeue_signal = 0
-        wrap(stack, *insides.place_of("load_checkpoint"), self._resume)
-        wrap(stack, trainer.strategy, "setup", self._track)
-        wrap(stack, trainer, "save_checkpoint", self._save_checkpoint)
-        wrap(stack, trainer.strategy, "remove_checkpoint", lambda run, p: self._is_cut or run(p))
-        wrap(stack, trainer.fit_loop, "on_advance_end", self._end_epoch)
-        # These two would save, and broadcast, in the middle of a batch.
-        wrap(stack, *insides.place_of("requeue"), self._note_requeue)
-        wrap(stack, *insides.place_of("note_sigterm"), self._note_sigterm)
+        for owner, name, around in (
+            (*store.insides.place_of("load_checkpoint"), self._resume),
+            (trainer.strategy, "setup", self._track),
+            (trainer, "save_checkpoint", self._save_checkpoint),
+            (trainer.strategy, "remove_checkpoint", self._remove_checkpoint),
+            (trainer.fit_loop, "on_advance_end", self._end_epoch),
+            (trainer.fit_loop, "on_run_end", self._end_run),
+            # These two would save, and broadcast, in the middle of a batch.
+            (*store.insides.place_of("requeue"), self._note_requeue),
+            (*store.insides.place_of("note_sigterm"), self._note_sigterm),
+        ):
+            wrap(stack, owner, name, around)
 
     @cached_property
     def life(self) -> Lifecycle:
@@ -87,13 +87,13 @@ class Driver:
 
     @property
     def _has_begun(self) -> bool:
-        return self._saved_at is not None and not self._is_tuning
+        return self._last_at is not None and not self._is_tuning
 
     def _resume(self, original: Method, path: object, *rest: object) -> None:
         trainer = self._trainer
         life = self.life
         with ExitStack() as stack:
-            if resumes_last(trainer) or life.observer is not None:
+            if REQUESTS[trainer].resumes_last or life.observer is not None:
                 path, checkpoint = self._newest()
                 wrap(stack, trainer.strategy, "load_checkpoint", lambda *_, **__: checkpoint)
             elif path is None and not trainer.global_step and writes_archives(trainer):
@@ -139,9 +139,9 @@ class Driver:
             snapshot_of({"hyper_parameters": {**module.hparams}})  # refuses now, not at a save
 
     def begin(self) -> None:
-        if self._saved_at is not None or self._is_tuning:
+        if self._last_at is not None or self._is_tuning:
             return
-        self._saved_at = self._first = self._batches
+        self._last_at = self._first = self._batches
         self._is_cut = self._ends_early()
         for saver in self._trainer.checkpoint_callbacks:
             on_exception = getattr(saver, "save_on_exception", False)
@@ -149,9 +149,8 @@ class Driver:
                 self.life.refuse(_WITHIN_A_STEP)
             if self._saves_within_epochs(saver) and not self._store.loaders.are_resumable:
                 self.life.refuse(_TORCH_LOADER)
-        others = {type(callback).__name__: callback for callback in self._trainer.callbacks}
-        # Those two entries hold timings, and the states of unseeded generators.
-        self.life.begin(self._batches, others, skip=("builds", "logged"), omissions=False)
+        skip = "builds", "logged", ENTRY  # they may hold timings, and unseeded generators
+        self.life.begin(self._batches, named(self._trainer.callbacks), skip, omissions=False)
 
     def _saves_within_epochs(self, saver: pl.Callback) -> bool:
         if not isinstance(saver, ModelCheckpoint) or saver.save_weights_only:
@@ -166,19 +165,18 @@ class Driver:
         if self._batches == self._first + 1 and (reason := self._store.left_out()):
             self.life.refuse(reason)
         is_cut = self._ends_early()
-        with self._as_sigterm():
+        with _as_sigterm():
             requeue = self.life.step(
                 self._save_last,
                 steps=self._batches,
-                due=is_cut and self._saved_at != self._batches,
+                due=is_cut and self._last_at != self._batches,
                 stop=bool(self._requeue_signal),
                 epoch=self._trainer.current_epoch,
             )
         self._is_cut = is_cut
         if requeue:
-            number = self._requeue_signal
+            self._requeue(self._requeue_signal, None)
             self._requeue_signal = 0
-            self._requeue(number, None)
 
     def _ends_early(self) -> bool:
         """Say whether a limit on time or steps ends the run within an epoch that could go on."""
@@ -190,13 +188,17 @@ class Driver:
     def _end_epoch(self, original: Method) -> None:
         original()
         if self._has_begun:
-            with self._as_sigterm():
+            with _as_sigterm():
                 self.life.poll(self._save_last, due=self._is_owed)
 
-    def finish(self) -> None:
+    def _end_run(self, original: Method) -> None:
+        """Save before the last hooks, which may put averaged weights in place of the run's."""
+        if self._has_begun and self._last_at != self._batches:
+            self._save_last()
+        original()
         if self._has_begun:
-            with self._as_sigterm():
-                self.life.finish(None if self._saved_at == self._batches else self._save_last)
+            with _as_sigterm():
+                self.life.finish()
 
     def _inexactness(self) -> str | None:
         """Say why a checkpoint that is taken now would not resume exactly."""
@@ -205,7 +207,7 @@ class Driver:
         if batches.started > batches.processed:
             return _WITHIN_A_STEP
         is_open = loop.epoch_progress.total.started > loop.epoch_progress.total.processed
-        in_epoch = is_open and batches.ready and not self._insides.is_epoch_done
+        in_epoch = is_open and batches.ready and not self._store.insides.is_epoch_done
         return _TORCH_LOADER if in_epoch and not self._store.loaders.are_resumable else None
 
     def _save_last(self) -> None:
@@ -228,27 +230,36 @@ class Driver:
         self, original: Method, filepath: str, weights_only: bool | None = None, *a: Any, **k: Any
     ) -> None:
         """Refuse weights that are not finite before a saver replaces its last good file."""
-        if self._is_cut and self._saver and filepath == self._saver.last_model_path:
+        is_last = self._saver is not None and filepath == self._saver.last_model_path
+        if self._is_cut and is_last:
             return
         if self._has_begun:
             self.life.check_finite()
         original(filepath, weights_only, *a, **k)
         if self._has_begun and not weights_only:
-            if self.life.directory.is_at(split(str(filepath))[0]):
-                self._saved_at = self._batches
+            if is_last:
+                self._last_at = self._batches
             if reason := self._inexactness() or self._store.left_out():
                 self.life.refuse(reason)
 
-    @contextmanager
-    def _as_sigterm(self) -> Iterator[None]:
-        """Exit with the exception that other callbacks know."""
-        try:
-            yield
-        except SystemExit as error:
-            raise SIGTERMException(error.code) from None
+    def _remove_checkpoint(self, original: Method, filepath: str) -> None:
+        """Spare a file that the user has linked to. A saver moves its own link on."""
+        own = {getattr(saver, "last_model_path", "") for saver in self._trainer.callbacks}
+        links = set(map(str, filter(Path.is_symlink, Path(filepath).parent.glob("*")))) - own
+        if not self._is_cut and os.path.realpath(filepath) not in map(os.path.realpath, links):
+            original(filepath)
 
     def _note_requeue(self, _: Method, number: int, frame: object) -> None:
         self._requeue_signal = number
 
     def _note_sigterm(self, *_: object) -> None:
         self.life.termination.requested = True
+
+
+@contextmanager
+def _as_sigterm() -> Iterator[None]:
+    """Exit with the exception that other callbacks know."""
+    try:
+        yield
+    except SystemExit as error:
+        raise SIGTERMException(error.code) from None

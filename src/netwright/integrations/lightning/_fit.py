@@ -11,20 +11,17 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from netwright._private.lightning import (
-    Insides,
     call_module_hook,
     lottery_tickets,
     revive_averaging,
     wrap,
 )
 from netwright._state._internal import Saved
-from netwright.checkpoint._internal import Lifecycle
 from netwright.data._internal import Progress
 from netwright.errors import CheckpointError
 from netwright.integrations._stock_lightning import KEY
@@ -39,30 +36,23 @@ Method = Callable[..., None]
 class Fit:
     """One call of `Trainer.fit`, whose loop it wraps."""
 
-    def __init__(
-        self,
-        stack: ExitStack,
-        trainer: pl.Trainer,
-        store: Store,
-        life_in: Callable[..., Lifecycle],
-        callback: pl.Callback,
-    ) -> None:
-        self._trainer: Any = trainer
-        self._insides = insides = Insides(trainer)
+    def __init__(self, stack: ExitStack, store: Store, driver: Driver) -> None:
+        self._trainer = trainer = store.trainer
+        self._insides = insides = store.insides
         self._store = store
-        self._driver = Driver(stack, trainer, store, life_in, callback)
+        self._driver = driver
         self._resumed: tuple[Saved, Place] | None = None
         self._before_batch: tuple[RngState, dict[int, Progress]] | None = None
         self._deferred: list[Callable[[], object]] = []
         self._was_stopping = True
-        self.ended = self._stopped = False
         loop = trainer.fit_loop
         batches = loop.epoch_loop
         for owner, name, around in (
             (trainer.strategy, "load_model_state_dict", self._load_model),
             (trainer.strategy, "load_optimizer_state_dict", self._load_optimizers),
-            (*insides.place_of("sanity_check"), lambda run: self._resumed or run()),
+            (*insides.place_of("sanity_check"), self._sanity_check),
             (loop, "run", self._run),
+            (loop, "on_run_start", self._start_run),
             (loop, "setup_data", partial(store.builds.setup_data, "train")),
             (loop, "on_advance_start", self._start_epoch),
             (batches, "on_run_start", self._start_batches),
@@ -88,12 +78,9 @@ class Fit:
             rng, loaders.handed = self._before_batch
         self._note_early_stop()
         try:
-            group = self._driver.life.group
-            gathered = self._store.gather(group, rng, ended=self.ended, stopped=self._stopped)
+            return self._store.gather(self._driver.life.group, rng)
         finally:
             loaders.handed = handed
-        logged = self._trainer.callback_metrics.items()
-        return gathered | {"metrics": {n: v.item() for n, v in logged if v.numel() == 1}}
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         if self._driver.has_loaded:  # a tuner is undoing its trials
@@ -104,7 +91,7 @@ class Fit:
         if builds is not None and saved.about["world_size"] == life.group.size:
             self._store.builds.load_state_dict(builds)
             self._store.builds.is_replaying = True
-        self._trainer.should_stop = self._stopped = place.stopped
+        self._trainer.should_stop = self._store.has_stopped = place.stopped
         if place.stopped:
             life.say(f"{saved.source} stopped early. Remove that callback to go on")
 
@@ -144,7 +131,16 @@ class Fit:
                 self._resumed = None
             loop.on_iteration_done()
             loop.on_run_end()
-        self._driver.finish()
+
+    def _sanity_check(self, original: Method) -> None:
+        if self._resumed is None:
+            self._store.attributes.mark(self._store.state)
+            original()
+            self._store.attributes.note_changes()
+
+    def _start_run(self, original: Method) -> None:
+        original()
+        self._store.attributes.mark(self._store.state)
 
     def _start_epoch(self, original: Method) -> None:
         self._store.logged.end_epoch()
@@ -250,7 +246,7 @@ class Fit:
 
     def _note_early_stop(self) -> None:
         """A stop that validation decided is final. A time limit's is not."""
-        self._stopped |= self._trainer.should_stop and not self._was_stopping
+        self._store.has_stopped |= self._trainer.should_stop and not self._was_stopping
 
 
 def _pruned(checkpoint: dict[str, Any]) -> _pruning.Pruned:

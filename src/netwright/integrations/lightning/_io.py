@@ -1,6 +1,7 @@
 """Lightning's checkpoint files as archives."""
 
 import os
+import pkgutil
 import sys
 from typing import Any, TypeVar, cast
 
@@ -25,6 +26,11 @@ Module = TypeVar("Module", bound=pl.LightningModule | pl.LightningDataModule)
 
 # Configs are stored as plain dicts and lists, and this key says where and what they were.
 _CONFIGS = "netwright.configs"
+_MAKERS = {
+    "omegaconf": "omegaconf:OmegaConf.create",
+    "attributes": "lightning.fabric.utilities:AttributeDict",
+}
+_OF_CLI = "lightning.pytorch.cli.instantiate_module"
 _TYPE_KEYS = "hparams_type", "datamodule_hparams_type"
 
 
@@ -104,8 +110,22 @@ def load_from_checkpoint(cls: type[Module], path: StrPath, **kwargs: Any) -> Mod
     >>> nw.save({"state_dict": weights, "pytorch-lightning_version": "2.6.0"}, "last.ckpt")
     >>> model = nw.integrations.lightning.load_from_checkpoint(BoringModel, "last.ckpt")
     """
-    with loading_with(ArchiveIO().load_checkpoint):
+    with loading_with(_load_without_imports):
         return cast(Module, cls.load_from_checkpoint(locate(path), **kwargs))
+
+
+def _load_without_imports(path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Older releases of Lightning import and call whatever these two hyperparameters name."""
+    checkpoint = ArchiveIO().load_checkpoint(path, *args, **kwargs)
+    for key in "hyper_parameters", "datamodule_hyper_parameters":
+        saved = checkpoint.get(key, {})
+        module = str(saved.get("_class_path", "builtins.object")).rpartition(".")[0]
+        if saved.get("_instantiator", _OF_CLI) != _OF_CLI or module not in sys.modules:
+            raise CheckpointError(
+                f"{path} names code to run, in _instantiator or _class_path of its {key}. Build "
+                'the module yourself, and give it nw.load(path, key="state_dict").'
+            )
+    return checkpoint
 
 
 def snapshot_of(checkpoint: dict[str, Any]) -> Snapshot:
@@ -127,7 +147,7 @@ def _with_plain_configs(checkpoint: dict[str, Any]) -> object:
     omegaconf = sys.modules.get("omegaconf")
     plain: dict[int, object] = {}
     places = []
-    for keys, value in tree.walk(checkpoint):
+    for keys, value in tree.walk(checkpoint, _holds_no_config):
         if omegaconf is not None and isinstance(value, omegaconf.Container):
             # A part of a config may refer to the rest, which is not stored.
             plain[id(value)] = omegaconf.OmegaConf.to_container(
@@ -144,23 +164,23 @@ def _with_plain_configs(checkpoint: dict[str, Any]) -> object:
     return tree.substitute(rest | {_CONFIGS: {"places": places, "typed": typed}}, plain)
 
 
+def _holds_no_config(keys: tuple[object, ...], value: object) -> bool:
+    is_moments = keys[:1] == ("optimizer_states",) and keys[2:] == ("state",)
+    return is_moments or isinstance(value, torch.Tensor)
+
+
 def _without_attributes(value: object) -> object:
     if type(value) is AttributeDict:
         return {key: _without_attributes(item) for key, item in value.items()}
     return value
 
 
-def _with_configs(checkpoint: dict[str, Any]) -> Any:
+def _with_configs(checkpoint: Any) -> Any:
     about = checkpoint.pop(_CONFIGS)
     for kind, keys in reversed(about["places"]):  # the innermost first
-        value: Any = dict(tree.walk(checkpoint)).get(keys)
-        if kind == "omegaconf":
-            from omegaconf import OmegaConf
-
-            config: Any = tree.substitute(checkpoint, {id(value): OmegaConf.create(value)})
-        else:
-            config = tree.substitute(checkpoint, {id(value): AttributeDict(value)})
-        checkpoint = config
+        plain = tree.at(checkpoint, keys)
+        make = pkgutil.resolve_name(_MAKERS[kind])
+        checkpoint = tree.substitute(checkpoint, {id(plain): make(plain)})
     for key in about["typed"]:
         checkpoint[key] = type(checkpoint[key.replace("hparams_type", "hyper_parameters")])
     return checkpoint

@@ -48,6 +48,11 @@ class Loaders(_Pending):
         return {n: loader for n, loader in enumerate(self.all) if isinstance(loader, DataLoader)}
 
     @property
+    def restored(self) -> list[object]:
+        """For the search for omissions."""
+        return [*filter(tree.is_stateful, self.all)]
+
+    @property
     def are_resumable(self) -> bool:
         """Whether they can continue within an epoch."""
         stock = (loader for loader in self.all if isinstance(loader, torch.utils.data.DataLoader))
@@ -157,11 +162,8 @@ class Logged(_Pending):
 
     def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
+        self._results = self._insides.train_results
         self._sums: dict[str, dict[str, torch.Tensor]] = {}
-
-    @property
-    def _results(self) -> Any:
-        return self._insides.train_results
 
     def state_dict(self) -> dict[str, object]:
         trainer = self._trainer
@@ -173,7 +175,11 @@ class Logged(_Pending):
                     "options": {option: getattr(result.meta, option) for option in _OPTIONS},
                     "reduction": result.meta.reduce_fx.__name__,
                     "sync": result.meta.sync.should,
-                    "sums": {n: getattr(result, n).detach() for n in _SUMS if _has(result, n)},
+                    "sums": {
+                        name: getattr(result, name).detach()
+                        for name in _SUMS
+                        if result.is_tensor and hasattr(result, name)
+                    },
                 }
                 for key, result in self._results.items()
                 if result.meta.on_epoch and not result.has_reset
@@ -223,10 +229,6 @@ class Logged(_Pending):
         for key in self._sums:
             self._results.pop(key, None)
         self._sums.clear()
-
-
-def _has(result: Any, name: str) -> bool:
-    return bool(result.is_tensor) and hasattr(result, name)
 
 
 class Stored(_Pending):

@@ -19,6 +19,7 @@ from netwright._private.transformers import overridden, push_checkpoint, write_s
 from netwright.checkpoint._internal import Lifecycle
 from netwright.data import DataLoader
 from netwright.errors import CheckpointError
+from netwright.integrations._attributes import ENTRY, Attributes
 from netwright.integrations.transformers import _folders
 from netwright.integrations.transformers._entries import Callbacks, entries
 from netwright.integrations.transformers._position import Epochs, skip_to
@@ -118,7 +119,10 @@ class Driver:
             )
 
     def prepared(self) -> None:
-        state = self._life.track(entries(self._trainer, self.loader, self._callbacks))
+        owners = self._callbacks.named | {"trainer": self._trainer}
+        self._attributes = Attributes(owners, self._is_cut_short)
+        parts = entries(self._trainer, self.loader, self._callbacks)
+        state = self._life.track(parts | {ENTRY: self._attributes})
         self._weights = Weights(state, self._trainer)
         stored = self._stored
         self._stored = None
@@ -126,21 +130,19 @@ class Driver:
         if stored is None:
             return
         if AS_BUILT in stored.facts:
-            state.check_names(stored.saved, (), self._life.amend)
+            state.check_names(stored.saved, (), {*self._life.amend, ENTRY})
         own = self._weights.now()
-        for name, keys in stored.facts.get(AS_BUILT, {}).items():
-            if name not in own:
-                continue
-            changed = self._weights.changed(stored.facts[AS_BUILT], name)
+        as_built = stored.facts.get(AS_BUILT, {})
+        for name in filter(as_built.__contains__, own):
+            changed = self._weights.changed(as_built[name], name)
             if changed and name not in self._life.amend:
                 self._life.refuse(
                     f"{stored.folder} was trained on other frozen weights than the script builds "
                     f"now, first in {name}.{changed[0]}. Load the same model, and seed whatever is "
                     f"drawn at random. To go on with these, pass the Trainer amend=[{name!r}]"
                 )
-            stored.saved.states[name].update(
-                {key: own[name][key] for key in keys & own[name].keys()}
-            )
+            for key in own[name].keys() & as_built[name]:
+                stored.saved.states[name][key] = own[name][key]
         self._load_model(stored)  # as with the stock Trainer, on_train_begin sees the weights
 
     def _load_model(self, stored: Stored) -> None:
@@ -156,8 +158,7 @@ class Driver:
     def _start(self, stored: Stored | None) -> None:
         life = self._life
         step = self._trainer.state.global_step
-        now = entries(self._trainer, self.loader, self._callbacks)
-        self._callbacks.late = {n: now[n] for n in now if n not in life.state.entries}
+        self._attributes.mark(life.state)
         if stored is not None:
             if "model" not in stored.saved.states:
                 self._load_model(stored)
@@ -172,9 +173,10 @@ class Driver:
             self._origin = {"origin": origin} if origin else {}
         if life.saves and not self._trainer.args.save_only_model:
             life.rehearse()
-        life.begin(step, self._callbacks.named)
+        life.begin(step, self._callbacks.named, [ENTRY])  # that may hold timings
 
     def epoch_offset(self, epoch: int, *, is_resumed: bool) -> int:
+        self._attributes.note_changes()  # those of `on_epoch_begin`, which a resume runs again
         self._epochs.number = epoch + self._epochs.offset
         if not is_resumed:
             self._epochs.began = self._trainer.state.global_step
@@ -201,9 +203,7 @@ class Driver:
         step = trainer.state.global_step
         is_stopping = trainer.control.should_training_stop
         is_preempted = self._jit is not None and self._jit.is_checkpoint_requested
-        due = self._life.saves and (
-            is_preempted or (is_stopping and step < trainer.state.max_steps)
-        )
+        due = self._life.saves and (is_preempted or self._is_cut_short())
         due = due or self._saved_rng is not None
         if self._epochs.is_open:
             decide = partial(self._life.step, steps=step, epoch=self._epochs.number)
@@ -213,6 +213,12 @@ class Driver:
         if decide(self._save_unasked, due=due, stop=is_preempted) and not is_stopping:
             trainer.control.should_training_stop = self._is_preempted = True
             trainer.state.best_model_checkpoint = None  # or the new one could be removed for it
+
+    def _is_cut_short(self) -> bool:
+        state = self._trainer.state
+        return bool(
+            self._trainer.control.should_training_stop and state.global_step < state.max_steps
+        )
 
     def _note_early_stop(self) -> None:
         """A stop that logged or evaluated figures decided is final. A time limit's is not."""
@@ -229,7 +235,7 @@ class Driver:
         life = self._life
         step = life.steps = trainer.state.global_step
         name = life.directory.name_of(step)
-        life.check_finite()
+        life.check_finite()  # the archive only refers to the weights, so its own review misses them
         self._note_early_stop()
         self._saved_rng = capture_rng()
         if self._saved_at is None:
@@ -274,7 +280,7 @@ class Driver:
             lacking = load_from_files(trainer, folder)
         else:
             tensors, as_built = found
-            lacking = self._weights.changed(as_built, "model", since_start=True)
+            lacking = self._weights.changed(as_built["model"], "model", since_start=True)
             self._weights.load("model", tensors)
         if lacking:
             self._life.refuse(
@@ -285,12 +291,9 @@ class Driver:
 
 def _metrics(state: transformers.TrainerState) -> dict[str, float]:
     """Return the numbers that were logged at the current step."""
-    found: dict[str, float] = {}
-    for logged in reversed(state.log_history):
-        if logged.get("step") != state.global_step:
-            break
-        found = {k: v for k, v in logged.items() if isinstance(v, int | float)} | found
-    return {name: value for name, value in found.items() if name != "step"}
+    logs = (logged for logged in state.log_history if logged.get("step") == state.global_step)
+    items = (item for logged in logs for item in logged.items())
+    return {name: v for name, v in items if isinstance(v, int | float) and name != "step"}
 
 
 def _hand_back(callback: Any, manager: Any) -> None:

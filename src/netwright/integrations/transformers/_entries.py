@@ -1,7 +1,5 @@
 """The parts of a Trainer as the entries of a run's state."""
 
-import copy
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +12,10 @@ from transformers.trainer_callback import ExportableState
 from netwright._private.transformers import continue_running_loss, running_loss
 from netwright._state._internal import tree
 from netwright.data import DataLoader
+from netwright.integrations._attributes import named
 from netwright.integrations.transformers._accelerate import AcceleratorProgress
+
+_HELD = nn.Module, nn.Parameter, Optimizer, LRScheduler, DataLoader
 
 
 class Callbacks:
@@ -22,42 +23,30 @@ class Callbacks:
 
     Attributes:
         named: Every callback.
-        late: The models and the like that they made in `on_train_begin`, such as an average.
         settings: Describes them as the script made them. Version 2 stored only its first half.
     """
 
     def __init__(self, callbacks: list[Any]) -> None:
-        counts: Counter[str] = Counter()
-        self.named: dict[str, Any] = {}
-        self.late: dict[str, Any] = {}
-        for callback in callbacks:
-            name = type(callback).__name__
-            counts[name] += 1
-            self.named[name if counts[name] == 1 else f"{name}{counts[name]}"] = callback
-        self._arguments = copy.deepcopy(self._exported("args"))
+        self.named = named(callbacks)
+        arguments = self._exported("args")
         plain = [
             (name, key, value)
             for name, callback in self.named.items()
-            if name not in self._arguments and not _is_stock(callback)
+            if name not in arguments and not _is_stock(callback)
             for key, value in vars(callback).items()
             if isinstance(value, int | float | str)
         ]
-        self.settings = repr([(n, self._arguments.get(n)) for n in self.named]) + repr(plain)
+        self.settings = repr([(n, arguments.get(n)) for n in self.named]) + repr(plain)
 
     def __iter__(self) -> Iterator[object]:
-        return iter([*self.named.values(), *self.late.values()])
+        return iter(self.named.values())
 
     def state_dict(self) -> dict[str, object]:
-        attributes = self._exported("attributes")
-        for name, arguments in self._exported("args").items():
-            before = self._arguments.get(name, arguments)
-            attributes[name] |= {k: v for k, v in arguments.items() if before.get(k) != v}
-        held = (self.named | self.late).items()
-        own = {name: each.state_dict() for name, each in held if tree.is_stateful(each)}
-        return {**attributes, **own}
+        own = {name: c.state_dict() for name, c in self.named.items() if tree.is_stateful(c)}
+        return {**self._exported("attributes"), **own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, callback in (self.named | self.late).items():
+        for name, callback in self.named.items():
             if name in state and tree.is_stateful(callback):
                 callback.load_state_dict(state[name])
             else:
@@ -110,9 +99,7 @@ def entries(trainer: transformers.Trainer, loader: object, callbacks: Callbacks)
             new = set(map(id, _tensors(value))) - known
         else:
             new = {id(value)} - known
-        if new and isinstance(
-            value, nn.Module | nn.Parameter | Optimizer | LRScheduler | DataLoader
-        ):
+        if new and isinstance(value, _HELD):
             found[f"trainer.{name}" if name in found else name] = value
             known |= new
     return found

@@ -22,7 +22,7 @@ from netwright.archive._internal import Piece, Sharded
 from netwright.errors import CheckpointError
 
 AS_BUILT = "as_built"  # the archive's key for the digests, by entry and then by the tensor's name
-Digests = dict[str, dict[str, str]]
+Digests = dict[str, str]
 
 
 class Weights:
@@ -49,7 +49,7 @@ class Weights:
         states = self.now()  # only now, since peft's saving runs a prompt encoder, which may move
         in_files = _tensors_in(folder)
         trained = {n for n, t in self._state.inventory().tensors.items() if t.requires_grad}
-        as_built: Digests = {name: {} for name in states}
+        as_built: dict[str, Digests] = {name: {} for name in states}
         keys: dict[str, Any] = {AS_BUILT: as_built}
         for name, tensors in states.items():
             keys[name] = copy(tensors)
@@ -62,12 +62,11 @@ class Weights:
                     del keys[name][key]
         return keys
 
-    def changed(self, as_built: Digests, name: str, *, since_start: bool = False) -> list[str]:
-        """Name the tensors that a checkpoint left out, and whose values here are others."""
+    def changed(self, left_out: Digests, name: str, *, since_start: bool = False) -> list[str]:
+        """Name a module's tensors that a checkpoint left out, and whose values here are others."""
         own = self.now()[name] if since_start else {}
-        found = {key: _fingerprint(own[key]) for key in own.keys() & as_built.get(name, {})}
-        found = self._built.get(name, {}) | found
-        return [key for key, saved in as_built.get(name, {}).items() if found.get(key) != saved]
+        found = self._built[name] | {key: _fingerprint(own[key]) for key in own.keys() & left_out}
+        return [key for key in left_out if found.get(key) != left_out[key]]
 
     def load(self, name: str, tensors: Mapping[str, Any]) -> None:
         """Give a module the tensors that a checkpoint stores, and leave it the rest."""
