@@ -67,6 +67,30 @@ def test_a_new_scheme_is_chosen_where_it_suits(optimize, tmp_path, monkeypatch):
     assert error(model, path, batches(4, seed=1)) <= 1.05 * 0.03
 
 
+class FirstRows(LowRank):
+    """Exact for a weight whose other rows are zero, though its format is narrow."""
+
+    def formats(self, weight):
+        return [Format(self, 4)]
+
+    def losses(self, weight, formats):
+        return np.square(weight.tensor.numpy()[RANK:]).sum()[None]
+
+    def quantise(self, weight, format):
+        rows = weight.tensor.numpy()
+        return Factors(weight, format, np.eye(len(rows), RANK, dtype="f"), rows[:RANK].copy())
+
+
+@pytest.mark.usefixtures("no_costs")
+def test_an_exact_format_does_not_make_its_weight_look_unreached(tmp_path, monkeypatch):
+    monkeypatch.setitem(SCHEMES, "size", [FirstRows])
+    weight = normal(64, 96) * (np.arange(64) == 0)[:, None]
+    model = with_weights("g (float[N,64] x) => (float[N,96] y) { y = MatMul(x, w) }", {"w": weight})
+    report, _ = export(model, tmp_path, max_error=0.01, samples=batches())
+    assert report.tensors[0].precision == "low rank"
+    assert not any("never reach" in note for note in report.notes)
+
+
 def test_the_search_imports_no_scheme():
     source = "".join(path.read_text() for path in Path(_search.__file__).parent.glob("*.py"))
     imported = set(re.findall(r"exporter\._schemes(?:\.| import )(\w+)", source))

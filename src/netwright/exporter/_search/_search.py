@@ -128,7 +128,7 @@ class Search:
                 share = (losses + more) / max(losses[own.index(probe)], 1e-300)
                 # A weight that the samples never reach matters too, as does one that breaks.
                 least = 0 if probe is probes[0] else probe.bits
-                if prober.is_nothing(effect):
+                if prober.is_nothing(effect) and losses[own.index(probe)]:
                     self.unreached.append(weight)
                     least = self.least_bits
                 share[[format.bits < least for format in own]] = np.inf
