@@ -119,12 +119,12 @@ class Search:
             for group in _probed_together(formats):
                 own = [format for alike in group for format in alike]
                 places = [formats.index(format) for format in own]
-                losses = np.concatenate([alike[0].scheme.losses(weight, alike) for alike in group])
+                losses = np.hstack([a[0].scheme.losses(weight, a) for a in group], dtype=float)
                 probes = list(dict.fromkeys(_nearest(own, bits) for bits in (_PROBE_BITS, 8, 16)))
                 for probe in probes:
                     if np.isfinite(effect := prober.effect(weight, probe)).all():
                         break
-                more = np.concatenate([a[0].scheme.unprobed_losses(weight, a) for a in group])
+                more = np.hstack([a[0].scheme.unprobed_losses(weight, a) for a in group])
                 share = (losses + more) / max(losses[own.index(probe)], 1e-300)
                 # A weight that the samples never reach matters too, as does one that breaks.
                 least = 0 if probe is probes[0] else probe.bits
