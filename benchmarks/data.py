@@ -51,7 +51,7 @@ class Tokens(data.IterableDataset):
 
 def throughput() -> list[dict]:
     size = 2_000_000
-    table = data.TensorDataset(torch.randn(100_000, 32), torch.arange(100_000))
+    table = data.TensorDataset(torch.randn(30_000, 32), torch.arange(30_000))
     samplers = {
         "torch": data.RandomSampler(range(size)),
         "netwright": nw.data.RandomSampler(size, seed=0),
@@ -59,19 +59,19 @@ def throughput() -> list[dict]:
     cases = [("RandomSampler, 2 million indices", size, samplers)]
     for label, dataset, workers in [
         ("TensorDataset", table, 0),
-        ("50 µs an item", Numbers(20_000, 50e-6), 0),
-        ("50 µs an item, 2 workers", Numbers(40_000, 50e-6), 2),
+        ("50 µs an item", Numbers(5_000, 50e-6), 0),
+        ("50 µs an item, 2 workers", Numbers(20_000, 50e-6), 2),
     ]:
         loaders = {
             n: kind(dataset, 64, shuffle=True, num_workers=workers) for n, kind in LOADERS.items()
         }
         cases.append((label, len(dataset), loaders))
-    streams = {n: kind(Tokens(Numbers(10_000, 50e-6)), 64) for n, kind in LOADERS.items()}
-    cases.append(("A stream of 512 tokens, 50 µs an item", 10_000, streams))
+    streams = {n: kind(Tokens(Numbers(5_000, 50e-6)), 64) for n, kind in LOADERS.items()}
+    cases.append(("A stream of 512 tokens, 50 µs an item", 5_000, streams))
     rows = []
     for label, count, sources in cases:
         seconds = interleave(
-            {name: partial(deque, source, 0) for name, source in sources.items()}, rounds=5
+            {name: partial(deque, source, 0) for name, source in sources.items()}, rounds=3
         )
         rates = {f"{name}, thousand/s": count / taken / 1e3 for name, taken in seconds.items()}
         rows.append(
@@ -100,7 +100,7 @@ def resume(name: str, size: int, state: dict) -> dict[str, float]:
 
 def resuming() -> list[dict]:
     rows = []
-    for power in 6, 7, 12:
+    for power in 7, 12:
         rows.append({"Samples": f"10^{power}"})
         for name in ["torchdata"] * (power < 9) + ["netwright"]:
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -116,7 +116,7 @@ def padding() -> list[dict]:
     from transformers.trainer_pt_utils import LengthGroupedSampler  # only this table waits for it
 
     rows = []
-    for count, max_tokens in (5000, 8192), (100_000, 16_384), (1_000_000, 65_536):
+    for count, max_tokens in (5000, 8192), (100_000, 16_384):
         lengths = log_normal(count)
         batches = list(nw.data.TokenBatchSampler(lengths, max_tokens, seed=0))
         size = round(count / len(batches))
@@ -156,7 +156,7 @@ def tar_throughput() -> list[dict]:
                 "webdataset": data.DataLoader(theirs, 64, **options),
                 "netwright": nw.DataLoader(ours, 64, **options),
             }
-            seconds = interleave({name: partial(sum, it) for name, it in loaders.items()}, rounds=5)
+            seconds = interleave({name: partial(sum, it) for name, it in loaders.items()}, rounds=3)
             rows.append(
                 {"Samples": f"{size // 1000} kB, {workers} workers"}
                 | {f"{name}, thousand/s": len(ours) / s / 1e3 for name, s in seconds.items()}

@@ -137,9 +137,9 @@ def throughput(scratch: Path) -> list[dict]:
     rivals = {"alone": alone, "Zephon": zephon, "datasets": streaming, "netwright": netwright}
     rows = []
     for label, tokenize, megabytes, median in [
-        ("Bytes, 2 kB a document", trivial, 32, 40),
-        ("Bytes, 0.2 kB a document", trivial, 8, 3),
-        ("GPT-2, 2 kB a document", real, 8, 40),
+        ("Bytes, 2 kB a document", trivial, 16, 40),
+        ("Bytes, 0.2 kB a document", trivial, 4, 3),
+        ("GPT-2, 2 kB a document", real, 4, 40),
     ]:
         folder = indexed(write_corpus(scratch / str(len(rows)), megabytes, 8, median))
         rates = dict.fromkeys(rivals, 0.0)
@@ -177,19 +177,27 @@ def late_resume(label: str, make: Callable, save: str, load: str, steps: int) ->
 
 
 def resuming(scratch: Path) -> list[dict]:
-    folder = indexed(write_corpus(scratch / "one", 200, 1))
-    table = pyarrow.json.read_json(folder / "000.jsonl")
-    pyarrow.parquet.write_table(table, scratch / "one.parquet", row_group_size=5000)
-    rows_steps = int(0.9 * table["text"].nbytes / LENGTH / BATCH)
-    methods = "state_dict", "load_state_dict"
-    theirs = partial(zephon_pipeline, folder, trivial)
-    rows = [late_resume("Zephon, JSON Lines", theirs, "checkpoint", "restore", rows_steps)]
-    for kind, path in ("JSON Lines", folder / "000.jsonl"), ("Parquet", scratch / "one.parquet"):
-        rows.append(
-            late_resume(f"Packed, {kind}", partial(packed, path, trivial), *methods, rows_steps)
-        )
-        plain = partial(lambda path: nw.DataLoader(nw.data.Shards(path), 64, seed=0), path)
-        rows.append(late_resume(f"Shards, {kind}", plain, *methods, len(table) * 9 // 640))
+    rows = []
+    ours = "state_dict", "load_state_dict"
+    for megabytes in 20, 200:
+        folder = write_corpus(scratch / f"{megabytes}", megabytes, 1)
+        table = pyarrow.json.read_json(folder / "000.jsonl")
+        steps = int(0.9 * table["text"].nbytes / LENGTH / BATCH)
+        paths = {"JSON Lines": folder / "000.jsonl"}
+        if megabytes == 20:
+            theirs = partial(zephon_pipeline, indexed(folder), trivial)
+            label = "Zephon, 20 MB of JSON Lines"
+            rows.append(late_resume(label, theirs, "checkpoint", "restore", steps))
+        else:
+            paths["Parquet"] = scratch / "one.parquet"
+            pyarrow.parquet.write_table(table, paths["Parquet"], row_group_size=5000)
+        for kind, path in paths.items():
+            label = f"{megabytes} MB of {kind}"
+            rows.append(
+                late_resume(f"Packed, {label}", partial(packed, path, trivial), *ours, steps)
+            )
+            plain = partial(lambda path: nw.DataLoader(nw.data.Shards(path), 64, seed=0), path)
+            rows.append(late_resume(f"Shards, {label}", plain, *ours, len(table) * 9 // 640))
     return rows
 
 
@@ -202,7 +210,7 @@ def memory_of(folder: Path) -> float:
 
 def memory(scratch: Path) -> list[dict]:
     rows = []
-    for megabytes in 40, 400:
+    for megabytes in 20, 200:
         folder = write_corpus(scratch / f"{megabytes}", megabytes, megabytes // 10)
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             rise = pool.submit(memory_of, folder).result()
@@ -223,10 +231,11 @@ TABLES = {
         "plot": ["Over Zephon ×"],
     },
     "streams-2-resume": lambda scratch: {
-        "title": "Resuming late in a shard of 200 MB",
+        "title": "Resuming late in a shard",
         "method": """CPU seconds from building the loader to the first batch, nine tenths into the
         epoch, with the byte tokeniser. The Parquet file has row groups of 5,000 documents.
-        `Shards` has no `sizes`, so its reading includes the count.""",
+        `Shards` has no `sizes`, so its reading includes the count. Zephon reads only the smaller
+        shard, since the larger takes it over a minute.""",
         "rows": resuming(scratch),
         "packages": ["torch", "zephon", "pyarrow"],
     },
