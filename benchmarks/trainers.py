@@ -108,12 +108,13 @@ def quieten() -> None:
 
 if __name__ == "__main__":
     quieten()
+    torch.set_num_threads(1)
     publish(
         "trainers-1-step-and-save",
         title="A step and a save",
-        method="""GPT-2 with AdamW, on 64 tokens a step. Our Trainer runs beside Transformers' own,
-        and Lightning with `ExactResume`, `ArchiveIO` and `nw.DataLoader` beside Lightning with
-        torch's loader. Both sides keep one checkpoint, through `save_total_limit` or
+        method="""GPT-2 with AdamW, on 64 tokens a step and one thread. Our Trainer runs beside
+        Transformers' own, and Lightning with `ExactResume`, `ArchiveIO` and `nw.DataLoader` beside
+        Lightning with torch's loader. Both sides keep one checkpoint, through `save_total_limit` or
         `ModelCheckpoint`. Our saves are checksummed and flushed to the disk before they return.""",
         rows=[
             {"Run": f"{name}, {size}"} | measure(train, size)
