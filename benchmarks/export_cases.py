@@ -165,4 +165,7 @@ def recommender() -> Case:
         {"user": rng.integers(3000, size=64), "candidates": rng.integers(2000, size=(64, count))}
         for count in [*range(20, 36)] * 2
     ]
-    return Case(example["Factors"](3000, 2000), batches[:16], batches[16:])
+    model = example["Factors"](3000, 2000).to_empty(device="cpu")
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight)
+    return Case(model, batches[:16], batches[16:])

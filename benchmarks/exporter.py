@@ -136,7 +136,8 @@ TABLES = {
     ),
     "recommender": Table(
         "The recommender example",
-        """Two tables of 3,000 and 2,000 random rows of 32, scoring 20 to 35 items for 64 users.
+        """Hashed tables of random rows for 3,000 users and 2,000 items, scoring 20 to 35 items for
+        64 users.
         The error is the scores' relative L2 distance.""",
         [DYNAMIC],
         [for_speed(0.03), {"max_error": 0.03}],

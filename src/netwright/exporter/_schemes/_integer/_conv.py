@@ -46,6 +46,9 @@ _NODES_BYTES = 600
 _CONVERSION_PASSES = 3.2  # the factors, the conversion itself, and changes of layout
 _HEADROOM = 1.0
 _STRENGTH_FOR_FLOATS = 0.75  # where no integer layer reads a tensor, and pays for its smoothing
+# Other images wake channels that the samples leave quiet, and smoothing narrows just their range.
+# So the weakest smoothing is taken whose squared error is within this factor of the best.
+_CAUTION = 1.25
 _LARGEST_BIAS = 2**29  # in steps; the sum of products must fit into 32 bits beside it
 
 
@@ -189,7 +192,9 @@ class IntegerConv(Scheme):
 
         strengths = STRENGTHS if readers else (_STRENGTH_FOR_FLOATS, 0.0)
         candidates = [self._fitted(channels, writers, smoothing(sizes, s)) for s in strengths]
-        return min(filter(None, candidates), key=loss)
+        losses = [loss(stored) if stored else np.inf for stored in candidates]
+        pairs = zip(candidates, losses, strict=True)
+        return next(stored for stored, own in pairs if stored and not own > _CAUTION * min(losses))
 
     def _noise(self, step: Step) -> Noise:
         gptq = compensation_of(self._weights[step.weight_name])
