@@ -252,6 +252,16 @@ def part_of_the_model(model, step):
         backward(model, batch)
 
 
+def once_more(model, step):
+    whole(model, step)
+    backward(model, next(iter(step)))
+
+
+def warmed_up(model, step):
+    model.head(torch.ones(13) * dist.get_rank()).sum().backward()
+    whole(model, step)
+
+
 def with_counter():
     model = Net()
     model.block.register_buffer("seen", torch.zeros(()))
@@ -275,6 +285,9 @@ def at_other_steps():
 MISUSES = {
     "break": lambda: two_steps(last_rank_breaks, first=whole),
     "no accumulate": lambda: two_steps(lambda model, step: [backward(model, b) for b in step]),
+    "after accumulate": lambda: two_steps(once_more),
+    "after accumulate, sharded": lambda: two_steps(once_more, lambda: fsdp(Net())),
+    "before accumulate": lambda: two_steps(warmed_up),
     "part of the model": lambda: two_steps(part_of_the_model),
     "buffer": lambda: two_steps(whole, with_counter),
     "other weights": lambda: two_steps(whole, seeded_by_rank),

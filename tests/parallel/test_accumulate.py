@@ -87,6 +87,79 @@ def test_a_break_is_refused_before_the_weights_change():
     assert model.weight.equal(before)
 
 
+def backward(model, step):
+    for batch in nw.accumulate(model, step):
+        model(batch).sum().backward()
+
+
+def stray(model, step):
+    model(next(iter(step))).sum().backward()
+
+
+@pytest.mark.parametrize("has_closure", [False, True])
+@pytest.mark.parametrize("calls", [[stray], [backward, stray], [stray, backward]])
+def test_a_backward_outside_the_loop_is_refused_before_the_weights_change(calls, has_closure):
+    model = nn.Linear(6, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    before = model.weight.clone()
+    loader = iter(steps())
+    backward(model, next(loader))
+    step = next(loader)
+
+    def closure():
+        for call in calls:
+            call(model, step)
+
+    with pytest.raises(ArgumentError, match="did not average"):
+        optimizer.step(closure if has_closure else closure())
+    assert model.weight.equal(before)
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_deferred_gradient_outside_the_loop_is_refused(is_used):
+    table = nw.Embedding(9, 2, sparse=True)
+    optimizer = nw.embedding.SparseAdagrad(table.parameters(), in_backward=True)
+    step = next(iter(nw.DataLoader(torch.arange(8), batch_size=2, micro_batches=2)))
+    if is_used:
+        backward(table, step)
+        optimizer.step()
+        optimizer.zero_grad()
+    stray(table, step)
+    with pytest.raises(ArgumentError, match="did not average"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_stray_gradients_may_be_zeroed_and_averaged_ones_edited(set_to_none):
+    maker, critic = nn.Linear(6, 6), nn.Linear(6, 1)
+    optimizers = {model: torch.optim.SGD(model.parameters(), 1) for model in (maker, critic)}
+    for step in steps():
+        for model, optimizer in optimizers.items():
+            optimizer.zero_grad(set_to_none)
+            for batch in nw.accumulate(model, step):
+                critic(maker(batch)).sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            model.bias.grad = torch.ones_like(model.bias)
+            expected = model.bias - 1
+            optimizer.step()
+            assert model.bias.equal(expected)
+
+
+@pytest.mark.parametrize("limit", [2, 100])
+def test_training_after_the_loop_over_steps_is_left_alone(limit):
+    model = nn.Linear(6, 1)
+    loader = steps()
+    for step in loader.batches(limit):
+        backward(model, step)
+        if limit == 100:
+            break
+    model.zero_grad()
+    model(torch.ones(6)).backward()
+    expected = model.bias - 1
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert model.bias.equal(expected)
+
+
 @pytest.mark.parametrize(
     ("layer", "words"),
     [(nn.SyncBatchNorm(3), "0 is a SyncBatchNorm"), (nn.LazyLinear(2), "0 is a lazy module")],

@@ -45,6 +45,9 @@ def test_what_would_differ_is_refused_on_every_rank():
     expected = {
         "break": "left before its end",
         "no accumulate": "did not average",
+        "after accumulate": "did not average",
+        "after accumulate, sharded": "did not average",
+        "before accumulate": "head.weight.grad is not the same on ranks 0 and 1",
         "part of the model": "holds every trained parameter",
         "buffer": "block.seen changed during the step",
         "other weights": "table.weight is not the same on ranks 0 and 1",

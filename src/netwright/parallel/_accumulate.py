@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from netwright._private.torch import local_of, sharded_like
 from netwright._warmup import warm_up
 from netwright.errors import ArgumentError, NetwrightError
-from netwright.parallel import _rng
+from netwright.parallel import _rng, _strays
 from netwright.parallel._buffers import Buffers
 from netwright.parallel._channel import Channel, in_background
 from netwright.parallel._model import Model, is_sharded
@@ -38,7 +38,8 @@ def accumulate(model: nn.Module, step: Step[Batch]) -> Iterator[Batch]:
     Call `backward` on each batch's loss, undivided. The result has the same bits on any number of
     ranks: each batch has its own RNG state, gradients are summed in an order that depends on
     `step.size` alone, and batch norm's statistics follow the batches in order. As with `backward`,
-    the result is added to a gradient that is already there.
+    the result is added to a gradient that is already there. An optimizer refuses one that a
+    `backward` outside the loop has added to.
 
     Args:
         model: A module that holds every trained parameter: plain, or under DDP or FSDP2.
@@ -124,6 +125,7 @@ class Accumulation:
         self._handed_in: list[Any] = []
         self._deliver: Callable[[Any, int], None] | None = None
         self._earlier = self._model.take_own_gradients()
+        self._strays = _strays.left_over(self._model.parameters, self._earlier)
 
         stack.callback(_rng.restore, _rng.capture())
         stack.callback(setattr, Accumulation, "_current", Accumulation._current)
@@ -250,7 +252,8 @@ class Accumulation:
             )
         if self._deliver is not None:
             self._deliver(self._shards.total(), self.size)
-        self._step._averaged.update(self._model.keys)
+        _strays.mark_averaged(parameters, but=self._strays)
+        self._step._is_averaged = True
         self._plan.anchor = self._anchor
 
 

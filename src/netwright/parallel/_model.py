@@ -105,8 +105,8 @@ class Model:
                 if found.get(name) != facts[0].get(name):
                     raise ArgumentError(
                         f"nw.accumulate: {name} is not the same on ranks 0 and {rank}. Build the "
-                        "model under one torch.manual_seed on all ranks, or wrap it in DDP, and "
-                        "give all ranks the same OMP_NUM_THREADS."
+                        "model under one torch.manual_seed on all ranks, or wrap it in DDP. "
+                        "Start without gradients, and give all ranks the same OMP_NUM_THREADS."
                     )
 
     def _facts(self) -> dict[str, object]:
@@ -117,6 +117,9 @@ class Model:
             if world_size() > 1:
                 tensors = *module.named_parameters(path, False), *module.named_buffers(path, False)
                 facts |= {name: _digest(tensor) for name, tensor in tensors}
+        if world_size() > 1:
+            held = self.modules[""].named_parameters()
+            facts |= {f"{name}.grad": _digest(p.grad) for name, p in held if p.grad is not None}
         return facts
 
 

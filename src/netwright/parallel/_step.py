@@ -1,9 +1,10 @@
 """One optimizer step's worth of micro-batches, and the guards on how a loop uses it."""
 
 import functools
+import gc
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,6 +17,7 @@ from netwright.errors import ArgumentError
 from netwright.parallel._channel import Channel
 from netwright.parallel._model import is_sharded
 from netwright.parallel._shares import world_size
+from netwright.parallel._strays import is_averaged
 
 Batch = TypeVar("Batch")
 Value = TypeVar("Value", int, float, Tensor)
@@ -45,8 +47,9 @@ class Step(Generic[Batch]):
         self.size = size
         self._batches = batches
         self._seed = seed
-        self._averaged: set[int] = set()  # the ids of parameters
+        self._is_averaged = False
         self._is_open = False
+        self._is_over = False
         self._farewell: Future[None] | None = None
         _guard_optimizers()
         Step._latest = weakref.ref(self)
@@ -92,9 +95,13 @@ class Step(Generic[Batch]):
 
     def _check_used(self) -> None:
         """Raise if `accumulate` was left before its end. The loader calls it when it goes on."""
-        if Step._latest is not None and Step._latest() is self:
+        if _under_way() is self:
             Step._latest = None
         self._check_closed()
+
+    def _end_loop(self) -> None:
+        """Leave later training alone. The loader calls it when a loop over it is left."""
+        self._is_over = self._is_averaged
 
 
 def _for_sending(value: object) -> tuple[Any, str | None]:
@@ -109,35 +116,67 @@ def _guard_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_update)
 
 
-def _before_update(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or Step._latest is None or (step := Step._latest()) is None:
-        return
+def _before_update(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if torch.compiler.is_compiling() or _under_way() is None:
+        return None
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": functools.partial(_checked, closure, optimizer)}
+    if len(args) == 2 and callable(args[1]):
+        return (args[0], functools.partial(_checked, args[1], optimizer)), kwargs
+    _check(optimizer)
+    return None
+
+
+def _under_way() -> Step[Any] | None:
+    step = None if Step._latest is None else Step._latest()
+    return None if step is None or (step._is_over and not step._is_open) else step
+
+
+def _checked(closure: Callable[[], object], optimizer: Optimizer) -> object:
+    """Check an optimizer's gradients once its closure has computed them."""
+    loss = closure()
+    _check(optimizer)
+    return loss
+
+
+def _check(optimizer: Optimizer) -> None:
+    if _fault(optimizer):
+        gc.collect()  # a step that only garbage refers to is over
+        if fault := _fault(optimizer):
+            raise ArgumentError(fault)
+
+
+def _fault(optimizer: Optimizer) -> str | None:
+    if (step := _under_way()) is None:
+        return None
     if step._is_open:
         Step._latest = None
         step._check_closed()
-    if world_size() == 1:
-        return
     for number, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
             # Reading `.grad` comes last, since it may build a sharded table's gradient.
             cause = _obstacle(optimizer, group, parameter, step)
             if cause and parameter.grad is not None:
-                raise ArgumentError(
+                return (
                     f"{type(optimizer).__name__}: a parameter of shape {list(parameter.shape)} in "
                     f"group {number} {cause}"
                 )
+    return None
 
 
 def _obstacle(
     optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, step: Step[Any]
 ) -> str | None:
-    if id(parameter) not in step._averaged:
+    if not (is_averaged(parameter) or (step._is_averaged and not parameter.requires_grad)):
         return (
             "has a gradient that nw.accumulate did not average, so it depends on the number of "
-            "ranks. Write `for batch in nw.accumulate(model, step):` with a model that holds "
-            "every trained parameter, such as an nn.ModuleList of its parts."
+            "ranks. Call backward() only within `for batch in nw.accumulate(model, step):`, with "
+            "a model that holds every trained parameter, such as an nn.ModuleList of its parts. "
+            "For a gradient that is not trained on, use torch.autograd.grad."
         )
-    if not is_sharded(parameter):
+    if not is_sharded(parameter) or world_size() == 1:
         return None
     if group.get("fused") and parameter.is_cpu:
         return (

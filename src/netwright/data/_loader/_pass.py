@@ -151,6 +151,8 @@ class Pass:
         self._route = self._workers = None
         self._replies = iter(())
         self._is_over = True
+        if (step := self._loader._last_step) is not None:
+            step._end_loop()
         if self._last_batch is not None:
             self._last_batch.close()
             self._last_batch = None
