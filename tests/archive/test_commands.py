@@ -78,6 +78,16 @@ def test_convert_goes_both_ways(path, tmp_path):
     assert_same(torch.load(tmp_path / "out.pt"), state)
 
 
+def test_a_pickle_is_converted_to_what_the_name_says(tmp_path):
+    source, output = tmp_path / "in.pt", tmp_path / "out.pt"
+    state = {"weight": torch.eye(2)}
+    torch.save(state, source)
+    source.chmod(0o600)
+    command("convert", source, "-o", output)
+    assert_same(torch.load(output), state)
+    assert output.stat().st_mode == source.stat().st_mode
+
+
 def test_a_pickle_may_hold_the_plain_types_that_archives_keep(path):
     unread = "title", "StringDType"  # nor has torch's reader an opcode for a huge int
     values = [v for v in VALUES if type(v) is not int and not any(u in repr(v) for u in unread)]

@@ -173,10 +173,11 @@ def _side(archive: Archive, key: str | None) -> tuple[Inspector, Any]:
 def convert(source: str, output: str, *, from_pickle: bool, key: str | None) -> None:
     with _writing(output, source), tempfile.TemporaryDirectory() as folder:
         if from_pickle:
-            archive = output if key is None else join(folder, split(source)[1])
+            is_final = key is None and output.lower().endswith(ARCHIVE_SUFFIX)
+            archive = output if is_final else join(folder, split(source)[1])
             Snapshot(read_pickle(source)).write(archive, like=[source])
             log_read(source, "pickle")
-            if key is None:
+            if is_final:
                 return
             source = archive
         _with(source, partial(_convert, output=output, key=key))
