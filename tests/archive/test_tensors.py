@@ -196,6 +196,14 @@ def test_transformers_opens_a_model_with_tied_weights(tmp_path):
     assert_same(GPT2LMHeadModel.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
+def test_the_safetensors_library_fills_tied_weights_from_their_first_name(path):
+    saved, loaded = (nn.Sequential(*[nn.Linear(2, 2)] * 2) for _ in range(2))
+    nw.save(saved.state_dict(), path)
+    assert safetensors.torch.load_file(path).keys() == {"0.weight", "0.bias"}
+    safetensors.torch.load_model(loaded, path)
+    assert_same(loaded.state_dict(), saved.state_dict())
+
+
 def test_names_that_clash_stay_apart(round_trip, path):
     a, b, c, d = torch.arange(4.0).unbind()
     state = {"a": {"b": a}, "a.b": b, "__metadata__": c, "a.b~2": d, "\ud800": a + 9}

@@ -41,7 +41,7 @@ def differences(cases, dtype, path, **options):
                     is_right |= np.isnan(wanted) | (np.isinf(wanted) & np.isnan(actual))
                 for reference in wanted, *(results[name].numpy() for results in wider):
                     is_right |= np.isclose(actual.astype(float), reference, *tolerance)
-            is_limit = kind in ("huge", "offset") and any(word in case for word in SQUARES)
+            is_limit = kind == "huge" and any(word in case for word in SQUARES)
             is_limit |= kind == "nan" and "return_indices" in case and name.endswith("1")
             if not is_right.all() and not is_limit:
                 yield f"{case} at {kind}: {actual[~is_right][0]}, not {wanted[~is_right][0]}"
