@@ -69,10 +69,14 @@ with nw.Checkpointer(folder, state, every=1000) as checkpoints:
             if checkpoints.steps == 2 and mistake in ("hang", "crash"):
                 print("the last words \x1b[31m")
                 time.sleep(600) if mistake == "hang" else sys.exit(3)
+        if mistake == "early save":
+            checkpoints.save()
         scheduler.step()
         with torch.no_grad():
             for target, source in zip(scratch.parameters(), model.parameters(), strict=True):
                 target.copy_(source)
             print(printed, [scratch(rows).sum() for rows in validation])
+        if mistake == "last save":
+            checkpoints.save()
 if mistake != "no step":
     os.mkdir(f"{folder}-shipped")

@@ -108,6 +108,18 @@ def test_a_mistake_is_found_and_named(tmp_path, mistake):
     assert cause in report["cause"]
 
 
+def test_a_run_is_also_killed_after_its_own_save(tmp_path):
+    options = "--json", "--steps", 9
+    report = json.loads(check(SCRIPT, tmp_path, "early save", options=options, status=1).stdout)
+    assert (report["verdict"], report["step"]) == ("differs", 8)
+    assert "Code after save() changes `scheduler`" in report["cause"]
+
+
+@pytest.mark.soak
+def test_a_save_that_comes_last_is_exact(tmp_path):
+    assert json.loads(check(SCRIPT, tmp_path, "last save").stdout)["verdict"] == "exact"
+
+
 @pytest.mark.soak
 def test_a_mistake_beyond_the_last_step_gets_a_note(tmp_path):
     report = json.loads(

@@ -18,6 +18,25 @@ def contents(folder):
     return {p: (p.is_symlink(), p.is_file() and p.read_bytes()) for p in folder.rglob("*")}
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_permissions_are_put_back(tmp_path, native):
+    if native and platform.machine() != "x86_64":
+        pytest.skip("the filter is for that processor")
+    paths = tmp_path / "file", tmp_path / "folder"
+    paths[0].touch(0o640)
+    paths[1].mkdir(0o750)
+    before = [path.stat().st_mode for path in paths]
+    script = "import os, sys; [os.chmod(path, 0o500) for path in sys.argv[1:]]"
+    with journal() as folder, watched_thread(folder) as thread:
+        if native:
+            thread.submit(subprocess.check_call, ["chmod", "500", *paths]).result()
+        else:
+            environment = os.environ | _audit.environment(folder)
+            subprocess.check_call([sys.executable, "-c", script, *paths], env=environment)
+        assert {path.stat().st_mode & 0o777 for path in paths} == {0o500}
+    assert [path.stat().st_mode for path in paths] == before
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the filter is for that processor")
 def test_the_writes_of_native_programs_are_undone_and_those_of_others_stay(tmp_path):
     names = "replaced", "appended", "cut", "moved", "other", "tree/deep/file", "kept/file", "target"

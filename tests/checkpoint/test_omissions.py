@@ -63,6 +63,15 @@ def scheduler_of_epochs():
     yield schedule, descend(model, optimizer)
 
 
+def scaled(*, enabled=True, saved=False):
+    model, optimizer, state = basics()
+    scaler = torch.amp.GradScaler("cpu", enabled=enabled)
+    yield state | ({"scaler": scaler} if saved else {})
+    while True:
+        scaler.scale(model(ROWS).square().mean()).backward()
+        yield scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+
 def second_scheduler():
     model, optimizer, state = basics()
     first, second = (lr_scheduler.ExponentialLR(optimizer, 0.9) for _ in range(2))
@@ -156,6 +165,7 @@ def loader_of_a_second_phase():
     [
         (scheduler_of_epochs, 0, r"scheduler \(StepLR\) is not in state"),
         (scheduler_that_a_learner_forgets, 0, "scheduler"),
+        (scaled, 1, r"scaler \(GradScaler\) is not in state"),
         (second_scheduler, 1, "scheduler"),
         (scheduler_built_late, 1, "ReduceLROnPlateau"),
         (optimizer_with_moments, 1, "optimizer `optimizer` is not in state"),
@@ -376,6 +386,8 @@ def our_loader_with_workers():
     "script",
     [
         leftovers,
+        lambda: scaled(saved=True),
+        lambda: scaled(enabled=False),
         frozen_teacher,
         plain_sgd_at_a_rate_of_the_step,
         evaluations,

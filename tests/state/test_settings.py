@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 import time
 from contextlib import suppress
 from copy import deepcopy
@@ -232,12 +233,17 @@ def restart(folder, before, after, **options):
         ("clip", 1.0, None),
         ("loss", "l1", "huber"),
         ("rank", 8, 16),
+        ("seed_fraction", 0.1, 0.2),
+        ("host_weight", 1, 2),
+        ("model", "org/a", "org/b"),
+        ("betas", [0.9, 0.99], [0.8, 0.9]),
+        ("layers", [1, 2], [3, 4]),
         (7, 0.5, 0.25),
     ],
 )
 def test_an_edited_value_is_never_overruled(tmp_path, key, before, after):
     old, new = ({"inner": {"lr": 0.1, key: value}} for value in (before, after))
-    with pytest.raises(CheckpointError, match=f"{key} was {before}, and is now {after}"):
+    with pytest.raises(CheckpointError, match=re.escape(f"{key} was {before}, and is now {after}")):
         restart(tmp_path, old, new)
     with nw.Checkpointer(tmp_path, {"config": new}, amend=["config"]):
         assert new == {"inner": {"lr": 0.1, key: after}}
@@ -247,7 +253,8 @@ def test_an_edited_value_is_never_overruled(tmp_path, key, before, after):
     ("before", "after"),
     [
         ({"lr": 0.1, "out": "/tmp/a"}, {"lr": 0.1, "out": Path("/tmp/b")}),
-        ({"lr": 0.1, "held_out": [3, 1]}, {"lr": 0.1, "held_out": [2, 7]}),
+        ({"lr": 0.1, "held_out": [*range(9)]}, {"lr": 0.1, "held_out": [*range(1, 10)]}),
+        ({"lr": 0.1, "out": "runs/2025-01-02"}, {"lr": 0.1, "out": "runs/2025-01-03"}),
         ({"count": 5, "best": 0.5}, {"count": 0, "best": float("inf")}),
     ],
 )

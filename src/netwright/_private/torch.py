@@ -273,6 +273,11 @@ def batches_given(iterator: LoaderIterator) -> int:
     return given
 
 
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    """Say whether a scaler is enabled and has been given a loss."""
+    return getattr(scaler, "_scale", None) is not None
+
+
 def source_of(iterator: LoaderIterator) -> tuple[object, object, int]:
     """Return the dataset, the sampler of batches and the number of workers of a pass."""
     return iterator._dataset, iterator._index_sampler, iterator._num_workers

@@ -18,12 +18,18 @@ GROUPS = "parameter groups"
 FROZEN = "requires_grad"
 
 OF_THE_START = re.compile(
-    r"(^|_)(seed|pid|port|host(name)?|resumed?|started|start_?time|timestamp)(_|$)"
+    r"(^|_)(seed|pid|port|host(name)?|resumed?(_from\w*)?|started(_at)?)$"
+    r"|(^|_)(start_?time|timestamp)$"
     r"|(run|job|wandb)_?(id|name)$|^_?(id|start|t0)$",
     re.IGNORECASE,
 )
 OF_THE_RANK = re.compile(r"^_?(local_|global_|node_)?(rank|world_size|num_replicas)$")
-_WORD = re.compile(r"[A-Za-z_-]*\d{0,2}")  # "cosine" or "bf16", and no path, date or hash
+_MADE_AT_START = re.compile(
+    r"^([/~]|[A-Za-z]:\\)"  # an absolute path
+    r"|\d\d[-:_]\d\d[-:_]\d\d"  # a date or a time
+    r"|(?=[a-f]*\d)[\da-f]{8}"  # a hash
+)
+_LONGEST_CHOICE = 8  # a longer list may have been drawn, as a split is
 _BLANKS: tuple[object, ...] = None, 0, -1, math.inf, -math.inf, "", []
 _DAY = 86_400
 
@@ -62,7 +68,7 @@ class Change:
 
     @property
     def is_edit(self) -> bool:
-        """Whether somebody has chosen the value. A path or a list may be made at each start."""
+        """Whether somebody has chosen the value. An absolute path may be made at each start."""
         is_choice = _is_choice(self.saved) and _is_choice(self.built)
         return self.stored is None or (is_choice and not self.subject.is_blank)
 
@@ -81,4 +87,6 @@ def _is_of_the_start(key: object, value: object) -> bool:
 
 
 def _is_choice(value: object) -> bool:
-    return bool(_WORD.fullmatch(value)) if isinstance(value, str) else not isinstance(value, list)
+    if isinstance(value, list):
+        return len(value) <= _LONGEST_CHOICE and all(map(_is_choice, value))
+    return not (isinstance(value, str) and _MADE_AT_START.search(value))

@@ -58,7 +58,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
             _guard_libraries()
         case "open", (path, _, flags) if flags & WRITING:
             _note(keep, path, follow=True)
-        case "os.truncate" | "sqlite3.connect", (path, *_):
+        case ("os.truncate" | "sqlite3.connect", (path, *_)) | ("os.chmod", (path, _, -1)):
             _note(keep, path, follow=True)
         case ("os.remove" | "os.rmdir", (path, -1)) | ("os.mkdir", (path, _, -1)):
             _note(keep, path)

@@ -99,6 +99,9 @@ def of_divergence(runs: Runs, found: Difference) -> str:
         )
     if found.entry == "steps":
         return "The loop counts from 0 again. Write it with loader.epochs(n) or loader.batches(n)."
+    after_kill = next((record for record in first if record.step > killed), None)
+    if after_kill is not None and after_kill.follows_save and after_kill.skipped:
+        return after_kill.skipped[1]
     lost = _suspects(runs, found)
     causes = [_unsaved(runs, kind, lost[kind][0]) for kind in _KINDS if kind in lost]
     if omission := first[-1].omission:  # it may be among them, in other words
@@ -204,6 +207,16 @@ def lost_outside(runs: Runs) -> tuple[Difference, str] | None:
             )
             if is_result and (at := difference(record.step, rank, unbroken.values, resumed.values)):
                 return at, _unsaved(runs, kind, name)
+    return None
+
+
+def skipped(runs: Runs) -> tuple[Difference, str] | None:
+    """Find a change that followed a save, also where no kill has tried that checkpoint."""
+    for rank, records in runs.first.items():
+        for record in records:
+            if record.skipped is not None:
+                what, cause = record.skipped
+                return Difference(record.step, rank, what, ("#", "#")), cause
     return None
 
 

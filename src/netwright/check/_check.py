@@ -89,6 +89,7 @@ class _Check:
     steps: int | None
     stop: int | None = None  # the last step, once the first run has found it
     kills: list[int] = field(default_factory=list)
+    own_save: int | None = None  # the first step after which the script calls `save()`
 
     def run(self) -> Report:
         first = self._launch(1, "unbroken").whole()
@@ -98,6 +99,8 @@ class _Check:
         report = Report("exact", steps=len(records), finished=has_ended, epoch_end=next(ends, None))
         self.stop = records[-1].step + has_ended  # one that goes on is to be seen doing so
         self.kills = _kill_points(records, report.epoch_end, has_ended, len(self.ranks) - 1)
+        self.own_save = next((a.step for a, b in pairwise(records) if b.follows_save), None)
+        self.kills = sorted({*self.kills, *filter(None, [self.own_save])})
         second = self._launch(2, "unbroken").whole("On a second start, ")
         runs = Runs(first, second)
         if found := first_difference(first, second):
@@ -117,7 +120,7 @@ class _Check:
         elif found:
             explain = _rank_causes.of_resize if runs.is_resized else _causes.of_divergence
             report.fail("differs", found, explain(runs, found))
-        elif lost := _causes.lost_outside(runs):
+        elif lost := _causes.lost_outside(runs) or _causes.skipped(runs):
             report.fail("differs", *lost)
         else:
             report.notes = [*_causes.notes(runs)]
@@ -156,6 +159,7 @@ class _Check:
             resumes_at=begin,
             stop_at=kill or self.stop,
             saves=kill is not None,
+            awaits_save=kill is not None and kill == self.own_save,
             watched=self.kills,
             whole_tensors=len(set(self.ranks)) > 1,
             log=str(log) if _log.isEnabledFor(logging.INFO) else None,

@@ -50,10 +50,13 @@ class Runs:
         resumed = [] if self.is_resized else self.resumed.get(rank, [])
         steps = zip(pairwise(self.first[rank]), self.second[rank][1:], resumed[1:], strict=False)
         for (before, x), y, z in steps:
+            # What a script updates before its own save, it does not update again on a resume.
+            is_repeated = not (x.follows_save and before.step in self.restarts)
             for name, variable in x.outside.items():
                 other = z.outside.get(name, variable)
                 if variable == y.outside.get(name) != other:
-                    yield Lost(x, name, variable, other, variable != before.outside.get(name))
+                    has_changed = is_repeated and variable != before.outside.get(name)
+                    yield Lost(x, name, variable, other, has_changed)
 
 
 def first_difference(a: Trace, b: Trace, *, partial: bool = False) -> Difference | None:

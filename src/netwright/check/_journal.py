@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_IMODE
 
 from netwright.errors import FileError
 
@@ -55,6 +56,7 @@ def keep(journal: Path, given: str, *, follow: bool = False) -> None:
         shutil.copy2(path, draft / "copy", follow_symlinks=False)
     elif path.is_dir():
         (draft / "folder").touch()
+        shutil.copymode(path, draft / "folder")
     elif path.exists():  # a pipe or a socket
         return
     with suppress(OSError):  # another rank was first
@@ -82,8 +84,16 @@ def _put_back(journal: Path) -> None:
     for path, note in sorted(notes.items()):
         if (note / "folder").exists():
             path.mkdir(parents=True, exist_ok=True)
-        elif os.path.lexists(note / "copy") and not _is_same(path, note / "copy"):
-            shutil.copy2(note / "copy", path, follow_symlinks=False)
+            _put_back_mode(path, note / "folder")
+        elif os.path.lexists(note / "copy"):
+            _put_back_mode(path, note / "copy")
+            if not _is_same(path, note / "copy"):
+                shutil.copy2(note / "copy", path, follow_symlinks=False)
+
+
+def _put_back_mode(path: Path, kept: Path) -> None:
+    if path.exists() and S_IMODE(path.stat().st_mode) != S_IMODE(kept.stat().st_mode):
+        shutil.copymode(kept, path)
 
 
 def _is_same(path: Path, copy: Path) -> bool:

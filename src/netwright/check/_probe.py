@@ -74,7 +74,8 @@ class Probe:
         self._others = others
         self._skip = skip
         self._first = steps
-        self._updated = False
+        self._updated = self._has_saved = self._is_due = False
+        self._skipped: tuple[str, str] | None = None
         self._omissions = Omissions(state)
         self._omissions.at_entry()
         self._epoch: int | None = None
@@ -103,12 +104,22 @@ class Probe:
         self._write(record)
         if self._epoch not in (None, record.epoch) and self._epoch_ended is None:
             self._epoch_ended = steps
-        self._updated = False
+        self._updated = self._has_saved = False
         self._epoch = record.epoch
         if self._group.any(self._is_far_enough(steps))[0]:
             if self._plan.saves:
                 save()
+            if self._is_due or not self._plan.awaits_save:
+                self._halt()
+            self._is_due = True
+
+    def saved(self) -> None:
+        self._has_saved = True
+        if self._is_due:
             self._halt()
+
+    def skipped(self, what: str, cause: str) -> None:
+        self._skipped = self._skipped or (what.replace("`", ""), cause)
 
     def finish(self, steps: int) -> None:
         """Record the end of the run, and halt before the script ships anything."""
@@ -154,6 +165,8 @@ class Probe:
             rng=_fingerprints.of_rng(),
             outside=_fingerprints.of_variables(self._state, self._others or {}),
             omission=self._omissions.found,
+            follows_save=self._has_saved,
+            skipped=self._skipped,
             threads=torch.get_num_threads(),
             is_sharded=any(hasattr(tensor, "device_mesh") for tensor in tensors),
             between=self._between,

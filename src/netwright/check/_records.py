@@ -22,6 +22,7 @@ class Plan(Struct):
     stop_at: int | None  # the step after which to halt
     steps: int | None  # or how many to take; without either, as many as are cheap
     saves: bool  # before it halts
+    awaits_save: bool  # it halts only after the script's own `save()`, which follows that step
     watched: list[int]  # the steps after which to note `Record.between`
     whole_tensors: bool  # fingerprints must not depend on the number of ranks
     log: str | None  # the file for what the logger "netwright" says
@@ -47,6 +48,8 @@ class Record(Struct):
     rng: Fingerprints
     outside: dict[str, Variable]
     omission: str | None  # for which the run would have been refused by now
+    follows_save: bool  # the script has called `save()` since the last step
+    skipped: tuple[str, str] | None  # what it has changed after a save, and the cause in words
     threads: int
     is_sharded: bool
     between: Fingerprints  # what changed from the last record until this step's batch was loaded

@@ -32,6 +32,8 @@ _CALLS = {
     257: _Call(_follow, "dpf"),  # openat
     85: _Call(_follow, "p"),  # creat
     76: _Call(_follow, "p"),  # truncate
+    90: _Call(_follow, "p"),  # chmod
+    **dict.fromkeys([268, 452], _Call(_follow, "dp")),  # fchmodat, fchmodat2
     **dict.fromkeys([83, 84, 87], _Call(keep, "p")),  # mkdir, rmdir, unlink
     **dict.fromkeys([258, 263], _Call(keep, "dp")),  # mkdirat, unlinkat
     **dict.fromkeys([86, 88], _Call(keep, "-p")),  # link, symlink

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any, Literal, Self, SupportsFloat
 
 from netwright._io.files import StrPath
-from netwright._state._internal import checked
+from netwright._state._internal import checked, tree
 from netwright.checkpoint import _arguments
 from netwright.checkpoint._fork import Fork
 from netwright.checkpoint._lifecycle import TEN_MINUTES, Lifecycle
 from netwright.checkpoint._open_step import OpenStep
 from netwright.checkpoint._signals import is_clean_exit
+from netwright.checkpoint._tail import Tail
 from netwright.errors import CheckpointError
 from netwright.store._internal import Retention
 
@@ -101,10 +102,15 @@ class Checkpointer:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             life = stack.enter_context(self._life)
-            life.track(self._entries)
+            parts = life.track(self._entries).inventory().by_path.items()
+            self._loaders = {tree.dotted(*p): x for p, x in parts if hasattr(type(x), "_has_loop")}
             life.rehearse()
             self._resume()
-            self._open_step = stack.enter_context(closing(OpenStep(life.state.inventory())))
+            tail = Tail(life.state, self._note_skipped, self._save_again)
+            self._tail = stack.enter_context(closing(tail))
+            open_step = OpenStep(life.state.inventory(), self._tail.backward)
+            self._open_step = stack.enter_context(closing(open_step))
+            self._first_step = self.steps + 1
             life.begin(self.steps)
             stack.push(self._finish)
             self._stack = stack.pop_all()
@@ -128,16 +134,20 @@ class Checkpointer:
         """
         self._check_open("step")
         self._metrics = {} if metrics is None else self._checked(metrics)
+        self._tail.step()
         self.steps += 1
         self._open_step.end()
         self._life.step(self._save_step, steps=self.steps, due=bool(self._metrics))
+        if self._life.is_strict and (self._metrics or self.steps == self._first_step):
+            self._tail.begin("step")
 
     def save(
         self, name: str | None = None, *, metrics: Mapping[str, SupportsFloat] | None = None
     ) -> str:
         """Save now, and return the checkpoint's path once it is durable.
 
-        Called between a step's training and its `step()`, it counts that step.
+        Called between a step's training and its `step()`, it counts that step. A resume skips
+        the rest of the loop's body, so without a name, call it after all that changes the state.
 
         Args:
             name: Write `NAME.safetensors`, which is never pruned or resumed from. While steps are
@@ -165,6 +175,7 @@ class Checkpointer:
             self.steps = about["steps"]
             self.finished = about["finished"]
             life.restore(saved, self.steps)
+            self._await_loops(about)
             if "origin" in about:
                 self._origin = {"origin": about["origin"]}
             elif self._fork is not None:
@@ -172,16 +183,20 @@ class Checkpointer:
         elif self._fork is not None:
             self.steps, origin = self._fork.restore()
             self._origin = {"origin": origin}
+            self._await_loops(self._fork.about)
         # A killed run may have gone on to save a named checkpoint within its last saved step.
         self._first_lost = self.steps + (saved is None or self.finished)
+
+    def _await_loops(self, about: Mapping[str, Any]) -> None:
+        for name in self._loaders.keys() & about.get("looped", ()):
+            self._loaders[name]._await_loop()
 
     def _finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or is_clean_exit(error):
             self._life.finish(partial(self._save, None, {}, finished=True))
 
     def _save_step(self) -> None:
-        about = {"finished": False, **self._origin}
-        self._life.save(about=about, metrics=self._metrics, meanwhile=True)
+        self._life.save(about=self._about(finished=False), metrics=self._metrics, meanwhile=True)
 
     def _save(self, name: str | None, metrics: dict[str, float], *, finished: bool = False) -> str:
         """Save wherever the script is, which may be within a step."""
@@ -190,9 +205,33 @@ class Checkpointer:
         steps = self.steps + is_trained
         if name is not None and not self._may_replace(name, steps):
             return life.directory.path(name)
-        about = {"finished": finished, **self._origin}
+        about = self._about(finished=finished)
         with nullcontext() if is_trained else self._open_step.unread():
-            return life.save(name, steps=steps, about=about, metrics=metrics, in_step=False)
+            path = life.save(name, steps=steps, about=about, metrics=metrics, in_step=False)
+        if name is None and not finished and life.is_strict:
+            if is_trained or not self._open_step.gives_back_a_batch():
+                self._tail.begin("save", is_within_step=is_trained)
+            if life.observer is not None and not is_trained:
+                life.observer.saved()
+        return path
+
+    def _about(self, *, finished: bool) -> dict[str, object]:
+        looped = [name for name, loader in self._loaders.items() if loader._has_loop]
+        return {"finished": finished, **self._origin} | ({"looped": looped} if looped else {})
+
+    def _save_again(self) -> None:
+        """Replace a checkpoint that came too early. Several ranks agree only at the next step."""
+        if self._life.group.size == 1 and self._life.observer is None:
+            self._save(None, {})
+
+    def _note_skipped(self, what: str, call: str) -> None:
+        cause = (
+            f"Code after {call}() changes {what}, and a resume from that checkpoint skips it. "
+            f"Call {call}() after that code, last in the loop's body."
+        )
+        # If that code follows every step, a checkpoint at the next one would lack it too.
+        can_save = call == "save" or self.steps > self._first_step + 1
+        self._life.note_skipped(what, cause, can_save=can_save)
 
     def _checked(self, given: Mapping[str, SupportsFloat]) -> dict[str, float]:
         metrics = _arguments.metrics(given)

@@ -25,6 +25,8 @@ _ON_CPU = Options("cpu")
 class Fork:
     """A Checkpointer's `start_from`, and what it takes from there."""
 
+    about: Mapping[str, Any] = {}  # of the run that is continued
+
     def __init__(
         self, life: Lifecycle, source: StrPath, reset: Iterable[str], take: Iterable[str] | None
     ) -> None:
@@ -48,6 +50,7 @@ class Fork:
         if self._take is None:
             reset = self._reset
             saved = self._find(partial(life.read, skip=reset))
+            self.about = saved.about
             steps = source_step = cast("dict[str, int]", saved.about)["steps"]
             life.restore(saved, steps, reset=reset, forked=True)
         else:

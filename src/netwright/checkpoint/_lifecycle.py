@@ -73,6 +73,7 @@ class Lifecycle:
         self.directory = Directory(self.observer.directory if self.observer else place, kind)
         if self.observer is not None or not saves:
             self._every_steps = self._every_seconds = math.inf
+        self.is_strict = self.exact or self.observer is not None  # so mistakes are looked for
         self.steps = 0
 
     def __enter__(self) -> Self:
@@ -89,6 +90,7 @@ class Lifecycle:
                 stack.enter_context(self.termination)
             self._passed_over: list[str] = []
             self._omissions: Omissions | None = None
+            self._skipped: tuple[str, bool] | None = None
             self._stack = stack.pop_all()
         return self
 
@@ -215,10 +217,11 @@ class Lifecycle:
         """
         failed = bool(self._writer.failure(wait=False) or self._writer.non_finite)
         omission = None if self._omissions is None else self._omissions.found
-        flags = due, failed, stop, self.termination.requested, omission is not None
+        flags = due, failed, stop, self.termination.requested, bool(omission or self._skipped)
         due, failed, stop, signalled, is_inexact = self.group.any(*flags)
         if is_inexact:
             self._refuse(omission, save)
+            self._refuse_skipped(save)
         if signalled:
             self._save_durably(save)
             raise SystemExit(Termination.STATUS)
@@ -336,6 +339,13 @@ class Lifecycle:
         if self.exact and self.observer is None:
             raise CheckpointError(f"{reason}, or pass exact=False to accept that.")
 
+    def note_skipped(self, what: str, cause: str, *, can_save: bool) -> None:
+        """Have the next step refuse the run, since a resume would skip some of its work."""
+        if self.observer is not None:
+            self.observer.skipped(what, cause)
+        else:
+            self._skipped = self._skipped or (cause, can_save)
+
     def on_writers(self, work: Callable[[], object]) -> None:
         """Run `work` on rank 0, and then on the other nodes, which may share its disk."""
         self.group.first(work)
@@ -356,6 +366,13 @@ class Lifecycle:
             self._save_durably(save)
             found += f" Step {self.steps} was saved: to go on from it, name the new entry in amend."
         raise CheckpointError(f"{found} To accept a resume that is not exact, pass exact=False.")
+
+    def _refuse_skipped(self, save: Save) -> None:
+        cause, can_save = next(filter(None, self.group.each(lambda: self._skipped)))
+        if can_save:
+            self._save_durably(save)
+            cause += f" Step {self.steps} was saved, and the run can go on from it."
+        raise CheckpointError(f"{cause} To accept a resume that is not exact, pass exact=False.")
 
     def _save_durably(self, save: Save) -> None:
         save()

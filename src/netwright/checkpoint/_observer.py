@@ -28,6 +28,12 @@ class Observer(Protocol):
 
     def step(self, steps: int, save: Callable[[], None], epoch: int | None) -> None: ...
 
+    def saved(self) -> None:
+        """The script has called `save()` between two steps."""
+
+    def skipped(self, what: str, cause: str) -> None:
+        """The script has changed something after a save, which a resume would not repeat."""
+
     def finish(self, steps: int) -> None: ...
 
 

@@ -1,4 +1,4 @@
-"""Find what a run uses and its state leaves out: an optimizer, scheduler, trained layer or loader.
+"""Find what a run uses and its state leaves out: an optimizer, scheduler, scaler, layer or loader.
 
 An object counts only on evidence that the run uses it: an optimizer steps, a parameter has a
 gradient when it does, a schedule or a pass over the data moves on. What merely lies in the heap
@@ -7,6 +7,7 @@ does not. Every search goes to its end, and none calls another rank.
 This is the one module outside `check/` that looks into a script's frames and heap.
 """
 
+import dis
 import functools
 import gc
 import inspect
@@ -23,6 +24,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
@@ -31,7 +33,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from netwright._private.torch import LoaderIterator, batches_given, source_of
+from netwright._private.torch import LoaderIterator, batches_given, has_scaled, source_of
 from netwright._state._internal import RunState, digest, optimizers, tree
 
 _TORCH_LOADER = (
@@ -72,7 +74,7 @@ class Omissions:
         self._look_until = 2
         self.found: str | None = None
         self._census: list[int] = []
-        # A mover is a scheduler, a loader, or a pass over a torch DataLoader.
+        # A mover is a scheduler, a GradScaler, a loader, or a pass over a torch DataLoader.
         self._positions: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._cleared: WeakSet[Any] = WeakSet()
         self._moved: WeakSet[Any] = WeakSet()  # in the last step
@@ -121,7 +123,7 @@ class Omissions:
 
     def _scan(self, *others: type) -> list[Any]:
         """Find the new movers, and return the instances of `others`."""
-        kinds = LRScheduler, DataLoader, LoaderIterator
+        kinds = LRScheduler, GradScaler, DataLoader, LoaderIterator
         # Each instance holds a reference to its class, so this spares most searches of the heap.
         census = [*map(sys.getrefcount, _subclasses(*kinds))]
         if [len(self._positions), *census] == self._census:
@@ -140,11 +142,19 @@ class Omissions:
         self._moved = WeakSet()
         for mover, before in [*self._positions.items()]:
             self._positions[mover] = _position(mover)
-            if self._positions[mover] <= before:
+            is_scaler = isinstance(mover, GradScaler)
+            if self._positions[mover] == before or (
+                self._positions[mover] < before and not is_scaler
+            ):
                 continue
             self._moved.add(mover)
             # A pass that has moved once may be an evaluation that was left early.
-            if isinstance(mover, LRScheduler) or mover in moved_before or self._feeds(mover):
+            if (
+                is_scaler
+                or isinstance(mover, LRScheduler)
+                or mover in moved_before
+                or self._feeds(mover)
+            ):
                 if found := _Saved().lacks(mover):
                     return found
                 self._cleared.add(mover)
@@ -238,6 +248,9 @@ class _Saved:
             is_ours = self.restores(_optimizer_of(mover), past=(LRScheduler, DataLoader))
             is_lost = is_ours and not self.restores(mover, past=(DataLoader,))
             return _left_out("scheduler", mover) if is_lost else None
+        if isinstance(mover, GradScaler):
+            is_lost = not self.restores(mover, past=(Optimizer, LRScheduler, DataLoader))
+            return _left_out("scaler", mover) if is_lost else None
         if isinstance(mover, DataLoader):
             is_lost = not self.restores(mover) and not self.restores(mover.sampler)
             return _left_out("loader", mover) if is_lost else None
@@ -334,6 +347,8 @@ def _position(mover: Any) -> int:
     """Return how far a schedule is, or a pass over data that is under way."""
     if isinstance(mover, LRScheduler):
         return max(0, int(getattr(mover, "last_epoch", 0)))
+    if isinstance(mover, GradScaler):  # it has no order, and only differs after an update
+        return hash((*mover.state_dict().values(),)) if has_scaled(mover) else 0
     if isinstance(mover, LoaderIterator):
         return batches_given(mover)
     return int(mover._cursor.now.upcoming().position) if _is_our_loader(mover) else 0
@@ -355,7 +370,8 @@ def _named(kind: str, value: object) -> str:
 
 
 def _left_out(kind: str, value: object) -> str:
-    also = "" if kind == "optimizer" else ", and delete any code that moves it forward on a resume"
+    can_be_moved = kind in ("scheduler", "loader")
+    also = ", and delete any code that moves it forward on a resume" if can_be_moved else ""
     return (
         f"The {_named(kind, value)} is not in state, so it starts afresh on a resume. "
         f"Add it to state{also}."
@@ -380,6 +396,18 @@ def script_variables() -> Iterator[tuple[str, object]]:
         frame = frame.f_back
     for scope in {id(scope): scope for scope in scopes}.values():
         yield from ((n, value) for n, value in list(scope.items()) if not n.startswith("__"))
+
+
+def is_for_statement(caller: str) -> bool:
+    """Say whether a `for` is asking for an item, beyond iterators and the module `caller`."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        passes_on = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"
+        if not (passes_on or frame.f_globals.get("__name__") in (__name__, caller)):
+            return dis.opname[code.co_code[frame.f_lasti]] == "FOR_ITER"
+        frame = frame.f_back
+    return False
 
 
 @functools.cache

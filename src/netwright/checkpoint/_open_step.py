@@ -4,7 +4,7 @@ A resume starts at the top of the loop. So a step that was trained must be count
 that was only drawn must be drawn again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,7 +16,8 @@ from netwright._state._internal import Inventory, optimizers
 class OpenStep:
     """Counts backward passes, at the first and the last parameter that each optimizer trains."""
 
-    def __init__(self, held: Inventory) -> None:
+    def __init__(self, held: Inventory, on_backward: Callable[[], None]) -> None:
+        self._on_backward = on_backward
         self._hooks = []
         for optimizer in held.optimizers.values():
             trained = [
@@ -46,11 +47,15 @@ class OpenStep:
             return self._passes >= max(1, self._fewest)
         return not at_exit and bool(self._holding_a_batch())
 
+    def gives_back_a_batch(self) -> bool:
+        """Say whether a batch was drawn and not trained on, so that a resume draws it again."""
+        return bool(self._hooks and not self._passes and self._holding_a_batch())
+
     @contextmanager
     def unread(self) -> Iterator[None]:
         """Meanwhile, give back each batch that nothing has been trained on."""
         with ExitStack() as stack:
-            if self._hooks and not self._passes:
+            if self.gives_back_a_batch():
                 for loader in self._holding_a_batch():
                     stack.enter_context(loader._unread())
             yield
@@ -61,5 +66,6 @@ class OpenStep:
 
     def _count(self, _: object) -> None:
         self._passes += 1
+        self._on_backward()
 
     _count.needs_grad = False  # type: ignore[attr-defined]  # so a table may defer its gradient

@@ -1,5 +1,6 @@
 """What a loader keeps from pass to pass: its source, cursor, ranks, seed and idle workers."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -38,9 +39,13 @@ class BaseLoader(DataLoader[T_co], Prepared):
     _is_unread = False
     _last_step: Step[object] | None = None
     _inexact: str | None = None  # why no resume could continue exactly, once known
+    _on_turn: Callable[[], None] | None = None  # hears `epochs` or `batches` go round
+    _has_loop = False  # one of these was called
+    _restored: dict[str, Any] | None = None  # a resumed run's state, until it calls one again
+    _has_peeked_ahead = False  # meanwhile, into the next epoch
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_idle_workers": [], "_last_step": None}
+        return self.__dict__ | {"_idle_workers": [], "_last_step": None, "_on_turn": None}
 
     def _before_batch(self) -> None:
         """Do nothing. `netwright check` replaces this, to look at the run between two steps."""

@@ -1,5 +1,6 @@
 """A DataLoader that resumes at any batch, with the same samples and the same augmentation."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -173,7 +174,7 @@ class DataLoader(BaseLoader[T_co]):
 
         If you called `next(iter(loader))` beforehand, training still starts with that batch.
         """
-        return self._cursor.epochs(self._undo_peeks(), whole_number("n", n))
+        return self._epochs(self._undo_peeks(), whole_number("n", n))
 
     def batches(self, n: int) -> Iterator[Any]:
         """Yield the batches that remain of `n` in all, over as many epochs as that takes."""
@@ -275,10 +276,26 @@ class DataLoader(BaseLoader[T_co]):
         state = _states.state_of(progress, self._source, setting)
         return state | {name: value for name, value in optional.items() if value}
 
+    def _await_loop(self) -> None:
+        """Take any pass for a peek until the script calls `epochs` or `batches`, as it did."""
+        self._restored = copy.deepcopy(self.state_dict())
+        self._has_loop = True
+
     def _undo_peeks(self) -> int:
+        if self._restored is not None and self._has_peeked_ahead:
+            self.load_state_dict(self._restored, exact=False)
+        self._restored = None
+        self._has_peeked_ahead = False
+        self._has_loop = True
         cursor = self._select()
         cursor.move_to(cursor.anchor.upcoming())
         return cursor.now.epoch
+
+    def _epochs(self, first: int, stop: int) -> Iterator[int]:
+        for epoch in self._cursor.epochs(first, stop):
+            yield epoch
+            if self._on_turn is not None:
+                self._on_turn()
 
     def _batches(self, epoch: int, total: int) -> Iterator[object]:
         cursor = self._cursor

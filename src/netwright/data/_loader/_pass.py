@@ -52,6 +52,8 @@ class Pass:
             raise self._failure
         if self._is_over:
             raise StopIteration
+        if self._route is not None and self._setting.in_loop and loader._on_turn is not None:
+            loader._on_turn()
         route = self._route or self._start()
         record = loader._dataset_record
         before = self._now, record.state.capture(search=False)
@@ -68,6 +70,11 @@ class Pass:
         self._cursor.end_pass(self._with_copies(route.now, 0), empty=self._is_empty)
         record.end_pass()
         self._release()
+        if self._is_empty and self._now.position and loader._restored is not None:
+            # A resumed epoch has no batch left, so a peek gets the first of the next.
+            loader._has_peeked_ahead = True
+            self._is_over = False
+            return next(self)
         raise StopIteration
 
     def _start(self) -> Route:

@@ -38,8 +38,8 @@ class Shards(IterableDataset[T_co]):
     """A dataset that is read shard by shard, and that `nw.DataLoader` resumes at any batch.
 
     The loader shuffles it, unless given `shuffle=False`, and deals it to ranks and workers. Its
-    state continues on any number of either, at any batch size, with no sample lost or repeated.
-    Iterated in any other way, the dataset gives its samples in order.
+    state continues on any number of either, at any batch size, with no sample lost or repeated,
+    but for padding. Iterated in any other way, the dataset gives its samples in order.
 
     Args:
         shards: A glob, local or a URL, or a list of paths, URLs or whatever else `read` takes.

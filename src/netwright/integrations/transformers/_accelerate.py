@@ -18,6 +18,11 @@ class AcceleratorProgress:
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
 
+    @property
+    def restored(self) -> list[object]:
+        """What the search for omissions is to count as saved."""
+        return [self._accelerator.scaler]
+
     def state_dict(self) -> dict[str, Any]:
         """Return the count of batches, and the scaler's state."""
         scaler = self._accelerator.scaler
