@@ -187,7 +187,9 @@ def test_a_file_never_grows_and_convolutions_ask_for_samples(tmp_path):
     g = Graph()
     y = g.conv("x", 2, 128, 1, 1)
     original = g.save(tmp_path / "float.onnx", {"x": ["N", 128, 6, 6]}, y)
-    assert "lossless" in fast(original, bits=8, samples=normal(2, 128, 6, 6))[1].notes[-1]
+    sizes = np.geomspace(1, 1000, 128, dtype=np.float32)[:, None, None]  # each needs a factor
+    samples = [{"x": batch["x"] * sizes} for batch in normal(2, 128, 6, 6)]
+    assert "lossless" in fast(original, bits=8, samples=samples)[1].notes[-1]
     assert "convolutions need samples" in " ".join(fast(original, bits=8)[1].notes)
 
 
