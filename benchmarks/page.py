@@ -38,6 +38,9 @@ INTRODUCTION = """\
 part. Rivals run in turns within one run, and times are medians. A heading that ends in × is a
 ratio to the peer, where more is better. Each table names its processor.
 Nothing here ran on a GPU.
+
+No export sees the "other" text or photos. But the exporter's margins were chosen with them in view,
+for MiniLM, e5, SmolLM2 and ResNet-18, so the remaining models are the stricter test.
 """
 
 

@@ -21,7 +21,7 @@ def picture() -> Figure:
             if column in row:
                 _point(axes, row["File"], row["MB"], row[column])
         axes.set(title=title, xlabel="size, MB", ylabel=f"error on other text ({unit})")
-        axes.margins(x=0.3, y=0.15)
+        axes.margins(x=0.6, y=0.15)
         axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(
@@ -33,9 +33,17 @@ def picture() -> Figure:
 def _point(axes: Axes, label: str, size: float, error: float) -> None:
     is_ours = label.startswith("netwright")
     colour = "tab:blue" if is_ours else "dimgrey"
-    text = label.removeprefix("netwright, ").replace("`", "").replace(", ", "\n")
+    text = (
+        label.removeprefix("netwright, ").replace("`", "").replace(', optimize="speed"', ", speed")
+    )
     axes.plot(size, error, "o" if is_ours else "s", color=colour)
-    side = {"xytext": (-6, 0), "ha": "right"} if is_ours else {"xytext": (6, 0)}
+    if not is_ours:
+        text = text.replace(", ", "\n")
+        side = {"xytext": (6, 3)}
+    elif text.endswith("speed"):
+        side = {"xytext": (6, -5)}
+    else:
+        side = {"xytext": (-6, 0), "ha": "right"}
     axes.annotate(
         text, (size, error), textcoords="offset points", va="center", size=8, color=colour, **side
     )

@@ -155,7 +155,8 @@ def web(folder: Path) -> None:
         method="""transformers.js 4.3 in headless Chromium, on one thread of WebAssembly. Ours have
         `target="web", optimize="speed"`. MiniLM encodes 128 tokens. For SmolLM2 the time is for
         one token after a prompt of 64, and the error is the KL divergence. Errors are measured
-        natively, as in the tables above and below.""",
+        natively, as in the tables above and below. WebAssembly's integer kernel takes about as long
+        for one token as float32 takes to read its weights.""",
         rows=rows,
         packages=["onnxruntime"],
     )

@@ -1,7 +1,10 @@
 """The manual: its samples run, its links lead somewhere, its generated pages are current."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +44,22 @@ def test_samples_run(page, tmp_path):
     script.write_text(PRELUDE + samples(page), encoding="utf-8")
     folder.mkdir()
     finish(script, cwd=folder, fork_children=True)
+
+
+def readme_output(command):
+    """Return the lines that the README shows under a command."""
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    return re.search(rf"^\$ ({command}.*)\n((?:[^`\n].*\n)+)", text, re.MULTILINE).groups()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("command", ["netwright check", "python train.py"])
+def test_the_readme_shows_what_its_commands_print(command, tmp_path):
+    (tmp_path / "train.py").write_text(samples(ROOT / "README.md"), encoding="utf-8")
+    line, shown = readme_output(command)
+    programs = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": programs}
+    assert subprocess.check_output(line.split(), cwd=tmp_path, env=environment, text=True) == shown
 
 
 def test_links_lead_to_files_and_headings():

@@ -106,10 +106,7 @@ class FsdpGroup:
 
     @classmethod
     def all_of(cls, module: Any) -> list["FsdpGroup"]:
-        state = module._get_fsdp_state()
-        if hasattr(state, "_fsdp_param_groups"):
-            return [*map(cls, state._fsdp_param_groups)]
-        return [cls(state._fsdp_param_group)] if state._fsdp_param_group else []  # torch 2.10
+        return [*map(cls, module._get_fsdp_state()._fsdp_param_groups)]
 
     def parameters(self) -> list[nn.Parameter]:
         """Return them as their modules hold them now."""
@@ -449,7 +446,6 @@ NAMES += [
     "torch._dynamo.eval_frame:skip_code",
     "torch.autograd:Variable._execution_engine",
     "torch.autograd.forward_ad:_current_level",
-    "torch.compiler:_is_exporting_flag",
     "torch.nn:Module._forward_hooks",
     "torch.nn:Module._forward_pre_hooks",
     "torch.nn:Module._backward_hooks",
@@ -494,7 +490,7 @@ def eager(function: _Function) -> _Function:
 def is_recorded() -> bool:
     """Say whether an exporter, a tracer or a function transform needs PyTorch's own operators."""
     if torch.compiler.is_compiling():
-        return torch.compiler._is_exporting_flag  # torch 2.10 compiles is_exporting() to True
+        return torch.compiler.is_exporting()
     if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING)):
         return True
     transformed = torch._C._are_functorch_transforms_active()

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from netwright.errors import CheckpointError
 
 # The oldest and the newest release that the tests have passed with.
-TESTED = {"lightning": ("2.5", "2.6"), "transformers": ("5.5", "5.27")}
+TESTED = {"lightning": ("2.5", "2.6"), "transformers": ("5.20", "5.27")}
 
 
 def require(package: str, version: str, owner: object, names: Iterable[str]) -> None:

@@ -86,7 +86,7 @@ class Metric:
     keeps_outputs = False
     can_divide_batches = True
     # The budgets that the error may reach on inputs unlike the samples; None if it cannot tell.
-    allowance: float | None = 1.15
+    allowance: float | None = 1.08
 
     def split(self, count: int) -> Split:
         every = range(count)
