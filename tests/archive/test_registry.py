@@ -41,10 +41,11 @@ nw.register_leaf(type(MISSING), name="test.M", to_bytes=lambda _: b"", from_byte
 
 
 def test_classes_and_singletons(round_trip):
-    singletons = [Mode.EVAL, Access.READ, Access(3), Access(0), Access(9), MISSING]
+    singletons = [Mode.EVAL, Access.READ, Access(3), Access(0), MISSING]
     loaded = round_trip([Config(0.1, Point(1, [2])), *singletons])
     assert repr(loaded[0]) == "Config(rate=0.1, extra=Point(x=1, y=[2]))"
     assert all(a is b for a, b in zip(loaded[1:], singletons, strict=True))
+    assert repr(round_trip(Access(9))) == repr(Access(9))  # no singleton in Python 3.11.2
 
 
 def test_a_cycle_through_a_set_of_objects_that_hash_their_fields(round_trip):
