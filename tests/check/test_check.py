@@ -215,7 +215,8 @@ def test_the_next_number_of_ranks_follows_each_kill(tmp_path, wrapper, ranks):
 )
 @pytest.mark.soak
 def test_what_depends_on_the_ranks_is_named(tmp_path, wrapper, mistake, entry, cause):
-    report = json.loads(on_ranks(tmp_path, "1,3", wrapper, mistake, status=1).stdout)
+    ranks = "3,1" if mistake == "seed" else "1,3"  # one rank's RNG state would go to all three
+    report = json.loads(on_ranks(tmp_path, ranks, wrapper, mistake, status=1).stdout)
     assert (report["verdict"], report["step"]) == ("differs", 4), report
     assert report["entry"].endswith(entry)
     assert cause in report["cause"]

@@ -95,11 +95,8 @@ class _Conversion:
                 self.known[value] = weight = g.constant(_as_utf8(name, value.const_value))
                 weight.name = name
                 step = step_of(value)
-                notes = value.metadata_props
                 if step and step.op and step.op.type.startswith("Int8"):
-                    scale = float(notes.get("Y_scale", 1))
-                    zero = float(notes.get("Y_zero_point", 0))
-                    self.known[value] = Quantised(weight, scale, int(zero))
+                    self.known[value] = _quantised(name, weight, value.metadata_props)
         self.carried = {
             blob.blob
             for value in values.values()
@@ -181,6 +178,18 @@ class _Conversion:
             graph.outputs.append(result)
         for node in graph:
             node.name = ""
+
+
+def _quantised(name: str, codes: ir.Value, notes: Mapping[str, str]) -> Quantised:
+    scale = notes.get("Y_scale", "1")
+    zero = notes.get("Y_zero_point", "0")
+    try:
+        return Quantised(codes, float(scale), int(float(zero)))
+    except (ValueError, OverflowError):
+        raise ConversionError(
+            f"the weight {name!r} has Y_scale {plain(scale)} and Y_zero_point {plain(zero)}, where "
+            "each must be one number. The init net may be damaged; export it again."
+        ) from None
 
 
 def _as_utf8(name: str, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
