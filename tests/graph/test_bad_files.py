@@ -90,6 +90,13 @@ def test_damage_is_named_on_loading(damage, message):
         nw.Net(model)
 
 
+def test_a_device_configuration_without_a_name_is_refused():
+    model = sources()[0]
+    model.graph.node[0].device_configurations.add()
+    with pytest.raises(GraphError, match="'conv' has a device configuration without a name"):
+        nw.Net(model)
+
+
 def test_functions_that_call_themselves_are_refused():
     text = DENSE.replace("ReduceMean<axes=[1], keepdims=0>", "my.Mean")
     with pytest.raises(GraphError, match="'Mean' never returns"):

@@ -180,6 +180,8 @@ def _sparse(sparse: onnx.SparseTensorProto) -> Iterator[str]:
 
 
 def _node(node: onnx.NodeProto, opset: int) -> Iterator[str]:
+    if not all(item.configuration_id for item in node.device_configurations):
+        yield "has a device configuration without a name"
     signature = _signature(node.domain, node.op_type, opset)
     for attribute in node.attribute:
         yield from _not_text([attribute.name, attribute.ref_attr_name])
