@@ -1,10 +1,10 @@
 """Passes over a whole model. Each says what it needs and what it changes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 import xxhash
-from onnx_ir.passes.common import RemoveUnusedFunctionsPass
+from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
 from netwright._onnx.walk import (
     RANDOM_OPERATORS,
@@ -21,6 +21,7 @@ from netwright._onnx.walk import (
     nested_graphs,
     values_of,
 )
+from netwright.errors import GraphError
 
 
 def prune(model: ir.Model) -> None:
@@ -125,3 +126,13 @@ def with_outputs(model: ir.Model, tensors: Iterable[str | ir.Value]) -> ir.Model
     copy.graph.outputs[:] = [values[name] for name in names]
     prune(copy)
     return copy
+
+
+def inline(model: ir.Model, is_wanted: Callable[[ir.Function], bool] | None = None) -> None:
+    """Replace the calls of these functions, or of all, by their nodes."""
+    try:
+        InlinePass(is_wanted)(model)
+    except ValueError as error:
+        raise GraphError(
+            f"a function cannot be inlined: {error}. Export the model again."
+        ) from None

@@ -13,14 +13,13 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from netwright._onnx import inference
 from netwright._onnx.builder import Builder
 from netwright._onnx.index import Index, keep_given_names
 from netwright._onnx.opset.call import Call
 from netwright._onnx.opset.changes import REVIEWED, RULES, VALUES
-from netwright._onnx.passes import drop_unused_constants, set_ir_version
+from netwright._onnx.passes import drop_unused_constants, inline, set_ir_version
 from netwright._onnx.types import Types
 from netwright._onnx.walk import (
     all_nodes,
@@ -56,7 +55,7 @@ def converted(model: ir.Model, opset: int) -> ir.Model:
 
     if result.functions:
         changing = {key for key, function in result.functions.items() if must_change(function)}
-        InlinePass(lambda function: function.identifier() in changing)(result)
+        inline(result, lambda function: function.identifier() in changing)
     keep_given_names(result)
     types = Types(Index(result))
     types.infer_once()

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from netwright._onnx import agreement, feeds, inference, types
 from netwright._onnx.index import keep_given_names
-from netwright._onnx.passes import rename_axes
+from netwright._onnx.passes import inline, rename_axes
 from netwright._onnx.walk import Dim, constant_of, copy_model, dims_of, name_of, values_of
 from netwright.errors import GraphError
 from netwright.graph._shapes import statements
@@ -40,7 +39,7 @@ def with_shape(
         )
     fixed = [n for n, size in enumerate(old) if isinstance(size, int) and size != dims[n]]
     if fixed:
-        InlinePass()(result)  # the size may be baked into a function
+        inline(result)  # the size may be baked into a function
     named = {str(dims[n]): (value, n) for n in fixed if isinstance(dims[n], str)}
     stated = statements.apply(result, constants, named) if constants else []
     # First name each axis that changes, freeing it if it was fixed. Then rename or fix the names.
