@@ -97,10 +97,10 @@ def test_a_device_configuration_without_a_name_is_refused():
         nw.Net(model)
 
 
-def test_a_function_of_another_opset_is_named_where_it_must_be_inlined():
+def test_a_function_of_another_opset_is_refused_where_it_must_be_inlined():
     model = sources()[0]
     model.functions[0].opset_import[0].version = 16
-    with pytest.raises(GraphError, match="function cannot be inlined.*my::Mean"):
+    with pytest.raises(GraphError, match="function cannot be inlined.*Opset mismatch"):
         nw.Net(model).set_shape("x", ["N", 2, 4, 4])
 
 

@@ -405,7 +405,8 @@ def is_for_statement(caller: str) -> bool:
         code = frame.f_code
         passes_on = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"
         if not (passes_on or frame.f_globals.get("__name__") in (__name__, caller)):
-            return dis.opname[code.co_code[frame.f_lasti]] == "FOR_ITER"
+            # Python 3.12 may point past the instruction, into its cache of zeros.
+            return dis.opname[code.co_code[: frame.f_lasti + 1 : 2].rstrip(b"\0")[-1]] == "FOR_ITER"
         frame = frame.f_back
     return False
 
