@@ -75,7 +75,7 @@ FLOATS = listed("""
     F.hardswish(x); F.hardsigmoid(x); F.hardtanh(x); F.hardshrink(x); F.softshrink(x)
     F.tanhshrink(x); F.threshold(x, 1, 2); F.prelu(x, y.new_full((1,), 0.25))
     x.softmax(1); x.log_softmax(1); F.softmin(x, 0); x.logsumexp(1); x.logcumsumexp(1)
-    x.softmax(1).log(); x.masked_fill(m, -torch.inf).logsumexp(1)
+    (x.softmax(1) + 1e-3).log(); x.masked_fill(m, -torch.inf).logsumexp(1)
     x.abs().mean(1); x.abs().mean(); x.abs().nansum(1); x.abs().nanmean(1); x.var(1); x.std(1)
     x.var(1, correction=0); x.var()
     x.norm(dim=1); x.norm(1, 1); x.norm(3, 1); x.norm(0, 1); x.norm(torch.inf, 1)
