@@ -316,6 +316,29 @@ def test_a_stream_resumes_though_loading_its_own_state_is_not_enough(make):
     assert_resumes(lambda: nw.DataLoader(make(), 4, seed=0))
 
 
+@pytest.mark.parametrize(
+    ("release", "make"),
+    [
+        ("4.8.5", lambda: numbers().map(dict)),
+        ("5.0.1", lambda: numbers().filter(lambda row: row["x"] % 5)),
+        ("5.0.0", numbers),
+    ],
+)
+def test_a_release_of_datasets_whose_state_loses_samples_is_replayed(release, make, monkeypatch):
+    load = datasets.IterableDataset.load_state_dict
+    end = (ended := make(), [*ended])[0].state_dict()
+    monkeypatch.setattr(datasets, "__version__", release)
+    monkeypatch.setattr(
+        datasets.IterableDataset, "load_state_dict", lambda s, x: load(s, x and end)
+    )
+    assert_resumes(lambda: nw.DataLoader(make(), 4))
+
+    counted = nw.DataLoader(make(), 4, sampler=nw.data.StreamSampler(8))
+    next(iter(counted))
+    with pytest.raises(StateError, match=r"datasets>=5\.1"):
+        counted.load_state_dict(counted.state_dict())
+
+
 def test_a_batched_map_without_random_numbers_is_not_replayed():
     def make():
         stream = numbers().map(

@@ -20,7 +20,7 @@ class Bookmark(TypedDict, total=False):
     items: int
     done: bool
     state: object  # its own, if it has one
-    random: bool  # set if that cannot continue it. For a replay:
+    replay: bool  # set if that cannot continue it. For a replay:
     draws: list[list[int]]  # runs of equal draws: [items asked for, times]
     rngs: States  # as they were before the first draw
     kept: States  # the same of a sampler, and its counters

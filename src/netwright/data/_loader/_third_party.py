@@ -8,6 +8,7 @@ what they gave before. A stream whose state is known to leave something out is r
 import copy
 import itertools
 import pickle
+import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,13 +29,29 @@ from netwright.errors import StateError
 T = TypeVar("T")
 _NOTHING = object()
 _TELLING = 32  # items
+_RANDOM_MAP = (
+    "The stream draws random numbers in a batched map, so only a replay can continue it, "
+    "and with a StreamSampler there is none. Augment in collate_fn, or in a plain map."
+)
+_OLD_DATASETS = (
+    "In this release of datasets, the stream's state_dict() can lose samples, so only a replay can "
+    'continue it, and with a StreamSampler there is none. Run pip install "datasets>=5.1".'
+)
 
 
 def _steps(source: object, kind: str) -> list[Any]:
     """Find steps of Hugging Face's streams, also inside a class that passes their state on."""
     found = DatasetState({"source": source}).reachable()
     theirs = (step for _, step in found if type(step).__module__ == "datasets.iterable_dataset")
-    return [step for step in theirs if type(step).__name__ == kind]
+    return [step for step in theirs if kind in (base.__name__ for base in type(step).__mro__)]
+
+
+def _loses_samples(source: object, maps: list[Any]) -> bool:
+    """Say whether `datasets` misplaces a stream: before 5.1 after a map, and in 5.0.0 always."""
+    if not (maps or _steps(source, "IterableDataset")):
+        return False
+    major, minor, patch = sys.modules["datasets"].__version__.split(".")[:3]
+    return (int(major), int(minor)) < (5, 1) if maps else (major, minor, patch) == ("5", "0", "0")
 
 
 def own_generator(sampler: object) -> torch.Generator | None:
@@ -67,9 +84,11 @@ class ThirdParty:
         # Loading its state maps the last batch again, under other random numbers.
         maps = _steps(source, "MappedExamplesIterable") if self.stateful else []
         self.maps_ahead = any(step.batched for step in maps)
+        self.flaw = _OLD_DATASETS if self.stateful and _loses_samples(source, maps) else None
         # A stream that carries on over counted epochs must stay in the order it started in.
         self.selects_epochs = not (is_counted and self.stateful)
-        self.is_hashed = self.maps_ahead or not self.stateful  # so that a replay can be checked
+        # So that a replay can be checked.
+        self.is_hashed = bool(self.flaw or self.maps_ahead or not self.stateful)
         holders = (source, getattr(source, "sampler", None)) if self.selects_epochs else ()
         self._epoch_holders: list[Any] = [
             holder for holder in holders if hasattr(holder, "set_epoch")
@@ -115,12 +134,13 @@ class Reading:
     start: InitVar[Bookmark | None]  # one that ends an earlier epoch carries state into this one
 
     _items = _digest = 0
-    _is_random = False  # whether a stream that maps ahead has drawn random numbers
+    _has_all_draws = True  # or it went on from a bookmark that did not list them
     _state: object = None
     _done = False
 
     def __post_init__(self, start: Bookmark | None) -> None:
         third_party = self._third_party
+        self._flaw = third_party.flaw  # why its own state cannot continue this reading
         self._firsts: list[int] = []
         self._is_first = start is None and not self._epoch
         self._seeder = Seeder(own_generator(third_party.source))
@@ -137,7 +157,7 @@ class Reading:
             self._begin()
         elif start["done"] and start["epoch"] != self._epoch:
             self._follow(start)
-        elif start["done"] or ("state" in start and "random" not in start):
+        elif start["done"] or ("state" in start and "replay" not in start):
             self._jump_to(start)
         else:
             self._replay(start)
@@ -152,9 +172,9 @@ class Reading:
         place: Bookmark = {"epoch": self._epoch, "items": self._items, "done": self._done}
         if self._third_party.stateful:
             place["state"] = self._state
-        if self._is_random and not self.inexact():
-            place["random"] = True
-        if self._third_party.is_hashed:
+        if self._flaw and self._has_all_draws and not self.inexact():
+            place["replay"] = True
+        if self._third_party.is_hashed and self._has_all_draws:
             place["draws"] = [list(run) for run in self._draws]
             place["hash"] = self._digest
         if self._rngs:
@@ -163,12 +183,7 @@ class Reading:
 
     def inexact(self) -> str | None:
         """Return why no bookmark can continue this reading exactly, if that is known."""
-        if not self._is_random or self._third_party.selects_epochs:
-            return None
-        return (
-            "The stream draws random numbers in a batched map, so only a replay can continue it, "
-            "and with a StreamSampler there is none. Augment in collate_fn, or in a plain map."
-        )
+        return None if self._third_party.selects_epochs else self._flaw
 
     def opening(self) -> int | None:
         """Return a hash of the run's first items, once: when there are enough to tell ranks by."""
@@ -181,11 +196,12 @@ class Reading:
         if self._done:
             return finish([])
         third_party = self._third_party
-        watches = third_party.maps_ahead and not self._is_random
+        watches = third_party.maps_ahead and not self._flaw
         rngs = watches and self._seeder.fingerprint()
         items = list(itertools.islice(self._iterator, count))
         third_party.forget_loaded()
-        self._is_random |= watches and rngs != self._seeder.fingerprint()
+        if watches and rngs != self._seeder.fingerprint():
+            self._flaw = _RANDOM_MAP
         if self._is_first:
             self._firsts += map(digest, items[:_TELLING])
         if third_party.stateful:
@@ -245,6 +261,7 @@ class Reading:
         self._done = bookmark["done"]
         self._state = bookmark.get("state")
         if not self._done:
+            self._has_all_draws = "draws" in bookmark
             self._draws = [(count, times) for count, times in bookmark.get("draws", ())]
             self._digest = bookmark.get("hash", 0)
             self._third_party.load(self._state)
