@@ -43,6 +43,19 @@ def train(folder, stop, *, dies=False, halves=False, spoiled=None, **options):
     return [model.state_dict(), optimizer.state_dict()], run
 
 
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("private", ["", "step-000000002.safetensors", None])
+def test_a_fork_stays_as_private_as_its_source(tmp_path, private, incremental):
+    train(tmp_path / "run", 2)
+    usual = (tmp_path / "run/step-000000002.safetensors").stat().st_mode & 0o077
+    if private is not None:
+        (tmp_path / "run" / private).chmod(0o700)
+    for stop in 10, 20:  # the second start no longer reads the source
+        train(tmp_path / "fork", stop, start_from=tmp_path / "run", incremental=incremental, keep=1)
+        modes = {file.stat().st_mode & 0o077 for file in (tmp_path / "fork").glob("step-*")}
+        assert modes == {usual if private is None else 0}
+
+
 def files(folder):
     return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.iterdir()}
 

@@ -15,7 +15,8 @@ from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from netwright._io.files import StrPath
-from netwright._io.storage import is_folder
+from netwright._io.kinds import INDEX
+from netwright._io.storage import is_folder, join
 from netwright._state._internal import RunState, Saved
 from netwright.checkpoint import _arguments, _contents, _search
 from netwright.checkpoint._observer import observer_of
@@ -125,6 +126,8 @@ class Lifecycle:
             return read(candidate)
 
         def read_everywhere(candidate: str) -> T:
+            other_run = [within.place] if within else []
+            self._writer.like = [candidate, join(candidate, INDEX), *other_run]
             return self.group.own(partial(retried, partial(verified, candidate)))
 
         if path is not None:

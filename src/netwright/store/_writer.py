@@ -55,6 +55,7 @@ class Writer:
 
     Attributes:
         non_finite: A message if the weights in the last checkpoint were not finite.
+        like: New checkpoints are as private as these files, and then as the one before.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Writer:
         self.retention = retention
         self.resumed_at = resumed_at
         self.non_finite: str | None = None
+        self.like: list[str] = []
         self._directory = directory
         self._ranks = ranks or Alone()
         self._is_chained = incremental and directory.kind == "steps"
@@ -212,11 +214,11 @@ class Writer:
             part = save.parts[role]
             part.headers.forget(path)
             if increment is not None:
-                increment.write(role, path)
+                increment.write(role, path, self.like)
             elif self._shared_base is not None and role == "archive":
                 self._shared_base.save(part.snapshot, path, after=self._last_index())
             else:
-                part.snapshot.write(path)
+                part.snapshot.write(path, self.like)
 
         def commit() -> None:
             write("archive")
@@ -231,6 +233,8 @@ class Writer:
         if shards:
             ranks.each(partial(write, "shard"))
         ranks.first(commit)
+        if save.is_pruned:
+            self.like = [path_of("archive", name)]
         if save.is_chained:
             ranks.each(read_back)
 

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -75,7 +75,7 @@ class Draft:
             self._sizes.append(sum(starmap(self._size_of, next(self._unions).items())))
         return self._sizes[depth]
 
-    def write(self, path: str, depth: int, base: str) -> None:
+    def write(self, path: str, depth: int, base: str, like: Iterable[str] = ()) -> None:
         """Write it against the file at a depth, which is called `base`."""
         snapshot = self._snapshot
         known = {entry.name: entry.checksum for entry in self.earlier.entries}
@@ -92,7 +92,7 @@ class Draft:
             "netwright.base_id": self.earlier.links[depth].id,
             "netwright.patches": msgspec.json.encode(patches).decode(),
         }
-        Layout(2, stored, metadata | snapshot.notes).store(path)
+        Layout(2, stored, metadata | snapshot.notes).store(path, like)
 
     def _stored(self, changed: _Union) -> tuple[list[Block], list[object]]:
         """Return the entries to write, and which of them are the rows and values of a patch."""

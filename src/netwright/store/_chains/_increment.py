@@ -105,13 +105,13 @@ class Increment:
         if (depth := self._plan.base) is not None:
             ranks.each(partial(self._verify, depth))
 
-    def write(self, role: str, path: str) -> None:
-        """Write one of this rank's files."""
+    def write(self, role: str, path: str, like: list[str]) -> None:
+        """Write one of this rank's files, as private as those in `like`."""
         depth = self._plan.base
         if depth is not None and depth < len(self._files[role]):
-            self._drafts[role].write(path, depth, self._files[role][depth])
+            self._drafts[role].write(path, depth, self._files[role][depth], like)
         else:
-            self._parts[role].snapshot.write(path)
+            self._parts[role].snapshot.write(path, like)
 
     def rebase(self) -> str | None:
         """Rewrite an earlier checkpoint in full if the plan says so, and return its name."""
