@@ -73,6 +73,14 @@ def on_each_rank(folder):
         sorted(torch.cat([*map(accelerator.gather_for_metrics, loader)]).tolist())
         for loader in loaders
     ]
+    shards = [Shards([range(4), range(4, n)], iter, buffer=3) for n in (4, 7, 16, 17, 18)]
+    tokens = nw.data.TokenBatchSampler([9] * 3 + [2] * 14, 9, seed=0)
+    loaders = [nw.DataLoader(dataset, 3, num_workers=int(len(dataset) == 16)) for dataset in shards]
+    loaders.append(nw.DataLoader(range(17), batch_sampler=tokens))
+    found["gathered from streams"] = [
+        sorted(n for x in loader for n in accelerator.gather_for_metrics(x.tolist()))
+        for loader in map(accelerator.prepare, loaders)
+    ]
     (folder / f"rank-{rank}.out").write_text(json.dumps(found))
     dist.barrier()
 
@@ -121,6 +129,8 @@ def test_the_same_items_on_every_rank_are_refused_unless_meant(job):
 
 def test_accelerate_gathers_each_sample_once(job):
     assert all(rank["gathered"] == [[*range(n)] for n in (13, 9, 1)] for rank in job[1])
+    sizes = 4, 7, 16, 17, 18, 17
+    assert all(rank["gathered from streams"] == [[*range(n)] for n in sizes] for rank in job[1])
 
 
 if __name__ == "__main__":

@@ -134,9 +134,9 @@ class Pass:
     def _hand_out(self, batches: list[object], route: Route) -> object:
         setting = self._setting
         now = self._with_copies(route.now, self._turn) if self._states else route.now
-        if setting.is_gathered:
-            samples = now.position - self._now.position
-            self._last_batch = LastBatch(samples) if samples % setting.world_size else None
+        if setting.is_gathered and (now.position - self._now.position) % setting.world_size:
+            positions = range(self._now.position, now.position)
+            self._last_batch = LastBatch(self._loader._source.samples(now.epoch, positions))
         self._now = now
         self._cursor.record(now)
         if self._is_empty:

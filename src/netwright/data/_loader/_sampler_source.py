@@ -24,7 +24,6 @@ from netwright.data._loader._source import (
 )
 from netwright.data._order import Indices, Key
 from netwright.data._samplers._sampler import Sampler
-from netwright.data._samplers._token_batches import TokenBatchSampler
 
 
 class IndexFetcher(Fetcher):
@@ -91,7 +90,7 @@ class OwnSampler(Source):
 
     def __init__(self, sampler: Sampler[Any]) -> None:
         self.sampler = sampler
-        self.pads = sampler._pad and not isinstance(sampler, TokenBatchSampler)
+        self.pads = sampler._pad
 
     def describe(self, setting: Setting) -> dict[str, object]:
         return self.sampler._description()
@@ -111,6 +110,9 @@ class OwnSampler(Source):
         whole._serve(0, 1)
         return whole
 
+    def samples(self, epoch: int, positions: range) -> int:
+        return self.sampler._samples(epoch, positions)
+
     def route(self, start: Progress, setting: Setting) -> Route:
         steps = in_steps(self._tasks(start, setting), start, setting)
         return PlannedRoute(chain([IDLE] * start.copies.turn, steps), start, _ArrayFetcher(setting))
@@ -122,11 +124,12 @@ class OwnSampler(Source):
         total = sampler._size
         position = start.position
         key = "batch", setting.seed, setting.dealt[0], start.epoch
+        moves_padding = setting.is_gathered and size > 1
         left = min(sampler._remaining(position), setting.batches(sampler, position) * size)
         while count := min(left, max(1, sampler._block_size // size) * size):
             left -= count
             for indices in sampler._batches(start.epoch, position, count, size):
-                if setting.is_gathered and position + len(indices) * setting.world_size > total:
+                if moves_padding and position + len(indices) * setting.world_size > total:
                     # The padding must come last in the ranks' batches together, not in each.
                     first = position + sampler._rank * len(indices)
                     indices = sampler._order(start.epoch, (first + np.arange(len(indices))) % total)

@@ -41,6 +41,7 @@ class _Task(NamedTuple):
     size: int
     key: Key | None  # None for samples that `drop_last` leaves out, which are only checked
     marks: Marks = ()  # in a lane's first task
+    parts: tuple["_Task", ...] = ()  # to read instead, if the samples lie in several ranks' lanes
 
 
 @dataclass
@@ -54,19 +55,25 @@ class _ShardFetcher(Fetcher):
         return self.seeder.call(None, self._fetch, task)
 
     def _fetch(self, task: _Task) -> Reply:
-        lane = self.lanes.pop(task.lane.lane, None)  # one that raises is not used again
-        if lane is None or (lane.id, lane.offset) != (task.lane, task.offset):
-            del lane  # frees its buffer first
-            catalogue = self.source.catalogue(task.lane.stages)
-            lane = Lane(self.source.shards, catalogue, task.lane, task.offset, task.marks)
-        samples = lane.seeder.resume(lane.take, task.size)
-        if lane.offset < lane.size:
-            self.lanes[task.lane.lane] = lane
+        samples = []
+        for part in task.parts or [task]:
+            lane = self._lane(part)
+            samples += lane.seeder.resume(lane.take, part.size)
+            if lane.offset < lane.size:
+                self.lanes[task.lane.lane] = lane
         if task.key is None:
             return Reply()
         marks = None if lane.mark is None else Bookmark(marks={str(lane.number): lane.mark})
         self.seeder.seed(task.key)
         return Reply(self.setting.collate(samples), 1, marks)
+
+    def _lane(self, task: _Task) -> Lane:
+        lane = self.lanes.pop(task.lane.lane, None)  # one that raises is not used again
+        if lane is None or (lane.id, lane.offset) != (task.lane, task.offset):
+            del lane  # frees its buffer first
+            catalogue = self.source.catalogue(task.lane.stages)
+            lane = Lane(self.source.shards, catalogue, task.lane, task.offset, task.marks)
+        return lane
 
 
 class _ShardRoute(PlannedRoute):
@@ -98,7 +105,7 @@ class ShardSource(Source):
     def __init__(self, shards: Shards[Any], shuffle: bool, pad: bool) -> None:
         self._listed = self.shards = shards  # the second has them in the order of the state
         self._shuffle = shuffle
-        self._pad = pad
+        self.pads = pad
         self._catalogues: dict[tuple[int, ...], Catalogue] = {}
 
     def describe(self, setting: Setting) -> dict[str, object]:
@@ -123,7 +130,7 @@ class ShardSource(Source):
 
     def counter(self, setting: Setting) -> SequentialSampler:
         rank, world_size = setting.dealt
-        return SequentialSampler(len(self.shards), rank=rank, world_size=world_size, pad=self._pad)
+        return SequentialSampler(len(self.shards), rank=rank, world_size=world_size, pad=self.pads)
 
     def adopt(
         self, saved: Mapping[str, Any], at: Progress, setting: Setting, amend: bool
@@ -193,8 +200,12 @@ class ShardSource(Source):
             done, number = divmod(batch, stages[-1].lanes)
             lane = LaneId(setting.seed, start.epoch, stages, rank, number)
             key = "batch", setting.seed, rank, start.epoch, position
-            position = counter._after(position, size)
-            yield _Task(lane, done * size, min(size, left), key), position
+            task = _Task(lane, done * size, min(size, left), key)
+            after = counter._after(position, size)
+            if setting.is_gathered and (whole := (after - position) % ranks):
+                task = _with_padding_last(task, whole, ranks)
+            position = after
+            yield task, position
 
     def _stages(self, at: Progress, setting: Setting) -> tuple[Stage, ...]:
         """Return the saved stages, and a new one unless this topology continues the last."""
@@ -224,6 +235,16 @@ class ShardSource(Source):
         choices = [stage._replace(lanes=n) for n in range(setting.workers, 0, -1)]
         # Built-in readers skip without decoding.
         return first_useful(layout, earlier, choices, skipped=0.5 if any(self.shards._reads) else 4)
+
+
+def _with_padding_last(task: _Task, whole: int, ranks: int) -> _Task:
+    """Deal the ranks' last batches anew. All but the first `whole` of them end in padding."""
+    last = task.offset + task.size - 1
+    places = [*itertools.product(range(ranks), range(task.offset, last + 1))]
+    places.sort(key=lambda place: place[0] >= whole and place[1] == last)
+    own = places[task.lane.rank * task.size :][: task.size]
+    parts = (_Task(task.lane._replace(rank=rank), offset, 1, None) for rank, offset in own)
+    return task._replace(parts=tuple(parts))
 
 
 def _by_worker(plan: Plan, setting: Setting, marks: Marks) -> Plan:

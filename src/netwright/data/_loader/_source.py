@@ -145,6 +145,10 @@ class Source:
     def route(self, start: Progress, setting: Setting) -> Route:
         raise NotImplementedError
 
+    def samples(self, epoch: int, positions: range) -> int:
+        """Return how many samples all ranks have at some positions, without padding."""
+        return len(positions)
+
     def stateless(self) -> dict[str, object]:
         """Return the user's objects whose own state no resume could continue, by name."""
         return {}

@@ -200,6 +200,10 @@ class Sampler(Generic[T]):
         indices = self._indices(epoch, position, count)
         return [indices[start : start + size] for start in range(0, count, size)]
 
+    def _samples(self, epoch: int, positions: range) -> int:
+        """Return how many samples some positions of the global order stand for."""
+        return len(positions)
+
     def _check_rank(self) -> None:
         """Refuse to serve one of several ranks, unless a loader or the arguments said how."""
         ranks = (process_group() or (0, 1))[1]

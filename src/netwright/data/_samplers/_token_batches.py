@@ -83,16 +83,24 @@ class TokenBatchSampler(Sampler[list[int]]):
         )
 
     def _batches(self, epoch: int, position: int, count: int, size: int) -> list[Indices]:
-        batches = self._indices(epoch, position, count)
-        buckets = self._first_batches.searchsorted(batches, "right") - 1
-        firsts = (batches - self._first_batches[buckets]) * self._batch_sizes[buckets]
-        sizes = np.minimum(self._batch_sizes[buckets], self._counts[buckets] - firsts)
+        buckets, firsts, sizes = self._spans(self._indices(epoch, position, count))
         ends = np.cumsum(sizes)
         places = np.arange(ends[-1]) + np.repeat(firsts - (ends - sizes), sizes)
         buckets = np.repeat(buckets, sizes)
         seeds = random_bits(derive_keys("token buckets", self._seed, epoch), buckets)
         places = permute_each(seeds, self._counts[buckets], places)
         return np.split(self._by_length[self._starts[buckets] + places], ends[:-1])
+
+    def _samples(self, epoch: int, positions: range) -> int:
+        *_, sizes = self._spans(self._order(epoch, np.array(positions, np.int64)))
+        return int(sizes.sum())
+
+    def _spans(self, batches: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return each batch's bucket, its first place in that, and its size."""
+        buckets = self._first_batches.searchsorted(batches, "right") - 1
+        firsts = (batches - self._first_batches[buckets]) * self._batch_sizes[buckets]
+        sizes = np.minimum(self._batch_sizes[buckets], self._counts[buckets] - firsts)
+        return buckets, firsts, sizes
 
 
 def longest_first(lengths: Indices) -> Indices:
