@@ -102,6 +102,19 @@ def test_a_training_net_is_refused():
         nw.caffe2.to_onnx(nw.caffe2.load(folder / "net.pb", folder / "param_init_net.pb"))
 
 
+@pytest.mark.parametrize(("written", "read"), ["ha", "ah", "hb"])
+def test_a_write_through_an_alias_is_refused_if_the_other_blob_is_read_later(
+    written, read, tmp_path
+):
+    start = op("Copy", "x", "h") + op("Alias", "h", "a") + op("Alias", "a", "b")
+    write, use = op("Relu", written, written), op("Negative", read, "y")
+    feed = {"x": np.float32([-1, 1])}
+    unused = "".join(op("Abs", blob, f"abs_{blob}") for blob in "ab")
+    with pytest.raises(ConversionError, match="an Alias shares"):
+        run(from_text(tmp_path, start + unused + write + use), feed)
+    assert run(from_text(tmp_path, start + unused + use + write), feed)["y"].tolist() == [1, -1]
+
+
 def test_state_that_outlives_a_run_is_refused(tmp_path):
     init = op("ConstantFill", "", "total", 'arg { name: "shape" ints: 2 }')
     net = from_text(tmp_path, op("Add", "x total", "total") + op("Relu", "total", "y"), init)

@@ -62,7 +62,9 @@ def test_matches_the_dnnlowp_engine(title, tmp_path):
 def test_other_opsets(opset, step, tmp_path):
     for title in list(CASES)[opset % 7 :: step]:
         if opset < 16 and title.startswith("SparseLengths"):
-            with pytest.raises(nw.errors.ConversionError, match="opset 13, since it needs 16"):
+            with pytest.raises(
+                nw.errors.ConversionError, match="opset 13, since it needs opset=16"
+            ):
                 check(title, tmp_path, opset)
         else:
             check(title, tmp_path, opset)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -65,6 +65,8 @@ def convert(model: ir.Model, inputs: _inputs.Declared, opset: int | None) -> Net
         # The predict net's other operators count: they may change what its next run reads.
         if not ((step := step_of(node)) and step.is_init) or not needed.isdisjoint(node.outputs):
             job.lower(node)
+    for node in _writes_through_aliases(model.graph):
+        job.problems["a write to a blob that an Alias shares with another"].append(name_of(node))
     job.refuse([name for name, (_, dims) in inputs.items() if dims is None])
     job.finish(model.graph)
     prune(result)
@@ -159,7 +161,10 @@ class _Conversion:
         ]
         if lines:
             lines.insert(0, "the net cannot be converted, because of")
-            lines.append("Replace or remove those nodes, or leave them out with `netwright cut`.")
+            lines.append(
+                "If the inputs' shapes and the opset are right, replace or remove those nodes, or "
+                "leave them out with `netwright cut`."
+            )
         if shapeless:
             lines.append(
                 f"Caffe2's files do not say what shape {list(shapeless)} have. Give a sample, "
@@ -178,6 +183,29 @@ class _Conversion:
             graph.outputs.append(result)
         for node in graph:
             node.name = ""
+
+
+def _writes_through_aliases(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Yield the operators that also change another blob, which is still needed."""
+    places = {node: place for place, node in enumerate(graph)}
+    sharing: dict[object, list[ir.Value]] = {}
+    for node in graph:
+        if node.op_type == "Alias":
+            for source, alias in zip(reads(node), node.outputs, strict=False):
+                sharing[_home(alias)] = sharing.setdefault(_home(source), [source])
+                sharing[_home(alias)].append(alias)
+            continue
+        written = [*map(_home, node.outputs)]
+        others = (v for home in written for v in sharing.get(home, ()) if _home(v) not in written)
+        if any(
+            value.is_graph_output() or any(places[n] > places[node] for n in value.consumers())
+            for value in others
+        ):
+            yield node
+
+
+def _home(value: ir.Value) -> object:
+    return blob.blob if (blob := blob_of(value)) else value
 
 
 def _quantised(name: str, codes: ir.Value, notes: Mapping[str, str]) -> Quantised:

@@ -73,7 +73,7 @@ def _rows(g: Emitter, call: Call, table: Value, indices: Value) -> Value:
 
 def _segment_sums(g: Emitter, rows: Value, lengths: Value) -> Value:
     if g.opset < _SCATTER_OPSET:
-        raise UnsupportedError(f"opset {g.opset}, since it needs {_SCATTER_OPSET}")
+        raise UnsupportedError(f"opset {g.opset}, since it needs opset={_SCATTER_OPSET}")
     # A row's segment is the number of segments that end at or before it.
     ends = g.CumSum(g.cast(lengths, _INT64), 0)
     blank = g.Expand([0], g.Add(g.sizes(rows, 0, 1), 1))
