@@ -144,6 +144,8 @@ def test_a_chained_url_reaches_into_a_zip_file(tmp_path):
     count_to(tmp_path / "run", 3)
     shutil.make_archive(tmp_path / "all", "zip", tmp_path, "run")
     assert nw.load(f"zip://run::file://{tmp_path}/all.zip", key="log") == {"n": 3}
+    with pytest.raises(FileError, match="can only be read"):
+        nw.save(1, f"zip://new::file://{tmp_path}/all.zip")
 
 
 def test_usage_errors_do_not_blame_the_file(tmp_path, monkeypatch):

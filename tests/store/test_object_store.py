@@ -17,7 +17,7 @@ import s3fs
 import torch
 
 import netwright as nw
-from netwright.errors import CheckpointError, FileError, MissingFileError
+from netwright.errors import ArgumentError, CheckpointError, FileError, MissingFileError
 from tests.processes import finish, started, wait_for
 from tests.store.runs import command, running
 
@@ -91,6 +91,18 @@ def test_a_key_is_read_by_ranges(store, bucket):
     }
     with pytest.raises(nw.errors.ArchiveError, match="big"):
         nw.load(url)
+
+
+def test_no_output_replaces_its_input_or_hides_a_run(bucket):
+    with nw.Checkpointer(run := f"{bucket}/run", {"log": {"n": 1}}) as checkpoints:
+        path = checkpoints.save(metrics={"loss": 1})
+    with pytest.raises(ArgumentError, match="same as the input"):
+        command("convert", path, "--key", "log", "-o", path.replace("s3:", "s3a:"))
+    with pytest.raises(FileError, match="is a folder"):
+        nw.save(1, run)
+    with pytest.raises(FileError, match="is a URL"):
+        command("inspect", run, "--plot", f"{bucket}/loss.png")
+    assert nw.load(run, key="log") == {"n": 1}
 
 
 def test_what_is_missing_is_named(bucket):

@@ -74,6 +74,8 @@ def check_writable(path: StrPath) -> None:
     """Refuse a target that `replacing` could not write. Call it before long work."""
     target = Path(os.path.realpath(path))
     if not os.path.isdir(target.parent):
+        if re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)):
+            raise FileError(f"{path} is a URL. Write to a local path, and then upload that.")
         raise MissingFileError(
             f"{path} cannot be written: the folder {target.parent} does not exist. Create it first."
         )

@@ -27,7 +27,7 @@ from netwright._io.files import (
     temporary_name,
 )
 from netwright._io.locks import BusyError, locked
-from netwright._io.storage import local_path
+from netwright._io.storage import is_url, local_path, locate, spelled_alike
 from netwright.errors import ArgumentError, FileError
 
 _LOCK = "writing.lock"
@@ -36,8 +36,7 @@ _LOCK = "writing.lock"
 def check_outputs(outputs: Iterable[StrPath], inputs: Iterable[StrPath]) -> None:
     """Refuse an output that is an input, or another output.
 
-    A folder among `inputs` stands for itself and for each file that is in it now. URLs are
-    compared as text.
+    A folder among `inputs` stands for itself and for each file that is in it now.
     """
     written: dict[object, StrPath] = {}
     for output in outputs:
@@ -55,8 +54,8 @@ def check_outputs(outputs: Iterable[StrPath], inputs: Iterable[StrPath]) -> None
 
 
 def _identity(path: StrPath) -> object:
-    if "://" in str(path):
-        return str(path).rstrip("/")
+    if is_url(path := locate(path).removeprefix("local://")):
+        return spelled_alike(path)
     with suppress(OSError):
         status = os.stat(path)
         if status.st_ino:  # some mounts number no file

@@ -31,6 +31,8 @@ from netwright.errors import (
 
 # These show an object only once its upload is complete; elsewhere it is renamed into place.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+_SYNONYMS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
+_READ_ONLY = ("zip://", "tar://")
 _URL = re.compile(r"([a-z][a-z0-9_]+::)*[a-z][a-z0-9+]+://")
 _COLLAPSED_URL = re.compile(r"((?:[a-z][a-z0-9_]+::)*[a-z][a-z0-9+]+):[/\\](.+)")
 _STORE_AS_FOLDER = re.compile(rf"[/\\]({'|'.join(_OBJECT_STORES)}|https?):[/\\]")
@@ -94,6 +96,12 @@ def is_url(path: str) -> bool:
     return _URL.match(path) is not None
 
 
+def spelled_alike(url: str) -> str:
+    """Return a URL in the one spelling by which it is compared with others."""
+    scheme, _, rest = url.rstrip("/").partition("://")
+    return f"{_SYNONYMS.get(scheme, scheme)}://{rest}"
+
+
 def join(folder: str, name: str) -> str:
     """Return the path of a name in a folder. A query and the links of a chained URL follow it."""
     if not is_url(folder):
@@ -126,6 +134,8 @@ def _is_object_store(url: str) -> bool:
 @contextmanager
 def remote(url: str, action: str) -> Iterator[tuple[Any, str]]:
     """Yield a URL's file system and its path there. Whatever fails becomes a `FileError`."""
+    if action != "read" and url.startswith(_READ_ONLY):
+        raise FileError(f"{url} is inside a file that can only be read. Write to another place.")
     with needs_extra(url):
         import fsspec
 
@@ -321,6 +331,8 @@ def store(path: str, write: Callable[[Path], None], like: Iterable[str] = ()) ->
         except OSError as error:
             if error.__cause__ is None or not _only_uploads(split(path)[0]):
                 raise
+    elif is_folder(path):  # in an object store, a file of the same name would hide it
+        raise FileError(f"{path} cannot be written: it is a folder. Give the path of a file.")
     with tempfile.TemporaryDirectory() as folder, local(path, "written"):
         upload = Path(folder, "upload")
         write(upload)

@@ -28,7 +28,7 @@ from netwright._io.kinds import (
 from netwright._io.leases import Lease
 from netwright._io.locks import BusyError, has_local_locks, locked
 from netwright._io.readers import open_file, read_range
-from netwright._io.storage import DamageError, Listed
+from netwright._io.storage import DamageError, Listed, spelled_alike
 from netwright._io.urls import redacted
 from netwright.errors import ArgumentError, CheckpointError, FileError
 from netwright.store._chains._link import BASE
@@ -84,7 +84,7 @@ class Directory:
 
     def is_at(self, place: str) -> bool:
         if self.is_remote or storage.is_url(place):
-            return redacted(place.rstrip("/")) == redacted(self.place)
+            return redacted(spelled_alike(place)) == redacted(spelled_alike(self.place))
         return os.path.realpath(place) == os.path.realpath(self.place)
 
     def name_of(self, step: int) -> str:
