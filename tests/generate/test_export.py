@@ -245,6 +245,15 @@ def test_a_saved_adapter_replaces_an_earlier_export_from_the_command_line(export
     models.assert_same_decoding(folder, model, PADDED)
 
 
+def test_no_tokenizer_of_an_earlier_export_stays_beside_another_model(exported, tmp_path):
+    shutil.copytree(exported("t5")[0], tmp_path, dirs_exist_ok=True)
+    assert (tmp_path / "tokenizer.json").exists()
+    (tmp_path / "tokenizer_config.json").write_text("edited")
+    export(models.decoder("gpt2"), tmp_path)
+    assert not (tmp_path / "tokenizer.json").exists()
+    assert (tmp_path / "tokenizer_config.json").read_text() == "edited"
+
+
 def prompt_tuned():
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     return peft.get_peft_model(models.decoder("gpt2"), prompt)

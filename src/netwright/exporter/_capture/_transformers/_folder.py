@@ -6,11 +6,13 @@ model lies, only files that it lacks are added.
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import msgspec
 import onnx
 import onnx_ir as ir
+import xxhash
 from transformers import PreTrainedModel
 
 from netwright._io.files import read_head
@@ -22,6 +24,7 @@ MODEL = "model.onnx"
 ENCODER = "encoder_model.onnx"
 DECODER = "decoder_model_merged.onnx"
 PRODUCER = "netwright"  # marks the graphs that a later export may delete
+_RECORD = ".netwright.json"  # the hashes of the files beside it that an export wrote
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 
@@ -49,20 +52,38 @@ def staging(
             f"{directory} holds a saved model, whose files were kept as they are. For "
             "transformers.js, export to a folder of its own"
         )
+    obsolete = [f"onnx/{graph.name}{suffix}" for graph in ours for suffix in ("", "_data")]
     homes = [*sources, Path(model.name_or_path)] if model.name_or_path else sources
     with writing_folder(
         directory,
         inputs=inputs,
         like=[file for folder in homes for file in _weights_in(folder)],
-        obsolete=[f"onnx/{graph.name}{suffix}" for graph in ours for suffix in ("", "_data")],
+        obsolete=obsolete if holds_model else [*obsolete, *_written_earlier(directory)],
         is_entry=lambda file: file.suffix == ".onnx",
     ) as stage:
         (stage / "onnx").mkdir()
         yield stage
-        for file in list(stage.rglob("*")) if holds_model else ():
+        if not holds_model:
+            written = {file.name: _hash(file) for file in sorted(stage.iterdir()) if file.is_file()}
+            (stage / _RECORD).write_text(json.dumps(written))
+            return
+        for file in list(stage.rglob("*")):
             is_there = (directory / file.relative_to(stage)).is_file()
             if is_there and file.parent.name != "onnx":
                 file.unlink()
+
+
+def _written_earlier(directory: Path) -> list[str]:
+    """Name the files, such as a tokenizer, that an earlier export wrote and nobody has edited."""
+    with suppress(OSError, ValueError):
+        written = msgspec.json.decode((directory / _RECORD).read_bytes(), type=dict[str, str])
+        files = (file for file in directory.iterdir() if file.name in written)
+        return [file.name for file in files if _hash(file) == written[file.name]]
+    return []
+
+
+def _hash(file: Path) -> str:
+    return xxhash.xxh3_64_hexdigest(file.read_bytes())
 
 
 def _weights_in(folder: Path) -> list[Path]:
