@@ -29,10 +29,7 @@ with nw.Checkpointer(folder, state) as checkpoints:
         for batch in nw.accumulate(model, step) if micro_batches else [step]:
             losses.append((model(batch + noise) - batch).square().mean())
             losses[-1].backward()
-        if mistake == "clip":
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        else:
-            nw.clip_grad_norm_(model.parameters(), 0.01)
+        nw.clip_grad_norm_(model.parameters(), 0.01)
         if mistake == "average":
             loss = torch.stack(losses).detach().mean()
             dist.all_reduce(loss, dist.ReduceOp.AVG)

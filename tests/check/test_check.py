@@ -209,7 +209,6 @@ def test_the_next_number_of_ranks_follows_each_kill(tmp_path, wrapper, ranks):
         ("ddp", "plain batches", "0.weight", "no micro_batches"),
         pytest.param("ddp", "average", "log.loss", "sums over ranks by hand", marks=SOAK),
         pytest.param("ddp", "seed", "0.weight", "seeds by rank", marks=SOAK),
-        pytest.param("fsdp", "clip", "", "nw.clip_grad_norm_", marks=SOAK),
         pytest.param("ddp", "enumerate", "log.steps", "`index`", marks=SOAK),
     ],
 )

@@ -184,6 +184,11 @@ def refusals():
     if RANKS > 1:
         with pytest.raises(nw.NetwrightError, match="same tables on every rank"):
             shard(make(shapes={"user": (10 + RANK, 4)}))
+        tables = shard(make(sparse=False))
+        for _ in nw.accumulate(tables, step):
+            tables(*batch(0, 4)).sum().backward()
+        with pytest.raises(nw.NetwrightError, match="nw.clip_grad_norm_"):
+            torch.nn.utils.clip_grad_norm_(tables.parameters(), 1.0)
 
 
 class Model(nn.Module):

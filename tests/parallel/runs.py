@@ -9,6 +9,7 @@ import json
 import os
 import random
 import sys
+import tempfile
 
 import numpy as np
 import torch
@@ -179,6 +180,9 @@ RUNS = {
     "dense ddp static": lambda: train(wrap=lambda m: ddp(m, static_graph=True)),
     "dense fsdp": lambda: train(wrap=fsdp),
     "dense hsdp": lambda: train(wrap=hybrid),
+    "dense fsdp foreach": lambda: train(
+        wrap=fsdp, optimizer=lambda p, lr: torch.optim.AdamW(p, lr, foreach=True)
+    ),
     "zeroed plain": lambda: train(set_to_none=False),
     "zeroed fsdp": lambda: train(wrap=fsdp, set_to_none=False),
     "tied ddp": lambda: train(lambda: Net(tied=True), ddp),
@@ -257,6 +261,11 @@ def once_more(model, step):
     backward(model, next(iter(step)))
 
 
+def clipped_by_torch(model, step, **options):
+    whole(model, step)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, **options)
+
+
 def warmed_up(model, step):
     model.head(torch.ones(13) * dist.get_rank()).sum().backward()
     whole(model, step)
@@ -282,6 +291,11 @@ def at_other_steps():
     whole(Net(), step)
 
 
+def in_own_directories():
+    with tempfile.TemporaryDirectory() as folder, nw.Checkpointer(folder, {"log": {}}):
+        pass
+
+
 MISUSES = {
     "break": lambda: two_steps(last_rank_breaks, first=whole),
     "no accumulate": lambda: two_steps(lambda model, step: [backward(model, b) for b in step]),
@@ -296,6 +310,11 @@ MISUSES = {
         whole, lambda: fsdp(Net()), lambda p: torch.optim.AdamW(p, fused=True)
     ),
     "factored shards": lambda: two_steps(whole, lambda: fsdp(Net()), torch.optim.Adafactor),
+    "torch's norm": lambda: two_steps(clipped_by_torch, lambda: fsdp(Net())),
+    "torch's norms": lambda: two_steps(
+        lambda *args: clipped_by_torch(*args, foreach=True), lambda: fsdp(Net())
+    ),
+    "own directories": in_own_directories,
     "short sum": lambda: two_steps(lambda _, step: step.sum([1] * (len(step) - dist.get_rank()))),
 }
 

@@ -54,6 +54,9 @@ def test_what_would_differ_is_refused_on_every_rank():
         "other steps": "at different steps",
         "fused shards": "Drop fused=True",
         "factored shards": "sums over its shards",
+        "torch's norm": "clip with nw.clip_grad_norm_",
+        "torch's norms": "clip with nw.clip_grad_norm_",
+        "own directories": "not the same directory on ranks 0 and 1",
         "short sum": "got 2 values, and this rank has 3",
     }
     for misuse, words in expected.items():

@@ -30,6 +30,7 @@ NAMES += [
     "torch:_foreach_copy_",
     "torch:_foreach_div_",
     "torch:_foreach_mul_",
+    "torch:_foreach_norm",
     "torch:Tensor._version",
     "torch.nn:Module._parameters",
     "torch.nn:Module._buffers",
@@ -351,6 +352,34 @@ def sharded_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     tensor = sparse(like._local_tensor.detach(), like._spec, requires_grad=False)
     tensor._local_tensor = local
     return cast(torch.Tensor, tensor)
+
+
+def forbid_norms(gradient: torch.Tensor | None) -> None:
+    """Have PyTorch's norms refuse a dense DTensor, since they round by how it is split."""
+    if type(gradient) is _dtensor_classes()[0] and dist.get_world_size() > 1:
+        gradient.__class__ = _gradient_class()
+
+
+@functools.cache
+def _gradient_class() -> Any:
+    from torch.distributed.tensor import DTensor
+
+    norms = torch.ops.aten.linalg_vector_norm, torch.ops.aten._foreach_norm
+
+    class AveragedGradient(DTensor):
+        __slots__ = ()
+
+        @classmethod
+        def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+            if func.overloadpacket in norms:
+                raise ArgumentError(
+                    "PyTorch's norm of a sharded gradient depends on the number of ranks. After "
+                    "nw.accumulate, clip with nw.clip_grad_norm_. To only read a norm, pass that "
+                    "max_norm=math.inf, or take it of grad.full_tensor()."
+                )
+            return super().__torch_dispatch__(func, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    return AveragedGradient
 
 
 @functools.cache

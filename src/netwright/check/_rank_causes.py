@@ -9,10 +9,6 @@ from netwright.check._comparison import Difference, Runs
 from netwright.check._records import Record, differing
 
 # What a line of the script may show, and what that does.
-_TORCH_CLIP = (
-    r"utils\.(clip_grad\.)?(clip_grad_norm_|get_total_norm)|utils\S* import .*clip_grad_norm_",
-    "clips with torch's norm, which depends on how tensors are split. Use nw.clip_grad_norm_.",
-)
 _SEED = (
     r"(seed|default_rng|Random(State)?)\(.*(rank|RANK)",
     "seeds by rank. Use one seed on all ranks: nw.accumulate gives each batch its own RNG state.",
@@ -50,10 +46,9 @@ def _causes(runs: Runs, found: Difference) -> Iterator[str]:
             f"The script runs on {unbroken.threads} and then on {resized.threads} threads, "
             "which changes rounding. Give torch.set_num_threads a fixed number."
         )
-    if unbroken.is_sharded or resized.is_sharded:
-        if any(name.endswith(".fused") and v == "True" for name, v in resized.state.items()):
-            yield "A fused optimizer rounds the tail of a shard differently. Drop fused=True."
-        yield from _in_source(opening, *_TORCH_CLIP)
+    is_fused = any(name.endswith(".fused") and v == "True" for name, v in resized.state.items())
+    if is_fused and (unbroken.is_sharded or resized.is_sharded):
+        yield "A fused optimizer rounds the tail of a shard differently. Drop fused=True."
     # nw.accumulate puts the global RNG state back, so a change comes from outside it.
     has_drawn = any(differing(a.rng, b.rng) for a, b in pairwise(runs.first[0]))
     if has_drawn or any("#rng" in value for value in opening.state.values()):

@@ -102,6 +102,7 @@ class Checkpointer:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             life = stack.enter_context(self._life)
+            life.refuse_separate_directories()
             parts = life.track(self._entries).inventory().by_path.items()
             self._loaders = {tree.dotted(*p): x for p, x in parts if hasattr(type(x), "_has_loop")}
             life.rehearse()

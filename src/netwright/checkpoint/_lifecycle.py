@@ -6,6 +6,7 @@ Every rank makes the same calls, and an error on one rank is raised on all.
 
 import logging
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,9 +15,9 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
-from netwright._io.files import StrPath
+from netwright._io.files import StrPath, temporary_name
 from netwright._io.kinds import INDEX
-from netwright._io.storage import is_folder, join
+from netwright._io.storage import is_folder, join, touch
 from netwright._state._internal import RunState, Saved
 from netwright.checkpoint import _arguments, _contents, _search
 from netwright.checkpoint._observer import observer_of
@@ -145,6 +146,22 @@ class Lifecycle:
             raise CheckpointError(
                 f"{directory.place} holds the checkpoints of an earlier run, which this one would "
                 f"replace. {remedy}, or choose another directory."
+            )
+
+    def refuse_separate_directories(self) -> None:
+        """Find out now that some rank could neither write its shard nor resume."""
+        if self.group.size == 1 or self.directory.is_remote:
+            return
+        name = self.group.first(partial(temporary_name, "probe"))
+        path = self.directory.path(name)
+        self.group.first(partial(touch, path))
+        seen = self.group.each(partial(os.path.exists, path))
+        self.group.first(partial(self.directory.remove, name))
+        if not all(seen):
+            raise CheckpointError(
+                f"{self.directory.place} is not the same directory on ranks 0 and "
+                f"{seen.index(False)}. Give all ranks one path, on a disk or in a store that they "
+                "share."
             )
 
     def track(self, entries: Mapping[str, object]) -> RunState:

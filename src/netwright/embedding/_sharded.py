@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 
 from netwright._private.torch import (
     after_backward,
+    forbid_norms,
     has_gradient_hooks,
     local_of,
     sharded_like,
@@ -140,6 +141,8 @@ def _deliver(sums: RowSums, size: int) -> None:
     for owner, means in offers.items():
         if owner is None:
             add_gradients([], means)
+            for table in means:
+                forbid_norms(table.grad)
         else:
             owner.add(means)
 

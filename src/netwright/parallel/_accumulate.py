@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from netwright._private.torch import local_of, sharded_like
+from netwright._private.torch import forbid_norms, local_of, sharded_like
 from netwright._warmup import warm_up
 from netwright.errors import ArgumentError, NetwrightError
 from netwright.parallel import _rng, _strays
@@ -247,9 +247,10 @@ class Accumulation:
         earlier = {key: local_of(gradient) for key, gradient in self._earlier.items()}
         for key, gradient in add_into(earlier, means).items():
             parameter = parameters[key]
-            parameter.grad = (
-                sharded_like(gradient, parameter) if is_sharded(parameter) else gradient
-            )
+            if is_sharded(parameter):
+                gradient = sharded_like(gradient, parameter)
+                forbid_norms(gradient)
+            parameter.grad = gradient
         if self._deliver is not None:
             self._deliver(self._shards.total(), self.size)
         _strays.mark_averaged(parameters, but=self._strays)
