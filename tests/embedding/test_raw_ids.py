@@ -43,7 +43,7 @@ def test_the_hash_is_the_same_however_it_is_run():
     assert rows(tables, RAW).tolist() == expected
     assert rows(tables, RAW[:3].int()).tolist() == expected[:3]
     assert rows(torch.compile(tables, fullgraph=True, backend="eager"), RAW).tolist() == expected
-    with pytest.warns(DeprecationWarning, match="torch.jit.script"):
+    with pytest.warns((DeprecationWarning, FutureWarning), match="torch.jit.script"):
         scripted = torch.jit.script(tables["user"])
     for table in tables["user"], scripted:
         assert table(RAW[:, None])[:, 0].tolist() == expected

@@ -60,6 +60,7 @@ def store(tmp_path_factory):
             patch.setenv(f"AWS_{name}", value)
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setenv("no_proxy", "127.0.0.1")
+        s3fs.S3FileSystem.clear_instance_cache()  # these may be for the port of an earlier server
         store.files = fsspec.filesystem("s3", use_listings_cache=False)
         yield store
     store.process.kill()
