@@ -54,7 +54,7 @@ class Seeder:
     def seed(self, key: Key) -> None:
         seeds = derive_keys(*key)
         random.seed(seeds[0])
-        np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
+        np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined, unused-ignore]
         np.random.seed(seeds[1] >> 32)
         # torch.manual_seed also queues work for every accelerator, at a hundred times the cost.
         torch.default_generator.manual_seed(seeds[2])
@@ -66,7 +66,7 @@ class Seeder:
             random.getstate(),
             torch.default_generator.get_state(),
             self._extra and self._extra.get_state(),
-            np.random.get_bit_generator(),  # type: ignore[attr-defined]
+            np.random.get_bit_generator(),  # type: ignore[attr-defined, unused-ignore]
             spare_normal(),
         )
 
@@ -76,7 +76,7 @@ class Seeder:
         torch.default_generator.set_state(torchs)
         if self._extra:
             self._extra.set_state(extra)
-        np.random.set_bit_generator(numpy)  # type: ignore[attr-defined]
+        np.random.set_bit_generator(numpy)  # type: ignore[attr-defined, unused-ignore]
         if spare["has_gauss"] or spare["gauss"]:
             np.random.set_state({**numpy.state, **spare})
 

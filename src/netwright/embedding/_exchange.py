@@ -38,7 +38,7 @@ class Exchange:
         header = _swap_headers(np.column_stack([routes.lengths, routes.counts, relative]), device)
         lengths = header[:, 0]
         self._counts = header[:, 1 : 1 + len(self._held)]
-        self._ids = routes.rows.new_empty(self._counts.sum(), device=device)
+        self._ids = routes.rows.new_empty(int(self._counts.sum()), device=device)
         asked = self._counts.sum(1).tolist(), routes.counts.sum(1).tolist()
         dist.all_to_all_single(self._ids, routes.rows.to(device), *asked)
 

@@ -48,7 +48,8 @@ def _capture_devices(backend: ModuleType) -> list[bytes]:
 
 def restore(state: RngState) -> None:
     """Put the generators back as `capture` found them. Absent devices are passed over."""
-    saved, current = state["numpy"]["bit_generator"], type(np.random.get_bit_generator()).__name__  # type: ignore[attr-defined]
+    saved = state["numpy"]["bit_generator"]
+    current = type(np.random.get_bit_generator()).__name__  # type: ignore[attr-defined, unused-ignore]
     if saved != current:
         raise CheckpointError(
             f"NumPy's global generator was saved as {saved}, but is now {current}. "

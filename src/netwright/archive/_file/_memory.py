@@ -286,6 +286,6 @@ def _any_share(views: list[View]) -> bool:
         return True
     arrays = [v.elements(v.shape, memory_at(v.start, v.stop - v.start)) for v in views]
     try:
-        return any(np.shares_memory(a, b, 10_000) for a, b in itertools.combinations(arrays, 2))  # type: ignore[arg-type]
+        return any(np.shares_memory(a, b, 10_000) for a, b in itertools.combinations(arrays, 2))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True

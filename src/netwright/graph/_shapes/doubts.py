@@ -152,9 +152,9 @@ class Doubts:
             case "Reshape":
                 return position == 1 and bool(data.axes) and self._cuts_span(data, pairs[1], result)
             case "Trilu" if position == 1:
-                return bool(data.axes) and abs(array).max() > 1
+                return bool(data.axes and abs(array).max() > 1)
             case "Slice" if position == 4:
-                return bool(data.axes) and abs(array).max() > _USUAL_STEP
+                return bool(data.axes and abs(array).max() > _USUAL_STEP)
             case "Pad":
                 return position == 1 and _pads_to_a_size(node, data, array.ravel().tolist())
             case "Slice" if position in (1, 2) and data.origin is Origin.FILE:
