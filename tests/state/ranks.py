@@ -5,14 +5,17 @@ import gc
 import logging
 import multiprocessing
 import shutil
+import subprocess
 import sys
 import tempfile
 import traceback
 import warnings
+from collections import OrderedDict
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -198,6 +201,50 @@ def stages():
     )
     torch.manual_seed(mesh["stage"].get_local_rank())
     return loop(functools.partial(fully_shard, mesh=mesh["data"]), make=lambda: nn.Linear(3, 4))()
+
+
+def stage_of(names):
+    """A script in which each rank trains the layer that `names` has for it, or a lone one all."""
+
+    def make():
+        own = [names[dist.get_rank() % len(names)]] if dist.get_world_size() > 1 else names
+        torch.manual_seed(dist.get_rank() % len(names))
+        return nn.Sequential(OrderedDict((name, nn.Linear(3, 3)) for name in own))
+
+    return loop(lambda model: model, make=make)
+
+
+def pipeline():
+    named, alike = stage_of(["first", "second"]), stage_of(["layer", "layer"])
+    scripts = {"named": named, "alike": alike}
+
+    def taken(name, **options):
+        source = {"start_from": FOLDER / name, "take": ["model", "optimizer"]} | options
+        return train(f"{name}-{dist.get_world_size()}", scripts[name], 0, **source)
+
+    trained = on_ranks(2, *(functools.partial(train, *each, 3) for each in scripts.items()))
+    assert on_ranks(2, *(functools.partial(taken, name) for name in scripts)) == trained
+
+    (first, second), (one, other) = ([own["model"] for own in ranks] for ranks in trained)
+    assert one != other
+    assert values(nw.load(FOLDER / "alike", key="model")) == one
+    assert values(nw.load(FOLDER / "named", key="model")) == first | second
+    for command in ["convert"], ["average", "--last", "1"]:
+        output = str(FOLDER / f"{command[0]}.safetensors")
+        command += [FOLDER / "named", "--key", "model", "-o", output]
+        subprocess.run([sys.executable, "-m", "netwright", *command], check=True)
+        assert values(safetensors.torch.load_file(output)) == first | second
+
+    cause = "differed among the 2 saved ranks"
+    (whole,), *_ = on_ranks(
+        1,
+        lambda: taken("named", take=["model"])["model"],
+        refused(
+            "a", named, f"'optimizer' {cause}", start_from=FOLDER / "named", take=["optimizer"]
+        ),
+        refused("b", alike, f"'model' {cause}", start_from=FOLDER / "alike", take=["model"]),
+    )
+    assert whole == first | second
 
 
 def own_rows(rows):

@@ -10,6 +10,7 @@ from tests.processes import finish
     [
         "data_parallel",
         "sharded",
+        "pipeline",
         pytest.param("late_difference", marks=pytest.mark.soak),
         pytest.param("fewer_and_more", marks=pytest.mark.soak),
         pytest.param("tables", marks=pytest.mark.soak),

@@ -87,6 +87,13 @@ class Reader:
             if self.mapping(versions):
                 self.unwrap(versions, child)
 
+    def extended(self, item: Item, added: Mapping[Any, Item]) -> Item:
+        """Return a copy of a mapping, with more keys at its end."""
+        tag, body = self.node(item)
+        assert isinstance(body, list)
+        self.nodes.append((tag, body + [part for pair in added.items() for part in pair]))
+        return [len(self.nodes) - 1]
+
     def _checked_table(self) -> Table:
         if self.source.table is None:
             items: list[Item] = []

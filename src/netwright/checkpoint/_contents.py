@@ -77,7 +77,7 @@ def read(
 
     The run is untouched, but for its large shards.
     """
-    with Archive(path) as archive:
+    with Archive(path, joins=False) as archive:
         about = _about(archive)
         state.check_names(Saved(path, {}, None, about), reset, amend)
         held = state.inventory()

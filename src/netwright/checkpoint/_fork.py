@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from netwright._io.files import StrPath
 from netwright._io.kinds import step_of
@@ -88,12 +89,32 @@ class Fork:
             for name in self._take or ():
                 entry = self._life.state.entries[name].root
                 if not isinstance(entry, nn.Module):
-                    states[name] = archive.load(name, _ON_CPU)
+                    states[name] = self._of_this_rank(archive, name, entry)
                     continue
                 has_model = "model" in keys or "state_dict" in keys or archive.is_sharded
                 key = name if name in keys else "model" if has_model else None
-                states[name] = _fitted(archive.load(key, _ON_CPU), entry)
+                states[name] = _fitted(self._of_this_rank(archive, key, entry), entry)
         return Saved.of(path, states, None, 1)
+
+    def _of_this_rank(self, archive: Archive, key: str | None, entry: object) -> Any:
+        """Read an entry. If each saved rank trained its own, this rank gets that of its number."""
+        about = archive.load("netwright") if "netwright.rank.1" in archive.reader.items else {}
+        if key is None or not _is_trained_by_rank(about, key, entry):
+            return archive.load(key, _ON_CPU)
+        group = self._life.group
+        before = about["world_size"]
+        if before == group.size:
+            with Archive(archive.path, joins=False) as apart:
+                get = partial(apart.load, options=_ON_CPU)
+                saved = Saved.read(apart.path, get, group.rank, skip={*about["names"]} - {key})
+            return saved.states[key]
+        if archive.has_stages(key):
+            return archive.load(key, _ON_CPU)
+        raise CheckpointError(
+            f"{archive.path}: {key!r} differed among the {before} saved ranks, and there are now "
+            f"{group.size}. Fork on {before}. To give every rank the first one's, start from the "
+            f"file that `netwright convert --key {key}` writes."
+        )
 
     def warn_if_own(self) -> None:
         """Tell a user who meant to go back to a named checkpoint that the run goes on instead."""
@@ -103,6 +124,17 @@ class Fork:
                 f"its own. To go back to {self._source}, choose a new directory for the run."
             )
             warnings.warn(redacted(message), stacklevel=4)
+
+
+def _is_trained_by_rank(about: Mapping[str, Any], key: str, entry: object) -> bool:
+    """Say whether the saved ranks differed in weights or optimizer state. Buffers do not count."""
+    places = about.get("placement", {}).items()
+    differing = [path for path, how in places if path[0] == key and how == "per rank"]
+    if not isinstance(entry, nn.Module):
+        return isinstance(entry, Optimizer | Tensor) and bool(differing)
+    # Only the end of a name holds, since the module may have been part of a larger one.
+    weights = {name.rpartition(".")[2] for name, _ in entry.named_parameters()}
+    return any(str(path[-1]).rpartition(".")[2] in weights for path in differing)
 
 
 def _fitted(weights: Mapping[str, object], module: nn.Module) -> Mapping[str, object]:

@@ -35,6 +35,7 @@ def load(
             Trainer's or Lightning's, stands for its newest whole checkpoint.
         key: Return only this entry of the saved dict, and read only the bytes that it needs.
             In a checkpoint of the Trainer or of Lightning, "model" is the model's state dict.
+            Pipeline stages are joined, unless they use one name for different values.
         device: Where to put all tensors. By default each returns to the device that it was saved
             from, so in a job with several ranks give this rank's.
         mmap: Map a local file instead of reading it, which is several times quicker. Writes to the

@@ -15,6 +15,7 @@ from netwright.errors import ArchiveError, MissingFileError
 from netwright.store._chains._chain import Chain
 from netwright.store._chains._link import NOTE
 from netwright.store._shards import Part, Shards
+from netwright.store._stages import joined
 
 FILES = f"{NOTE}files"  # the digests of the files that a framework wrote
 PLAIN = Options(as_numpy=True, keep_unknown=True)
@@ -30,15 +31,20 @@ def index_of(folder: str) -> str:
 class Archive(ExitStack):
     """An open archive, or the index of a checkpoint's folder.
 
+    Args:
+        path: The file or the folder.
+        joins: Whether a key gives all of a model that is in stages, and not rank 0's stage.
+
     Attributes:
         chain: The bytes of that file.
         reader: Its table.
         is_sharded: Whether it is a folder, some of whose tensors `shards` may hold.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, joins: bool = True) -> None:
         super().__init__()
         self.path = path
+        self.joins = joins
         self.is_sharded = is_folder(path)
         with ExitStack() as stack:
             self.chain = stack.enter_context(self._open())
@@ -64,7 +70,12 @@ class Archive(ExitStack):
         item = self.reader.select(key)
         if not f"{key}".startswith("netwright") and self._is_under_ddp(key, item):
             self.reader.unwrap(item, "module")
+        if self.joins and key is not None:
+            item = joined(self.reader, key) or item
         return self.reader, item
+
+    def has_stages(self, key: Hashable) -> bool:
+        return joined(self.reader, key) is not None
 
     def load(
         self, key: Hashable = None, options: Options | None = None, *, merge: bool = True

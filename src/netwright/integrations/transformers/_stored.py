@@ -34,7 +34,7 @@ class Stored:
 
     @classmethod
     def read(cls, folder: str, rank: int) -> "Stored":
-        with Archive(folder) as archive:
+        with Archive(folder, joins=False) as archive:
             facts = {key: archive.load(key) for key in archive.keys() if key in _FACTS}  # noqa: SIM118
             if facts["version"] > VERSION:
                 raise CheckpointError(f"{folder} is from a later netwright. Upgrade it.")
