@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+from contextlib import closing
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ def run(script, folder, steps=8, **options):
     torch.manual_seed(0)
     program = script()
     state = next(program)
-    with nw.Checkpointer(folder, state, every=3, **options) as checkpoints:
+    # Left to the garbage collector, torch's DataLoader waits five seconds for its worker.
+    with closing(program), nw.Checkpointer(folder, state, every=3, **options) as checkpoints:
         run.checkpoints = checkpoints
         while checkpoints.steps < steps:
             next(program)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -122,19 +121,26 @@ def test_a_read_only_target(tmp_path):
     assert target.read_text() == "old"
 
 
+# The command signals itself: a short export can end before another process gets round to it.
+INTERRUPTED_AT_FIRST_PROGRESS = """
+import os, signal
+from netwright.cli import _terminal, main
+
+_terminal.note = lambda stage: os.kill(os.getpid(), signal.SIGINT)
+main()
+"""
+
+
 def test_ctrl_c(tmp_path):
     onnx.save(mlp(), tmp_path / "in.onnx")
-    np.savez(tmp_path / "x.npz", x=np.concatenate([batch["x"] for batch in batches()] * 100))
+    np.savez(tmp_path / "x.npz", x=np.concatenate([batch["x"] for batch in batches()]))
     before = set(tmp_path.iterdir())
-    command = [sys.executable, "-m", "netwright", "export", "in.onnx", "-o", "out.onnx"]
-    command += ["--max-error", "0.01", "--samples", "x.npz"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
-        process.stderr.readline()  # the first line of progress
-        process.send_signal(signal.SIGINT)
-        rest = process.stderr.read()
-    assert process.returncode == 130
-    assert rest.endswith("interrupted\n")
-    assert "Traceback" not in rest
+    command = [sys.executable, "-c", INTERRUPTED_AT_FIRST_PROGRESS]
+    command += ["export", "in.onnx", "-o", "out.onnx", "--max-error", "0.01", "--samples", "x.npz"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 130
+    assert result.stderr.endswith("interrupted\n")
+    assert "Traceback" not in result.stderr
     assert set(tmp_path.iterdir()) == before
 
 
