@@ -13,7 +13,8 @@ import netwright
 from netwright import _private
 
 SOURCE = Path(netwright.__file__).parent
-LIBRARIES = [module.name for module in pkgutil.iter_modules(_private.__path__)]
+FOUND = pkgutil.walk_packages(_private.__path__, "netwright._private.")
+WRAPPERS = [module.name for module in FOUND if not module.ispkg]
 TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in SOURCE.rglob("*.py")}
 # Python's documentation lists these, and `_typeshed` is for type checkers alone.
 PUBLIC = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace", "_typeshed"}
@@ -35,9 +36,9 @@ def is_set_on_instances(cls, name):
     return any(re.search(rf"\b{name}\b", text) for text in texts)
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
-def test_no_release_has_moved_a_private_name(library):
-    names = importlib.import_module(f"netwright._private.{library}").NAMES
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_no_release_has_moved_a_private_name(wrapper):
+    names = importlib.import_module(wrapper).NAMES
     assert [place for place in names if not is_there(place)] == []
 
 
@@ -49,7 +50,7 @@ def is_private(name):
 def our_names():
     names = {path.stem for path in SOURCE.rglob("*")}
     for path, tree in TREES.items():
-        for node in ast.walk(tree) if path.parent.name != "_private" else ():
+        for node in ast.walk(tree) if not path.is_relative_to(SOURCE / "_private") else ():
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 names.add(node.name)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
@@ -75,7 +76,7 @@ def test_the_rest_of_the_source_names_none():
     found = {
         f"{path.relative_to(SOURCE)}: {name}"
         for path, tree in TREES.items()
-        if path.parent.name != "_private"
+        if not path.is_relative_to(SOURCE / "_private")
         for node in ast.walk(tree)
         for name in mentions(node)
         if is_private(name) and name not in ours

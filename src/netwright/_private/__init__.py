@@ -1,4 +1,4 @@
-"""The private names of other libraries that netwright relies on: one module for each library.
+"""The private names of other libraries that netwright relies on: a module or folder for each one.
 
 Nothing else in the source names one, and none is here that has a public way. A module wraps each
 in a function or an alias, and lists it in `NAMES` as "package.module:Class.attribute". A name that

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import xxhash
 
-from netwright._private.torch import local_of, sparse_parts
+from netwright._private.torch.dtensors import local_of
+from netwright._private.torch.tensors import sparse_parts
 from netwright._state._tree import walk
 
 

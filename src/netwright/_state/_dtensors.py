@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeGuard
 
 import torch
 
-from netwright._private.torch import local_box, strided_rows
+from netwright._private.torch.dtensors import local_box, strided_rows
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

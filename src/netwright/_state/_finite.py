@@ -7,7 +7,7 @@ infinities by design, and so may a parameter that has one from the start, such a
 import torch
 from torch import nn
 
-from netwright._private.torch import local_of
+from netwright._private.torch.dtensors import local_of
 from netwright._state._digest import has_memory
 from netwright._state._inventory import Inventory
 from netwright._state._objects import _optimizers

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from netwright._private.torch import parameter_slots
+from netwright._private.torch.modules import parameter_slots
 from netwright._state import _tree
 from netwright._state._entries import Entry
 from netwright._state._objects import _modules, _optimizers

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import nn
 from torch.optim import Optimizer
 
-from netwright._private.torch import buffer_slots
+from netwright._private.torch.modules import buffer_slots
 from netwright._state import _tree
 from netwright._state._changes import FROZEN, OF_THE_RANK, Change
 from netwright._state._inventory import Inventory, package_of

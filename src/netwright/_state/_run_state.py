@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from netwright._private.torch import is_flattened
+from netwright._private.torch.fsdp import is_flattened
 from netwright._state import _environment, _finite, _tree
 from netwright._state._digest import digest
 from netwright._state._entries import RESERVED, Entry, States, checked, is_reserved

@@ -33,7 +33,8 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from netwright._private.torch import LoaderIterator, batches_given, has_scaled, source_of
+from netwright._private.torch.loaders import LoaderIterator, batches_given, source_of
+from netwright._private.torch.optimizers import has_scaled
 from netwright._state._internal import RunState, digest, optimizers, tree
 
 _TORCH_LOADER = (

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from netwright._private.torch import bare_weights, is_recorded
+from netwright._private.torch.compiler import is_recorded
+from netwright._private.torch.modules import bare_weights
 from netwright.embedding._bags import FLOATS, MODES, BadLookupError, Bags, bags_for, check_batches
 from netwright.embedding._dispatch import (
     Arguments,

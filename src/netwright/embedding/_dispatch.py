@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from netwright._private.torch import is_inside_ddp, is_recorded, local_of
+from netwright._private.torch.compiler import is_recorded
+from netwright._private.torch.ddp import is_inside_ddp
+from netwright._private.torch.dtensors import local_of
 from netwright.embedding._bags import (
     MODES,
     Bags,

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from netwright._private.torch import local_of
+from netwright._private.torch.dtensors import local_of
 from netwright.embedding._bags import BadLookupError, Bags, Table, Tables, Terms, tables_of
 from netwright.embedding._cpu._buffers import empty_like
 from netwright.embedding._cpu._forward import gather_listed

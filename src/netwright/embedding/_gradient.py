@@ -12,13 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from netwright._private.torch import (
-    after_backward,
-    eager,
-    set_coalesced,
-    sparse_indices,
-    sparse_values,
-)
+from netwright._private.torch.autograd import after_backward
+from netwright._private.torch.compiler import eager
+from netwright._private.torch.tensors import set_coalesced, sparse_indices, sparse_values
 from netwright.embedding._bags import (
     FLOATS,
     Table,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from netwright._private.torch import is_recorded
+from netwright._private.torch.compiler import is_recorded
 from netwright.embedding._cpu._hash import hash_all, mixed
 
 

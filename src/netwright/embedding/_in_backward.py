@@ -14,16 +14,15 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from netwright._private.torch import (
+from netwright._private.torch.autograd import (
     after_backward,
     current_backward,
-    eager,
     has_gradient_hooks,
-    local_of,
-    sharded_like,
-    times_written,
     will_run,
 )
+from netwright._private.torch.compiler import eager
+from netwright._private.torch.dtensors import local_of, sharded_like
+from netwright._private.torch.tensors import times_written
 from netwright.embedding._bags import Table, Terms, present
 from netwright.embedding._gradient import summed
 from netwright.embedding._row_sums import Rows, RowSums

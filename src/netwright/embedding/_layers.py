@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from netwright._private.torch import local_of
+from netwright._private.torch.dtensors import local_of
 from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._dispatch import argument_error, is_plain, look_up, pool_alone
 from netwright.embedding._hashing import hashed_rows

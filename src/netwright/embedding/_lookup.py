@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from netwright._private.torch import eager
+from netwright._private.torch.compiler import eager
 from netwright.embedding._bags import (
     Bags,
     Table,

@@ -14,14 +14,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from netwright._private.torch import (
-    eager,
-    is_profiled,
-    local_of,
-    set_coalesced,
-    sparse_values,
-    step_is_observed,
-)
+from netwright._private.torch.compiler import eager
+from netwright._private.torch.dtensors import local_of
+from netwright._private.torch.optimizers import is_profiled, step_is_observed
+from netwright._private.torch.tensors import set_coalesced, sparse_values
 from netwright.embedding._bags import FLOATS, Table, Terms
 from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._cpu._jit import TAGS, thread_count, threads_and_tasks

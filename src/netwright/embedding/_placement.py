@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from netwright._private.torch import local_of, round_robin, strided_rows
+from netwright._private.torch.dtensors import local_of, round_robin, strided_rows
 from netwright.embedding._hashing import hashed_rows
 
 _LEVELS = 1 << 16  # quantiles to choose from

@@ -10,7 +10,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from netwright._private.torch import hide_from_fsdp, local_of
+from netwright._private.torch.dtensors import local_of
+from netwright._private.torch.fsdp import hide_from_fsdp
 from netwright.embedding._collection import EmbeddingBagCollection
 from netwright.embedding._cpu._buffers import prefer_huge_pages
 from netwright.embedding._layers import EmbeddingBag

@@ -11,14 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from netwright._private.torch import (
-    after_backward,
-    forbid_norms,
-    has_gradient_hooks,
-    local_of,
-    sharded_like,
-    will_run,
-)
+from netwright._private.torch.autograd import after_backward, has_gradient_hooks, will_run
+from netwright._private.torch.dtensors import forbid_norms, local_of, sharded_like
 from netwright.embedding._bags import Bags, Terms, present
 from netwright.embedding._cpu._routing import route
 from netwright.embedding._exchange import Exchange, fail

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from netwright._private.torch import forbid_norms, local_of, sharded_like
+from netwright._private.torch.dtensors import forbid_norms, local_of, sharded_like
 from netwright._warmup import warm_up
 from netwright.errors import ArgumentError, NetwrightError
 from netwright.parallel import _rng, _strays

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from netwright._private.torch import divide_each
+from netwright._private.torch.tensors import divide_each
 from netwright.parallel._shares import rank, share, world_size
 from netwright.parallel._tree import Gradients, TreeSum, nodes_within
 

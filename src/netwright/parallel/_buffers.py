@@ -12,12 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from netwright._private.torch import (
-    NormLayer,
-    copy_each,
-    persistent_buffers,
-    power_iteration_buffers,
-)
+from netwright._private.torch.modules import NormLayer, persistent_buffers, power_iteration_buffers
+from netwright._private.torch.tensors import copy_each
 from netwright.parallel._channel import Channel
 from netwright.parallel._shares import share, world_size
 

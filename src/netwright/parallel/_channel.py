@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 import torch.distributed as dist
 
-from netwright._private.torch import timeout_of
+from netwright._private.torch.groups import timeout_of
 from netwright.parallel._group import Group
 
 

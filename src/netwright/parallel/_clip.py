@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from netwright._private.torch import local_of, multiply_each
+from netwright._private.torch.dtensors import local_of
+from netwright._private.torch.tensors import multiply_each
 from netwright.errors import ArgumentError
 from netwright.parallel._model import is_sharded
 

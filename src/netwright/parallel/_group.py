@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from netwright._private.torch import timeout_of
+from netwright._private.torch.groups import timeout_of
 from netwright.errors import CheckpointError, NetwrightError
 from netwright.parallel._shares import rank, world_size
 

@@ -10,7 +10,9 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from netwright._private.torch import FsdpGroup, compile_by_shape_alone, own_parameters
+from netwright._private.torch.compiler import compile_by_shape_alone
+from netwright._private.torch.fsdp import FsdpGroup
+from netwright._private.torch.modules import parameter_slots
 from netwright.errors import ArgumentError
 from netwright.parallel._group import Group
 from netwright.parallel._shares import world_size
@@ -36,7 +38,7 @@ class Model:
             if isinstance(module, wrappers):
                 self._silence(module, stack)
 
-        owned = (p for module in self.modules.values() for p in own_parameters(module))
+        owned = (p for module in self.modules.values() for p in parameter_slots(module).values())
         self.parameters = [*{id(p): p for p in owned if p is not None}.values()]
         self.keys = {id(parameter): key for key, parameter in enumerate(self.parameters)}
         self._groups = {

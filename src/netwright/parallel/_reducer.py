@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from netwright._private.torch import divide_each, times_written
+from netwright._private.torch.tensors import divide_each, times_written
 from netwright.parallel._buckets import Bucket, Chain, average, divide
 from netwright.parallel._channel import Channel, in_background, on_own_stream
 from netwright.parallel._model import is_sharded

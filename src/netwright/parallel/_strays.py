@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from netwright._private.torch import local_of
+from netwright._private.torch.dtensors import local_of
 from netwright.parallel._tree import Gradients
 
 

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from netwright._private.torch import add_each
+from netwright._private.torch.tensors import add_each
 
 Sum = TypeVar("Sum")
 Gradients = dict[int, Tensor]

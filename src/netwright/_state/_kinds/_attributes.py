@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from netwright._private.torch import buffer_slots
+from netwright._private.torch.modules import buffer_slots
 from netwright._state import _tree
 from netwright._state._digest import form_of
 from netwright._state._entries import RESERVED

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from netwright._private import torch as private
+from netwright._private.torch.ddp import (
+    bucket_order,
+    queue_all_buckets,
+    reduced_parameters,
+    settle_buckets,
+)
 from netwright._state._entries import RESERVED
 from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind
@@ -24,15 +29,15 @@ class Ddp(Kind):
         self._orders: dict[str, list[int]] = {}
         for ddp in filter(_regroups, held.ddp.values()):
             # It would take a rehearsed pass for its one graph, so it gets fixed buckets instead.
-            if ddp.static_graph and not private.settle_buckets(ddp):
-                private.queue_all_buckets(ddp)
-                private.settle_buckets(ddp)
+            if ddp.static_graph and not settle_buckets(ddp):
+                queue_all_buckets(ddp)
+                settle_buckets(ddp)
 
     def read(self, held: Inventory) -> dict[str, object]:
         found: dict[str, object] = {}
         for name, ddp in held.ddp.items():
-            if name not in self._orders and _regroups(ddp) and private.settle_buckets(ddp):
-                self._orders[name] = [] if ddp.static_graph else private.bucket_order(ddp)
+            if name not in self._orders and _regroups(ddp) and settle_buckets(ddp):
+                self._orders[name] = [] if ddp.static_graph else bucket_order(ddp)
             order = self._orders.get(name, [])
             found[name] = {"broadcasts": ddp.require_forward_param_sync, "order": order}
         return found
@@ -40,9 +45,9 @@ class Ddp(Kind):
     def prepare(self, held: Inventory, saved: Any, restart: Restart) -> None:
         for name, ddp in held.ddp.items():
             order = saved.get(name, {}).get("order")
-            if not order or restart.is_resized or private.settle_buckets(ddp):
+            if not order or restart.is_resized or settle_buckets(ddp):
                 continue
-            if len(parameters := private.reduced_parameters(ddp)) == len(order):
+            if len(parameters := reduced_parameters(ddp)) == len(order):
                 _rehearse(ddp, [parameters[number] for number in order])
                 self._orders[name] = order
 
@@ -67,7 +72,7 @@ def _rehearse(ddp: DistributedDataParallel, parameters: list[tuple[torch.Tensor,
     torch.autograd.backward(ends, [*map(torch.zeros_like, ends)])
     for (parameter, _), gradient in zip(parameters, before, strict=True):
         parameter.grad = gradient
-    private.settle_buckets(ddp)
+    settle_buckets(ddp)
 
 
 def _no_rows(table: torch.Tensor) -> torch.Tensor:

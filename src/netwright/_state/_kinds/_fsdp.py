@@ -4,14 +4,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from netwright._private import torch as private
+from netwright._private.torch.dtensors import local_of
+from netwright._private.torch.fsdp import (
+    FSDP_GROUP_STATE,
+    fsdp_groups,
+    gathered_mesh,
+    unreduced_gradients,
+)
 from netwright._state import _dtensors
 from netwright._state._entries import RESERVED
 from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind, mean_of
 from netwright._state._restart import Restart
 
-_REDUCED = private.FSDP_GROUP_STATE[-1]  # under HSDP, the sum over one replica's ranks
+_REDUCED = FSDP_GROUP_STATE[-1]  # under HSDP, the sum over one replica's ranks
 
 
 class Fsdp(Kind):
@@ -22,13 +28,13 @@ class Fsdp(Kind):
         gradients = {}
         layouts = {}
         for group in groups.values():
-            for parameter, gradient in private.unreduced_gradients(group):
+            for parameter, gradient in unreduced_gradients(group):
                 name = held.names[id(parameter)]
-                gradients[name] = private.local_of(gradient)
+                gradients[name] = local_of(gradient)
                 if _dtensors.is_dtensor(gradient):  # of tensor parallelism
                     layouts[name] = _dtensors.sharding_of(gradient)
         states = {
-            name: {key: getattr(group, key) for key in private.FSDP_GROUP_STATE}
+            name: {key: getattr(group, key) for key in FSDP_GROUP_STATE}
             for name, group in groups.items()
         }
         return {"groups": states, "gradients": gradients, "layouts": layouts} if groups else {}
@@ -55,7 +61,7 @@ class Fsdp(Kind):
                     continue
                 gradient = saved["gradients"][name].to(parameter.device)
                 if (layout := saved["layouts"].get(name)) is not None:
-                    mesh = private.gathered_mesh(member)
+                    mesh = gathered_mesh(member)
                     placements = _dtensors.recorded_placements(layout, parameter)
                     gradient = _dtensors.joined(gradient, parameter.shape, mesh, placements)
                 member.unsharded_accumulated_grad = gradient
@@ -76,4 +82,4 @@ def _groups(held: Inventory) -> Iterator[tuple[str, Any]]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for name, module in held.modules.items():
         if fsdp and isinstance(module, fsdp.FSDPModule):
-            yield from ((f"{name}.{n}", g) for n, g in enumerate(private.fsdp_groups(module)))
+            yield from ((f"{name}.{n}", g) for n, g in enumerate(fsdp_groups(module)))

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from netwright._private.torch import local_of, sharded_like, sparse_parts
+from netwright._private.torch.dtensors import local_of, sharded_like
+from netwright._private.torch.tensors import sparse_parts
 from netwright._state import _dtensors, _tree
 from netwright._state._inventory import Inventory
 from netwright._state._kinds._kind import Kind, mean_of

@@ -16,10 +16,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from netwright._private.torch import (
+from netwright._private.torch.fsdp import is_flattened
+from netwright._private.torch.modules import (
     buffer_slots,
     child_slots,
-    is_flattened,
     parameter_slots,
     passing_buffers,
 )

@@ -10,7 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
-from netwright._private.torch import (
+from netwright._private.torch.modules import (
     VERSIONS,
     WRAPPED,
     buffer_slots,

@@ -10,7 +10,7 @@ from typing import Any, NotRequired, TypedDict
 import torch
 from torch.optim import Optimizer
 
-from netwright._private.torch import takes_load_hooks
+from netwright._private.torch.optimizers import takes_load_hooks
 from netwright._state import _dtensors, _tree
 from netwright._state._objects import _modules
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from netwright._private.torch import local_of
+from netwright._private.torch.dtensors import local_of
 from netwright._state import _dtensors, _tree
 from netwright._state._digest import digest, form_of
 from netwright._state._dtensors import Sharding, Window

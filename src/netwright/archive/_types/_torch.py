@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from netwright._private.torch import negative_view, quantized, sparse_parts
+from netwright._private.torch.tensors import negative_view, quantized, sparse_parts
 from netwright.archive._file._memory import Geometry, View, memory_at
 from netwright.archive._table import Body
 from netwright.archive._types._registry import (

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import default_collate
 
-from netwright._private.torch import pinned
+from netwright._private.torch.loaders import pinned
 from netwright.data._checks import check_same
 from netwright.data._cursor import Progress
 from netwright.data._dataset_state import DatasetState

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from netwright._private.torch import pinned
+from netwright._private.torch.loaders import pinned
 from netwright.data._cursor import Bookmark, Progress, States
 from netwright.data._loader._third_party import ThirdParty
 from netwright.data._samplers._sampler import Sampler

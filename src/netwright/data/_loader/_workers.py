@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from netwright._private.torch import queues_of, stop_workers
+from netwright._private.torch.loaders import queues_of, stop_workers
 from netwright._warmup import warm_up
 from netwright.data._loader._runner import Job, Runner, refuse_stop
 from netwright.data._loader._source import Reply

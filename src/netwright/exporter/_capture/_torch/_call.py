@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from netwright._private.torch import pytree
+from netwright._private.torch.export import pytree
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._torch._evaluation import full_precision, widen
 

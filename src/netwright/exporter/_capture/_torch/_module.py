@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from netwright._onnx.walk import ancestors
-from netwright._private import torch as private
+from netwright._private.torch.modules import unwrapped
 from netwright.errors import ArgumentError, ExportError, NetwrightError
 from netwright.exporter._capture._torch import _script, _state, _trace
 from netwright.exporter._capture._torch._call import FlatCall, choose_names
@@ -48,7 +48,7 @@ def capture_module(
             "a tuple or dict of the arguments of its forward."
         )
     _trace.check_opset(opset)
-    module = private.unwrapped(module)
+    module = unwrapped(module)
     call = FlatCall(module, _script.signature(module), samples[0], input_names)
     batches = [call.tensors(batch, f"samples[{index}]") for index, batch in enumerate(samples)]
     axes = _axes.dynamic_axes(call.input_names, batches, dynamic_shapes)

@@ -10,7 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from netwright._private import torch as private
+from netwright._private.torch.export import (
+    CAUSAL_MASK_TEST,
+    pack_padded_sequence,
+    pad_packed_sequence,
+)
 from netwright.exporter._capture._torch import _bags
 from netwright.exporter._capture._torch._evaluation import substituting
 from netwright.exporter._capture._torch._recurrent import Packing
@@ -28,13 +32,13 @@ def standing_in(module: nn.Module, opset: int) -> Iterator[None]:
             F.adaptive_avg_pool2d: partial(_adaptive_pool, F.adaptive_avg_pool2d, 2),
             F.adaptive_avg_pool3d: partial(_adaptive_pool, F.adaptive_avg_pool3d, 3),
             Tensor.__floordiv__: _floor_divide,
-            private.pack_padded_sequence: packing.pack,
-            private.pad_packed_sequence: packing.pad,
+            pack_padded_sequence: packing.pack,
+            pad_packed_sequence: packing.pad,
         }
     )
     with functions, packing.running(module), _free_len(module), substituting() as swap:
         # It reads a mask's values, and only to choose a faster kernel.
-        swap(nn.modules.transformer, private.CAUSAL_MASK_TEST, _is_declared_causal)
+        swap(nn.modules.transformer, CAUSAL_MASK_TEST, _is_declared_causal)
         swap(F, "scaled_dot_product_attention", partial(_attention, F.scaled_dot_product_attention))
         yield
 

@@ -21,7 +21,8 @@ from torch.export import ExportedProgram
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from netwright._onnx.walk import ancestors, name_of
-from netwright._private import torch as private
+from netwright._private.torch.export import pytree
+from netwright._private.torch.tensors import times_written
 from netwright.errors import ExportError
 from netwright.exporter._capture._torch._evaluation import full_precision
 
@@ -104,7 +105,7 @@ def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_buffers(remove_duplicate=False)
     for prefix, scope in _scopes(module):
         for name in scope.keys() - _BOOKKEEPING:
-            for leaf in private.pytree.tree_leaves(scope[name]):
+            for leaf in pytree.tree_leaves(scope[name]):
                 if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter):
                     yield f"{prefix}.{name}", leaf
 
@@ -114,9 +115,9 @@ class Writes:
 
     @contextmanager
     def watching(self, module: nn.Module) -> Iterator[None]:
-        before = [(name, t, private.times_written(t)) for name, t in _tensors(module)]
+        before = [(name, t, times_written(t)) for name, t in _tensors(module)]
         yield
-        after = {(name, id(t), private.times_written(t)) for name, t in _tensors(module)}
+        after = {(name, id(t), times_written(t)) for name, t in _tensors(module)}
         self._written = [(n, t) for n, t, version in before if (n, id(t), version) not in after]
 
     def refuse_state(self, model: ir.Model, program: ExportedProgram) -> None:

@@ -18,7 +18,7 @@ import torch
 from onnxscript.rewriter import onnx_fusions
 from torch import Tensor, nn
 
-from netwright._private import torch as private
+from netwright._private.torch.export import cached_translations, newest_opset
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._torch._evaluation import substituting
 from netwright.exporter._capture._torch._operators import translations
@@ -51,10 +51,10 @@ class Traced(NamedTuple):
 
 
 def check_opset(opset: int | None) -> None:
-    if opset is not None and not OLDEST_OPSET <= opset <= private.newest_opset():
+    if opset is not None and not OLDEST_OPSET <= opset <= newest_opset():
         raise ArgumentError(
             f"opset is {opset}, but PyTorch writes opsets {OLDEST_OPSET} to "
-            f"{private.newest_opset()}. Choose one of those."
+            f"{newest_opset()}. Choose one of those."
         )
 
 
@@ -75,7 +75,7 @@ class Tracer:
         traceable = _Traceable(self, sizes)
         try:
             with preserving(self.call), quiet(), substituting() as substitute:
-                substitute(*private.cached_translations())
+                substitute(*cached_translations())
                 program: Any = torch.onnx.export(
                     traceable,
                     tuple(example),

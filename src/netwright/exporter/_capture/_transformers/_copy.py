@@ -15,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
 from netwright._private import transformers as private
-from netwright._private.torch import unwrapped
+from netwright._private.torch.modules import unwrapped
 from netwright.errors import ArgumentError, ExportError
 from netwright.exporter._capture._transformers import _attention
 

@@ -17,7 +17,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from netwright._onnx.walk import name_of
-from netwright._private.torch import assume
+from netwright._private.torch.export import assume
 from netwright.exporter._capture._torch._sizes._axes import Axis, dynamic_axes
 from netwright.exporter._capture._torch._sizes._paths import Paths
 from netwright.exporter._capture._torch._trace import Tracer

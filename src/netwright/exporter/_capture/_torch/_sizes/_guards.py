@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.overrides import has_torch_function
 
-from netwright._private import torch as private
+from netwright._private.torch.export import assumptions, formula_of
 from netwright.exporter._capture._torch._evaluation import substituting
 from netwright.exporter._capture._torch._sizes._axes import Axis, Sizes, fixed_size
 
@@ -82,14 +82,14 @@ class Recorder:
     def recording(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         self._dims = {axis.symbol: tensors[axis.input].shape[axis.number] for axis in self._axes}
         self._symbols = {
-            private.formula(dim): symbol
+            formula_of(dim): symbol
             for symbol, dim in self._dims.items()
             if not isinstance(dim, int)
         }
         ask_torch = torch.SymBool.__bool__
 
         def answer(question: torch.SymBool) -> bool:
-            condition = private.formula(question).xreplace(self._symbols)
+            condition = formula_of(question).xreplace(self._symbols)
             is_in_operator = not has_torch_function(tensors)  # those run with the modes off
             if is_in_operator or not condition.free_symbols <= self._sizes.keys():
                 return bool(ask_torch(question))  # type: ignore[no-untyped-call]
@@ -103,11 +103,11 @@ class Recorder:
 
     def guards(self, program: ExportedProgram) -> Guards:
         """Return all guards, once the program has been traced and decomposed."""
-        assumed = private.assumptions(self._dims.values())
+        assumed = assumptions(self._dims.values())
         if len(list(program.graph_module.children())) == 0:  # torch.cond's code is traced unseen
             assumed = [guard for guard in assumed if not _is_about_layout(guard)]
-        assumed += [sympy.Ne(private.formula(size), 1) for size in _unsqueezed_sizes(program)]
-        formulas = {symbol: private.formula(dim) for symbol, dim in self._dims.items()}
+        assumed += [sympy.Ne(formula_of(size), 1) for size in _unsqueezed_sizes(program)]
+        formulas = {symbol: formula_of(dim) for symbol, dim in self._dims.items()}
         # Where torch merged symbols, the first of their axes stands for all.
         firsts = {f: symbol for symbol, f in reversed(formulas.items()) if f.is_Symbol}
         merged = {symbol: firsts.get(f, symbol) for symbol, f in formulas.items()}
